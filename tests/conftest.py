@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import hypothesis
 import pytest
-import tiny
 import transformers
+from support import tiny
 
 from specdec import runtime
 from specdec.cli.main import export_main, main
@@ -60,7 +60,7 @@ def auto_engines():
 def machine(monkeypatch):
     """A stand-in GPU, with its driver, both TensorRTs and ONNX Runtime's CUDA provider. It must end with no leak."""
     pytest.importorskip("tensorrt_rtx")
-    from standin import Machine
+    from support.standin import Machine
 
     installed = Machine(monkeypatch)
     yield installed

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
-import tiny
 import torch
-from drafting import loop_of, scripted
+from support import tiny
+from support.drafting import loop_of, scripted
 
 from specdec import runtime
 from specdec.engines import targets

@@ -14,9 +14,9 @@ import pytest
 trt = pytest.importorskip("tensorrt_rtx")
 
 from cuda.bindings import driver
-from standin import driver as standin_driver
-from standin import onnxruntime_cuda
-from standin import tensorrt as standin_tensorrt
+from support.standin import driver as standin_driver
+from support.standin import onnxruntime_cuda
+from support.standin import tensorrt as standin_tensorrt
 
 RTX_ONLY = {"get_engine_validity", "create_runtime_cache", "set_runtime_cache"}
 CLASSES = ("Runtime", "ICudaEngine", "IRuntimeConfig", "IExecutionContext")

@@ -5,7 +5,7 @@ import shutil
 
 import onnx
 import pytest
-import tiny
+from support import tiny
 
 from specdec import runtime
 from specdec.export import export

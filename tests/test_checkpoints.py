@@ -9,9 +9,9 @@ import numpy as np
 import peft
 import pytest
 import safetensors.torch
-import tiny
 import torch
 import transformers
+from support import tiny
 
 from specdec import runtime
 from specdec.export import ExportError, export

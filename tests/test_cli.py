@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 import safetensors.torch
-import tiny
 import torch
+from support import tiny
 
 from specdec.export import export
 

@@ -4,10 +4,10 @@ import math
 import random
 
 import pytest
-import tiny
-from drafting import loop_of, scripted
 from hypothesis import given
 from hypothesis import strategies as st
+from support import tiny
+from support.drafting import loop_of, scripted
 
 from specdec import runtime
 from specdec.export import export

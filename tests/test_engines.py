@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-import tiny
+from support import tiny
 
 from specdec import runtime
 from specdec.engines import build

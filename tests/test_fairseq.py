@@ -5,13 +5,13 @@ import json
 import shutil
 import sys
 
-import fairseq_files as files
 import pytest
 import sacremoses
 import sentencepiece
-import tiny
 import torch
 from subword_nmt.apply_bpe import BPE
+from support import fairseq_files as files
+from support import tiny
 from test_training import record_drafts
 from tokenizers.pre_tokenizers import ByteLevel
 

@@ -5,9 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
-import tiny
 import transformers
-from drafting import loop_of, scripted
+from support import tiny
+from support.drafting import loop_of, scripted
 from test_graphs import feed, open_verifier
 from test_text import AWKWARD
 

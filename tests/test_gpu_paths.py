@@ -5,8 +5,8 @@ import shutil
 import sys
 
 import pytest
-import tiny
-from drafting import loop_of, scripted
+from support import tiny
+from support.drafting import loop_of, scripted
 
 from specdec import runtime
 from specdec.engines import doctor, gpu
@@ -228,8 +228,8 @@ def misalign(context, name):
     ],
 )
 def test_the_stand_in_is_strict(built, machine, abuse, message):
-    from standin import Violation
-    from standin.tensorrt import IExecutionContext
+    from support.standin import Violation
+    from support.standin.tensorrt import IExecutionContext
 
     with runtime.Decoder(built, backend="tensorrt") as decoder:
         decoder.generate(SOURCE, **PLAIN)
@@ -244,7 +244,7 @@ def test_the_stand_in_is_strict(built, machine, abuse, message):
 
 
 def test_the_stand_in_fails_a_read_before_synchronization(built, machine, monkeypatch):
-    from standin import Violation
+    from support.standin import Violation
 
     monkeypatch.setattr(gpu.Cuda, "synchronize", lambda self: None)
     with pytest.raises((runtime.BundleError, Violation)):

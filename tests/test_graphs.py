@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-import tiny
+from support import tiny
 
 from specdec.engines.bundle import Bundle
 from specdec.engines.cpu import CpuBackend

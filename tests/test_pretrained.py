@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-import tiny
 import transformers
+from support import tiny
 from test_text import AWKWARD
 
 from specdec import runtime

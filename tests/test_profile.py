@@ -46,7 +46,9 @@ def test_the_inputs_come_from_a_real_decode_and_polygraphy_reads_them(zoo, cli, 
 
 @pytest.mark.parametrize("precision", ["int8", "bf16"])
 def test_with_trtexec_it_prints_costs_layers_and_the_prediction(zoo, cli, tmp_path, monkeypatch, precision):
-    put_on_path(tmp_path, monkeypatch, f'exec "{sys.executable}" -P "{Path(__file__).parent}/standin/trtexec.py" "$@"')
+    put_on_path(
+        tmp_path, monkeypatch, f'exec "{sys.executable}" -P "{Path(__file__).parent}/support/standin/trtexec.py" "$@"'
+    )
     done = cli("profile", zoo.bundle("bart", precision), "-o", tmp_path / "out")
     assert done.status == 0, done.err
     rows = [line.split() for line in done.out.splitlines() if "after the encoder" in line]

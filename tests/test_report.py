@@ -4,8 +4,8 @@ import json
 from html.parser import HTMLParser
 
 import pytest
-import tiny
-from drafting import scripted
+from support import tiny
+from support.drafting import scripted
 
 from specdec.cli.run import _marked
 from specdec.runtime.sweeps import RelaxedPoint, recommend

@@ -4,11 +4,11 @@ import json
 import shutil
 
 import pytest
-import tiny
 import transformers
-from drafting import scripted
 from hypothesis import given
 from hypothesis import strategies as st
+from support import tiny
+from support.drafting import scripted
 
 from specdec import runtime
 from specdec.export import ExportError, export, generation

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 
 import pytest
-import tiny
 import torch
 import transformers
-from drafting import scripted
 from hypothesis import given
 from hypothesis import strategies as st
+from support import tiny
+from support.drafting import scripted
 
 from specdec import runtime
 from specdec.export import export

@@ -18,9 +18,9 @@ import openai
 import pytest
 import schemathesis
 import uvicorn
-from drafting import loop_of
 from hypothesis import HealthCheck, given, settings
 from prometheus_client.parser import text_string_to_metric_families
+from support.drafting import loop_of
 
 from specdec import runtime
 from specdec.runtime.serving.app import create_app

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-import tiny
-from drafting import loop_of, scripted
 from hypothesis import given
 from hypothesis import strategies as st
+from support import tiny
+from support.drafting import loop_of, scripted
 
 from specdec import runtime
 from specdec.runtime import scheduler

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-import tiny
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from support import tiny
 
 from specdec import runtime
 from specdec.export import export

@@ -43,7 +43,7 @@ def test_default_threads(tmp_path, monkeypatch, affinity, files, expected):
 
 
 def test_the_decoder_sizes_its_pools_by_it(zoo, monkeypatch):
-    from drafting import loop_of
+    from support.drafting import loop_of
 
     from specdec import runtime
     from specdec.engines import backends

@@ -8,9 +8,9 @@ from itertools import islice
 from types import SimpleNamespace
 
 import pytest
-import tiny
 import torch
-from drafting import loop_of
+from support import tiny
+from support.drafting import loop_of
 
 from specdec import runtime
 from specdec.engines.bundle import Bundle

@@ -3,9 +3,8 @@
 import weakref
 
 import tensorrt_rtx as real
-
-from standin.driver import require
-from standin.kernels import axes_of, kernel
+from support.standin.driver import require
+from support.standin.kernels import axes_of, kernel
 
 _SCRATCH = 4096
 

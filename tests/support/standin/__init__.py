@@ -7,14 +7,15 @@ import gc
 import sys
 import uuid
 
+from support.standin.driver import Driver, Violation
+from support.standin.onnxruntime_cuda import OnnxRuntime
+from support.standin.tensorrt import TensorRt
+
 from specdec.engines import ort_cuda_runner, ort_session, targets
 from specdec.engines.build import add_engines
 from specdec.engines.bundle import Bundle
 from specdec.engines.manifest import Engine, EngineSet
 from specdec.engines.profiles import profiles_for
-from standin.driver import Driver, Violation
-from standin.onnxruntime_cuda import OnnxRuntime
-from standin.tensorrt import TensorRt
 
 __all__ = ["Machine", "Violation"]
 

@@ -5,10 +5,10 @@ import weakref
 from types import SimpleNamespace
 
 import onnxruntime as real
+from support.standin.driver import require
+from support.standin.kernels import kernel
 
 from specdec.engines.bundle import Bundle
-from standin.driver import require
-from standin.kernels import kernel
 
 CUDA = "CUDAExecutionProvider"
 

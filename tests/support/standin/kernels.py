@@ -2,10 +2,11 @@
 
 import functools
 
+from support.standin.driver import require
+
 from specdec.engines.buffers import Binding
 from specdec.engines.emulation import open_emulated
 from specdec.engines.ort_session import bind_session
-from standin.driver import require
 
 _session = functools.lru_cache(maxsize=8)(open_emulated)
 

@@ -9,8 +9,8 @@ import typing
 from unittest import mock
 
 import numpy as np
-import tiny
 import torch
+from support import tiny
 
 PIECES = [*string.ascii_letters, *(f"{letter}@@" for letter in string.ascii_letters), "the", "rain", "in", "R@@ain"]
 PIECES += [*".,'?", "&quot;", "&apos;s", "@-@"]

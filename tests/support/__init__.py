@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, scripted drafters, and a stand-in for a GPU."""
