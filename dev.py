@@ -47,9 +47,11 @@ def test() -> None:
 def lint() -> None:
     links = ROOT / ".mypy_path" / "specdec"  # mypy cannot follow setuptools' mapping of folders to package names
     links.mkdir(parents=True, exist_ok=True)
-    for package in ("cli", "engines", "export", "runtime"):
-        if not (links / package).exists():
-            (links / package).symlink_to(Path("..", "..", package), target_is_directory=True)
+    for name in ("cli", "engines", "export", "runtime", "tools", "package/__init__.py", "package/__main__.py"):
+        source = ROOT / name
+        link = links / source.name
+        if not link.exists():
+            link.symlink_to(Path("..", "..", name), target_is_directory=source.is_dir())
     run(BIN / "ruff", "check", ".")
     run(BIN / "ruff", "format", "--check", ".")
     run(BIN / "mypy", "-p", "specdec")
@@ -58,13 +60,15 @@ def lint() -> None:
 def install() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        pip = scratch / "venv" / SCRIPTS / "python", "-m", "pip"
+        python = scratch / "venv" / SCRIPTS / "python"
+        pip = python, "-m", "pip"
         run(BIN / "specdec-export", "google-t5/t5-small", "-o", scratch / "bundle", "--precision", "int8")
         run(BIN / "python", "-m", "build", "--quiet", "--outdir", scratch)
         venv.create(scratch / "venv", with_pip=True)
         for source in (str(next(scratch.glob("*.whl"))), f"git+{ROOT.as_uri()}"):
             run(*pip, "install", "--quiet", source, cwd=scratch)
-            run(pip[0].with_name("specdec"), "run", "bundle", "translate English to German: Good morning.", cwd=scratch)
+            run(python.with_name("specdec"), "run", "bundle", "translate English to German: Good morning.", cwd=scratch)
+            run(python, "-m", "specdec", "bench", scratch / "bundle", "-i", "examples/articles.jsonl", "--limit", "1")
             run(*pip, "uninstall", "--quiet", "--yes", "specdec-export", cwd=scratch)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec import runtime
-from specdec.runtime.textfile import read_lines
+from specdec.runtime.text.files import read_lines
 
 
 def quality(outputs: list[str], references: list[str], metric: str) -> float:
@@ -26,7 +26,7 @@ def quality(outputs: list[str], references: list[str], metric: str) -> float:
 
 
 def transformers_ids(model: str, decoder: runtime.Decoder, texts: list[str], beams: int) -> list[list[int]]:
-    from specdec.export.reference import Reference
+    from specdec.tools.verify.reference import Reference
 
     reference, limits, defaults = Reference(model), decoder.manifest.limits, decoder.manifest.generation
     settings: dict[str, Any] = {} if "max_length" in defaults else {"max_new_tokens": limits.target_length}

@@ -3,8 +3,8 @@
 import argparse
 
 from specdec import runtime
-from specdec.runtime.bench import race
-from specdec.runtime.textfile import read_lines
+from specdec.runtime.text.files import read_lines
+from specdec.tools.bench.race import race
 
 
 def main() -> None:

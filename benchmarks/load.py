@@ -17,7 +17,7 @@ from time import perf_counter
 from typing import Any
 
 from specdec import runtime
-from specdec.runtime.textfile import read_lines
+from specdec.runtime.text.files import read_lines
 
 QUEUE = 64
 ROUNDS = 3

@@ -8,8 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from specdec.engines.backends import BACKENDS
-from specdec.engines.bundle import Bundle
+from specdec.engines.backends.choice import BACKENDS
+from specdec.engines.bundle.files import Bundle
 from specdec.runtime import Decoder, InputError
 from specdec.runtime.options import OPTION_NAMES, resolve
 

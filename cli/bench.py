@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from specdec.cli import arguments
-from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import Bundle
 from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
-from specdec.runtime.bench import Report, Timing, bench
-from specdec.runtime.textfile import read_lines, read_with_references
+from specdec.runtime.text.files import read_lines, read_with_references
+from specdec.tools.bench.race import Report, Timing, bench
 
 _PEERS = ("ctranslate2", "transformers")
 
@@ -56,7 +56,7 @@ def _report(args: Namespace, options: dict[str, Any]) -> int:
     if not args.budget >= 0:
         raise arguments.UsageError("--budget must be 0 or more")
     try:
-        from specdec.runtime import report, sweeps
+        from specdec.tools.bench import report, sweeps
     except ModuleNotFoundError as error:
         raise MissingExtraError("The report", "bench") from error
 
@@ -93,7 +93,7 @@ def _table(report: Report) -> str:
 
 
 def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str]) -> int:
-    from specdec.export.peers import Setup, System, compare
+    from specdec.tools.bench.peers import Setup, System, compare
 
     with arguments.open_decoder(args) as decoder:  # so that the peers run where we do
         setup = Setup(decoder.device, args.threads or default_threads(), args.batch_size, decoder.backend, args.starts)

@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace
 
 from specdec.cli.arguments import UsageError, add_target
-from specdec.engines.backends import gpu_index
-from specdec.engines.bundle import Bundle
+from specdec.engines.backends.choice import gpu_index
+from specdec.engines.building.targets import KINDS, describe
+from specdec.engines.bundle.files import Bundle
 from specdec.engines.errors import InputError
-from specdec.engines.targets import KINDS, describe
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,7 +17,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from specdec.engines.build import build_engines, choose_target  # its imports would slow every other command
+    from specdec.engines.building.build import (  # its imports would slow every other command
+        build_engines,
+        choose_target,
+    )
 
     bundle = Bundle.open(args.bundle, with_engines=False)
     try:

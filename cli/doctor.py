@@ -8,7 +8,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from specdec.engines.doctor import examine
+    from specdec.tools.doctor import examine
 
     problems = 0
     for finding in examine(args.bundle):

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import get_args
 
 from specdec.cli.arguments import UsageError, add_model, add_target, numbers, positive
-from specdec.engines.bundle import check_destination
+from specdec.engines.building.targets import KINDS
+from specdec.engines.bundle.files import check_destination
+from specdec.engines.bundle.manifest import Precision
 from specdec.engines.errors import InputError
-from specdec.engines.manifest import Precision
-from specdec.engines.targets import KINDS
 
 
 def add_arguments(parser: ArgumentParser) -> None:

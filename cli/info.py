@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 import msgspec
 
-from specdec.engines.bundle import Bundle
-from specdec.engines.targets import describe
+from specdec.engines.building.targets import describe
+from specdec.engines.bundle.files import Bundle
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from types import ModuleType
 from typing import NoReturn
 
+from specdec import __version__
 from specdec.cli import bench, build, doctor, export, info, profile, run, serve, train, verify
 from specdec.cli.arguments import UsageError
 from specdec.engines.errors import SpecDecError
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments and arguments[0] in _COMMANDS:
         return _execute(f"specdec {arguments[0]}", _COMMANDS[arguments[0]], arguments[1:])
     parser = _Parser("specdec", "Run, check and measure bundles. specdec-export makes them.")
-    parser.add_argument("--version", action="version", version=version("specdec-export"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=argparse.ArgumentParser)
     for name, command in _COMMANDS.items():
         commands.add_parser(name, help=command.__doc__)

@@ -6,10 +6,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from specdec.cli import arguments
-from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import Bundle
 from specdec.engines.errors import MissingExtraError
-from specdec.runtime.sources import Source
-from specdec.runtime.textfile import read_lines
+from specdec.runtime.text.files import read_lines
+from specdec.runtime.text.sources import Source
 
 log = logging.getLogger("specdec")
 
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     bundle = Bundle.open(args.bundle)
     try:
-        from specdec.runtime import profiling
+        from specdec.tools.profile import recording as profiling
     except ModuleNotFoundError as error:
         raise MissingExtraError("Profiling", "tensorrt") from error
 

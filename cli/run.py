@@ -13,7 +13,7 @@ from pathlib import Path
 from specdec.cli import arguments
 from specdec.runtime import Result, Stats
 from specdec.runtime.lines import decode_lines
-from specdec.runtime.textfile import Line, open_lines
+from specdec.runtime.text.files import Line, open_lines
 from specdec.runtime.trace import Span, trace
 
 log = logging.getLogger("specdec")

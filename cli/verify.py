@@ -5,7 +5,7 @@ from itertools import islice
 
 from specdec.cli import arguments
 from specdec.engines.errors import InputError
-from specdec.runtime.textfile import open_lines
+from specdec.runtime.text.files import open_lines
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,8 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     options = arguments.generation_options(args)
-    from specdec.export.reference import Reference
-    from specdec.export.verify import NEAR_TIE, verify
+    from specdec.tools.verify.compare import NEAR_TIE, verify
+    from specdec.tools.verify.reference import Reference
 
     same = near = faults = 0
     with open_lines(args.input, args.format) as lines, arguments.open_decoder(args) as decoder:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from specdec.engines.contract import Array
+from specdec.engines.backends.contract import Array
 from specdec.engines.errors import DeviceError
 
 

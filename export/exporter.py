@@ -8,21 +8,21 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from specdec.engines.build import Target, build_engines, choose_target
-from specdec.engines.bundle import Bundle, check_destination, describe_file, staged, write_manifest
+from specdec.engines.building.build import Target, build_engines, choose_target
+from specdec.engines.building.targets import KINDS, is_installed
+from specdec.engines.bundle.files import Bundle, check_destination, describe_file, staged, write_manifest
+from specdec.engines.bundle.manifest import Limits, Manifest, Precision
 from specdec.engines.errors import DeviceError, InputError, MissingExtraError
-from specdec.engines.manifest import Limits, Manifest, Precision
-from specdec.engines.targets import KINDS, is_installed
-from specdec.export.check import check_bundle
-from specdec.export.checkpoint import Checkpoint, read_checkpoint
+from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from specdec.export.checkpoints.load_options import Reading
 from specdec.export.drafters.block import BlockDrafter
 from specdec.export.drafters.file import read_drafter_file
 from specdec.export.drafters.pairing import AnyDrafter, describe_drafter, load_drafter
 from specdec.export.graphs.weights import WEIGHTS
-from specdec.export.graphs.write import write_graphs
 from specdec.export.limits import check_sizes, choose_limits
-from specdec.export.reading import Reading
+from specdec.export.parity import check_bundle
 from specdec.export.samples import sample_sources
+from specdec.export.write import write_graphs
 from specdec.runtime.options import parse
 
 log = logging.getLogger("specdec")

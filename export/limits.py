@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from specdec.engines.bundle.manifest import Limits
 from specdec.engines.errors import ExportError, InputError
-from specdec.engines.manifest import Limits
-from specdec.export.checkpoint import Checkpoint
+from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.runtime.options import parse
 
 _DEFAULT_TARGET_LENGTH = 256

@@ -2,9 +2,9 @@
 
 import random
 
-from specdec.engines.manifest import Limits
-from specdec.export.checkpoint import Checkpoint
-from specdec.runtime.languages import english, source_marks
+from specdec.engines.bundle.manifest import Limits
+from specdec.export.checkpoints.checkpoint import Checkpoint
+from specdec.runtime.text.languages import english, source_marks
 
 _TEXTS = (
     "The ferry to the island leaves at nine, and it returns before dark.",

@@ -10,20 +10,20 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
-from specdec.engines.backends import open_backend
-from specdec.engines.bundle import Bundle
+from specdec.engines.backends.choice import open_backend
+from specdec.engines.bundle.files import Bundle
 from specdec.engines.errors import InputError
-from specdec.engines.selfcheck import replay_examples
-from specdec.engines.verifier import Verifier
-from specdec.runtime.draft_length import StepCosts
-from specdec.runtime.loop import Loop
+from specdec.engines.verifier.contract import Verifier
+from specdec.engines.verifier.replay import replay_examples
+from specdec.runtime.loop.planner import StepCosts
+from specdec.runtime.loop.request import Request
+from specdec.runtime.loop.step import Loop
 from specdec.runtime.options import Options, resolve
-from specdec.runtime.request import Request
 from specdec.runtime.result import Result
-from specdec.runtime.scheduler import Scheduler, Status
-from specdec.runtime.sources import Source, make_request
+from specdec.runtime.scheduling.scheduler import Scheduler, Status
 from specdec.runtime.streams import AsyncStream, Stream
-from specdec.runtime.tokenizer import Tokenizer
+from specdec.runtime.text.sources import Source, make_request
+from specdec.runtime.text.tokenizer import Tokenizer
 
 log = logging.getLogger("specdec")
 

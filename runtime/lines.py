@@ -7,7 +7,7 @@ from typing import Any
 from specdec.engines.errors import InputError, SpecDecError
 from specdec.runtime.decoder import Decoder
 from specdec.runtime.result import Result
-from specdec.runtime.textfile import Line
+from specdec.runtime.text.files import Line
 
 
 def decode_lines(decoder: Decoder, lines: Iterable[Line], **options: Any) -> Iterator[Result | None]:

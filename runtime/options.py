@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from specdec.engines.bundle.manifest import Limits, Manifest, Positive
 from specdec.engines.errors import InputError
-from specdec.engines.manifest import Limits, Manifest, Positive
-from specdec.runtime.languages import language_token
+from specdec.runtime.text.languages import language_token
 
 Count = Annotated[int, Meta(ge=0)]
 

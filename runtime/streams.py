@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Self
 
-from specdec.runtime.request import Request
+from specdec.runtime.loop.request import Request
 from specdec.runtime.result import Result
-from specdec.runtime.scheduler import Scheduler
-from specdec.runtime.tokenizer import Tokenizer
+from specdec.runtime.scheduling.scheduler import Scheduler
+from specdec.runtime.text.tokenizer import Tokenizer
 
 
 class _Pieces:

@@ -11,13 +11,13 @@ from support import tiny
 from support.drafting import loop_of, scripted
 
 from specdec import runtime
-from specdec.engines import targets
-from specdec.engines.backends import GPU_RUNNERS
-from specdec.engines.build import build_engines, choose_target
-from specdec.engines.bundle import Bundle
+from specdec.engines.backends.choice import GPU_RUNNERS
+from specdec.engines.building import targets
+from specdec.engines.building.build import build_engines, choose_target
+from specdec.engines.bundle.files import Bundle
 from specdec.engines.cuda import find_gpu
-from specdec.engines.selfcheck import TOLERANCE
-from specdec.engines.verifier import BANNED, Row
+from specdec.engines.verifier.contract import BANNED, Row
+from specdec.engines.verifier.replay import TOLERANCE
 from specdec.export import export
 
 SOURCES = tiny.sources(9)

@@ -15,7 +15,7 @@ from support import tiny
 
 from specdec import runtime
 from specdec.export import ExportError, export
-from specdec.export.graphs.cpu_ops import CpuOps
+from specdec.export.graphs.targets.cpu_ops import CpuOps
 
 SOURCES = tiny.sources(3)
 

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from specdec.runtime.draft_length import LengthPolicy, StepCosts
 from specdec.runtime.drafters.contract import Draft
 from specdec.runtime.drafters.copy import CopyDrafter
+from specdec.runtime.loop.planner import LengthPolicy, StepCosts
+from specdec.runtime.loop.request import Request
+from specdec.runtime.loop.rules import Rules
 from specdec.runtime.options import Options
-from specdec.runtime.request import Request
-from specdec.runtime.rules import Rules
 
 
 def copy(source, output, length=4, drafter=None, prefix_length=0, **settings):

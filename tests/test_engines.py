@@ -9,10 +9,10 @@ import pytest
 from support import tiny
 
 from specdec import runtime
-from specdec.engines import build
-from specdec.engines.build_worker import parse
-from specdec.engines.bundle import Bundle
-from specdec.engines.manifest import Span
+from specdec.engines.building import build
+from specdec.engines.building.worker import parse
+from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle.manifest import Span
 
 trt = pytest.importorskip("tensorrt_rtx")
 

@@ -16,7 +16,7 @@ from test_training import record_drafts
 from tokenizers.pre_tokenizers import ByteLevel
 
 from specdec import runtime
-from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import Bundle
 from specdec.export import ExportError, export
 from specdec.export.training.train import train
 

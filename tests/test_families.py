@@ -12,7 +12,7 @@ from test_graphs import feed, open_verifier
 from test_text import AWKWARD
 
 from specdec import runtime
-from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import Bundle
 from specdec.export import export
 from specdec.export.training.train import train
 

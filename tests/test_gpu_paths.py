@@ -9,11 +9,12 @@ from support import tiny
 from support.drafting import loop_of, scripted
 
 from specdec import runtime
-from specdec.engines import doctor, gpu
-from specdec.engines.backends import GPU_RUNNERS
-from specdec.engines.bundle import Bundle
-from specdec.engines.targets import KINDS
+from specdec.engines.backends.choice import GPU_RUNNERS
+from specdec.engines.backends.gpu import backend as gpu
+from specdec.engines.building.targets import KINDS
+from specdec.engines.bundle.files import Bundle
 from specdec.export import export
+from specdec.tools import doctor
 
 SOURCE = tiny.sources(1)[0]
 PLAIN = {"max_new_tokens": 30, "min_new_tokens": 30, "draft_length": 0}

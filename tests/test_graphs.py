@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 from support import tiny
 
-from specdec.engines.bundle import Bundle
-from specdec.engines.cpu import CpuBackend
-from specdec.engines.emulation import EmulatedBackend
-from specdec.engines.verifier import Row, Verifier
-from specdec.export import ExportError, export
-from specdec.export.calibration import Overflows
-from specdec.export.graphs import write
+from specdec.engines.backends.cpu import CpuBackend
+from specdec.engines.backends.emulated import EmulatedBackend
+from specdec.engines.bundle.files import Bundle
+from specdec.engines.verifier.contract import Row, Verifier
+from specdec.export import ExportError, export, write
+from specdec.export.graphs.calibration import Overflows
 
 
 def open_verifier(path, portable=False):

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from specdec.engines.trtexec import Case, Timing
-from specdec.runtime.profiling import Plan, predict
+from specdec.tools.profile.recording import Plan, predict
+from specdec.tools.profile.trtexec import Case, Timing
 
 
 def put_on_path(tmp_path, monkeypatch, script):

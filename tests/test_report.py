@@ -8,8 +8,8 @@ from support import tiny
 from support.drafting import scripted
 
 from specdec.cli.run import _marked
-from specdec.runtime.sweeps import RelaxedPoint, recommend
 from specdec.runtime.trace import trace
+from specdec.tools.bench.sweeps import RelaxedPoint, recommend
 
 HOSTILE = '<script>alert("x")</script> & <img src=x> $\\frac$'
 TEXTS = [HOSTILE, "the rain is near", "a b a b a b", "one more"]

@@ -11,7 +11,8 @@ from support import tiny
 from support.drafting import scripted
 
 from specdec import runtime
-from specdec.export import ExportError, export, generation
+from specdec.export import ExportError, export
+from specdec.export.checkpoints import generation
 
 SOURCE = tiny.sources(1, seed=3)[0]
 BASE = {"max_new_tokens": 24}

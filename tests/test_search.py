@@ -13,7 +13,7 @@ from support.drafting import scripted
 
 from specdec import runtime
 from specdec.export import export
-from specdec.runtime import acceptance
+from specdec.runtime.loop import acceptance
 
 SOURCES = tiny.sources(4)
 ENDS = list(range(100, 112))  # so that beams finish at different lengths

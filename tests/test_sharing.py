@@ -16,10 +16,10 @@ from support import tiny
 from support.drafting import loop_of, scripted
 
 from specdec import runtime
-from specdec.runtime import scheduler
-from specdec.runtime.draft_length import LengthPolicy, StepCosts
 from specdec.runtime.drafters.contract import Draft
-from specdec.runtime.request import Request
+from specdec.runtime.loop.planner import LengthPolicy, StepCosts
+from specdec.runtime.loop.request import Request
+from specdec.runtime.scheduling import scheduler
 
 SOURCES = tiny.sources(9)
 LONG = {"min_new_tokens": 300, "no_repeat_ngram_size": 2, "draft_length": 0}

@@ -46,7 +46,7 @@ def test_the_decoder_sizes_its_pools_by_it(zoo, monkeypatch):
     from support.drafting import loop_of
 
     from specdec import runtime
-    from specdec.engines import backends
+    from specdec.engines.backends import choice as backends
 
     monkeypatch.setattr(backends, "default_threads", lambda: 3)
     with runtime.Decoder(zoo.bundle("t5"), "cpu") as decoder:

@@ -13,9 +13,9 @@ from support import tiny
 from support.drafting import loop_of
 
 from specdec import runtime
-from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import Bundle
 from specdec.export import ExportError, export
-from specdec.export.checkpoint import read_checkpoint
+from specdec.export.checkpoints.checkpoint import read_checkpoint
 from specdec.export.drafters.batch import run_verifier
 from specdec.export.drafters.pairing import load_drafter
 from specdec.export.training import corpus, learner

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from specdec.export import eager
-from specdec.export.transformer import Attention, Transformer
+from specdec.export.model import eager
+from specdec.export.model.transformer import Attention, Transformer
 
 Pair = tuple[Sequence[int], Sequence[int]]  # a source, and the verifier's output for it
 

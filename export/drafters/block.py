@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from specdec.export import eager
-from specdec.export.transformer import Attend, Attention, Linear, Norm, Ops, T, Transformer
+from specdec.export.model import eager
+from specdec.export.model.transformer import Attend, Attention, Linear, Norm, Ops, T, Transformer
 
 
 class BlockDrafter(nn.Module):

@@ -8,12 +8,12 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from specdec.engines.manifest import Positive
-from specdec.export import eager
+from specdec.engines.bundle.manifest import Positive
 from specdec.export.drafters.batch import NO_TOKEN, Batch, ahead, attend_blocks, delayed
 from specdec.export.drafters.head import DraftHead
-from specdec.export.transformer import Attention, FeedForward, Linear, Norm, Stack, T, Table, Transformer
-from specdec.export.transformer import Ops as AnyOps
+from specdec.export.model import eager
+from specdec.export.model.transformer import Attention, FeedForward, Linear, Norm, Stack, T, Table, Transformer
+from specdec.export.model.transformer import Ops as AnyOps
 
 Design = Literal["attached", "independent", "heads"]
 

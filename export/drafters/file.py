@@ -11,11 +11,11 @@ import msgspec
 import torch
 import xxhash
 
-from specdec.engines.bundle import flush
+from specdec.engines.bundle.files import flush
 from specdec.engines.errors import ExportError
+from specdec.export.checkpoints.load_options import Reading
 from specdec.export.drafters.designs import Drafter, DrafterConfig, make_drafter
-from specdec.export.reading import Reading
-from specdec.export.transformer import Transformer
+from specdec.export.model.transformer import Transformer
 
 FORMAT = "specdec-drafter"
 FORMAT_VERSION = 1

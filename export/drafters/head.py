@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from specdec.export import eager
 from specdec.export.drafters.batch import NO_TOKEN, Batch, ahead
-from specdec.export.transformer import Linear, Table, Transformer
+from specdec.export.model import eager
+from specdec.export.model.transformer import Linear, Table, Transformer
 
 CANDIDATES = 12  # at each position, for the link to choose among
 _SOFT_SHARE = 0.5  # of the target that is the verifier's whole distribution; the rest is its choice

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from specdec.engines.bundle.manifest import Limits, NeuralDrafterInfo
 from specdec.engines.errors import ExportError
-from specdec.engines.manifest import Limits, NeuralDrafterInfo
-from specdec.export.checkpoint import Checkpoint, read_checkpoint
+from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from specdec.export.checkpoints.fairseq.file import FairseqFile, read_fairseq_file
+from specdec.export.checkpoints.fairseq.models import build_block_drafter
+from specdec.export.checkpoints.fairseq.text import dictionary_beside, read_dictionary
 from specdec.export.drafters.block import BlockDrafter
 from specdec.export.drafters.designs import Drafter
 from specdec.export.drafters.file import fingerprint, read_drafter_file, restore
-from specdec.export.fairseq.file import FairseqFile, read_fairseq_file
-from specdec.export.fairseq.models import build_block_drafter
-from specdec.export.fairseq.text import dictionary_beside, read_dictionary
-from specdec.export.transformer import Transformer
+from specdec.export.model.transformer import Transformer
 
 AnyDrafter = Drafter | BlockDrafter | Transformer
 

@@ -6,13 +6,14 @@ drafter    in   draft_ids [batch, span]: the output so far, then masks; span_ran
            out  as in drafter.py
 """
 
-from specdec.engines.manifest import Limits
+from specdec.engines.bundle.manifest import Limits
 from specdec.export.drafters.block import BlockDrafter
-from specdec.export.graphs import caches, portable
+from specdec.export.graphs import caches
 from specdec.export.graphs.builder import Graph, Value
 from specdec.export.graphs.drafter import best_tokens
 from specdec.export.graphs.ops import OnnxOps
-from specdec.export.transformer import Attention
+from specdec.export.graphs.targets import portable
+from specdec.export.model.transformer import Attention
 
 
 def _copy_attention(ops: OnnxOps, drafter: BlockDrafter) -> Attention:

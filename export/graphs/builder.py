@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from specdec.engines.manifest import GraphSpec, Role, TensorSpec
+from specdec.engines.bundle.manifest import GraphSpec, Role, TensorSpec
 from specdec.export.graphs.weights import WEIGHTS, Stored
 
 OPSET = 24  # the first with TensorScatter, and one that both ONNX Runtime and TensorRT take

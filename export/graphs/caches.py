@@ -1,9 +1,9 @@
 """Parts that the CPU graphs and the portable graphs share: cache inputs, and the positions of a step's tokens."""
 
-from specdec.engines.manifest import Limits
+from specdec.engines.bundle.manifest import Limits
 from specdec.export.graphs.builder import Graph, Value
 from specdec.export.graphs.ops import OnnxOps
-from specdec.export.transformer import Attention, Stack, Transformer
+from specdec.export.model.transformer import Attention, Stack, Transformer
 
 
 def capacity(limits: Limits, kind: str, attention: Attention) -> int:

@@ -9,14 +9,14 @@ out  candidates [batch, width, n]: each position's likeliest tokens
      the chance that it is right. Before position 0 stands the last token, for every j.
 """
 
-from specdec.engines.manifest import Limits
+from specdec.engines.bundle.manifest import Limits
 from specdec.export.drafters.designs import Attached, Drafter, Heads, Independent
 from specdec.export.drafters.head import CANDIDATES, DraftHead, Link
 from specdec.export.graphs import caches
 from specdec.export.graphs.builder import Graph, Value
 from specdec.export.graphs.ops import OnnxOps
-from specdec.export.graphs.target import Target
-from specdec.export.transformer import Transformer
+from specdec.export.graphs.targets.contract import Target
+from specdec.export.model.transformer import Transformer
 
 
 def drafter_graph(target: Target, ops: OnnxOps, drafter: Drafter | Transformer, limits: Limits) -> Graph:

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from specdec.export.calibration import SHRINK, Overflows
 from specdec.export.graphs.builder import Graph, Value
+from specdec.export.graphs.calibration import SHRINK, Overflows
 from specdec.export.graphs.weights import Weight, WeightFile
-from specdec.export.transformer import Activation, Attention, Linear, Norm, Table
+from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Table
 
 Module = TypeVar("Module", bound=nn.Module)
 

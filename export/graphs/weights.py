@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from specdec.engines.bundle.manifest import Precision
 from specdec.engines.errors import ExportError
-from specdec.engines.manifest import Precision
-from specdec.export.calibration import Calibration
-from specdec.export.transformer import Linear, Norm
+from specdec.export.graphs.calibration import Calibration
+from specdec.export.model.transformer import Linear, Norm
 
 WEIGHTS = "weights.bin"
 

@@ -15,7 +15,7 @@ from typing import Any
 from specdec.engines.errors import InputError
 from specdec.export.drafters.batch import Pair
 from specdec.runtime import Decoder
-from specdec.runtime.textfile import Format, open_lines
+from specdec.runtime.text.files import Format, open_lines
 
 log = logging.getLogger("specdec")
 

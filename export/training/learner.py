@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec.export.checkpoint import Checkpoint
+from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.batch import NO_TOKEN, Batch, Pair, run_verifier
 from specdec.export.drafters.designs import Design, Drafter, DrafterConfig, Independent, make_drafter
 from specdec.export.training.corpus import Corpus, batched

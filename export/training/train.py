@@ -17,20 +17,20 @@ import msgspec
 import torch
 from filelock import FileLock, Timeout
 
-from specdec.engines.backends import gpu_index
-from specdec.engines.bundle import describe_file
+from specdec.engines.backends.choice import gpu_index
+from specdec.engines.bundle.files import describe_file
 from specdec.engines.errors import DeviceError, InputError
 from specdec.engines.threads import default_threads
-from specdec.export.checkpoint import Checkpoint, read_checkpoint
+from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from specdec.export.checkpoints.load_options import Reading
 from specdec.export.drafters import file as drafter_file
 from specdec.export.drafters.designs import Design, DrafterConfig
 from specdec.export.exporter import write_bundle
 from specdec.export.limits import choose_limits
-from specdec.export.reading import Reading
 from specdec.export.training.corpus import Corpus, check_text
 from specdec.export.training.learner import Learner
 from specdec.runtime import Decoder
-from specdec.runtime.textfile import Format
+from specdec.runtime.text.files import Format
 
 log = logging.getLogger("specdec")
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from time import perf_counter
 
-from specdec.runtime.draft_length import StepCosts
 from specdec.runtime.drafters.contract import Draft
 from specdec.runtime.drafters.copy import CopyDrafter
 from specdec.runtime.drafters.neural import NeuralDrafter
-from specdec.runtime.request import Request
+from specdec.runtime.loop.planner import StepCosts
+from specdec.runtime.loop.request import Request
 
 _PLAN_EVERY = 16  # steps
 _TRY_EVERY = 8  # plans; a drafter that has been rested is tried again, since the text may have changed

@@ -1,12 +1,12 @@
 """The drafter that a bundle was exported with."""
 
-from specdec.engines.manifest import Manifest
-from specdec.engines.verifier import Verifier
-from specdec.runtime.draft_length import StepCosts
+from specdec.engines.bundle.manifest import Manifest
+from specdec.engines.verifier.contract import Verifier
 from specdec.runtime.drafters.blend import BlendedDrafter
 from specdec.runtime.drafters.contract import Drafter
 from specdec.runtime.drafters.copy import CopyDrafter
 from specdec.runtime.drafters.neural import NeuralDrafter
+from specdec.runtime.loop.planner import StepCosts
 
 
 def open_drafter(manifest: Manifest, verifier: Verifier, costs: StepCosts) -> Drafter | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from specdec.runtime.request import Request
+from specdec.runtime.loop.request import Request
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from specdec.runtime.drafters.contract import Draft
-from specdec.runtime.request import Request
+from specdec.runtime.loop.request import Request
 
 _LONG = 8  # longer matches are no more likely to go on
 _HOPELESS = 0.02  # a token this unlikely to be accepted never pays for its place in an "auto" step

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specdec.engines.contract import Call
-from specdec.engines.manifest import ModelInfo, NeuralDrafterInfo
-from specdec.engines.verifier import Row, Verifier, fill_rows
+from specdec.engines.backends.contract import Call
+from specdec.engines.bundle.manifest import ModelInfo, NeuralDrafterInfo
+from specdec.engines.verifier.contract import Row, Verifier, fill_rows
 from specdec.runtime.drafters.contract import Draft
-from specdec.runtime.request import Request
+from specdec.runtime.loop.request import Request
 
 _FIRM = 0.1  # the least chance that is verified when timing may play no part
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import AsyncGenerator, Callable
-from importlib.metadata import version
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from specdec import __version__
 from specdec.runtime import Decoder, Result, SpecDecError
 from specdec.runtime.serving import transport
 from specdec.runtime.serving.completions import Completion, CompletionRequest, parse_completion
@@ -26,7 +26,7 @@ MAX_BODY_BYTES = 1 << 20
 def create_app(decoder: Decoder, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES) -> FastAPI:
     """The key defaults to $SPECDEC_API_KEY. The caller closes the Decoder."""
     key, metrics = api_key or os.environ.get(KEY_VARIABLE), Metrics(decoder)
-    app = FastAPI(title="specdec", version=version("specdec-export"), redoc_url=None)
+    app = FastAPI(title="specdec", version=__version__, redoc_url=None)
     for kind in (SpecDecError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, transport.error_response)
 

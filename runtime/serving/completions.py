@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from specdec.engines.manifest import Positive
+from specdec.engines.bundle.manifest import Positive
 from specdec.runtime import Decoder, InputError, Result
 from specdec.runtime.options import Count
 from specdec.runtime.serving.generate import Job, split_body, with_options

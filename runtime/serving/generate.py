@@ -7,7 +7,7 @@ import msgspec
 
 from specdec.runtime import InputError, Result
 from specdec.runtime.options import OPTION_TYPES, Count
-from specdec.runtime.sources import Source
+from specdec.runtime.text.sources import Source
 
 Text = Annotated[str | list[Count], msgspec.Meta(description="A text, or token ids", examples=["Good morning."])]
 

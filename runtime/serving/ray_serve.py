@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import FastAPI
 
+from specdec.engines.bundle.manifest import Positive
 from specdec.engines.errors import MissingExtraError
-from specdec.engines.manifest import Positive
 from specdec.runtime import Decoder, DeviceError, InputError
 from specdec.runtime.options import Count
 from specdec.runtime.serving.app import MAX_BODY_BYTES, create_app

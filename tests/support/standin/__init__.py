@@ -11,11 +11,13 @@ from support.standin.driver import Driver, Violation
 from support.standin.onnxruntime_cuda import OnnxRuntime
 from support.standin.tensorrt import TensorRt
 
-from specdec.engines import ort_cuda_runner, ort_session, targets
-from specdec.engines.build import add_engines
-from specdec.engines.bundle import Bundle
-from specdec.engines.manifest import Engine, EngineSet
-from specdec.engines.profiles import profiles_for
+from specdec.engines.backends import ort_session
+from specdec.engines.backends.gpu import ort_cuda_runner
+from specdec.engines.building import targets
+from specdec.engines.building.build import add_engines
+from specdec.engines.building.profiles import profiles_for
+from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle.manifest import Engine, EngineSet
 
 __all__ = ["Machine", "Violation"]
 

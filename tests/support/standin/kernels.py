@@ -4,9 +4,9 @@ import functools
 
 from support.standin.driver import require
 
-from specdec.engines.buffers import Binding
-from specdec.engines.emulation import open_emulated
-from specdec.engines.ort_session import bind_session
+from specdec.engines.backends.buffers import Binding
+from specdec.engines.backends.emulated import open_emulated
+from specdec.engines.backends.ort_session import bind_session
 
 _session = functools.lru_cache(maxsize=8)(open_emulated)
 

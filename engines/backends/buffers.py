@@ -1,0 +1,61 @@
+"""Which buffers a bundle's graphs need, and where each tensor lies in them."""
+
+import mmap
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from specdec.engines.backends.contract import Array
+from specdec.engines.bundle.manifest import GraphSpec, Limits, TensorSpec
+
+
+class Binding(NamedTuple):
+    spec: TensorSpec
+    shape: tuple[int, ...]
+    address: int
+
+
+def largest_axes(limits: Limits, slots: int) -> dict[str, int]:
+    width = limits.draft_length + 1
+    packed = {"tokens": slots * width, "sources": slots, "queries": width}
+    lengths = {"source": limits.source_length, "span": limits.target_length + width}
+    return {"batch": slots, "width": width, "edits": limits.edits, **packed, **lengths}
+
+
+def distinct_buffers(graphs: Iterable[GraphSpec], axes: Mapping[str, int]) -> dict[str, TensorSpec]:
+    """For each buffer, the largest tensor that lies in it."""
+    tensors = sorted((spec for graph in graphs for spec in graph.tensors), key=lambda spec: spec.nbytes(axes))
+    return {spec.buffer: spec for spec in tensors}
+
+
+def slot_bytes(spec: TensorSpec) -> int:
+    return spec.nbytes({"batch": 1, "sources": 1})
+
+
+def cache_kind(name: str) -> str:
+    """Caches are named `kind.key.layer` or `kind.value.layer`, and those of one kind fill up together."""
+    return name.partition(".")[0]
+
+
+def bindings(
+    graph: GraphSpec, addresses: Mapping[str, int], axes: Mapping[str, int], first_slot: int
+) -> dict[str, Binding]:
+    bound = {}
+    for spec in graph.tensors:
+        offset = first_slot * slot_bytes(spec) if spec.role == "cache" else 0
+        bound[spec.name] = Binding(spec, spec.resolve(axes), addresses[spec.buffer] + offset)
+    return bound
+
+
+def host_zeros(nbytes: int) -> Array:
+    """Page-aligned zero bytes that take no memory until they are touched, so that idle slots cost nothing."""
+    if hasattr(mmap, "MAP_PRIVATE"):
+        return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
+    return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+
+
+def view(memory: Array, spec: TensorSpec, axes: Mapping[str, int]) -> Array:
+    """The start of `memory` as a tensor. NumPy has no bfloat16, so those show as their bits."""
+    dtype = "uint16" if spec.dtype == "bfloat16" else spec.dtype
+    return memory[: spec.nbytes(axes)].view(dtype).reshape(spec.resolve(axes))

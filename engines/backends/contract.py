@@ -1,0 +1,46 @@
+"""What every back end provides: it owns the buffers, and runs a bundle's graphs over them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from specdec.engines.bundle.manifest import GraphSpec
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A graph bound to buffers at fixed shapes. Fill the inputs in `host`, `run`, then read the outputs there.
+
+    The arrays are views of buffers that calls share, so they hold only until the next call is filled or run.
+    """
+
+    host: Mapping[str, Array]
+    run: Callable[[], None]
+    fetch: Callable[[str, int], Array]  # one row of an output that stays on the device, as an array of the caller's
+
+
+class Backend(Protocol):
+    name: str
+    device: str
+    graphs: Mapping[str, GraphSpec]
+    slots: int  # requests that the caches hold
+    batches_encoder: bool  # whether sources are better encoded together, padded, than one by one
+
+    def round_up(self, axis: str, size: int) -> int:
+        """The size, at least `size`, at which this back end runs a dynamic axis."""
+
+    def bind(self, graph: str, axes: Mapping[str, int], first_slot: int = 0) -> Call:
+        """Bind a graph's rows to consecutive cache slots. Binding the same shapes again is cheap."""
+
+    def copy_slot(self, source: int, target: int, filled: Mapping[str, int]) -> None:
+        """Copy caches between slots. `filled` gives the positions in use by cache kind; others are left alone."""
+
+    def clear_slot(self, slot: int) -> None:
+        """Zero a slot's caches."""
+
+    def close(self) -> None:
+        """Free everything. Calls that were bound must not be used again."""

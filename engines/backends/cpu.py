@@ -1,0 +1,99 @@
+"""The CPU back end: ONNX Runtime over host buffers that are allocated once."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from specdec.engines.backends import buffers
+from specdec.engines.backends.contract import Array, Call
+from specdec.engines.backends.ort_session import bind_session, open_session, run_session, session_options
+from specdec.engines.backends.packing import NARROWEST
+from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle.manifest import GraphSpec
+from specdec.engines.errors import BundleError
+
+# By default, batch no more requests than fit in this much cache. Large models gain little beyond that on a CPU.
+_CACHE_BUDGET = 1 << 30
+
+
+class CpuBackend:
+    name = "onnxruntime-cpu"
+    device = "cpu"
+    batches_encoder = False  # padding costs as much as text here
+
+    def __init__(
+        self, bundle: Bundle, threads: int, slots: int | None = None, graphs: Mapping[str, GraphSpec] | None = None
+    ) -> None:
+        manifest = bundle.manifest
+        self.graphs = graphs or manifest.cpu_graphs
+        specs = buffers.distinct_buffers(self.graphs.values(), buffers.largest_axes(manifest.limits, 1))
+        caches = {name: spec for name, spec in specs.items() if spec.role == "cache"}
+        affordable = _CACHE_BUDGET // sum(map(buffers.slot_bytes, caches.values()))
+        self.slots = slots or max(1, min(manifest.limits.batch_size, affordable))
+
+        largest = buffers.largest_axes(manifest.limits, self.slots)
+        self._memory = {name: buffers.host_zeros(spec.nbytes(largest)) for name, spec in specs.items()}
+        self._addresses = {name: memory.ctypes.data for name, memory in self._memory.items()}
+        self._caches = {name: buffers.view(self._memory[name], spec, largest) for name, spec in caches.items()}
+        weights = bundle.checked(manifest.weights)
+        self._sessions = {
+            name: self._open_session(bundle.checked(graph.file), weights, threads)
+            for name, graph in self.graphs.items()
+        }
+        self._weights = weights.open("rb", buffering=0)
+        self._rows_held: dict[str, tuple[int, bytes]] = {}  # by buffer: the table, and the ids that were read
+        self._bind = lru_cache(maxsize=256)(self._bind_anew)
+
+    def _open_session(self, graph: Path, weights: Path, threads: int) -> Any:
+        options = session_options(threads)
+        options.enable_mem_pattern = False  # it keeps a plan for every shape that it meets
+        return open_session(graph, weights, options, ["CPUExecutionProvider"])
+
+    def round_up(self, axis: str, size: int) -> int:
+        return max(size, NARROWEST) if axis == "width" else size
+
+    def bind(self, graph: str, axes: Mapping[str, int], first_slot: int = 0) -> Call:
+        return self._bind(graph, tuple(axes.items()), first_slot)
+
+    def _bind_anew(self, name: str, sizes: tuple[tuple[str, int], ...], first_slot: int) -> Call:
+        graph, session, axes = self.graphs[name], self._sessions[name], dict(sizes)
+        io = bind_session(session, graph, buffers.bindings(graph, self._addresses, axes, first_slot), "cpu")
+        host = {s.name: buffers.view(self._memory[s.buffer], s, axes) for s in graph.tensors if s.role != "cache"}
+        lookups = [(s.name, host[s.name], host[s.table[0]], s.table[1]) for s in graph.inputs if s.table]
+
+        def run() -> None:
+            for lookup in lookups:
+                self._read_rows(*lookup)
+            run_session(session, io)
+
+        return Call(host, run, lambda output, row: host[output][row].copy())
+
+    def _read_rows(self, name: str, rows: Array, ids: Array, offset: int) -> None:
+        wanted = offset, ids.tobytes()
+        if self._rows_held.get(name) == wanted:
+            return
+        self._rows_held.pop(name, None)
+        size = rows.shape[-1] * rows.itemsize
+        into = rows.data.cast("B")
+        for index, token in enumerate(ids.ravel().tolist()):
+            self._weights.seek(offset + token * size)
+            if self._weights.readinto(into[index * size : (index + 1) * size]) != size:
+                raise BundleError(f"{self._weights.name} was cut short while in use. Restore it and open it again.")
+        self._rows_held[name] = wanted
+
+    def copy_slot(self, source: int, target: int, filled: Mapping[str, int]) -> None:
+        for name, cache in self._caches.items():  # [slots, heads, capacity, head size]
+            length = filled.get(buffers.cache_kind(name), 0)
+            cache[target, :, :length] = cache[source, :, :length]
+
+    def clear_slot(self, slot: int) -> None:
+        for cache in self._caches.values():
+            cache[slot] = 0
+
+    def close(self) -> None:
+        self._bind.cache_clear()
+        self._sessions.clear()
+        self._weights.close()
+        self._caches.clear()
+        self._memory.clear()

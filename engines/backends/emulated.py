@@ -1,0 +1,57 @@
+"""Run the GPU graphs on a CPU, rounding and overflowing as their 16-bit types would. For checks, not for serving."""
+
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+
+from specdec.engines.backends.cpu import CpuBackend
+from specdec.engines.backends.ort_session import open_session, session_options
+from specdec.engines.bundle.files import Bundle
+from specdec.engines.threads import default_threads
+
+_NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_ARITHMETIC = ("MatMul", "Add", "Mul", "Relu", "DequantizeLinear")
+
+
+def open_emulated(graph: Path, weights: Path, threads: int) -> Any:
+    """A session in which each 16-bit operation is done in float32 and rounded back, as CPUs have no kernels for it."""
+    model = onnx.load(graph, load_external_data=False)
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    types = {
+        value.name: value.type.tensor_type.elem_type
+        for value in (*inferred.value_info, *inferred.input, *inferred.output)
+    }
+    types |= {tensor.name: tensor.data_type for tensor in model.graph.initializer}
+    nodes = []
+    for node in model.graph.node:
+        result = node.output[0]
+        if node.op_type not in _ARITHMETIC or types.get(result) not in _NARROW:
+            nodes.append(node)
+            continue
+        for index, name in enumerate(node.input):
+            if types[name] in _NARROW:
+                node.input[index] = f"{result}.in{index}"
+                nodes.append(helper.make_node("Cast", [name], [node.input[index]], to=TensorProto.FLOAT))
+        node.output[0] = f"{result}.wide"
+        nodes += [node, helper.make_node("Cast", [node.output[0]], [result], to=types[result])]
+    widened = helper.make_graph(nodes, "emulated", model.graph.input, model.graph.output, model.graph.initializer)
+    model.graph.CopyFrom(widened)
+    options = session_options(threads)
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return open_session(model.SerializeToString(), weights, options, ["CPUExecutionProvider"])
+
+
+class EmulatedBackend(CpuBackend):
+    name = "the GPU graphs, emulated"
+    batches_encoder = True
+
+    def __init__(self, bundle: Bundle, slots: int | None = None) -> None:
+        super().__init__(bundle, default_threads(), slots, bundle.manifest.graphs)
+
+    def _open_session(self, graph: Path, weights: Path, threads: int) -> Any:
+        return open_emulated(graph, weights, threads)
+
+    def round_up(self, axis: str, size: int) -> int:
+        return size

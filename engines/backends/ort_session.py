@@ -1,0 +1,63 @@
+"""ONNX Runtime sessions over a bundle's graphs, bound to raw addresses."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specdec.engines.backends.buffers import Binding
+from specdec.engines.bundle.manifest import GraphSpec
+from specdec.engines.errors import DeviceError
+
+# Official builds report usage to Microsoft unless this is set before they load. An application's own value stands.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+ort: Any = onnxruntime  # other modules take it from here, so that the setting above comes first
+
+_ONNX_TYPES = {"float32": 1, "int8": 3, "int32": 6, "int64": 7, "float16": 10, "bfloat16": 16}
+
+
+def session_options(threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # failures reach the caller as exceptions
+    # Each session has its own thread pool. One that spins on after its run starves the next graph's, and one that
+    # stops at once must be woken for every step; this bridges the loop's own work between two steps.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "120")
+    return options
+
+
+def open_session(graph: Path | bytes, weights: Path, options: Any, providers: Sequence[Any]) -> Any:
+    if isinstance(graph, bytes) or graph.is_symlink() or weights.is_symlink():
+        # ONNX Runtime refuses weights that resolve outside the graph's folder, so hand them over as memory.
+        mapped = np.memmap(weights, np.uint8, mode="r")
+        options.add_external_initializers_from_files_in_memory([weights.name], [mapped], [mapped.size])
+        graph = graph if isinstance(graph, bytes) else graph.read_bytes()
+    try:
+        return ort.InferenceSession(graph, options, providers=providers, enable_fallback=0)
+    except Exception as error:  # its exception types share no base
+        raise DeviceError(
+            f"ONNX Runtime {ort.__version__} cannot load the bundle: {error}. Check that it is 1.32 or later "
+            "and that there is memory for the model."
+        ) from error
+
+
+def bind_session(session: Any, graph: GraphSpec, bound: Mapping[str, Binding], device: str, index: int = 0) -> Any:
+    """An IO binding. It keeps no reference to the memory, which the caller must keep alive."""
+    io = session.io_binding()
+    for specs, attach in ((graph.inputs, io.bind_input), (graph.outputs, io.bind_output)):
+        for spec in specs:
+            tensor = bound[spec.name]
+            attach(spec.name, device, index, _ONNX_TYPES[spec.dtype], list(tensor.shape), tensor.address)
+    return io
+
+
+def run_session(session: Any, io: Any, run_options: Any = None) -> None:
+    try:
+        session.run_with_iobinding(io, run_options)
+    except Exception as error:
+        raise DeviceError(f"ONNX Runtime failed: {error}") from error

@@ -1,0 +1,1 @@
+"""Build TensorRT engines: for which GPUs, and with which profiles."""

@@ -1,0 +1,150 @@
+"""BART, and the layout that the other descendants of fairseq's Transformer share with it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from specdec.engines.bundle.manifest import Positive
+from specdec.export.checkpoints.families.description import Family, activation_named, parse_config
+from specdec.export.checkpoints.tensors import Tensors
+from specdec.export.model.transformer import Attention, FeedForward, Layer, Linear, Norm, Stack, Table, Transformer
+
+POSITION_OFFSET = 2  # fairseq counts positions from after its padding index
+
+Positions = Callable[[Tensors, str, int, int], Tensor]  # (tensors, the table's name, positions, width) -> the table
+
+
+def learned(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
+    return tensors.take(name, count + POSITION_OFFSET, width)[POSITION_OFFSET:]
+
+
+def fairseq_sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
+    """Sines and then cosines, not interleaved. In float32, as they were in training."""
+    rates = torch.exp(torch.arange(width // 2) * -(math.log(10000) / (width // 2 - 1)))
+    angles = torch.arange(POSITION_OFFSET, count + POSITION_OFFSET)[:, None] * rates
+    return torch.cat([angles.sin(), angles.cos(), torch.zeros(count, width % 2)], dim=1)
+
+
+@dataclass(frozen=True)
+class Layout:
+    positions: Positions
+    norm_first: bool
+    embedding_norm: bool
+    last_norm: bool
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layers: int
+    heads: int
+    hidden: int
+    positions: int
+    activation: str
+    scales_tokens: bool
+
+
+def build_stack(tensors: Tensors, root: str, tokens: Table, layout: Layout, sizes: Sizes) -> Stack:
+    """`root` is the start of its tensors' names, and ends in "encoder" or "decoder"."""
+    width, heads = tokens.weight.shape[1], sizes.heads
+
+    def norm(name: str) -> Norm:
+        return Norm(tensors.take(f"{name}.weight", width), tensors.take(f"{name}.bias", width), 1e-5)
+
+    def project(block: str, *parts: str) -> Linear:
+        return tensors.linear((f"{block}.{part}_proj" for part in parts), width, width, bias=True)
+
+    def attention(block: str, parts: str, source: Linear | None = None) -> Attention:
+        parts_in, output, scale = project(block, *parts), project(block, "out"), (width // heads) ** -0.5
+        return Attention(norm(f"{block}_layer_norm"), parts_in, output, heads, scale, project_source=source)
+
+    layers = []
+    for index in range(sizes.layers):
+        at = f"{root}.layers.{index}"
+        cross = None
+        if root.endswith("decoder"):
+            cross = attention(f"{at}.encoder_attn", "q", project(f"{at}.encoder_attn", "k", "v"))
+        feed_forward = FeedForward(
+            norm(f"{at}.final_layer_norm"),
+            tensors.linear([f"{at}.fc1"], sizes.hidden, width, bias=True),
+            tensors.linear([f"{at}.fc2"], width, sizes.hidden, bias=True),
+            activation_named(sizes.activation),
+        )
+        layers.append(Layer(attention(f"{at}.self_attn", "qkv"), cross, feed_forward, layout.norm_first))
+
+    return Stack(
+        tokens,
+        layers,
+        token_scale=width**0.5 if sizes.scales_tokens else 1.0,
+        positions=Table(layout.positions(tensors, f"{root}.embed_positions.weight", sizes.positions, width)),
+        first_norm=norm(f"{root}.layernorm_embedding") if layout.embedding_norm else None,
+        last_norm=norm(f"{root}.layer_norm") if layout.last_norm else None,
+    )
+
+
+class BartConfig(msgspec.Struct):
+    vocab_size: Positive = 50265
+    d_model: Positive = 1024
+    encoder_layers: Positive = 12
+    decoder_layers: Positive = 12
+    encoder_attention_heads: Positive = 16
+    decoder_attention_heads: Positive = 16
+    encoder_ffn_dim: Positive = 4096
+    decoder_ffn_dim: Positive = 4096
+    max_position_embeddings: Positive = 1024
+    activation_function: str = "gelu"
+    scale_embedding: bool = False
+    tie_word_embeddings: bool = True
+
+    def __post_init__(self) -> None:
+        if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
+            raise ValueError("d_model is not a multiple of the number of heads")
+
+    @property
+    def own_target_size(self) -> int | None:
+        """The decoder's vocabulary, if it does not share the encoder's embeddings."""
+        return None
+
+    def sizes(self, side: str) -> Sizes:
+        layers, heads, hidden = (getattr(self, f"{side}_{name}") for name in ("layers", "attention_heads", "ffn_dim"))
+        return Sizes(
+            layers, heads, hidden, self.max_position_embeddings, self.activation_function, self.scale_embedding
+        )
+
+
+def bart_like(schema: type[BartConfig], layout: Layout, **token_defaults: int) -> Family:
+    def build(settings: Mapping[str, Any], tensors: Tensors) -> Transformer:
+        config = parse_config(settings, schema)
+        root = "model." if any(name.startswith("model.") for name in tensors.names) else ""  # bart-base has no head
+        if not config.tie_word_embeddings and "lm_head.weight" not in tensors.names:
+            tensors.take("lm_head.weight")  # raises
+        users = (f"{root}encoder.embed_tokens.weight", f"{root}decoder.embed_tokens.weight", "lm_head.weight")
+        if config.own_target_size is None:
+            source, target, head = tensors.embeddings(f"{root}shared.weight", users, config.vocab_size, config.d_model)
+        else:
+            (source,) = tensors.embeddings(users[0], users[:1], config.vocab_size, config.d_model)
+            target, head = tensors.embeddings(users[1], users[1:], config.own_target_size, config.d_model)
+        bias = tensors.take("final_logits_bias", 1, len(head))[0] if "final_logits_bias" in tensors.names else None
+        return Transformer(
+            build_stack(tensors, f"{root}encoder", Table(source), layout, config.sizes("encoder")),
+            build_stack(tensors, f"{root}decoder", Table(target), layout, config.sizes("decoder")),
+            Linear(head, bias if bias is not None and bias.any() else None),
+        )
+
+    # fairseq's format marker, and a cache of sinusoids.
+    return Family(build, (r"(model\.)?(en|de)coder\.(version|embed_positions\.weights)",), token_defaults)
+
+
+BART = bart_like(
+    BartConfig,
+    Layout(learned, norm_first=False, embedding_norm=True, last_norm=False),
+    decoder_start_token_id=2,
+    eos_token_id=2,
+)
+MBART = bart_like(
+    BartConfig, Layout(learned, norm_first=True, embedding_norm=True, last_norm=True), bos_token_id=0, eos_token_id=2
+)

@@ -1,0 +1,136 @@
+"""T5, T5 v1.1, Flan-T5, ByT5, mT5 and UMT5."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import msgspec
+import torch
+
+from specdec.engines.bundle.manifest import Positive
+from specdec.export.checkpoints.families.description import Family, activation_named, parse_config
+from specdec.export.checkpoints.tensors import Tensors
+from specdec.export.model.transformer import Attention, FeedForward, Layer, Linear, Norm, Stack, Table, Transformer
+
+
+class T5Config(msgspec.Struct):
+    vocab_size: Positive = 32128
+    d_model: Positive = 512
+    d_kv: Positive = 64
+    d_ff: Positive = 2048
+    num_heads: Positive = 8
+    num_layers: Positive = 6
+    num_decoder_layers: Positive | None = None
+    relative_attention_num_buckets: Positive = 32
+    relative_attention_max_distance: Positive = 128
+    layer_norm_epsilon: float = 1e-6
+    feed_forward_proj: str = "relu"
+    dense_act_fn: str | None = None
+    tie_word_embeddings: bool | None = None
+    scale_decoder_outputs: bool | None = None
+    biases_every_layer: ClassVar[bool] = False  # or all layers share the first one's distance bias
+
+    @property
+    def scales_output(self) -> bool:
+        """Only the original T5 does. Old configs tell by tying; transformers 5 always saves tied, and adds a key."""
+        if self.scale_decoder_outputs is None:
+            return self.tie_word_embeddings is not False
+        return self.scale_decoder_outputs
+
+
+class _Multilingual(T5Config):
+    vocab_size: Positive = 250112
+    d_ff: Positive = 1024
+    num_heads: Positive = 6
+    num_layers: Positive = 8
+    feed_forward_proj: str = "gated-gelu"
+
+
+class MT5Config(_Multilingual):
+    @property
+    def scales_output(self) -> bool:
+        return False
+
+
+class UMT5Config(_Multilingual):
+    biases_every_layer: ClassVar[bool] = True
+
+
+def _buckets(config: T5Config, bidirectional: bool) -> torch.Tensor:
+    """The bucket of each key-minus-query distance: one each nearby, then widening logarithmically."""
+    reach, count = config.relative_attention_max_distance, config.relative_attention_num_buckets
+    signed = torch.arange(-reach, reach + 1)
+    if bidirectional:
+        count //= 2
+    distance = signed.abs() if bidirectional else (-signed).clamp(min=0)
+    near = count // 2
+    far = near + (torch.log(distance.clamp(min=1) / near) / math.log(reach / near) * (count - near)).long()
+    bucket = torch.where(distance < near, distance, far.clamp(max=count - 1))
+    return bucket + count * (signed > 0) if bidirectional else bucket
+
+
+def _stack(config: T5Config, tensors: Tensors, side: str, tokens: Table, depth: int) -> Stack:
+    width, inner, heads = config.d_model, config.num_heads * config.d_kv, config.num_heads
+    gated = config.feed_forward_proj.startswith("gated-")
+    implied = "gelu_new" if config.feed_forward_proj == "gated-gelu" else config.feed_forward_proj.split("-")[-1]
+    activation = activation_named(config.dense_act_fn or implied)
+
+    def norm(name: str, scale: float = 1.0) -> Norm:
+        return Norm(tensors.take(f"{name}.weight", width) * scale, None, config.layer_norm_epsilon)
+
+    def project(block: str, parts: str) -> Linear:
+        return tensors.linear((f"{block}.{part}" for part in parts), inner, width, bias=False)
+
+    def attention(at: str, kind: str, parts: str, **extras: Any) -> Attention:
+        output = tensors.linear([f"{at}.{kind}.o"], width, inner, bias=False)
+        return Attention(norm(f"{at}.layer_norm"), project(f"{at}.{kind}", parts), output, heads, 1.0, **extras)
+
+    def feed_forward(at: str) -> FeedForward:
+        def up(name: str) -> Linear:
+            return tensors.linear([f"{at}.DenseReluDense.{name}"], config.d_ff, width, bias=False)
+
+        down = tensors.linear([f"{at}.DenseReluDense.wo"], width, config.d_ff, bias=False)
+        gate = up("wi_0") if gated else None
+        return FeedForward(norm(f"{at}.layer_norm"), up("wi_1" if gated else "wi"), down, activation, gate)
+
+    layers, buckets = [], _buckets(config, side == "encoder")
+    for index in range(depth):
+        at = f"{side}.block.{index}.layer"
+        if index == 0 or config.biases_every_layer:
+            name = f"{at}.0.SelfAttention.relative_attention_bias.weight"
+            bias = Table(tensors.take(name, config.relative_attention_num_buckets, heads)[buckets])
+        own = attention(f"{at}.0", "SelfAttention", "qkv", distance_bias=bias)
+        cross = None
+        if side == "decoder":
+            cross = attention(
+                f"{at}.1", "EncDecAttention", "q", project_source=project(f"{at}.1.EncDecAttention", "kv")
+            )
+        layers.append(Layer(own, cross, feed_forward(f"{at}.{1 if cross is None else 2}"), norm_first=True))
+    scale = width**-0.5 if side == "decoder" and config.scales_output else 1.0  # before the head
+    return Stack(tokens, layers, last_norm=norm(f"{side}.final_layer_norm", scale))
+
+
+def _build(config: T5Config, tensors: Tensors) -> Transformer:
+    if config.tie_word_embeddings is False and "lm_head.weight" not in tensors.names:
+        tensors.take("lm_head.weight")  # raises: the shared matrix in its place would give nonsense
+    users = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
+    source, target, head = tensors.embeddings("shared.weight", users, config.vocab_size, config.d_model)
+    return Transformer(
+        _stack(config, tensors, "encoder", Table(source), config.num_layers),
+        _stack(config, tensors, "decoder", Table(target), config.num_decoder_layers or config.num_layers),
+        Linear(head),
+    )
+
+
+def _family(schema: type[T5Config]) -> Family:
+    def build(config: Mapping[str, Any], tensors: Tensors) -> Transformer:
+        return _build(parse_config(config, schema), tensors)
+
+    # The first T5 checkpoints carry a cross-attention bias that was never used.
+    ignored = (r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",)
+    return Family(build, ignored, {"decoder_start_token_id": 0, "eos_token_id": 1})
+
+
+T5 = _family(T5Config)
+MT5 = _family(MT5Config)
+UMT5 = _family(UMT5Config)

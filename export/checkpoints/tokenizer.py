@@ -1,0 +1,194 @@
+"""Take the tokenizer that transformers would use, in the form that the runtime loads without transformers."""
+
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from specdec.engines.bundle.manifest import Languages, Scheme, TokenizerInfo
+from specdec.engines.errors import ExportError
+from specdec.export.checkpoints.load_options import Reading
+from specdec.export.checkpoints.locate import TOKENIZER_FILES, Location, read_json, small_files
+from specdec.runtime.text.languages import source_marks
+from specdec.runtime.text.subwords import Added, Vocabulary
+from specdec.runtime.text.tokenizer import Tokenizer
+
+VOCABULARY = "vocabulary.json"
+
+_PROBES = ("", "Hello, it 's  me .\tIsn't it?", " 東京 🙂 naïve\u00a0café ", "a </s> b")
+_LANGUAGE_CODE = re.compile(r"[a-z]{2,3}_([A-Z]{2}|[A-Z][a-z]{3})")  # mBART's and NLLB's
+
+
+@dataclass(frozen=True)
+class ShippedTokenizer:
+    """A tokenizer as a bundle holds it."""
+
+    info: TokenizerInfo
+    files: Mapping[str, bytes]
+    tokens: Mapping[str, int] = field(default_factory=dict)  # the source's, to compare with a drafter's
+    target_tokens: Mapping[str, int] | None = None  # if the output has others
+    languages: Languages | None = None
+
+    def write(self, folder: Path) -> TokenizerInfo:
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+        return self.info
+
+    @cached_property
+    def loaded(self) -> Tokenizer:
+        with tempfile.TemporaryDirectory() as scratch:
+            return Tokenizer(self.write(Path(scratch)), Path(scratch).joinpath)
+
+
+def find_tokenizer(location: Location, reading: Reading) -> Any | None:
+    """transformers' tokenizer: the one that was named, or the one beside the adapter, the weights or the config."""
+    folders = [location.adapter, location.weights.parent, location.folder]
+    for folder in filter(None, [small_files(reading.tokenizer)] if reading.tokenizer else folders):
+        if _has_tokenizer(folder):
+            return _load(folder)
+    if reading.tokenizer:
+        raise ExportError(f"{reading.tokenizer} holds no tokenizer. Give the name or folder of the model's own.")
+    return None
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    """Without its files, transformers would make up one with an empty vocabulary. Only ByT5's needs none."""
+    settings = folder / "tokenizer_config.json"
+    if any((folder / name).is_file() for name in TOKENIZER_FILES):
+        return True
+    return settings.is_file() and read_json(settings).get("tokenizer_class") == "ByT5Tokenizer"
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer  # takes seconds, so not before the cheap checks have passed
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:200]
+        raise ExportError(
+            f"Cannot load the tokenizer in {folder} ({reason}). Name another with --tokenizer."
+        ) from error
+
+
+def ship_tokenizer(original: Any, vocab_size: int) -> ShippedTokenizer:
+    """The tokenizer as transformers has assembled it, which may differ from what the model's files say."""
+    kind, languages = type(original).__name__, _languages(original)
+    before, after = _around(original, languages)
+    scheme: Scheme = "tokenizers"
+    if kind in _DICTIONARIES:
+        scheme, describe = _DICTIONARIES[kind]
+        details, files = describe(original)
+        name, cleans_up = VOCABULARY, bool(original.clean_up_tokenization_spaces)
+        files[name] = msgspec.json.encode(_vocabulary(original, vocab_size, details))
+    elif hasattr(original, "backend_tokenizer"):
+        name = "tokenizer.json"
+        files, spaced = {name: original.backend_tokenizer.to_str().encode()}, original("a .")["input_ids"]
+        # Whether transformers cleans up spaces depends on its version and the tokenizer's kind, so ask it.
+        decoded = original.decode(spaced, skip_special_tokens=True)
+        cleans_up = decoded != original.backend_tokenizer.decode(spaced, skip_special_tokens=True)
+    else:
+        raise ExportError(f"{kind} is not supported. Name another tokenizer with --tokenizer.")
+
+    info = TokenizerInfo(name, scheme, before, after, cleans_up, bool(original.split_special_tokens))
+    target = getattr(original, "target_encoder", None)
+    shipped = ShippedTokenizer(info, files, original.get_vocab(), target, languages)
+    _compare(shipped, original, vocab_size)
+    return shipped
+
+
+def _languages(original: Any) -> Languages | None:
+    if type(original).__name__ == "MarianTokenizer":
+        codes = {piece[2:-2]: token for piece, token in original.encoder.items() if re.fullmatch(">>.+<<", piece)}
+        return Languages(codes, None, "before source") if codes else None
+    if not hasattr(original, "src_lang"):
+        return None
+    if hasattr(original, "get_lang_id"):
+        codes = dict(original.lang_code_to_id)
+    else:
+        codes = {piece: token for piece, token in original.get_vocab().items() if _LANGUAGE_CODE.fullmatch(piece)}
+    if original.src_lang not in codes:
+        original.src_lang = min(codes)
+    leads = original("a")["input_ids"][0] == codes[original.src_lang]
+    starts = type(original).__name__ == "MBartTokenizer"
+    return Languages(
+        dict(sorted(codes.items())), "before" if leads else "after", "start token" if starts else "first token"
+    )
+
+
+def _around(original: Any, languages: Languages | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The special tokens before and after a text, less any language code."""
+    whole, text = original("a")["input_ids"], original("a", add_special_tokens=False)["input_ids"]
+    start = next((at for at in range(len(whole)) if whole[at : at + len(text)] == text), 0)
+    side = languages and languages.source
+    return tuple(whole[side == "before" : start]), tuple(whole[start + len(text) : len(whole) - (side == "after")])
+
+
+def _compare(shipped: ShippedTokenizer, original: Any, vocab_size: int) -> None:
+    before, after = source_marks(shipped.languages, getattr(original, "src_lang", None), None)
+    for text in _PROBES:
+        ids, output = original(text)["input_ids"], original(text_target=text) if shipped.target_tokens else None
+        written = [token for token in (output["input_ids"] if output else ids) if token < vocab_size]
+        decoded = original.decode(written, skip_special_tokens=True)
+        if [*before, *shipped.loaded.encode(text), *after] != ids or shipped.loaded.decode(written) != decoded:
+            raise ExportError(
+                f"{type(original).__name__} treats {text!r} in a way that a bundle cannot reproduce. "
+                "Name another tokenizer with --tokenizer."
+            )
+
+
+def _vocabulary(original: Any, vocab_size: int, details: dict[str, Any]) -> Vocabulary:
+    hidden = set(original.all_special_tokens)
+
+    def piece(token: int) -> str | None:
+        try:
+            found: str = original.convert_ids_to_tokens(token)
+        except IndexError:  # a row that pads the model's matrix
+            return None
+        return None if found in hidden else found
+
+    added = original.added_tokens_decoder
+    if any(each.single_word for each in added.values()):
+        raise ExportError("Added tokens with single_word are not supported. Add them to the tokenizer without it.")
+    size = min(vocab_size, len(original)) if "models" not in details else vocab_size
+    return Vocabulary(
+        pieces=[piece(token) for token in range(size)],
+        unknown=original.unk_token_id,
+        added={each.content: Added(token, each.lstrip, each.rstrip) for token, each in added.items()},
+        **details,
+    )
+
+
+Details = tuple[dict[str, Any], dict[str, bytes]]  # fields of a Vocabulary, and the files that they name
+
+
+def _marian(original: Any) -> Details:
+    output = "target.spm" if original.separate_vocabs else "source.spm"
+    models = {"source": "source.spm", "target": "target.spm", "output": output}
+    files = {f"{side}.spm": getattr(original, f"spm_{side}").serialized_model_proto() for side in ("source", "target")}
+    target = getattr(original, "target_encoder", None)
+    return {"source": original.encoder, "target": target, "models": models, "marian": True}, files
+
+
+def _m2m100(original: Any) -> Details:
+    models = dict.fromkeys(("source", "target", "output"), "source.spm")
+    files = {"source.spm": original.sp_model.serialized_model_proto()}
+    return {"source": original.encoder | original.lang_token_to_id, "models": models}, files
+
+
+def _byt5(original: Any) -> Details:
+    return {"source": {chr(byte): byte + original.offset for byte in range(256)}}, {}
+
+
+_DICTIONARIES: dict[str, tuple[Scheme, Callable[[Any], Details]]] = {
+    "MarianTokenizer": ("sentencepiece", _marian),
+    "M2M100Tokenizer": ("sentencepiece", _m2m100),
+    "ByT5Tokenizer": ("bytes", _byt5),
+}

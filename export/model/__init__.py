@@ -1,0 +1,1 @@
+"""The one Transformer, and running it in torch."""

@@ -1,0 +1,118 @@
+"""Run the Transformer with torch: the reference that exported graphs are checked against."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Table, Transformer
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+class TorchOps:
+    def lookup(self, table: Table, indices: Tensor) -> Tensor:
+        return functional.embedding(indices, table.weight)
+
+    def linear(self, layer: Linear, x: Tensor) -> Tensor:
+        return functional.linear(x, layer.weight, layer.bias)
+
+    def norm(self, layer: Norm, x: Tensor) -> Tensor:
+        if layer.bias is None:
+            return functional.rms_norm(x, layer.weight.shape, layer.weight, layer.epsilon)
+        return functional.layer_norm(x, layer.weight.shape, layer.weight, layer.bias, layer.epsilon)
+
+    def activate(self, kind: Activation, x: Tensor) -> Tensor:
+        return _ACTIVATIONS[kind](x)
+
+    def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
+        return x.chunk(parts, dim=-1)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def multiply(self, a: Tensor, b: Tensor | float) -> Tensor:
+        return a * b
+
+
+TORCH = TorchOps()
+
+
+@dataclass
+class Source:
+    states: Tensor  # [batch, source, width]
+    visible: Tensor  # [batch, 1, 1, source]: false on padding
+
+
+@dataclass
+class Trace:
+    """A decoder's pass over whole targets. The lists go by layer."""
+
+    final: Tensor  # [batch, target, width], after the last norm
+    entering: list[Tensor]
+    own: list[Sequence[Tensor]]  # self-attention's keys and values
+    cross: list[Sequence[Tensor]]
+
+
+def distance_bias(attention: Attention, distances: Tensor) -> Tensor | None:
+    """[heads, *distances.shape]"""
+    if attention.distance_bias is None:
+        return None
+    reach = len(attention.distance_bias.weight) // 2
+    return TORCH.lookup(attention.distance_bias, distances.clamp(-reach, reach) + reach).movedim(-1, 0)
+
+
+def attend(
+    attention: Attention, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, distances: Tensor | None = None
+) -> Tensor:
+    """q, k, v: [batch, length, heads * size]. `distances`: [queries, keys], key position minus query position."""
+    q, k, v = (x.unflatten(-1, (attention.heads, -1)).transpose(1, 2) for x in (q, k, v))
+    bias = None if distances is None else distance_bias(attention, distances)
+    mask = visible if bias is None else torch.where(visible, bias, -torch.inf)
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=attention.scale).transpose(1, 2).flatten(2)
+
+
+def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TORCH) -> Source:
+    positions = torch.arange(ids.shape[1], device=ids.device)
+    visible = (positions < lengths[:, None])[:, None, None]
+    distances = positions - positions[:, None]
+
+    def attend_self(_: int, attention: Attention, qkv: Tensor) -> Tensor:
+        q, k, v = qkv.chunk(3, dim=-1)
+        return attend(attention, q, k, v, visible, distances)
+
+    return Source(model.encoder.forward(ops, model.encoder.embed(ops, ids, positions), attend_self), visible)
+
+
+def trace(model: Transformer, source: Source, ids: Tensor, ops: TorchOps = TORCH) -> Trace:
+    positions = torch.arange(ids.shape[1], device=ids.device)
+    distances = positions - positions[:, None]
+    cross = [pair for _, pair in model.source_keys_values(ops, source.states)]
+    own: list[Sequence[Tensor]] = []
+    entering: list[Tensor] = []
+
+    def attend_self(_: int, attention: Attention, qkv: Tensor) -> Tensor:
+        q, k, v = qkv.chunk(3, dim=-1)
+        own.append((k, v))
+        return attend(attention, q, k, v, distances <= 0, distances)
+
+    def attend_source(index: int, attention: Attention, q: Tensor) -> Tensor:
+        return attend(attention, q, cross[index][0], cross[index][1], source.visible)
+
+    final = model.decoder.forward(ops, model.decoder.embed(ops, ids, positions), attend_self, attend_source, entering)
+    return Trace(final, entering, own, cross)
+
+
+@torch.inference_mode()
+def score(model: Transformer, source: Sequence[int], target: Sequence[int], ops: TorchOps = TORCH) -> Tensor:
+    """[len(target), vocabulary]: the logits after each target token, the start token being the first."""
+    encoded = encode(model, torch.tensor([source]), torch.tensor([len(source)]), ops)
+    return ops.linear(model.head, trace(model, encoded, torch.tensor([target]), ops).final)[0]

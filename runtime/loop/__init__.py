@@ -1,0 +1,1 @@
+"""The paper's method. Start at step.py. Nothing here knows a back end or a model family."""

@@ -1,0 +1,1 @@
+"""Share one loop among threads and coroutines. scheduler.py joins the parts."""

@@ -1,0 +1,1 @@
+"""From the user's text and files to token ids, and back."""

@@ -1,0 +1,62 @@
+"""Tell a multilingual model its languages. None is ever assumed: a wrong one gives fluent, wrong text."""
+
+import difflib
+
+from specdec.engines.bundle.manifest import Languages, Manifest
+from specdec.engines.errors import InputError
+
+
+def language_token(languages: Languages | None, option: str, code: str | None) -> int | None:
+    if code is None:
+        return None
+    if languages is None or (option == "source_lang" and languages.source is None):
+        raise InputError(f"This model takes no {option}. Leave it out.")
+    if code not in languages.codes:
+        starting = [each for each in languages.codes if each.lower().startswith(code[:2].lower())]
+        close = difflib.get_close_matches(code[:20], starting, 3, 0) or list(languages.codes)[:3]
+        raise InputError(
+            f"Unknown {option} {code!r:.40}. This model's codes are like {', '.join(close)}; specdec info lists them."
+        )
+    return languages.codes[code]
+
+
+def source_marks(languages: Languages | None, source: str | None, target: str | None) -> tuple[list[int], list[int]]:
+    """The tokens that go before and after a tokenized text."""
+    if languages is None:
+        return [], []
+    if languages.source is None:
+        return [] if target is None else [languages.codes[target]], []
+    if source is None:
+        raise _missing(languages, "source_lang")
+    return ([languages.codes[source]], []) if languages.source == "before" else ([], [languages.codes[source]])
+
+
+def start_token(manifest: Manifest, target: str | None, forced_first: int | None) -> int:
+    """What the decoder starts from, once it is certain that the model will know which language to write."""
+    languages, start = manifest.languages, manifest.model.start_token
+    if languages is None or languages.target == "before source":
+        return start
+    if languages.target == "start token" and target is not None:
+        return languages.codes[target]
+    if forced_first is None and start not in languages.codes.values():
+        raise _missing(languages, "target_lang")
+    return start
+
+
+def any_languages(manifest: Manifest) -> dict[str, str]:
+    """Options with which a bundle decodes, for checks in which the languages do not matter."""
+    if manifest.languages is None or manifest.languages.source is None:
+        return {}
+    return {name: manifest.generation.get(name, english(manifest.languages)) for name in ("source_lang", "target_lang")}
+
+
+def english(languages: Languages) -> str:
+    """Its code, or if there is none, any."""
+    return min(languages.codes, key=lambda code: not code.startswith("en"))
+
+
+def _missing(languages: Languages, option: str) -> InputError:
+    return InputError(
+        f"This model is multilingual, and needs {option} (--{option.replace('_', '-')}): a code such as "
+        f"{next(iter(languages.codes))}. Give it with the request, or at export as the default."
+    )

@@ -1,0 +1,168 @@
+"""Tokenizers that are a subword scheme and a dictionary: Marian's, M2M100's, ByT5's and fairseq's."""
+
+import importlib
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import sentencepiece
+import tokenizers
+
+from specdec.engines.bundle.manifest import Scheme, TokenizerInfo
+from specdec.engines.errors import MissingExtraError
+
+
+class Added(msgspec.Struct, frozen=True, array_like=True):
+    """A token that is matched in the text before anything else."""
+
+    id: int
+    strips_left: bool
+    strips_right: bool
+
+
+class Moses(msgspec.Struct, frozen=True):
+    source_language: str
+    target_language: str
+    splits_dashes: bool
+    escapes: bool
+
+
+class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
+    """A bundle's vocabulary.json."""
+
+    source: dict[str, int]
+    pieces: list[str | None]  # by output id; None for those that text leaves out
+    unknown: int
+    target: dict[str, int] | None = None  # if the output has other tokens
+    added: dict[str, Added] = {}
+    models: dict[str, str] = {}  # the scheme's files, for "source", "target" and "output"
+    marian: bool = False
+    moses: Moses | None = None
+
+
+FindFile = Callable[[str], Path]
+
+
+class _Pieces:
+    """Text that is split already, with "@@" where a word goes on."""
+
+    def __init__(self, vocabulary: Vocabulary, path: FindFile) -> None:
+        self.vocabulary = vocabulary
+
+    def split(self, text: str, target: bool) -> list[str]:
+        return text.split()
+
+    def join(self, pieces: list[str], finished: bool) -> str:
+        text = " ".join(pieces).replace("@@ ", "")
+        return text if finished else text.rstrip("@")
+
+
+class _SubwordNmt(_Pieces):
+    def __init__(self, vocabulary: Vocabulary, path: FindFile) -> None:
+        super().__init__(vocabulary, path)
+        try:
+            moses, bpe = importlib.import_module("sacremoses"), importlib.import_module("subword_nmt.apply_bpe")
+        except ModuleNotFoundError as error:
+            raise MissingExtraError("Text in BPE codes with Moses tokenization", "fairseq") from error
+        assert vocabulary.moses is not None
+        self._moses = vocabulary.moses
+        self._words = [
+            moses.MosesTokenizer(each) for each in (self._moses.source_language, self._moses.target_language)
+        ]
+        self._sentence = moses.MosesDetokenizer(self._moses.target_language)
+        with path(vocabulary.models["source"]).open(encoding="utf-8") as codes:
+            self._bpe: Any = bpe.BPE(codes)
+
+    def split(self, text: str, target: bool) -> list[str]:
+        words = self._words[target].tokenize(text, self._moses.splits_dashes, escape=self._moses.escapes)
+        if len(self._bpe.cache) > 100_000:  # it keeps every word that it has met
+            self._bpe.cache = {}
+        return list(self._bpe.segment_tokens(words))
+
+    def join(self, pieces: list[str], finished: bool) -> str:
+        words = super().join(pieces, True).removesuffix("@@").split()
+        if not finished:  # how a word attaches depends on the next, and the last may be incomplete
+            words = words[:-2]
+            while words and words[-1] == "@-@":
+                words.pop()
+        return str(self._sentence.detokenize(words))
+
+
+class _SentencePiece(_Pieces):
+    def __init__(self, vocabulary: Vocabulary, path: FindFile) -> None:
+        super().__init__(vocabulary, path)
+        files = vocabulary.models
+        loaded = {
+            name: sentencepiece.SentencePieceProcessor(model_proto=path(name).read_bytes())
+            for name in {*files.values()}
+        }
+        self._models = {role: loaded[name] for role, name in files.items()}
+
+    def split(self, text: str, target: bool) -> list[str]:
+        code = re.match(r">>.*?<<", text, re.DOTALL) if self.vocabulary.marian else None
+        model = self._models["target" if target else "source"]
+        return [code[0], *model.encode(text[code.end() :], out_type=str)] if code else model.encode(text, out_type=str)
+
+    def join(self, pieces: list[str], finished: bool) -> str:
+        text = str(self._models["output"].decode_pieces(pieces) if pieces else "")
+        # A piece that the model does not know comes back as it is, with its mark for a space.
+        return (text.replace("\u2581", " ") if self.vocabulary.marian else text).strip()
+
+
+class _Bytes(_Pieces):
+    def split(self, text: str, target: bool) -> list[str]:
+        return list(text.encode().decode("latin-1"))
+
+    def join(self, pieces: list[str], finished: bool) -> str:
+        encoded = (piece.encode("utf-8" if piece in self.vocabulary.added else "latin-1") for piece in pieces)
+        return b"".join(encoded).decode(errors="ignore")
+
+
+class _Gpt2(_Pieces):
+    """The dictionary's pieces are GPT-2's token ids, written in digits."""
+
+    def __init__(self, vocabulary: Vocabulary, path: FindFile) -> None:
+        super().__init__(vocabulary, path)
+        self._inner = tokenizers.Tokenizer.from_str(path(vocabulary.models["source"]).read_text(encoding="utf-8"))
+
+    def split(self, text: str, target: bool) -> list[str]:
+        return [str(token) for token in self._inner.encode(text).ids]
+
+    def join(self, pieces: list[str], finished: bool) -> str:
+        tokens = [self._inner.id_to_token(int(piece)) if piece.isdecimal() else None for piece in pieces]
+        return str(self._inner.decoder.decode([token or piece for token, piece in zip(tokens, pieces, strict=True)]))
+
+
+_SCHEMES: dict[Scheme, type[_Pieces]] = {
+    "pieces": _Pieces,
+    "subword-nmt": _SubwordNmt,
+    "sentencepiece": _SentencePiece,
+    "bytes": _Bytes,
+    "gpt2": _Gpt2,
+}
+
+
+class Subwords:
+    def __init__(self, info: TokenizerInfo, path: FindFile) -> None:
+        self._vocabulary = msgspec.json.decode(path(info.file).read_bytes(), type=Vocabulary)
+        self._scheme = _SCHEMES[info.scheme](self._vocabulary, path)
+        added = sorted(() if info.split_special_tokens else self._vocabulary.added, key=len, reverse=True)
+        self._added = re.compile(f"({'|'.join(map(re.escape, added))})") if added else None
+
+    def encode(self, text: str, target: bool) -> list[int]:
+        vocabulary, ids = self._vocabulary, list[int]()
+        known = (target and vocabulary.target) or vocabulary.source
+        parts = self._added.split(text) if self._added else [text]
+        added = [None, *(vocabulary.added[token] for token in parts[1::2]), None]
+        for part, before, after in zip(parts[::2], added, added[1:], strict=False):
+            part = part.lstrip() if before and before.strips_right else part
+            part = part.rstrip() if after and after.strips_left else part
+            ids += [known.get(piece, vocabulary.unknown) for piece in self._scheme.split(part, target)]
+            ids += [after.id] if after else []
+        return ids
+
+    def decode(self, ids: Sequence[int], finished: bool) -> str:
+        pieces = (self._vocabulary.pieces[token] for token in ids if token < len(self._vocabulary.pieces))
+        return self._scheme.join([piece for piece in pieces if piece is not None], finished)

@@ -1,0 +1,104 @@
+"""Text to token ids and back, as the model's own tokenizer does."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Protocol
+
+import tokenizers
+
+from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle.manifest import TokenizerInfo
+from specdec.engines.errors import BundleError, InputError, SpecDecError
+
+# transformers' clean_up_tokenization_spaces: applied in this order, each loses its spaces.
+_TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+class _Scheme(Protocol):
+    """Neither direction has special tokens."""
+
+    def encode(self, text: str, target: bool) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int], finished: bool) -> str: ...
+
+
+class _Library:
+    def __init__(self, file: Path, info: TokenizerInfo) -> None:
+        self._inner = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8"))
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._inner.encode_special_tokens = info.split_special_tokens
+
+    def encode(self, text: str, target: bool) -> list[int]:
+        return list(self._inner.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Sequence[int], finished: bool) -> str:
+        return str(self._inner.decode(list(ids), skip_special_tokens=True))
+
+
+class Tokenizer:
+    def __init__(self, info: TokenizerInfo, path: Callable[[str], Path]) -> None:
+        """`path` finds a file of the bundle by its name."""
+        if info.scheme == "tokenizers":
+            scheme: _Scheme = _Library(path(info.file), info)
+        else:
+            from specdec.runtime.text.subwords import Subwords  # only these load SentencePiece
+
+            scheme = Subwords(info, path)
+        self._info, self._scheme, self._cleans_up = info, scheme, info.clean_up_spaces
+        self.leading, self.trailing = len(info.before), len(info.after)
+        self.prefix_length = lru_cache(maxsize=16)(lambda prefix: len(scheme.encode(prefix.rstrip(), False)))
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Tokenizer | None":
+        info = bundle.manifest.tokenizer
+        try:
+            return None if info is None else cls(info, bundle.checked)
+        except SpecDecError:
+            raise
+        except Exception as error:  # the libraries raise the base class
+            fix = 'pip install --upgrade "tokenizers<1"'
+            raise BundleError(f"Cannot load the tokenizer of {bundle.path}: {error}. Run: {fix}") from error
+
+    def encode(self, text: str) -> list[int]:
+        info, ids = self._info, self._scheme.encode(_checked(text), False)
+        ended = info.scheme == "bytes" and tuple(ids[-1:]) == info.after  # ByT5 never repeats its end token
+        return [*info.before, *ids, *(() if ended else info.after)]
+
+    def encode_target(self, text: str) -> list[int]:
+        """The start of an output, with no special tokens."""
+        return self._scheme.encode(_checked(text), True)
+
+    def decode(self, ids: Sequence[int], finished: bool = True) -> str:
+        text = self._scheme.decode(ids, finished)
+        if self._cleans_up:
+            for spaced in _TIGHTENED:
+                text = text.replace(spaced, spaced.strip())
+        return text
+
+    def texts_by_token(self, ids: Sequence[int]) -> list[str]:
+        """What each token adds to the text. They join to `decode(ids)`."""
+        ends = accumulate((len(self.settled(ids[:count])) for count in range(len(ids))), max)
+        text = self.decode(ids)
+        return [text[start:end] for start, end in pairwise([*ends, len(text)])]
+
+    def settled(self, ids: Sequence[int]) -> str:
+        """The start of `decode(ids)` that no later token can change."""
+        text = self.decode(ids, finished=False).rstrip("\ufffd")  # a character whose bytes have not all come
+        if not self._cleans_up:
+            return text
+        # A space may still go if what follows it could grow into a pattern, and one rewrite can feed another.
+        end = len(text)
+        while (space := text.rfind(" ", max(end - 4, 0), end)) >= 0 and set(text[space:end]) <= set(" 'nvr"):
+            end = space
+        return text[:end]
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InputError("The text holds a lone surrogate, which is no character. Check how it was decoded.") from None
+    return text

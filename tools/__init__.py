@@ -1,0 +1,1 @@
+"""What is done to a bundle: measuring it, comparing it and diagnosing it. Serving needs none of this."""

@@ -1,0 +1,1 @@
+"""`specdec bench`: plain against speculative decoding, the sweeps and their report, and the peers."""

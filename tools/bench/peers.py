@@ -1,0 +1,187 @@
+"""Time a bundle against CTranslate2 and transformers with the same settings, on the same text, in one run.
+
+Each system has its own process. They take turns on small groups of texts while the others are suspended, so nothing
+else runs, and a machine whose speed drifts slows them all alike.
+"""
+
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from specdec.engines.bundle.files import Bundle
+from specdec.engines.errors import InputError, MissingExtraError, SpecDecError
+from specdec.export.checkpoints.generation import HONOURED
+from specdec.export.checkpoints.load_options import Reading
+from specdec.export.checkpoints.locate import follow_drafter, locate
+from specdec.runtime.options import resolve
+
+_TYPES = {"fp32": "float32", "int8": "int8", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str  # "cpu" or "cuda:N"
+    threads: int
+    batch_size: int = 1
+    backend: str = "auto"
+    starts: int = 1  # of each process, of which the fastest counts
+
+
+@dataclass(frozen=True)
+class System:
+    label: str
+    library: str  # "specdec", "ctranslate2" or "transformers"
+    options: Mapping[str, Any]  # request options, which the peers follow too
+    bundle: Path | None = None  # in place of the common one
+
+
+@dataclass(frozen=True)
+class Measurement:
+    system: str
+    seconds: float
+    encode_seconds: float | None  # ours, at batch 1
+    tokens: int
+    steps: int | None  # ours
+    start_seconds: float  # from starting its process to its first result
+    peak_mb: float | None  # of host memory
+    texts: list[str]
+
+
+class _Worker:
+    def __init__(self, stack: ExitStack, label: str, job: Mapping[str, Any], first: Sequence[str]) -> None:
+        self.label, started = label, perf_counter()
+        self.replies: list[dict[str, Any]] = []
+        # By path, because importing this package would load torch into every system's process.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("peer_worker.py")), json.dumps(job)]
+        self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        pipe = subprocess.PIPE
+        self._process = stack.enter_context(
+            subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, text=True)
+        )
+        stack.callback(self._process.kill)
+        self.decode(first)  # which also warms it up
+        self.start_seconds = perf_counter() - started
+
+    def decode(self, texts: Sequence[str]) -> dict[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        self._signal("SIGCONT")
+        print(json.dumps(texts), file=self._process.stdin, flush=True)
+        reply = self._process.stdout.readline()
+        if not reply:
+            self._log.seek(0)
+            raise SpecDecError(f"{self.label} failed: {(self._log.read().strip() or 'it was killed').splitlines()[-1]}")
+        self._signal("SIGSTOP")  # idle thread pools spin
+        return dict(json.loads(reply))
+
+    def _signal(self, name: str) -> None:
+        if hasattr(signal, name):
+            self._process.send_signal(getattr(signal, name))
+
+    def measurement(self, batched: bool) -> Measurement:
+        outputs = [output for reply in self.replies for output in reply["outputs"]]
+
+        def total(key: str) -> Any:
+            return sum(output[key] for output in outputs) if key in outputs[0] else None
+
+        seconds, texts = sum(reply["seconds"] for reply in self.replies), [output["text"] for output in outputs]
+        encode = None if batched else total("encode")
+        return Measurement(
+            self.label,
+            seconds,
+            encode,
+            total("tokens"),
+            total("steps"),
+            self.start_seconds,
+            self.replies[-1]["peak_mb"],
+            texts,
+        )
+
+
+def compare(
+    bundle: Bundle,
+    model: str,
+    systems: Sequence[System],
+    texts: Sequence[str],
+    setup: Setup,
+    advance: Callable[[int], object] = lambda count: None,
+) -> list[Measurement]:
+    with ExitStack() as stack:
+        location = locate(*follow_drafter(model, Reading()))
+        if location.adapter is not None or not (location.folder / "config.json").is_file():
+            raise InputError(f"The peers load a whole model as save_pretrained writes it, and {model} is not one.")
+        workers = []
+        for system in systems:
+            job = _job(bundle, system, setup) | {"model": str(location.folder), "original": str(location.folder)}
+            if system.library == "ctranslate2":
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                job["model"] = str(_convert(location.folder, job["type"], scratch / "model"))
+            starts = []
+            for _ in range(setup.starts - 1):
+                with ExitStack() as trial:
+                    starts.append(_Worker(trial, system.label, job, texts[-setup.batch_size :]).start_seconds)
+            workers.append(_Worker(stack, system.label, job, texts[-setup.batch_size :]))
+            workers[-1].start_seconds = min([*starts, workers[-1].start_seconds])
+
+        # Turns of about a second: long enough that refilling the CPU's caches is no part of the result.
+        per_turn = max(1, 1000 * len(texts) // sum(map(len, texts))) if setup.batch_size == 1 else 16 * setup.batch_size
+        for turn, first in enumerate(range(0, len(texts), per_turn)):
+            group = texts[first : first + per_turn]
+            for worker in workers[turn % len(workers) :] + workers[: turn % len(workers)]:
+                worker.replies.append(worker.decode(group))
+            advance(len(group))
+        return [worker.measurement(setup.batch_size > 1) for worker in workers]
+
+
+def _job(bundle: Bundle, system: System, setup: Setup) -> dict[str, Any]:
+    manifest = bundle.manifest
+    if manifest.tokenizer is None:
+        raise InputError("This bundle has no tokenizer, so it cannot read text. Export it again with --tokenizer.")
+    options = resolve(manifest, system.options)
+    if (
+        options.do_sample
+        or options.target_prefix
+        or (manifest.languages and manifest.languages.target != "first token" and options.target_lang)
+    ):
+        raise InputError(
+            "The peers are not run with sampling, target_prefix or this model's target_lang. Leave it out."
+        )
+    unused = {"max_length", "min_length", "do_sample", "temperature", "top_k", "top_p"}
+    unused |= set() if options.num_beams > 1 else {"length_penalty", "early_stopping"}
+    settings = {name: getattr(options, name) for name in (*HONOURED, "num_beams") if name not in unused}
+    settings |= {"max_new_tokens": options.most_tokens(manifest.limits.target_length)}
+    settings |= {"min_new_tokens": max(options.fewest_tokens, 0)}
+    plain_file = manifest.tokenizer.scheme == "tokenizers" and manifest.languages is None
+    return vars(setup) | {
+        "system": system.library,
+        "bundle": str(system.bundle or bundle.path),
+        "options": dict(system.options),
+        "settings": settings,
+        "prefix": options.prefix,
+        "source_lang": options.source_lang,
+        "type": _TYPES[manifest.precision],
+        "source_length": manifest.limits.source_length,
+        "tokenizer": str(bundle.path / manifest.tokenizer.file) if plain_file else None,
+    }
+
+
+def _convert(folder: Path, precision: str, output: Path) -> Path:
+    if importlib.util.find_spec("ctranslate2") is None:
+        raise MissingExtraError("Comparing with CTranslate2", "bench")
+    command = [sys.executable, "-P", "-m", "ctranslate2.converters.transformers", "--model", os.fspath(folder)]
+    done = subprocess.run(
+        [*command, "--output_dir", output, "--quantization", precision], capture_output=True, text=True
+    )
+    if done.returncode:
+        reason = (done.stderr.strip() or "it was killed").splitlines()[-1]
+        raise SpecDecError(f"CTranslate2 cannot convert the model ({reason}). Leave it out with --peers transformers.")
+    return output

@@ -1,0 +1,95 @@
+"""Time plain against speculative decoding on the user's own text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from specdec.runtime.decoder import Decoder
+from specdec.runtime.lines import decode_lines
+from specdec.runtime.result import Result
+from specdec.runtime.text.files import Line
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Totals over the texts. The parts are None when texts are batched, because they then share their passes."""
+
+    seconds: float
+    tokens: int
+    tokens_per_step: float
+    acceptance: float | None
+    encode_seconds: float | None
+    draft_seconds: float | None
+    verify_seconds: float | None
+    other_seconds: float | None  # the tokenizer and the loop itself
+
+    @classmethod
+    def of(cls, seconds: float, results: Sequence[Result], batched: bool) -> "Timing":
+        def total(name: str) -> Any:
+            return sum(getattr(result.stats, name) for result in results)
+
+        tokens = sum(len(result.token_ids) for result in results)
+        parts = [total(f"{phase}_seconds") for phase in ("encode", "draft", "verify")]
+        encode, draft, verify, other = [None] * 4 if batched else [*parts, seconds - sum(parts)]
+        acceptance = total("accepted") / total("drafted") if total("drafted") else None
+        return cls(seconds, tokens, tokens / total("steps"), acceptance, encode, draft, verify, other)
+
+    @property
+    def decode_seconds(self) -> float | None:
+        return None if self.encode_seconds is None else self.seconds - self.encode_seconds
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    backend: str
+    precision: str
+    batch_size: int
+    texts: int
+    same_output: int  # texts whose ids are the same both ways
+    plain: Timing
+    speculative: Timing
+    speedup: float
+    decode_speedup: float | None  # without the encoder, which speculation cannot speed up
+
+
+@dataclass
+class Run:
+    seconds: float = 0.0
+    results: list[Result] = field(default_factory=list)
+
+
+def race(
+    decoder: Decoder, lines: Sequence[Line], ways: Sequence[Mapping[str, Any]], advance: Callable[[int], object]
+) -> list[Run]:
+    """The ways take turns, and turns at going first, so that drift in the machine's speed falls on all."""
+    size = 1 if decoder.max_batch_size == 1 else 2 * decoder.max_batch_size
+    list(decode_lines(decoder, lines[: decoder.max_batch_size], **ways[-1]))  # warm up
+    runs = [(way, Run()) for way in ways]
+    for turn, first in enumerate(range(0, len(lines), size)):
+        group = lines[first : first + size]
+        for way, run in runs[turn % len(runs) :] + runs[: turn % len(runs)]:
+            start = perf_counter()
+            run.results += filter(None, decode_lines(decoder, group, **way))
+            run.seconds += perf_counter() - start
+        advance(len(group))
+    return [run for _, run in runs]
+
+
+def bench(decoder: Decoder, lines: Sequence[Line], advance: Callable[[int], object], **options: Any) -> Report:
+    runs = race(decoder, lines, [options | {"draft_length": 0}, options], advance)
+    plain, speculative = (Timing.of(run.seconds, run.results, decoder.max_batch_size > 1) for run in runs)
+    before, after = plain.decode_seconds, speculative.decode_seconds
+    return Report(
+        device=decoder.device,
+        backend=decoder.backend,
+        precision=decoder.manifest.precision,
+        batch_size=decoder.max_batch_size,
+        texts=len(lines),
+        same_output=sum(a.token_ids == b.token_ids for a, b in zip(runs[0].results, runs[1].results, strict=True)),
+        plain=plain,
+        speculative=speculative,
+        speedup=plain.seconds / speculative.seconds,
+        decode_speedup=before / after if before and after else None,
+    )

@@ -1,0 +1,145 @@
+"""Sweep draft length, `beta` and `tau`, and batch size over the user's own text."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import sacrebleu
+
+from specdec.runtime.decoder import Decoder
+from specdec.runtime.text.files import Line
+from specdec.runtime.trace import Span, trace
+from specdec.tools.bench.race import Run, Timing, race
+
+RELAXATIONS = ((1, 0.0), (2, 0.25), (2, 0.5), (3, 1.0), (5, 3.0))
+_LENGTHS = (0, 1, 2, 3, 4, 6, 8, 16)
+_BATCHES = (1, 4, 16, 32)
+_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class LengthPoint:
+    draft_length: int | str
+    tokens_per_step: float
+    ms: float  # a text
+    predicted_ms: float  # by the paper's cost model
+    speedup: float
+
+
+@dataclass(frozen=True)
+class RelaxedPoint:
+    beta: int
+    tau: float
+    tokens_per_step: float
+    speedup: float  # over plain decoding
+    bleu: float | None
+    bleu_against_greedy: float
+
+
+@dataclass(frozen=True)
+class BatchPoint:
+    batch_size: int
+    draft_length: int | str
+    texts_per_second: float
+    median_ms: float
+
+
+@dataclass(frozen=True)
+class Study:
+    setting: str
+    lengths: list[LengthPoint]
+    relaxations: list[RelaxedPoint]
+    batches: list[BatchPoint]
+    budget: float  # of BLEU
+    recommended: RelaxedPoint | None  # None without references
+    samples: list[tuple[str, list[Span]]]  # sources, and their outputs by step
+
+
+def study(
+    open_decoder: Callable[[int | None], Decoder],
+    lines: Sequence[Line],
+    budget: float,
+    advance: Callable[[int], object],
+    **options: Any,
+) -> Study:
+    """`open_decoder` takes a batch size. `advance` is told of every line twice."""
+    with open_decoder(1) as decoder:
+        manifest = decoder.manifest
+        longest = manifest.neural_drafter.block if manifest.neural_drafter else manifest.limits.draft_length
+        lengths: list[int | str] = [*(n for n in _LENGTHS if n < longest), longest, "auto"]
+        ways = [options | {"draft_length": length, "beta": 1} for length in lengths]
+        ways += [options | {"beta": beta, "tau": tau} for beta, tau in RELAXATIONS[1:]]
+        runs = race(decoder, lines, ways, advance)
+        by_length = [_length_point(decoder, n, run, runs[0]) for n, run in zip(lengths, runs, strict=False)]
+        auto, setting = runs[len(lengths) - 1], f"{manifest.model.name}, {manifest.precision}, {decoder.backend}"
+        samples = [
+            (line.text, trace(decoder, result)) for line, result in zip(lines[:_SAMPLES], auto.results, strict=False)
+        ]
+    references = [line.reference for line in lines if line.reference is not None]
+    relaxed = _relaxed_points(runs[len(lengths) - 1 :], runs[0], references if len(references) == len(lines) else None)
+
+    with open_decoder(None) as decoder:
+        sizes = [size for size in _BATCHES if size <= min(decoder.max_batch_size, len(lines))]
+        texts, batches = [line.text for line in lines], []
+        for size in sizes:
+            batches += [
+                asyncio.run(_under_load(decoder, texts, size, options | {"draft_length": n})) for n in (0, "auto")
+            ]
+        advance(len(lines))
+    return Study(
+        f"{setting}, {len(lines)} texts", by_length, relaxed, batches, budget, recommend(relaxed, budget), samples
+    )
+
+
+def recommend(points: Sequence[RelaxedPoint], budget: float) -> RelaxedPoint | None:
+    """The fastest within `budget` BLEU of the first, which is lossless."""
+    if points[0].bleu is None:
+        return None
+    return max((each for each in points if (each.bleu or 0) >= points[0].bleu - budget), key=lambda each: each.speedup)
+
+
+def _length_point(decoder: Decoder, length: int | str, run: Run, plain: Run) -> LengthPoint:
+    """L tokens at Tok tokens a step take L / Tok * (t_d + t_v), and the encoder comes on top.
+
+    t_v is a plain step's mean time, times what the Decoder expects the drafts' width to add.
+    """
+    timing, count = Timing.of(run.seconds, run.results, batched=False), len(run.results)
+    steps = timing.tokens / timing.tokens_per_step
+    width = 1 + sum(result.stats.drafted for result in run.results) / steps
+    plain_step = sum(r.stats.verify_seconds for r in plain.results) / sum(r.stats.steps for r in plain.results)
+    verify = plain_step * decoder.step_seconds(width) / decoder.step_seconds(1)
+    predicted = (timing.encode_seconds or 0) + (timing.draft_seconds or 0) + steps * verify
+    return LengthPoint(
+        length,
+        timing.tokens_per_step,
+        1000 * run.seconds / count,
+        1000 * predicted / count,
+        plain.seconds / run.seconds,
+    )
+
+
+def _relaxed_points(runs: Sequence[Run], plain: Run, references: list[str] | None) -> list[RelaxedPoint]:
+    points, greedy = [], [result.text for result in plain.results]
+    for (beta, tau), run in zip(RELAXATIONS, runs, strict=True):
+        texts, pace = [result.text for result in run.results], Timing.of(run.seconds, run.results, True).tokens_per_step
+        bleu = None if references is None else sacrebleu.corpus_bleu(texts, [references]).score
+        kept = 100.0 if texts == greedy else sacrebleu.corpus_bleu(texts, [greedy]).score
+        points.append(RelaxedPoint(beta, tau, pace, plain.seconds / run.seconds, bleu, kept))
+    return points
+
+
+async def _under_load(decoder: Decoder, texts: list[str], clients: int, options: dict[str, Any]) -> BatchPoint:
+    """Each client sends its next text as soon as it has its last result."""
+    latencies, start, pending = [], perf_counter(), iter(texts)
+
+    async def client() -> None:
+        for text in pending:
+            sent = perf_counter()
+            await decoder.agenerate(text, **options)
+            latencies.append(perf_counter() - sent)
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return BatchPoint(clients, options["draft_length"], len(texts) / (perf_counter() - start), 1000 * median(latencies))

@@ -1,0 +1,126 @@
+"""What is installed, what would run, and what to fix."""
+
+import importlib.util
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.metadata import distributions
+from typing import Literal
+
+from specdec.engines.backends.choice import BACKENDS, open_backend
+from specdec.engines.backends.cpu import CpuBackend
+from specdec.engines.backends.gpu.ort_cuda_runner import PROVIDER, REINSTALL
+from specdec.engines.backends.ort_session import ort
+from specdec.engines.building import targets
+from specdec.engines.bundle.files import Bundle
+from specdec.engines.cuda import Driver, Gpu
+from specdec.engines.errors import DeviceError, SpecDecError
+from specdec.engines.threads import default_threads
+from specdec.engines.verifier.contract import Verifier
+from specdec.engines.verifier.replay import replay_examples
+
+_CUDA_MAJOR = 13  # of the wheels that the extras install
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "note", "problem"]  # a note is something absent that not everyone needs
+    subject: str
+    text: str  # with the fix, unless all is well
+
+
+def examine(bundle_path: str | None = None) -> Iterator[Finding]:
+    yield Finding("ok", "Python", f"{platform.python_version()} on {targets.PLATFORM}, {default_threads()} threads")
+    gpus: list[Gpu] = []
+    try:
+        gpus = Driver().gpus()
+    except DeviceError as error:
+        yield Finding("note", "GPU", str(error))
+    yield from _gpus(gpus)
+    yield from _wheels({str(each.name).lower().replace("_", "-"): each.version for each in distributions()})
+    yield from _libraries(bool(gpus))
+    if bundle_path is not None:
+        yield from _bundle(bundle_path, bool(gpus))
+
+
+def _gpus(gpus: list[Gpu]) -> Iterator[Finding]:
+    if gpus and float(gpus[0].cuda_version) < _CUDA_MAJOR:
+        text = f"It runs CUDA {gpus[0].cuda_version}, and we need {_CUDA_MAJOR}. Install driver 580 or later."
+        yield Finding("problem", "Driver", text)
+    elif gpus:
+        yield Finding("ok", "Driver", f"CUDA {gpus[0].cuda_version}")
+    for gpu in gpus:
+        text = f"{gpu.name}, compute capability {gpu.capability}, {gpu.memory / 2**30:.0f} GiB"
+        yield Finding("ok", f"cuda:{gpu.index}", text)
+
+
+def _wheels(installed: dict[str, str]) -> Iterator[Finding]:
+    """Wheels that write the same folder, so that the last one installed breaks the other."""
+    flavours = ("", "-gpu", "-directml", "-openvino", "-training", "-rocm", "-silicon", "-qnn")
+    runtimes = [name for name in (f"onnxruntime{flavour}" for flavour in flavours) if name in installed]
+    if len(runtimes) > 1:
+        fix = f"pip uninstall -y {' '.join(runtimes)} && pip install onnxruntime-gpu"
+        yield Finding("problem", "Wheels", f"{' and '.join(runtimes)} overwrite each other: {fix}")
+    for kind in targets.KINDS:
+        if {f"{kind}-cu12", f"{kind}-cu13"} <= installed.keys():
+            names = " ".join(sorted(name for name in installed if name.startswith(f"{kind}-cu")))
+            fix = f'pip uninstall -y {names} && pip install "specdec-export[{kind}]"'
+            yield Finding("problem", "Wheels", f"{kind}-cu12 and {kind}-cu13 overwrite each other: {fix}")
+
+
+def _libraries(has_gpu: bool) -> Iterator[Finding]:
+    if has_gpu and PROVIDER not in ort.get_available_providers():
+        yield Finding("problem", "onnxruntime", f"{ort.__version__} has no CUDA provider: {REINSTALL}")
+    else:
+        yield Finding("ok", "onnxruntime", ort.__version__)
+    for kind in targets.KINDS:
+        if not targets.is_installed(kind):
+            yield Finding("note", kind, f'Not installed: pip install "specdec-export[{kind}]"')
+            continue
+        try:
+            yield Finding("ok", kind, targets.import_tensorrt(kind).__version__)
+        except DeviceError as error:
+            yield Finding("problem", kind, str(error))
+    for module, use, extra in (("polygraphy", "builds engines", "tensorrt"), ("torch", "reads checkpoints", "export")):
+        if sys.modules.get(module, True) is not None and importlib.util.find_spec(module):
+            yield Finding("ok", module, "installed")
+        else:
+            yield Finding("note", module, f'Not installed; it {use}: pip install "specdec-export[{extra}]"')
+    if path := shutil.which("trtexec"):
+        yield Finding("ok", "trtexec", path)
+    else:
+        yield Finding(
+            "note", "trtexec", "Not on PATH. No wheel ships it: take it from TensorRT's package or container."
+        )
+
+
+def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
+    """Load the bundle on every back end, as a Decoder would."""
+    try:
+        bundle = Bundle.open(path)
+    except SpecDecError as error:
+        yield Finding("problem", "Bundle", str(error))
+        return
+    yield Finding("ok", "Bundle", f"{bundle.manifest.model.name}, {bundle.manifest.precision}")
+    working = []
+    for name in BACKENDS if has_gpu else [CpuBackend.name]:
+        try:
+            with closing(open_backend(bundle, "auto", name, None, 1)) as backend:
+                replay_examples(bundle, Verifier(backend, bundle.manifest.limits))
+        except SpecDecError as error:
+            expected = any(built.kind == name for built in bundle.manifest.engines) or not isinstance(
+                error, DeviceError
+            )
+            yield Finding("problem" if expected else "note", name, str(error))
+        else:
+            working.append(name)
+            yield Finding("ok", name, "loads, and reproduces the stored examples")
+    if not working:
+        yield Finding("problem", "Will run", "On nothing here. Apply one of the fixes above.")
+    elif has_gpu and working == [CpuBackend.name]:
+        yield Finding("problem", "Will run", "Only on the CPU, although there is a GPU. Apply one of the fixes above.")
+    else:
+        yield Finding("ok", "Will run", f"on {working[0]}")

@@ -1,0 +1,1 @@
+"""`specdec profile`: real inputs for trtexec, and the speed-up that its timings predict."""

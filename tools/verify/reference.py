@@ -1,0 +1,60 @@
+"""A checkpoint as transformers itself loads and decodes it: the outside truth for a bundle."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from specdec.engines.errors import ExportError, InputError
+from specdec.export.checkpoints.fairseq.file import read_fairseq_file
+from specdec.export.checkpoints.families import family_of
+from specdec.export.checkpoints.generation import HONOURED
+from specdec.export.checkpoints.load_options import Reading
+from specdec.export.checkpoints.locate import follow_drafter, locate
+from specdec.export.checkpoints.pretrained import load_pretrained
+from specdec.export.checkpoints.tokenizer import find_tokenizer
+
+
+class Reference:
+    def __init__(self, name: str, **reading_options: Any) -> None:
+        name, reading = follow_drafter(name, Reading.of(reading_options))
+        location = locate(name, reading)
+        if read_fairseq_file(location.weights):
+            raise ExportError(f"transformers cannot run {name}, a fairseq checkpoint. Compare with fairseq's output.")
+        family_of(location.read_config())
+        self.tokenizer: Any = find_tokenizer(location, reading)
+        if self.tokenizer is None:
+            raise ExportError(f"{name} has no tokenizer beside it. Name the model's own with --tokenizer.")
+        self.model = load_pretrained(location)
+
+    def encode(
+        self, text: str, limit: int, source_lang: str | None = None, target_lang: str | None = None
+    ) -> list[int]:
+        if source_lang:
+            self.tokenizer.src_lang = source_lang
+        elif target_lang:  # Marian's
+            text = f">>{target_lang}<< {text}"
+        ids: list[int] = self.tokenizer(text, truncation=True, max_length=limit)["input_ids"]
+        return ids
+
+    @torch.inference_mode()
+    def generate(
+        self, source: list[int], options: Mapping[str, Any]
+    ) -> tuple[list[int], list[torch.Tensor], float | None]:
+        """The ids, each position's scores after the rules, and with beams the output's own score."""
+        if options.get("do_sample") or options.get("target_prefix"):
+            raise InputError("Sampling and target_prefix cannot be compared with transformers. Leave them out.")
+        given = {name: value for name, value in options.items() if name in (*HONOURED, "num_beams")}
+        if options.get("source_lang") and (code := options.get("target_lang")):
+            token = getattr(self.tokenizer, "get_lang_id", self.tokenizer.convert_tokens_to_ids)(code)
+            starts = type(self.tokenizer).__name__ == "MBartTokenizer"
+            given["decoder_start_token_id" if starts else "forced_bos_token_id"] = token
+        output = self.model.generate(
+            input_ids=torch.tensor([source]),
+            attention_mask=torch.ones(1, len(source), dtype=torch.long),
+            **{"num_beams": 1, **given, "do_sample": False},
+            output_scores=True,
+            return_dict_in_generate=True,
+        )
+        score = float(output.sequences_scores[0]) if "sequences_scores" in output else None
+        return output.sequences[0, 1:].tolist(), [scores[0] for scores in output.scores], score
