@@ -10,12 +10,12 @@ from pathlib import Path
 import sacrebleu
 
 from specdec.cli.main import main as specdec
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.export import export
 from specdec.export.training.train import train
 from specdec.runtime.text.files import read_with_references
 from specdec.tools.bench.peers import Measurement, Setup, System, compare
-from specdec.tools.bench.report import as_markdown
+from specdec.tools.tables import FigureTable
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
 DESIGNS = {"heads": "Blockwise heads", "independent": "Independent Spec-Drafter", "attached": "Attached Spec-Drafter"}
@@ -47,7 +47,7 @@ def table(rows: list[Measurement], references: list[str]) -> str:
         ]
 
     heads = "System", "Against beam 5", "Against CTranslate2", "Tokens a step", "BLEU", "Against greedy", "Extra MB"
-    return as_markdown((heads, map(cells, rows)))
+    return FigureTable(heads, [cells(row) for row in rows]).as_markdown()
 
 
 def main() -> int:

@@ -1,17 +1,14 @@
 """Arguments that several commands share."""
 
-import json
 import sys
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Callable, Iterable
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
 
 from specdec.engines.backends.choice import BACKENDS
-from specdec.engines.bundle.files import Bundle
 from specdec.runtime import Decoder, InputError
-from specdec.runtime.options import OPTION_NAMES, resolve
 
 
 class UsageError(Exception):
@@ -29,63 +26,6 @@ def numbers(text: str) -> list[int]:
         return [int(part) for part in text.split(",") if part.strip()]
     except ValueError:
         raise ArgumentTypeError(f"expected whole numbers separated by commas, not {text!r}") from None
-
-
-def _number_or(word: str, value: str | None) -> Callable[[str], int | str | None]:
-    def convert(text: str) -> int | str | None:
-        if text != word and not text.isdecimal():
-            raise ArgumentTypeError(f"expected {word} or a whole number from 0, not {text!r}")
-        return value if text == word else int(text)
-
-    return convert
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        raise ArgumentTypeError(f"expected JSON such as [[5, 6], [7]], not {text!r}") from None
-
-
-def _early_stopping(text: str) -> bool | str:
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
-_SWITCHES = {
-    "truncate": "cut a source that is too long",
-    "do-sample": "sample from the model's distribution",
-    "logprobs": "with --json, give each token's log-probability",
-    "renormalize-logits": "with beams, normalize again after the rules",
-}
-_GENERATION: dict[str, tuple[Callable[[str], Any], str, str]] = {
-    "draft-length": (_number_or("auto", "auto"), "N", "auto (default), or the most tokens to draft a step; 0 for none"),
-    "beta": (int, "N", "accept a drafted token that is among the N best; 1 (default) is lossless"),
-    "tau": (float, "X", "with --beta, also require it to be within X of the best in log-probability"),
-    "prefix": (str, "TEXT", "put this before each text, in place of the bundle's prefix"),
-    "target-prefix": (str, "TEXT", "begin each output with this"),
-    "source-lang": (str, "CODE", "for a multilingual model"),
-    "target-lang": (str, "CODE", "for a multilingual model"),
-    "num-beams": (int, "N", "search with N beams, without speculation; 1 (default) is greedy"),
-    "num-return-sequences": (int, "N", "with beams and --json, give the N best"),
-    "length-penalty": (float, "X", "with beams, divide a score by its length to this power"),
-    "early-stopping": (_early_stopping, "WHEN", "with beams: true, false or never, as in transformers"),
-    "temperature": (float, "X", "with --do-sample"),
-    "top-k": (int, "N", "with --do-sample, draw among the N best; 0 for all"),
-    "top-p": (float, "X", "with --do-sample, draw among the best that make up this probability"),
-    "seed": (int, "N", "make sampling repeatable"),
-    "max-new-tokens": (int, "N", "stop after N tokens"),
-    "min-new-tokens": (int, "N", "allow no end token before N tokens"),
-    "max-length": (int, "N", "like --max-new-tokens, counting the start token"),
-    "min-length": (int, "N", "like --min-new-tokens, counting the start token"),
-    "no-repeat-ngram-size": (int, "N", "never repeat N tokens in a row; 0 for no rule"),
-    "repetition-penalty": (float, "X", "penalize tokens that were already output; 1 for no rule"),
-    "suppress-tokens": (numbers, "IDS", "never output these ids"),
-    "begin-suppress-tokens": (numbers, "IDS", "never begin with these ids"),
-    "bad-words-ids": (_json, "JSON", "never output these sequences of ids"),
-    "eos-token-id": (numbers, "IDS", "end at any of these ids"),
-    "forced-bos-token-id": (_number_or("none", None), "ID", "begin with this id, or none"),
-    "forced-eos-token-id": (_number_or("none", None), "ID", "put this id last when the length runs out, or none"),
-}
 
 
 def add_input(parser: ArgumentParser, required: bool) -> None:
@@ -141,27 +81,9 @@ def add_device(parser: ArgumentParser, batch_size: int | None = None) -> None:
     machine.add_argument("--batch-size", type=positive, default=batch_size, metavar="N", help="texts decoded together")
 
 
-def add_decoding(parser: ArgumentParser, batch_size: int | None = None) -> None:
-    add_device(parser, batch_size)
-    group = parser.add_argument_group("generation options (default: the bundle's)")
-    for name, text in _SWITCHES.items():
-        group.add_argument(f"--{name}", action=BooleanOptionalAction, default=SUPPRESS, help=text)
-    for name, (convert, metavar, text) in _GENERATION.items():
-        group.add_argument(f"--{name}", type=convert, metavar=metavar, default=SUPPRESS, help=text)
-
-
-def generation_options(args: Namespace) -> dict[str, Any]:
-    """The options that were given, checked against the bundle before it is loaded."""
-    options = {name: value for name, value in vars(args).items() if name in OPTION_NAMES}
-    try:
-        resolve(Bundle.open(args.bundle).manifest, options)
-    except InputError as error:
-        raise UsageError(error) from None
-    return options
-
-
 def open_decoder(args: Namespace, **settings: Any) -> Decoder:
-    slots = args.batch_size and args.batch_size * getattr(args, "num_beams", 1)  # each beam takes one
+    beams = getattr(args, "num_beams", 1)  # each takes a slot
+    slots = None if args.batch_size is None else args.batch_size * beams
     try:
         return Decoder(args.bundle, args.device, args.threads, backend=args.backend, max_batch_size=slots, **settings)
     except InputError as error:

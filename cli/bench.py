@@ -4,21 +4,27 @@ import dataclasses
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specdec.cli import arguments
-from specdec.engines.bundle.files import Bundle
+from specdec.cli.options import add_request_options, request_options
+from specdec.engines.bundle import Bundle
 from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
 from specdec.runtime.text.files import read_lines, read_with_references
-from specdec.tools.bench.race import Report, Timing, bench
+from specdec.tools.bench.race import Report, Totals, bench
+from specdec.tools.tables import FigureTable, figure
+
+if TYPE_CHECKING:
+    from specdec.tools.bench.peers import Measurement
 
 _PEERS = ("ctranslate2", "transformers")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_decoding(parser, batch_size=1)
+    arguments.add_device(parser, batch_size=1)
+    add_request_options(parser)
     arguments.add_input(parser, required=True)
     add = parser.add_argument
     add("--limit", type=arguments.positive, default=100, metavar="N", help="texts (default: 100)")
@@ -32,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    options = arguments.generation_options(args)
+    options = request_options(args)
     if args.report:
         return _report(args, options)
     if args.references:
@@ -67,28 +73,29 @@ def _report(args: Namespace, options: dict[str, Any]) -> int:
     with arguments.progress(args, total=2 * len(lines)) as bar:
         study = sweeps.study(open_decoder, lines, args.budget, bar.update, **options)
     args.report.write_text(report.as_html(study), encoding="utf-8")
-    tables = [*map(report.as_markdown, report.tables(study).values()), report.advice(study)]
+    tables = [*(table.as_markdown() for table in report.tables(study)), report.advice(study)]
     print(json.dumps(dataclasses.asdict(study), indent=2) if args.json else "\n\n".join(tables))
     return 0
 
 
 def _table(report: Report) -> str:
-    def row(label: str, timing: Timing) -> str:
-        parts = timing.seconds, timing.encode_seconds, timing.draft_seconds, timing.verify_seconds, timing.other_seconds
-        cells = "".join(f"{'-':>9}" if part is None else f"{1000 * part / report.texts:9.1f}" for part in parts)
-        accepted = "-" if timing.acceptance is None else f"{timing.acceptance:.0%}"
-        return f"{label:<12}{cells}{timing.tokens_per_step:15.2f}{accepted:>10}"
+    def row(label: str, totals: Totals) -> list[str | None]:
+        phases = (
+            totals.seconds,
+            totals.encode_seconds,
+            totals.draft_seconds,
+            totals.verify_seconds,
+            totals.other_seconds,
+        )
+        times = [_ms_a_text(seconds, report.texts) for seconds in phases]
+        return [label, *times, figure(totals.tokens_per_step, ".2f"), figure(totals.acceptance, ".0%")]
 
-    decoding = "" if report.decode_speedup is None else f" ({report.decode_speedup:.2f}x after the encoder)"
-    heads = "".join(f"{head:>9}" for head in ("total", "encode", "draft", "verify", "other"))
-    return "\n".join(
-        [
-            f"{report.texts} texts, {report.precision}, {report.device} ({report.backend}), batch {report.batch_size}",
-            f"{'ms a text':<12}{heads}{'tokens a step':>15}{'accepted':>10}",
-            row("plain", report.plain),
-            row("speculative", report.speculative),
-            f"Speculation: {report.speedup:.2f}x{decoding}. Same ids on {report.same_output} of {report.texts}.",
-        ]
+    heads = "ms a text", "total", "encode", "draft", "verify", "other", "tokens a step", "accepted"
+    table = FigureTable(heads, [row("plain", report.plain), row("speculative", report.speculative)])
+    return (
+        f"{report.texts} texts, {report.precision}, {report.device} ({report.backend}), batch {report.batch_size}\n"
+        f"{table.as_text()}\n"
+        f"{_gain(report.speedup, report.decode_speedup)} Same ids on {report.same_output} of {report.texts}."
     )
 
 
@@ -97,35 +104,62 @@ def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str]) -
 
     with arguments.open_decoder(args) as decoder:  # so that the peers run where we do
         setup = Setup(decoder.device, args.threads or default_threads(), args.batch_size, decoder.backend, args.starts)
-    bundle, systems = Bundle.open(args.bundle), [System(peer, peer, options) for peer in args.peers]
-    if options.get("num_beams", 1) == 1:
+    bundle = Bundle.open(args.bundle)
+    with_beams = options.get("num_beams", 1) > 1
+    systems = [System(peer, peer, options) for peer in args.peers]
+    if with_beams:
+        systems.append(System("beams", "specdec", options))
+    else:
         systems.append(System("plain", "specdec", options | {"draft_length": 0}))
-    systems.append(System("speculative" if len(systems) > len(args.peers) else "beams", "specdec", options))
+        systems.append(System("speculative", "specdec", options))
     with arguments.progress(args, total=len(texts)) as bar:
         rows = compare(bundle, args.against, systems, texts, setup, bar.update)
-    peer, plain, speculative = rows[0], rows[-2], rows[-1]
+
+    plain, speculative = rows[-2:]  # with beams, the last peer and ours
     same = sum(a == b for a, b in zip(plain.texts, speculative.texts, strict=True))
     if args.json:
         figures = [{name: value for name, value in vars(row).items() if name != "texts"} for row in rows]
         print(json.dumps(vars(setup) | {"texts": len(texts), "same_output": same, "systems": figures}, indent=2))
         return 0
 
-    print(f"{len(texts)} texts, {bundle.manifest.precision}, {setup.device} ({setup.backend}), ", end="")
-    print(f"batch {setup.batch_size}, {setup.threads} threads")
-    heads = f"{'ms a text':>10}{'speed':>8}{'encode ms':>11}{'tokens':>8}{'a step':>8}"
-    print(f"{'':<14}{heads}{'start s':>9}{'peak MB':>9}{'memory':>8}")
-    for row in rows:
-        encode = "-" if row.encode_seconds is None else f"{1000 * row.encode_seconds / len(texts):.1f}"
-        per_step = f"{row.tokens / row.steps:.2f}" if row.steps else "-"
-        memory = f"{row.peak_mb:9.0f}{row.peak_mb / peer.peak_mb:7.2f}x" if row.peak_mb and peer.peak_mb else ""
-        speed = f"{1000 * row.seconds / len(texts):10.1f}{peer.seconds / row.seconds:7.2f}x"
-        counts = f"{row.tokens / len(texts):8.1f}{per_step:>8}"
-        print(f"{row.system:<14}{speed}{encode:>11}{counts}{row.start_seconds:9.2f}{memory}")
-    if speculative.system == "beams":
-        return 0
-    decoding = ""
-    if plain.encode_seconds and speculative.encode_seconds:
-        ratio = (plain.seconds - plain.encode_seconds) / (speculative.seconds - speculative.encode_seconds)
-        decoding = f" ({ratio:.2f}x after the encoder)"
-    print(f"Speculation: {plain.seconds / speculative.seconds:.2f}x{decoding}. Same text on {same} of {len(texts)}.")
+    place = f"{setup.device} ({setup.backend})"
+    print(
+        f"{len(texts)} texts, {bundle.manifest.precision}, {place}, batch {setup.batch_size}, {setup.threads} threads"
+    )
+    print(_peers_table(rows, len(texts)).as_text())
+    if not with_beams:
+        decode_speedup = None
+        if plain.encode_seconds and speculative.encode_seconds:
+            decode_speedup = (plain.seconds - plain.encode_seconds) / (speculative.seconds - speculative.encode_seconds)
+        print(f"{_gain(plain.seconds / speculative.seconds, decode_speedup)} Same text on {same} of {len(texts)}.")
     return 0
+
+
+def _peers_table(rows: "list[Measurement]", texts: int) -> FigureTable:
+    """Speed and memory are relative to the first system."""
+    first = rows[0]
+    heads = "", "ms a text", "speed", "encode ms", "tokens", "a step", "start s", "peak MB", "memory"
+    cells = [
+        (
+            row.system,
+            _ms_a_text(row.seconds, texts),
+            figure(first.seconds / row.seconds, ".2f", "x"),
+            _ms_a_text(row.encode_seconds, texts),
+            figure(row.tokens / texts, ".1f"),
+            figure(row.tokens / row.steps if row.steps else None, ".2f"),
+            figure(row.start_seconds, ".2f"),
+            figure(row.peak_mb, ".0f"),
+            figure(row.peak_mb / first.peak_mb if row.peak_mb and first.peak_mb else None, ".2f", "x"),
+        )
+        for row in rows
+    ]
+    return FigureTable(heads, cells)
+
+
+def _ms_a_text(seconds: float | None, texts: int) -> str | None:
+    return None if seconds is None else f"{1000 * seconds / texts:.1f}"
+
+
+def _gain(speedup: float, decode_speedup: float | None) -> str:
+    after_encoder = "" if decode_speedup is None else f" ({decode_speedup:.2f}x after the encoder)"
+    return f"Speculation: {speedup:.2f}x{after_encoder}."

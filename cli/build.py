@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from specdec.cli.arguments import UsageError, add_target
 from specdec.engines.backends.choice import gpu_index
-from specdec.engines.building.targets import KINDS, describe
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.building.targets import KINDS, choose_target, describe
+from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError
 
 
@@ -17,10 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from specdec.engines.building.build import (  # its imports would slow every other command
-        build_engines,
-        choose_target,
-    )
+    from specdec.engines.building.build import build_engines  # its imports would slow every other command
 
     bundle = Bundle.open(args.bundle, with_engines=False)
     try:

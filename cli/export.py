@@ -6,8 +6,8 @@ from typing import get_args
 
 from specdec.cli.arguments import UsageError, add_model, add_target, numbers, positive
 from specdec.engines.building.targets import KINDS
-from specdec.engines.bundle.files import check_destination
 from specdec.engines.bundle.manifest import Precision
+from specdec.engines.bundle.staging import check_destination
 from specdec.engines.errors import InputError
 
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 import msgspec
 
 from specdec.engines.building.targets import describe
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,12 +15,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     bundle = Bundle.open(args.bundle)
-    manifest, limits, model = bundle.manifest, bundle.manifest.limits, bundle.manifest.model
+    manifest = bundle.manifest
     for name in manifest.files:
         bundle.checked(name)
     if args.json:
         print(msgspec.json.format(msgspec.json.encode(manifest)).decode())
         return 0
+    limits = manifest.limits
+    model = manifest.model
     beams = f" (the checkpoint asks for {manifest.checkpoint_beams} beams)" if manifest.checkpoint_beams > 1 else ""
     drafter = f"{manifest.neural_drafter.design} and copy" if manifest.neural_drafter else manifest.drafter
     rows = {

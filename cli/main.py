@@ -64,7 +64,8 @@ def _execute(program: str, command: ModuleType, arguments: list[str]) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     if args.quiet:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    log, handler = logging.getLogger("specdec"), logging.StreamHandler(sys.stderr)
+    log = logging.getLogger("specdec")
+    handler = logging.StreamHandler(sys.stderr)
     log.setLevel(logging.WARNING if args.quiet else logging.INFO)
     log.addHandler(handler)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that partial files are removed

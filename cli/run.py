@@ -11,16 +11,18 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from specdec.cli import arguments
+from specdec.cli.options import add_request_options, request_options
 from specdec.runtime import Result, Stats
 from specdec.runtime.lines import decode_lines
 from specdec.runtime.text.files import Line, open_lines
-from specdec.runtime.trace import Span, trace
+from specdec.runtime.trace import TracedText, trace
 
 log = logging.getLogger("specdec")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_decoding(parser)
+    arguments.add_device(parser)
+    add_request_options(parser)
     parser.add_argument("texts", nargs="*", metavar="TEXT", help="with no TEXT and no -i, standard input is read")
     arguments.add_input(parser, required=False)
     parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
@@ -35,28 +37,29 @@ def run(args: Namespace) -> int:
     source = args.input or "-"
     if args.output and not args.texts and _is_input(Path(args.output), source):
         raise arguments.UsageError(f"{args.output} is the input, and writing to it would erase it. Choose another -o")
-    options = arguments.generation_options(args)
+    options = request_options(args)
     if not args.json and (options.get("logprobs") or options.get("num_return_sequences", 1) > 1):
         raise arguments.UsageError("--logprobs and --num-return-sequences show only with --json")
     if not args.texts and source == "-" and sys.stdin.isatty():
         args.batch_size = 1  # answer each line as it is typed
 
     with ExitStack() as stack:
-        lines: Iterable[Line] = [Line(f"text {n}", t if t.strip() else "") for n, t in enumerate(args.texts, 1)]
-        lines = lines or stack.enter_context(open_lines(source, args.format))
+        lines = _as_lines(args.texts) if args.texts else stack.enter_context(open_lines(source, args.format))
         decoder = stack.enter_context(arguments.open_decoder(args))
         log.info("Decoding on %s with %s", decoder.device, decoder.backend)
-        args.quiet |= args.output is None and sys.stdout.isatty()  # the results are their own progress
+        if args.output is None and sys.stdout.isatty():
+            args.quiet = True  # the results are their own progress
         results = stack.enter_context(arguments.progress(args, decode_lines(decoder, lines, **options)))
-        out = None if args.output not in (None, "-") else sys.stdout
+        out = sys.stdout if args.output in (None, "-") else None
         cut = stopped = 0
         for result in results:  # a file is opened at the first result, so that an early error leaves the old one
             out = out or stack.enter_context(Path(args.output).open("w", encoding="utf-8", newline="\n"))
             if args.trace and result is not None:
                 result.text = _marked(trace(decoder, result), out.isatty() and not os.environ.get("NO_COLOR"))
             print(_render(result, args.json), file=out, flush=True)
-            cut += result is not None and result.truncated
-            stopped += result is not None and result.finish_reason == "length"
+            if result is not None:
+                cut += result.truncated
+                stopped += result.finish_reason == "length"
         if out is None:
             Path(args.output).write_bytes(b"")
     if cut:
@@ -66,6 +69,10 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _as_lines(texts: list[str]) -> Iterable[Line]:
+    return [Line(f"text {number}", text if text.strip() else "") for number, text in enumerate(texts, 1)]
+
+
 def _is_input(output: Path, source: str) -> bool:
     try:
         return output.is_file() and output.samefile("/dev/stdin" if source == "-" else source)
@@ -73,7 +80,7 @@ def _is_input(output: Path, source: str) -> bool:
         return False
 
 
-def _marked(spans: list[Span], in_colour: bool) -> str:
+def _marked(spans: list[TracedText], in_colour: bool) -> str:
     drafted, supplied = ("\x1b[32m{}\x1b[0m", "\x1b[1;35m{}\x1b[0m") if in_colour else ("[{}]", "{}")
     return "".join((drafted if span.drafted else supplied).format(span.text) for span in spans)
 

@@ -16,9 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_model(parser)
     arguments.add_input(parser, required=True)
     add("-o", "--output", metavar="FILE", required=True, help="the drafter to write, such as model.pt")
-    add("--design", choices=("attached", "independent", "heads"), default="attached", help="default: attached")
+    add("--design", default="attached", metavar="NAME", help="default: attached; a wrong name lists the others")
     add("--minutes", type=_minutes, default=30.0, metavar="N", help="in all, distillation included (default: 30)")
-    add("--max-steps", type=arguments.positive, metavar="N", help="fit the schedule to N updates, for a repeatable run")
+    add("--max-steps", type=arguments.positive, metavar="N", help="fit the schedule to N updates, and stop there")
     add("--prefix", default="", metavar="TEXT", help="the task prefix; it becomes the bundle's default")
     add("--data", metavar="DIR", help="where distilled data is kept and found again (default: FILE.data)")
     add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
@@ -26,10 +26,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from specdec.export.drafters.designs import TRAINED
     from specdec.export.training.train import train
 
+    if args.design not in TRAINED:
+        raise arguments.UsageError(f"there is no design {args.design!r}; choose from {', '.join(TRAINED)}")
     settings = {
-        name: v for name, v in vars(args).items() if name not in ("model", "input", "output", "format", "quiet")
+        name: value for name, value in vars(args).items() if name not in ("model", "input", "output", "format", "quiet")
     }
     train(args.model, args.input, args.output, text_format=args.format, **settings)
     print(args.output)

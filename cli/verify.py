@@ -4,12 +4,14 @@ from argparse import ArgumentParser, Namespace
 from itertools import islice
 
 from specdec.cli import arguments
+from specdec.cli.options import add_request_options, request_options
 from specdec.engines.errors import InputError
 from specdec.runtime.text.files import open_lines
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    arguments.add_decoding(parser)
+    arguments.add_device(parser)
+    add_request_options(parser)
     arguments.add_input(parser, required=True)
     add = parser.add_argument
     add("--against", metavar="MODEL", required=True, help="the checkpoint that the bundle was exported from")
@@ -19,22 +21,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    options = arguments.generation_options(args)
-    from specdec.tools.verify.compare import NEAR_TIE, verify
+    options = request_options(args)
+    from specdec.tools.verify.compare import NEAR_TIE, compare_lines
     from specdec.tools.verify.reference import Reference
 
     same = near = faults = 0
     with open_lines(args.input, args.format) as lines, arguments.open_decoder(args) as decoder:
         allowed = NEAR_TIE[decoder.manifest.precision] if args.max_margin is None else args.max_margin
         reference = Reference(args.against, tokenizer=args.tokenizer, config=args.config, base=args.base)
-        comparisons = verify(decoder, reference, islice(lines, args.limit), **options)
+        comparisons = compare_lines(decoder, reference, islice(lines, args.limit), **options)
         with arguments.progress(args, comparisons, args.limit) as bar:
             for each in bar:
                 if each.difference is None:
                     same += 1
                     continue
                 passes = each.margin <= allowed
-                near, faults = near + passes, faults + (not passes)
+                if passes:
+                    near += 1
+                else:
+                    faults += 1
                 bar.write(
                     f"{each.place}: {each.difference}; margin {each.margin:.4g} ({'near tie' if passes else 'FAIL'})"
                 )

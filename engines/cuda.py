@@ -46,7 +46,8 @@ class Driver:
         return results[0] if results else None
 
     def gpus(self) -> list[Gpu]:
-        version, found = self.call("cuDriverGetVersion"), []
+        version = self.call("cuDriverGetVersion")
+        found = []
         attributes = self.api.CUdevice_attribute
         for index in range(self.call("cuDeviceGetCount")):
             device = self.call("cuDeviceGet", index)
@@ -70,7 +71,9 @@ class Cuda:
 
     def __init__(self, gpu: Gpu) -> None:
         driver = Driver()
-        self.gpu, self._api, self._call = gpu, driver.api, driver.call
+        self.gpu = gpu
+        self._api = driver.api
+        self._call = driver.call
         self._device = self._call("cuDeviceGet", gpu.index)
         # The primary context is the one that TensorRT, ONNX Runtime and the application's own libraries use.
         self._context = self._call("cuDevicePrimaryCtxRetain", self._device)

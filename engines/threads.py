@@ -9,6 +9,7 @@ def default_threads(root: Path = Path("/")) -> int:
     """The physical cores that we may run on, or the container's CPU quota if that is less.
 
     ONNX Runtime's own default counts the host's cores, and its spinning threads then burn a small quota at once.
+    loky's `cpu_count` would not do: it misses the quota of a nested cgroup, and takes 50 ms to import.
     """
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

@@ -1,21 +1,22 @@
 """Caches that only save time live outside the bundle, which may be read-only. Losing one is harmless."""
 
 import os
-import uuid
 from contextlib import suppress
 from pathlib import Path
+
+import platformdirs
+
+from specdec.engines.atomic import replacing
 
 
 def cache_file(name: str) -> Path | None:
     """Where to keep `name`, or None if there is nowhere to write."""
     try:
-        root = os.environ.get("SPECDEC_CACHE") or Path(
-            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "specdec"
-        )
-        Path(root).mkdir(parents=True, exist_ok=True)
+        folder = Path(os.environ.get("SPECDEC_CACHE") or platformdirs.user_cache_dir("specdec", appauthor=False))
+        folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):
         return None
-    return Path(root, name) if os.access(root, os.W_OK) else None
+    return folder / name if os.access(folder, os.W_OK) else None
 
 
 def read_cache(name: str) -> bytes:
@@ -27,10 +28,5 @@ def read_cache(name: str) -> bytes:
 
 def write_cache(name: str, content: bytes) -> None:
     if path := cache_file(name):
-        draft = path.with_name(f".{name}.{uuid.uuid4().hex[:8]}")
-        with suppress(OSError):
-            try:
-                draft.write_bytes(content)
-                draft.replace(path)  # other processes may be reading it
-            finally:
-                draft.unlink(missing_ok=True)
+        with suppress(OSError), replacing(path) as file:  # other processes may be reading it
+            file.write(content)

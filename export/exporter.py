@@ -4,26 +4,29 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
-from specdec.engines.building.build import Target, build_engines, choose_target
-from specdec.engines.building.targets import KINDS, is_installed
-from specdec.engines.bundle.files import Bundle, check_destination, describe_file, staged, write_manifest
+from specdec.engines.building.build import build_engines
+from specdec.engines.building.targets import KINDS, EngineTarget, choose_target, is_installed
+from specdec.engines.bundle.files import Bundle, describe_file, write_manifest
 from specdec.engines.bundle.manifest import Limits, Manifest, Precision
+from specdec.engines.bundle.staging import check_destination, staged
 from specdec.engines.errors import DeviceError, InputError, MissingExtraError
 from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
-from specdec.export.checkpoints.load_options import Reading
-from specdec.export.drafters.block import BlockDrafter
-from specdec.export.drafters.file import read_drafter_file
-from specdec.export.drafters.pairing import AnyDrafter, describe_drafter, load_drafter
+from specdec.export.checkpoints.load_options import LoadOptions
+from specdec.export.drafters.contract import Design
+from specdec.export.drafters.file import follow_drafter, read_drafter_file
+from specdec.export.drafters.load import load_drafter
+from specdec.export.graphs.targets import TARGETS
+from specdec.export.graphs.targets.contract import GraphTarget
 from specdec.export.graphs.weights import WEIGHTS
 from specdec.export.limits import check_sizes, choose_limits
-from specdec.export.parity import check_bundle
+from specdec.export.parity import check_parity
 from specdec.export.samples import sample_sources
 from specdec.export.write import write_graphs
-from specdec.runtime.options import parse
+from specdec.runtime.options import parse_options
 
 log = logging.getLogger("specdec")
 
@@ -42,10 +45,10 @@ def export(
     max_batch_size: int = 32,
     prefix: str | None = None,
     force: bool = False,
-    **reading_options: Any,
+    **load_options: Any,
 ) -> Path:
     """Write the bundle for `model` to the folder `output`. The arguments are `specdec-export`'s flags."""
-    reading = Reading.of(reading_options)
+    options = LoadOptions.of(load_options)
     if precision not in get_args(Precision):
         raise InputError(f"Bad precision {precision!r}. Expected one of: {', '.join(get_args(Precision))}.")
     check_sizes(
@@ -56,7 +59,7 @@ def export(
     )
     destination = Path(output)
     check_destination(destination, force)
-    target = _engine_target(engines, precision, compute_capabilities)
+    engine_target = _engine_target(engines, precision, compute_capabilities)
 
     if trained := read_drafter_file(Path(model).expanduser()):  # one file stands for both models
         drafter = drafter or model
@@ -66,17 +69,17 @@ def export(
         prefix = trained[0].prefix if trained else ""
 
     log.info("Reading %s", model)
-    checkpoint = read_checkpoint(os.fspath(model), reading)
-    loaded = drafter if drafter in ("copy", "none") else load_drafter(drafter, checkpoint)
-    if isinstance(loaded, BlockDrafter):
-        draft_lengths = [*draft_lengths, loaded.block]
+    checkpoint = read_checkpoint(*follow_drafter(os.fspath(model), options))
+    neural = None if drafter in ("copy", "none") else load_drafter(drafter, checkpoint)
+    if neural is not None:
+        draft_lengths = [*draft_lengths, *neural.draft_lengths]
         check_sizes(draft_lengths)
     limits = choose_limits(checkpoint, max_source_length, max_target_length, max_batch_size, draft_lengths)
     with staged(destination, force) as folder:
-        manifest = write_bundle(checkpoint, loaded, precision, limits, prefix, folder, for_gpu=target is not None)
-        del checkpoint, loaded  # the builder needs the memory
-        if target is not None:
-            build_engines(Bundle(folder, manifest), target)
+        manifest = write_bundle(checkpoint, folder, precision, limits, prefix, neural, copies=drafter != "none")
+        del checkpoint, neural  # the builder needs the memory
+        if engine_target is not None:
+            build_engines(Bundle(folder, manifest), engine_target)
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     log.info("Wrote %s (%.0f MB)", destination, size / 1e6)
     return destination
@@ -84,44 +87,54 @@ def export(
 
 def write_bundle(
     checkpoint: Checkpoint,
-    drafter: AnyDrafter | str,
+    folder: Path,
     precision: Precision,
     limits: Limits,
     prefix: str,
-    folder: Path,
-    for_gpu: bool = False,
+    neural: Design | None = None,
+    copies: bool = True,
+    targets: Sequence[GraphTarget] = TARGETS,
 ) -> Manifest:
-    """Fill an empty folder. The manifest comes last, and only if the graphs have passed their check."""
-    neural = None if isinstance(drafter, str) else drafter
-    if drafter == "copy" and checkpoint.info.source_vocab_size is not None:
-        log.warning("This model's source and output have different tokens, so nothing can be copied. Train a drafter.")
-        drafter = "none"
-    defaults, sources = _request_defaults(checkpoint, limits, prefix), sample_sources(checkpoint, limits, prefix)
-    log.info("Writing %s graphs for %s parameters", precision, f"{checkpoint.info.parameters:,}")
+    """Fill an empty folder. The manifest comes last, and only if the graphs agree with torch."""
+    targets = [target for target in targets if precision in target.precisions]
     manifest = Manifest(
         model=checkpoint.info,
         precision=precision,
         limits=limits,
-        generation=defaults,
+        drafter=_drafter_kind(checkpoint, neural, copies),
+        neural_drafter=None if neural is None else neural.describe(limits),
+        generation=_request_defaults(checkpoint, limits, prefix),
         checkpoint_beams=checkpoint.generation.beams,
         tokenizer=checkpoint.tokenizer.write(folder) if checkpoint.tokenizer else None,
         languages=checkpoint.languages,
-        drafter="neural" if neural is not None else "copy" if drafter == "copy" else "none",
-        neural_drafter=None if neural is None else describe_drafter(neural, limits),
         weights=WEIGHTS,
-        **write_graphs(checkpoint, neural, precision, limits, sources, folder),
+        graphs={},
+        cpu_graphs={},
     )
-    files = {file.name: describe_file(file) for file in sorted(folder.iterdir())}
+    log.info("Writing %s graphs for %s parameters", precision, f"{checkpoint.info.parameters:,}")
+    sources = sample_sources(checkpoint, limits, prefix)
+    for target, graphs in write_graphs(checkpoint, neural, precision, limits, targets, sources, folder).items():
+        manifest = manifest.with_graphs(target, graphs)
+    manifest = replace(manifest, files={file.name: describe_file(file) for file in sorted(folder.iterdir())})
     log.info("Checking the bundle against the torch model")
-    manifest = check_bundle(checkpoint, Bundle(folder, replace(manifest, files=files)), sources, for_gpu)
+    manifest = check_parity(checkpoint, neural, Bundle(folder, manifest), targets, sources)
     write_manifest(folder, manifest)
     return manifest
+
+
+def _drafter_kind(checkpoint: Checkpoint, neural: Design | None, copies: bool) -> Literal["none", "copy", "neural"]:
+    if neural is not None:
+        return "neural"
+    if copies and checkpoint.info.source_vocab_size is not None:
+        log.warning("This model's source and output have different tokens, so nothing can be copied. Train a drafter.")
+        return "none"
+    return "copy" if copies else "none"
 
 
 def _request_defaults(checkpoint: Checkpoint, limits: Limits, prefix: str) -> dict[str, Any]:
     """The checkpoint's generation settings as the bundle's defaults, and a word on each way that they differ."""
     defaults = dict(checkpoint.generation.defaults)
-    if (asked := parse(defaults).most_tokens(limits.target_length)) > limits.target_length:
+    if (asked := parse_options(defaults).max_tokens(limits.target_length)) > limits.target_length:
         log.warning("The checkpoint allows %d new tokens; this bundle stops at %d.", asked, limits.target_length)
         defaults.pop("max_length", None)
         defaults["max_new_tokens"] = limits.target_length
@@ -138,7 +151,7 @@ def _request_defaults(checkpoint: Checkpoint, limits: Limits, prefix: str) -> di
     return defaults | ({"prefix": prefix} if prefix else {})
 
 
-def _engine_target(engines: str, precision: Precision, capabilities: Sequence[str]) -> Target | None:
+def _engine_target(engines: str, precision: Precision, capabilities: Sequence[str]) -> EngineTarget | None:
     if engines == "none":
         if capabilities:
             raise InputError("A compute capability was given, but no engines are to be built. Leave one out.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from specdec.engines.bundle.manifest import Limits
 from specdec.engines.errors import ExportError, InputError
 from specdec.export.checkpoints.checkpoint import Checkpoint
-from specdec.runtime.options import parse
+from specdec.runtime.options import parse_options
 
 _DEFAULT_TARGET_LENGTH = 256
 _LONGEST_DRAFT = 64
@@ -23,7 +23,8 @@ def check_sizes(draft_lengths: Sequence[int], **sizes: int | None) -> None:
 def choose_limits(
     checkpoint: Checkpoint, source: int | None, target: int | None, batch: int, draft_lengths: Sequence[int]
 ) -> Limits:
-    model, options = checkpoint.model, parse(checkpoint.generation.defaults)
+    model = checkpoint.model
+    options = parse_options(checkpoint.generation.defaults)
     for flag, asked, most in (
         ("source", source, model.encoder.max_length),
         ("target", target, model.decoder.max_length),

@@ -1,100 +1,135 @@
-"""Hold a new bundle against the torch model, before it is allowed to exist."""
+"""Parity with torch: every graph of a new bundle is run on samples, before the bundle is allowed to exist."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 
-import torch
 from msgspec.structs import replace
 
-from specdec.engines.backends.contract import Backend
-from specdec.engines.backends.cpu import CpuBackend
-from specdec.engines.backends.emulated import EmulatedBackend
-from specdec.engines.bundle.files import Bundle
-from specdec.engines.bundle.manifest import Example, Manifest
+from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import Example, Manifest, Precision
 from specdec.engines.errors import BundleError, DeviceError, ExportError, InputError
-from specdec.engines.threads import default_threads
-from specdec.engines.verifier.contract import Verifier, apply_edits
+from specdec.engines.verifier.edits import apply_edits
 from specdec.engines.verifier.replay import TOLERANCE, replay_examples
 from specdec.export.checkpoints.checkpoint import Checkpoint
+from specdec.export.drafters.contract import Design
+from specdec.export.graphs.targets.contract import GraphTarget
 from specdec.export.model import eager
-from specdec.runtime.loop.planner import StepCosts
+from specdec.export.model.transformer import Transformer
+from specdec.runtime.assembly import make_request, open_loop
+from specdec.runtime.drafters.choice import open_neural
+from specdec.runtime.loop.contracts import Allowance
+from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.loop.request import Request
 from specdec.runtime.loop.step import Loop
-from specdec.runtime.options import resolve
+from specdec.runtime.resolve import resolve_options
 from specdec.runtime.text.languages import any_languages
-from specdec.runtime.text.sources import make_request
 
-_CHECKED_TOKENS = 24
+_DECODED_TOKENS = 24
+_DRAFT_LENGTH = 4
+_DRAFTED_STEPS = 4  # whose drafts are compared; each costs a whole pass in torch for each sample
+_EXAMPLES = 2
 _EXAMPLE_TOKENS = 12
 
+# The share of tokens that may be far from torch's choice. A sample that is far from a model's task can put it in a
+# state where any rounding tips it over. A drafter cannot change the output, so it gets more room.
+_ROUNDED_MISSES = 0.05
+_DRAFTER_MISSES = 0.1
 
-def check_bundle(checkpoint: Checkpoint, bundle: Bundle, sources: list[list[int]], for_gpu: bool) -> Manifest:
-    """The bundle's manifest with examples added, if the bundle agrees with the checkpoint."""
+
+def check_parity(
+    checkpoint: Checkpoint,
+    drafter: Design | None,
+    bundle: Bundle,
+    targets: Sequence[GraphTarget],
+    sources: list[list[int]],
+) -> Manifest:
+    """The bundle's manifest with examples added, if each target's graphs agree with torch."""
     manifest = bundle.manifest
+    precision = manifest.precision
     slots = min(len(sources), manifest.limits.batch_size)
-    openers: list[Callable[[], Backend]] = []
-    if manifest.cpu_graphs:
-        openers.append(lambda: CpuBackend(bundle, default_threads(), slots))
-    if for_gpu or not openers:
-        openers.append(lambda: EmulatedBackend(bundle, slots))
-    for open_backend in openers:
-        with closing(open_backend()) as backend:
-            requests = decode_samples(bundle, backend, sources)
-            compare_with_torch(checkpoint, bundle, requests)
-            examples = manifest.examples or tuple(make_example(checkpoint, request) for request in requests[:2])
-            manifest = replace(manifest, examples=examples)
-            try:
-                replay_examples(Bundle(bundle.path, manifest), Verifier(backend, manifest.limits))
-            except BundleError as error:
-                raise ExportError(f"No bundle was written. {error}".replace(str(bundle.path), "The model")) from None
+    for target in targets:
+        try:
+            with closing(open_loop(bundle, target.open_backend(bundle, slots))) as loop:
+                requests = _sample_requests(manifest, sources)
+                loop.run(requests)
+                decoded = [request.search.hypotheses[0] for request in requests]
+                margins = [margin for each in decoded for margin in _verifier_margins(checkpoint.model, each)]
+                misses = 0.0 if precision == "fp32" else _ROUNDED_MISSES
+                _require_near(f"{target.name} verifier", margins, precision, misses)
+
+                if not manifest.examples:
+                    examples = tuple(_example(checkpoint, hypothesis) for hypothesis in decoded[:_EXAMPLES])
+                    manifest = replace(manifest, examples=examples)
+                replay_examples(Bundle(bundle.path, manifest), loop.verifier)
+
+                if drafter is not None:
+                    margins = _drafter_margins(checkpoint.model, drafter, manifest, loop, sources[:slots])
+                    _require_near(f"{target.name} drafter", margins, precision, _DRAFTER_MISSES)
+        except (BundleError, DeviceError, InputError) as error:
+            cause = str(error).replace(str(bundle.path), "the model")
+            raise ExportError(
+                f"The {precision} {target.name} graphs failed on a sample, so no bundle was written. {cause}"
+            ) from None
     return manifest
 
 
-def decode_samples(bundle: Bundle, backend: Backend, sources: Sequence[list[int]]) -> list[Request]:
-    """Decode speculatively and batched, under the bundle's own rules."""
-    manifest = bundle.manifest
-    length = min(_CHECKED_TOKENS, manifest.limits.target_length)
-    settings = {"draft_length": 4, "max_new_tokens": length, "do_sample": False}
-    options = resolve(manifest, settings | any_languages(manifest))
-    requests = [make_request(manifest, None, source, options) for source in sources]
-    verifier = Verifier(backend, manifest.limits)
-    try:
-        Loop(verifier, manifest, StepCosts(verifier)).finish(requests)
-    except (DeviceError, InputError) as error:
-        raise ExportError(
-            f"The {manifest.precision} graphs failed on a sample, so no bundle was written. {error}"
-        ) from None
-    return requests
+def _sample_requests(manifest: Manifest, sources: Sequence[list[int]]) -> list[Request]:
+    """Greedy and speculative, under the bundle's own rules."""
+    length = min(_DECODED_TOKENS, manifest.limits.target_length)
+    settings = {"draft_length": _DRAFT_LENGTH, "max_new_tokens": length, "do_sample": False}
+    options = resolve_options(manifest, settings | any_languages(manifest))
+    return [make_request(manifest, None, source, options) for source in sources]
 
 
-def compare_with_torch(checkpoint: Checkpoint, bundle: Bundle, requests: Sequence[Request]) -> None:
-    """The tokens that the bundle chose must be the torch model's best, or so near that rounding explains it."""
-    precision = bundle.manifest.precision
+def _verifier_margins(model: Transformer, hypothesis: Hypothesis) -> list[float]:
+    """How far each token that the bundle chose is below torch's best, in standard deviations of the logits."""
+    history = hypothesis.history
+    logits = eager.score(model, hypothesis.source.inputs, history[:-1])
+    unit = eager.spread(logits)
     margins = []
-    for request in requests:
-        logits = eager.score(checkpoint.model, request.source, request.history[:-1])
-        unit = spread(logits)
-        for index, (row, token) in enumerate(zip(logits.numpy(), request.history[1:], strict=True)):
-            apply_edits(row, request.rules.edits(request.history[: index + 1]))
-            if request.rules.forced(index) is None:
-                margins.append(float(row.max() - row[token]) / unit)
-    wrong = sum(not margin <= 2 * TOLERANCE[precision] for margin in margins)
-    # A sample that is far from a model's task can put it in a state where any rounding tips it over.
-    if wrong > (0 if precision == "fp32" else len(margins) // 20):
+    for index, (row, token) in enumerate(zip(logits.numpy(), history[1:], strict=True)):
+        if hypothesis.rules.forced(index) is None:
+            apply_edits(row, hypothesis.rules.edits(history[: index + 1]))
+            margins.append(float(row.max() - row[token]) / unit)
+    return margins
+
+
+def _drafter_margins(
+    verifier: Transformer, design: Design, manifest: Manifest, loop: Loop, sources: Sequence[list[int]]
+) -> list[float]:
+    """The same for what the drafter's graph guesses, in the first steps of a batch."""
+    graph = open_neural(manifest, loop.verifier)
+    assert graph is not None
+    margins = []
+    loop.join(_sample_requests(manifest, sources))
+    for _ in range(_DRAFTED_STEPS):
+        allowances = [Allowance(loop.planner.room(hypothesis)) for hypothesis in loop.hypotheses]
+        if not any(allowance.length for allowance in allowances):
+            break
+        for hypothesis, guesses in zip(loop.hypotheses, graph.guess(loop.hypotheses, allowances), strict=True):
+            if guesses:
+                draft = [guess.token for guess in guesses]
+                margins += design.margins(verifier, hypothesis.source.inputs, hypothesis.history, draft)
+        loop.step()
+    return margins
+
+
+def _require_near(graph: str, margins: list[float], precision: Precision, allowed_share: float) -> None:
+    far = sum(not margin <= 2 * TOLERANCE[precision] for margin in margins)  # a NaN counts as far
+    if far > allowed_share * len(margins):
         fix = "Please report this as a bug." if precision == "fp32" else "Export it with --precision fp32."
         raise ExportError(
-            f"In {precision}, {wrong} of {len(margins)} sample tokens are far from the torch model's choice, "
-            f"so no bundle was written. {fix}"
+            f"In {precision}, {far} of the {graph}'s {len(margins)} sample tokens are far from the torch model's "
+            f"choice, so no bundle was written. {fix}"
         )
 
 
-def spread(logits: torch.Tensor) -> float:
-    return max(float(logits.std(dim=-1).mean()), 1e-6)
-
-
-def make_example(checkpoint: Checkpoint, request: Request) -> Example:
-    history = [checkpoint.info.start_token, *request.history[1:]][: min(_EXAMPLE_TOKENS + 1, request.rules.most_tokens)]
-    target = history[1:] or history  # a target limit of 1 leaves no room to feed a token
-    logits = eager.score(checkpoint.model, request.source, history[: len(target)])
-    chosen, best = logits[range(len(target)), target].tolist(), logits.amax(dim=-1).tolist()
-    return Example(tuple(request.source), tuple(target), tuple(chosen), tuple(best), spread(logits))
+def _example(checkpoint: Checkpoint, hypothesis: Hypothesis) -> Example:
+    source = hypothesis.source.inputs
+    start = checkpoint.info.start_token
+    length = min(_EXAMPLE_TOKENS, hypothesis.rules.max_tokens - 1)
+    target = hypothesis.history[1 : length + 1] or [start]  # a target limit of 1 leaves no room to feed a token
+    logits = eager.score(checkpoint.model, source, [start, *target[:-1]])
+    chosen = logits[range(len(target)), target].tolist()
+    best = logits.amax(dim=-1).tolist()
+    return Example(tuple(source), tuple(target), tuple(chosen), tuple(best), eager.spread(logits))

@@ -27,7 +27,8 @@ def sample_sources(checkpoint: Checkpoint, limits: Limits, prefix: str = "") -> 
         sources = [[int(4 * (vocab_size / 4) ** draw.random()) for _ in range(length)] for length in (9, 23, 70)]
         sources = [[*source, *checkpoint.tokenizer.info.after] for source in sources]
     else:
-        languages, defaults = checkpoint.languages, checkpoint.generation.defaults
+        languages = checkpoint.languages
+        defaults = checkpoint.generation.defaults
         code = defaults.get("source_lang") or (english(languages) if languages else None)
         before, after = source_marks(languages, code, defaults.get("target_lang"))
         texts = [prefix + text.split(": ", 1)[-1] if prefix else text for text in _TEXTS]

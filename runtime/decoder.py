@@ -1,7 +1,6 @@
 """The Decoder: a bundle, loaded and ready for requests."""
 
 import copy
-import dataclasses
 import logging
 import os
 import weakref
@@ -11,18 +10,16 @@ from types import TracebackType
 from typing import Any, Self
 
 from specdec.engines.backends.choice import open_backend
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError
-from specdec.engines.verifier.contract import Verifier
-from specdec.engines.verifier.replay import replay_examples
-from specdec.runtime.loop.planner import StepCosts
+from specdec.runtime.assembly import make_request, open_loop
 from specdec.runtime.loop.request import Request
-from specdec.runtime.loop.step import Loop
-from specdec.runtime.options import Options, resolve
-from specdec.runtime.result import Result
+from specdec.runtime.options import Options
+from specdec.runtime.resolve import resolve_options
+from specdec.runtime.result import Alternative, Result
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
 from specdec.runtime.streams import AsyncStream, Stream
-from specdec.runtime.text.sources import Source, make_request
+from specdec.runtime.text.sources import TextOrIds
 from specdec.runtime.text.tokenizer import Tokenizer
 
 log = logging.getLogger("specdec")
@@ -53,18 +50,19 @@ class Decoder:
             raise InputError(f"Bad option max_queue={max_queue!r}. Expected a whole number from 0.")
         opened = Bundle.open(bundle)
         self.manifest = opened.manifest
-        self._defaults = resolve(self.manifest, {})
-        runner = open_backend(opened, device, backend, threads, max_batch_size)
-        self.device, self.backend, self.max_batch_size = runner.device, runner.name, runner.slots
+        self._defaults = resolve_options(self.manifest, {})
+        running = open_backend(opened, device, backend, threads, max_batch_size)
+        self.device = running.device
+        self.backend = running.name
+        self.max_batch_size = running.slots
+        self._loop = open_loop(opened, running)
         try:
             self.tokenizer = Tokenizer.of(opened)  # after the graphs, whose loading is the peak in memory
-            verifier = Verifier(runner, self.manifest.limits)
-            replay_examples(opened, verifier)
-            loop = Loop(verifier, self.manifest, StepCosts.measure(verifier))
         except BaseException:
-            runner.close()
+            self._loop.close()
             raise
-        self._scheduler, self._told_of_beams = Scheduler(loop, max_queue), False
+        self._scheduler = Scheduler(self._loop, max_queue)
+        self._told_of_beams = False
         # A forgotten Decoder frees its GPU memory too.
         weakref.finalize(self, self._scheduler.close, wait=False).atexit = False
 
@@ -74,28 +72,28 @@ class Decoder:
 
     def watch_steps(self, observer: Callable[[int], object] | None) -> None:
         """Call `observer` with the batch size before each step, on the thread that runs it."""
-        self._scheduler.on_step = observer
+        self._scheduler.watch_steps(observer)
 
     def step_seconds(self, width: float, batch: int = 1) -> float:
         """What `draft_length="auto"` now expects a verifier pass of `width` tokens a request to take."""
-        return self._scheduler.loop.policy.costs.seconds(batch, width)
+        return self._loop.planner.costs.seconds(batch, width)
 
-    def generate(self, source: Source, **options: Any) -> Result:
+    def generate(self, source: TextOrIds, **options: Any) -> Result:
         """Decode one text, or one list of token ids."""
         return self._decode([self._request(source, self._options(options))])[0]
 
-    def generate_batch(self, sources: Iterable[Source], **options: Any) -> list[Result]:
+    def generate_batch(self, sources: Iterable[TextOrIds], **options: Any) -> list[Result]:
         """Decode many, and return the results in the order given. Every source is checked before any is decoded."""
         return self._decode(self._requests(sources, self._options(options)))
 
-    async def agenerate(self, source: Source, **options: Any) -> Result:
+    async def agenerate(self, source: TextOrIds, **options: Any) -> Result:
         """`generate`, without blocking the event loop. Cancelling the task frees the slot."""
         return (await self._adecode([self._request(source, self._options(options))]))[0]
 
-    async def agenerate_batch(self, sources: Iterable[Source], **options: Any) -> list[Result]:
+    async def agenerate_batch(self, sources: Iterable[TextOrIds], **options: Any) -> list[Result]:
         return await self._adecode(self._requests(sources, self._options(options)))
 
-    def generate_iter(self, sources: Iterable[Source], **options: Any) -> Generator[Result, None, None]:
+    def generate_iter(self, sources: Iterable[TextOrIds], **options: Any) -> Generator[Result, None, None]:
         """Decode any number of sources in bounded memory, and yield the results in order.
 
         A bad source raises in its turn, after the results before it.
@@ -104,22 +102,22 @@ class Decoder:
         requests = (self._request(source, resolved) for source in _several(sources))
         return self._in_order(requests, 1 if self.max_batch_size == 1 else _BATCHES_AHEAD * self.max_batch_size)
 
-    def stream(self, source: Source, **options: Any) -> Stream:
+    def stream(self, source: TextOrIds, **options: Any) -> Stream:
         """Verified text as it comes. The pieces join to `generate(...).text`."""
         request = self._request(source, self._options(options))
         self._scheduler.submit([request])
         return Stream(self._scheduler, request, self.tokenizer, self._result)
 
-    def astream(self, source: Source, **options: Any) -> AsyncStream:
+    def astream(self, source: TextOrIds, **options: Any) -> AsyncStream:
         """`stream`, for `async for`."""
         request = self._request(source, self._options(options))
         self._scheduler.submit([request])
-        self._scheduler.attend(request)
+        self._scheduler.run_in_background(request)
         return AsyncStream(self._scheduler, request, self.tokenizer, self._result)
 
-    def tokenize(self, source: Source, **options: Any) -> list[int]:
+    def tokenize(self, source: TextOrIds, **options: Any) -> list[int]:
         """The ids that the encoder would read for a source, prefix and special tokens included."""
-        return self._request(source, self._options(options)).source
+        return list(self._request(source, self._options(options)).source.inputs)
 
     def close(self) -> None:
         """Refuse new requests, finish those that were accepted, and free everything."""
@@ -134,7 +132,7 @@ class Decoder:
         self.close()
 
     def _options(self, given: dict[str, Any]) -> Options:
-        options = resolve(self.manifest, given) if given else self._defaults
+        options = resolve_options(self.manifest, given) if given else self._defaults
         if options.num_beams > self.max_batch_size:
             raise InputError(
                 f"num_beams={options.num_beams} needs a slot for each, and this Decoder has {self.max_batch_size}. "
@@ -145,10 +143,10 @@ class Decoder:
             log.warning("Beam search runs without speculation, so it is slower than greedy decoding.")
         return options
 
-    def _request(self, source: Source, options: Options) -> Request:
+    def _request(self, source: TextOrIds, options: Options) -> Request:
         return make_request(self.manifest, self.tokenizer, source, options)
 
-    def _requests(self, sources: Iterable[Source], options: Options) -> list[Request]:
+    def _requests(self, sources: Iterable[TextOrIds], options: Options) -> list[Request]:
         requests = []
         for index, source in enumerate(_several(sources)):
             try:
@@ -173,7 +171,7 @@ class Decoder:
         self._scheduler.submit(requests)
         try:
             for request in requests:
-                self._scheduler.attend(request)
+                self._scheduler.run_in_background(request)
             return [await wait_for(request) for request in requests]
         finally:
             for request in requests:
@@ -186,7 +184,9 @@ class Decoder:
     def _in_order(self, requests: Iterable[Request], ahead: int) -> Generator[Result, None, None]:
         started: deque[Request] = deque()
         upcoming: Iterator[Request] = iter(requests)
-        bad_source, call, admitted = None, object(), False
+        call = object()  # under which all the requests take one place in the queue
+        admitted = False
+        bad_source = None
         try:
             while True:
                 while len(started) < ahead and bad_source is None:
@@ -213,19 +213,28 @@ class Decoder:
     def _result(self, request: Request) -> Result:
         if request.error is not None:
             raise copy.copy(request.error)  # the stored one's traceback would refer back to the request
-        assert request.finish_reason is not None
-        ids, logprobs = request.history[1:], request.logprobs if request.options.logprobs else None
-        score = request.ranking[0].score if request.ranking else None
-        others = [dataclasses.replace(each, text=self._text(each.token_ids)) for each in request.ranking[1:]]
+        best, *others = request.search.outputs
+        alternatives = []
+        for other in others:
+            assert other.score is not None
+            text = self._text(other.token_ids)
+            alternatives.append(Alternative(text, other.token_ids, other.finish_reason, other.score, other.logprobs))
         return Result(
-            self._text(ids), ids, request.finish_reason, request.truncated, request.stats, logprobs, score, others
+            text=self._text(best.token_ids),
+            token_ids=best.token_ids,
+            finish_reason=best.finish_reason,
+            truncated=request.truncated,
+            stats=request.stats,
+            logprobs=best.logprobs,
+            score=best.score,
+            alternatives=alternatives,
         )
 
     def _text(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids) if self.tokenizer else ""
 
 
-def _several(sources: Iterable[Source]) -> Iterable[Source]:
+def _several(sources: Iterable[TextOrIds]) -> Iterable[TextOrIds]:
     if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
         raise InputError(f"Expected a list of sources, not a {type(sources).__name__}. For one source, use generate.")
     return sources

@@ -16,8 +16,12 @@ class _Pieces:
         self, scheduler: Scheduler, request: Request, tokenizer: Tokenizer | None, finish: Callable[[Request], Result]
     ) -> None:
         self.result: Result | None = None
-        self._scheduler, self._request, self._tokenizer, self._finish = scheduler, request, tokenizer, finish
-        self._seen = self._sent = 0
+        self._scheduler = scheduler
+        self._request = request
+        self._tokenizer = tokenizer
+        self._finish = finish
+        self._seen = 0  # tokens
+        self._sent = 0  # characters
         self._over = False
 
     def close(self) -> None:
@@ -27,8 +31,9 @@ class _Pieces:
     __del__ = close
 
     def _moved(self) -> Callable[[], bool]:
+        # It must not refer to the stream, or waiting would keep a dropped stream alive.
         request, seen = self._request, self._seen
-        return lambda: request.done or request.position > seen
+        return lambda: request.done or len(request.search.settled_ids()) > seen
 
     def _new_text(self) -> str:
         if self._over:
@@ -37,7 +42,7 @@ class _Pieces:
             self._over = True
             self.result = self._finish(self._request)
             return self.result.text[self._sent :]
-        output = self._request.history[1:]
+        output = self._request.search.settled_ids()
         self._seen = len(output)
         piece = (self._tokenizer.settled(output) if self._tokenizer else "")[self._sent :]
         self._sent += len(piece)

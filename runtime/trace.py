@@ -6,16 +6,18 @@ from specdec.runtime.decoder import Decoder
 from specdec.runtime.result import Result
 
 
-class Span(NamedTuple):
+class TracedText(NamedTuple):
     text: str
     drafted: bool
 
 
-def trace(decoder: Decoder, result: Result) -> list[Span]:
+def trace(decoder: Decoder, result: Result) -> list[TracedText]:
     """Spans that join to the text. Each step gives its accepted draft, and then one token of the verifier's."""
     texts = decoder.tokenizer.texts_by_token(result.token_ids) if decoder.tokenizer else []
-    spans, start = [], 0
+    spans = []
+    start = 0
     for count in filter(None, result.stats.tokens_by_step):
-        step, start = texts[start : start + count], start + count
-        spans += [Span("".join(step[:-1]), True), Span("".join(step[-1:]), False)]
+        step = texts[start : start + count]
+        start += count
+        spans += [TracedText("".join(step[:-1]), True), TracedText("".join(step[-1:]), False)]
     return [span for span in spans if span.text]

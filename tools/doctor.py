@@ -5,7 +5,6 @@ import platform
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from typing import Literal
@@ -15,12 +14,11 @@ from specdec.engines.backends.cpu import CpuBackend
 from specdec.engines.backends.gpu.ort_cuda_runner import PROVIDER, REINSTALL
 from specdec.engines.backends.ort_session import ort
 from specdec.engines.building import targets
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Driver, Gpu
 from specdec.engines.errors import DeviceError, SpecDecError
 from specdec.engines.threads import default_threads
-from specdec.engines.verifier.contract import Verifier
-from specdec.engines.verifier.replay import replay_examples
+from specdec.runtime.assembly import open_loop
 
 _CUDA_MAJOR = 13  # of the wheels that the extras install
 
@@ -108,13 +106,11 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
     working = []
     for name in BACKENDS if has_gpu else [CpuBackend.name]:
         try:
-            with closing(open_backend(bundle, "auto", name, None, 1)) as backend:
-                replay_examples(bundle, Verifier(backend, bundle.manifest.limits))
+            open_loop(bundle, open_backend(bundle, "auto", name, threads=None, slots=1)).close()
         except SpecDecError as error:
-            expected = any(built.kind == name for built in bundle.manifest.engines) or not isinstance(
-                error, DeviceError
-            )
-            yield Finding("problem" if expected else "note", name, str(error))
+            has_engines = any(built.kind == name for built in bundle.manifest.engines)
+            only_absent = isinstance(error, DeviceError) and not has_engines
+            yield Finding("note" if only_absent else "problem", name, str(error))
         else:
             working.append(name)
             yield Finding("ok", name, "loads, and reproduces the stored examples")

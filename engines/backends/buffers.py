@@ -18,9 +18,16 @@ class Binding(NamedTuple):
 
 def largest_axes(limits: Limits, slots: int) -> dict[str, int]:
     width = limits.draft_length + 1
-    packed = {"tokens": slots * width, "sources": slots, "queries": width}
-    lengths = {"source": limits.source_length, "span": limits.target_length + width}
-    return {"batch": slots, "width": width, "edits": limits.edits, **packed, **lengths}
+    return {
+        "batch": slots,
+        "width": width,
+        "source": limits.source_length,
+        "edits": limits.edits,
+        "span": limits.target_length + width,
+        "tokens": slots * width,
+        "sources": slots,
+        "queries": width,
+    }
 
 
 def distinct_buffers(graphs: Iterable[GraphSpec], axes: Mapping[str, int]) -> dict[str, TensorSpec]:
@@ -31,11 +38,6 @@ def distinct_buffers(graphs: Iterable[GraphSpec], axes: Mapping[str, int]) -> di
 
 def slot_bytes(spec: TensorSpec) -> int:
     return spec.nbytes({"batch": 1, "sources": 1})
-
-
-def cache_kind(name: str) -> str:
-    """Caches are named `kind.key.layer` or `kind.value.layer`, and those of one kind fill up together."""
-    return name.partition(".")[0]
 
 
 def bindings(

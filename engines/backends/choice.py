@@ -12,7 +12,7 @@ from specdec.engines.backends.gpu.backend import GpuBackend, Runner
 from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
 from specdec.engines.backends.gpu.tensorrt_runner import TensorRtRunner
 from specdec.engines.building.targets import KINDS, check_precision, is_installed
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Cuda, Gpu, find_gpu
 from specdec.engines.errors import DeviceError, InputError
 from specdec.engines.threads import default_threads
@@ -56,7 +56,8 @@ def open_backend(bundle: Bundle, device: str, backend: str, threads: int | None,
 def _check_request(bundle: Bundle, device: str, backend: str, threads: int | None, slots: int | None) -> None:
     if backend not in ("auto", *BACKENDS):
         raise InputError(f"Bad back end {backend!r}. Expected auto or one of: {', '.join(BACKENDS)}.")
-    if "auto" not in (device, backend) and (device == "cpu") != (backend == CpuBackend.name):
+    runs_on_cpu = backend == CpuBackend.name
+    if "auto" not in (device, backend) and runs_on_cpu != (device == "cpu"):
         raise InputError(f"The back end {backend} does not run on {device}. Leave one of the two at auto.")
     for name, value in (("threads", threads), ("max_batch_size", slots)):
         if value is not None and (type(value) is not int or value < 1):

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from specdec.engines.bundle.manifest import GraphSpec
+from specdec.engines.bundle.signatures import Layout
 
 Array = NDArray[Any]
 
@@ -15,7 +16,8 @@ Array = NDArray[Any]
 class Call:
     """A graph bound to buffers at fixed shapes. Fill the inputs in `host`, `run`, then read the outputs there.
 
-    The arrays are views of buffers that calls share, so they hold only until the next call is filled or run.
+    `host` has every host tensor of the graph's signature. The arrays are views of buffers that calls share, so
+    they hold only until the next call is filled or run.
     """
 
     host: Mapping[str, Array]
@@ -26,9 +28,9 @@ class Call:
 class Backend(Protocol):
     name: str
     device: str
+    layout: Layout  # of the graphs that it runs
     graphs: Mapping[str, GraphSpec]
-    slots: int  # requests that the caches hold
-    batches_encoder: bool  # whether sources are better encoded together, padded, than one by one
+    slots: int  # hypotheses that the caches hold
 
     def round_up(self, axis: str, size: int) -> int:
         """The size, at least `size`, at which this back end runs a dynamic axis."""

@@ -5,13 +5,19 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.backends.ort_session import bind_session, open_session, run_session, session_options
-from specdec.engines.backends.packing import NARROWEST
-from specdec.engines.bundle.files import Bundle
-from specdec.engines.bundle.manifest import GraphSpec
+from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import CPU_TARGET, GraphSpec
+from specdec.engines.bundle.signatures import PACKED, cache_kind
 from specdec.engines.errors import BundleError
+
+# One token alone takes kernels that sum in another order. From two up, every size gives the same bits, and that is
+# what keeps int8 output the same with and without drafts.
+NARROWEST = 2
 
 # By default, batch no more requests than fit in this much cache. Large models gain little beyond that on a CPU.
 _CACHE_BUDGET = 1 << 30
@@ -20,13 +26,13 @@ _CACHE_BUDGET = 1 << 30
 class CpuBackend:
     name = "onnxruntime-cpu"
     device = "cpu"
-    batches_encoder = False  # padding costs as much as text here
+    target = CPU_TARGET
+    layout = PACKED
 
-    def __init__(
-        self, bundle: Bundle, threads: int, slots: int | None = None, graphs: Mapping[str, GraphSpec] | None = None
-    ) -> None:
+    def __init__(self, bundle: Bundle, threads: int, slots: int | None = None) -> None:
         manifest = bundle.manifest
-        self.graphs = graphs or manifest.cpu_graphs
+        self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(self.target, self.layout)
+        self._signatures = bundle.signatures(self.layout)
         specs = buffers.distinct_buffers(self.graphs.values(), buffers.largest_axes(manifest.limits, 1))
         caches = {name: spec for name, spec in specs.items() if spec.role == "cache"}
         affordable = _CACHE_BUDGET // sum(map(buffers.slot_bytes, caches.values()))
@@ -57,19 +63,27 @@ class CpuBackend:
         return self._bind(graph, tuple(axes.items()), first_slot)
 
     def _bind_anew(self, name: str, sizes: tuple[tuple[str, int], ...], first_slot: int) -> Call:
-        graph, session, axes = self.graphs[name], self._sessions[name], dict(sizes)
+        graph = self.graphs[name]
+        session = self._sessions[name]
+        axes = dict(sizes)
         io = bind_session(session, graph, buffers.bindings(graph, self._addresses, axes, first_slot), "cpu")
-        host = {s.name: buffers.view(self._memory[s.buffer], s, axes) for s in graph.tensors if s.role != "cache"}
-        lookups = [(s.name, host[s.name], host[s.table[0]], s.table[1]) for s in graph.inputs if s.table]
+        # The caller fills an optional input whether or not this graph has it. If not, the array is never read.
+        optional = (tensor.sized() for tensor in self._signatures[name].inputs if tensor.optional)
+        host = {spec.name: np.empty(spec.resolve(axes), spec.dtype) for spec in optional}
+        for spec in graph.tensors:
+            if spec.role != "cache":
+                host[spec.name] = buffers.view(self._memory[spec.buffer], spec, axes)
+        tables = {spec.name: spec.table for spec in graph.inputs if spec.table}
 
         def run() -> None:
-            for lookup in lookups:
-                self._read_rows(*lookup)
+            for rows, (ids, offset) in tables.items():
+                self._read_rows(rows, host[rows], host[ids], offset)
             run_session(session, io)
 
         return Call(host, run, lambda output, row: host[output][row].copy())
 
     def _read_rows(self, name: str, rows: Array, ids: Array, offset: int) -> None:
+        """Fill `rows` with the embeddings of `ids`, from the table at `offset` in the weights file."""
         wanted = offset, ids.tobytes()
         if self._rows_held.get(name) == wanted:
             return
@@ -84,7 +98,7 @@ class CpuBackend:
 
     def copy_slot(self, source: int, target: int, filled: Mapping[str, int]) -> None:
         for name, cache in self._caches.items():  # [slots, heads, capacity, head size]
-            length = filled.get(buffers.cache_kind(name), 0)
+            length = filled.get(cache_kind(name), 0)
             cache[target, :, :length] = cache[source, :, :length]
 
     def clear_slot(self, slot: int) -> None:

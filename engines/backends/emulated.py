@@ -8,7 +8,9 @@ from onnx import TensorProto, helper
 
 from specdec.engines.backends.cpu import CpuBackend
 from specdec.engines.backends.ort_session import open_session, session_options
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import PORTABLE_TARGET
+from specdec.engines.bundle.signatures import PADDED
 from specdec.engines.threads import default_threads
 
 _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -45,10 +47,11 @@ def open_emulated(graph: Path, weights: Path, threads: int) -> Any:
 
 class EmulatedBackend(CpuBackend):
     name = "the GPU graphs, emulated"
-    batches_encoder = True
+    target = PORTABLE_TARGET
+    layout = PADDED
 
     def __init__(self, bundle: Bundle, slots: int | None = None) -> None:
-        super().__init__(bundle, default_threads(), slots, bundle.manifest.graphs)
+        super().__init__(bundle, default_threads(), slots)
 
     def _open_session(self, graph: Path, weights: Path, threads: int) -> Any:
         return open_emulated(graph, weights, threads)

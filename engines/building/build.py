@@ -1,6 +1,5 @@
 """Add TensorRT engines to a bundle. This needs neither torch nor the checkpoint."""
 
-import importlib.util
 import logging
 import os
 import re
@@ -10,22 +9,21 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 from filelock import FileLock
 from msgspec.structs import replace
 
+from specdec.engines.atomic import sync
 from specdec.engines.building import targets
 from specdec.engines.building.profiles import profiles_for
-from specdec.engines.building.worker import Job
-from specdec.engines.bundle.files import ENGINES, Bundle, describe_file, flush, write_manifest
-from specdec.engines.bundle.manifest import Engine, EngineKind, EngineSet, Precision
-from specdec.engines.cuda import Gpu, find_gpu
-from specdec.engines.errors import BundleError, DeviceError, InputError, MissingExtraError
+from specdec.engines.building.targets import EngineTarget
+from specdec.engines.building.worker import BuildJob
+from specdec.engines.bundle.files import ENGINES, Bundle, describe_file, write_manifest
+from specdec.engines.bundle.manifest import Engine, EngineSet
+from specdec.engines.errors import BundleError, DeviceError
 from specdec.engines.user_cache import cache_file
 
 log = logging.getLogger("specdec")
@@ -33,47 +31,7 @@ log = logging.getLogger("specdec")
 _SAY_EVERY = 20  # seconds
 
 
-@dataclass(frozen=True)
-class Target:
-    kind: EngineKind
-    version: str
-    capabilities: tuple[str, ...]
-    gpu: Gpu | None = None  # TensorRT times its kernels on the GPU that will run them
-
-
-def choose_target(kind: str, precision: Precision, capabilities: Sequence[str] = (), index: int = 0) -> Target:
-    """For "auto": TensorRT where it has a GPU to build on, and otherwise TensorRT-RTX."""
-    if kind not in ("auto", *targets.KINDS):
-        raise InputError(f"Bad engine kind {kind!r}. Expected auto, {' or '.join(targets.KINDS)}.")
-    if bad := [each for each in capabilities if not re.fullmatch(r"\d+\.\d", each)]:
-        raise InputError(f"Bad compute capability {bad[0]!r}. Expected one such as 8.9.")
-    gpu, no_gpu = None, ""
-    try:
-        gpu = find_gpu(index)
-    except DeviceError as error:
-        if index:
-            raise
-        no_gpu = str(error)
-    here = gpu is not None and set(capabilities) <= {gpu.capability}
-    classic = targets.is_installed("tensorrt") and (here or not targets.is_installed("tensorrt-rtx"))
-    chosen: EngineKind = "tensorrt" if kind == "tensorrt" or (kind == "auto" and classic) else "tensorrt-rtx"
-    if not targets.is_installed(chosen) or importlib.util.find_spec("polygraphy") is None:
-        raise MissingExtraError("Building engines", chosen)
-
-    if chosen == "tensorrt" and (gpu is None or not here):
-        problem = no_gpu if gpu is None else f"This GPU's compute capability is {gpu.capability}."
-        raise DeviceError(
-            f"TensorRT builds only on the GPU that will serve. {problem} To build ahead of time, use --engines "
-            'tensorrt-rtx: pip install "specdec-export[tensorrt-rtx]"'
-        )
-    wanted = tuple(sorted(set(capabilities), key=float)) or ((gpu.capability,) if gpu else targets.RTX_CAPABILITIES[1:])
-    if chosen == "tensorrt-rtx":
-        targets.check_rtx_targets(wanted)
-    targets.check_precision(precision, wanted[0])
-    return Target(chosen, targets.import_tensorrt(chosen).__version__, wanted, gpu if chosen == "tensorrt" else None)
-
-
-def build_engines(bundle: Bundle, target: Target) -> EngineSet:
+def build_engines(bundle: Bundle, target: EngineTarget) -> EngineSet:
     """The bundle changes in one step, when its manifest is replaced. Engines that the new ones supersede then go."""
     folder = f"{ENGINES}{target.kind}-sm{'-'.join(target.capabilities).replace('.', '')}-{uuid.uuid4().hex[:6]}"
     try:
@@ -102,7 +60,7 @@ def add_engines(path: Path, built: EngineSet) -> None:
     """Enter engines whose files are in place into the manifest."""
     added = {}
     for engine in built.engines.values():
-        flush(path / engine.file)
+        sync(path / engine.file)
         added[engine.file] = describe_file(path / engine.file)
     with FileLock(path / ENGINES / ".lock"):  # machines with different GPUs may build into one shared bundle
         manifest = Bundle.open(path, with_engines=False).manifest
@@ -132,10 +90,10 @@ def _parsable(bundle: Bundle, scratch: Path) -> Path:
     return scratch
 
 
-def _build(bundle: Bundle, target: Target, name: str, graphs: Path, file: str) -> Engine:
+def _build(bundle: Bundle, target: EngineTarget, name: str, graphs: Path, file: str) -> Engine:
     graph = bundle.manifest.graphs[name]
     profiles = profiles_for(graph, bundle.manifest.limits)
-    job = Job(target.kind, target.capabilities, graph, profiles, str(graphs / graph.file), str(bundle.path / file))
+    job = BuildJob(target.kind, target.capabilities, graph, profiles, str(graphs / graph.file), str(bundle.path / file))
     environment = dict(os.environ)
     if target.gpu is not None:
         visible = environment.get("CUDA_VISIBLE_DEVICES")
@@ -159,17 +117,19 @@ def _build(bundle: Bundle, target: Target, name: str, graphs: Path, file: str) -
     return Engine(file, profiles, seconds)
 
 
-def _run_worker(job: Job, environment: dict[str, str]) -> tuple[int, str]:
+def _run_worker(job: BuildJob, environment: dict[str, str]) -> tuple[int, str]:
     command = [sys.executable, "-P", "-m", "specdec.engines.building.worker"]
-    pipe, start, request = subprocess.PIPE, time.monotonic(), msgspec.json.encode(job)
+    pipe = subprocess.PIPE
+    unsent: bytes | None = msgspec.json.encode(job)
+    start = time.monotonic()
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=environment) as worker:
         try:
             while True:
                 try:
-                    output, _ = worker.communicate(request or None, timeout=_SAY_EVERY)
+                    output, _ = worker.communicate(unsent, timeout=_SAY_EVERY)
                     return worker.returncode, output.decode(errors="replace")
                 except subprocess.TimeoutExpired:
-                    request = b""
+                    unsent = None
                     log.info("  still building, %.0f s", time.monotonic() - start)
         finally:
             worker.kill()

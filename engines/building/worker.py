@@ -15,7 +15,7 @@ from specdec.engines.building.profiles import corner
 from specdec.engines.bundle.manifest import EngineKind, GraphSpec, Profile
 
 
-class Job(msgspec.Struct):
+class BuildJob(msgspec.Struct):
     kind: EngineKind
     capabilities: tuple[str, ...]
     graph: GraphSpec
@@ -36,7 +36,7 @@ def parse(kind: EngineKind, onnx: str) -> tuple[Any, Any, Any]:
     return tuple(network_from_onnx_path(onnx, strongly_typed=True))
 
 
-def build(job: Job) -> None:
+def build(job: BuildJob) -> None:
     builder, network, parser = parse(job.kind, job.onnx)
     from polygraphy.backend import tensorrt_rtx
     from polygraphy.backend import trt as polygraphy
@@ -66,4 +66,4 @@ def build(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    build(msgspec.json.decode(sys.stdin.buffer.read(), type=Job))
+    build(msgspec.json.decode(sys.stdin.buffer.read(), type=BuildJob))

@@ -1,18 +1,16 @@
-"""Open a bundle and check its files; write one so that a failure leaves nothing behind."""
+"""Open a bundle, and check that its files are the ones that its manifest describes."""
 
 import os
 import shlex
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import msgspec
 import xxhash
 
-from specdec.engines.bundle.manifest import FORMAT, FORMAT_VERSION, FileInfo, Manifest
+from specdec.engines.atomic import replacing
+from specdec.engines.bundle.manifest import FORMAT, FORMAT_VERSION, FileInfo, GraphSpec, Manifest
+from specdec.engines.bundle.signatures import Layout, Signature, graph_signatures
 from specdec.engines.errors import BundleError
 
 MANIFEST = "manifest.json"
@@ -34,7 +32,7 @@ class Bundle:
     def open(cls, path: str | os.PathLike[str], with_engines: bool = True) -> "Bundle":
         """Read the manifest and check that every file is there at its full size. A rebuild need not check engines."""
         folder = Path(path)
-        bundle = cls(folder, _read_manifest(folder))
+        bundle = cls(folder, read_manifest(folder))
         for name, expected in bundle.manifest.files.items():
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise BundleError(f"{folder / MANIFEST} names {name}, which is outside the bundle. {_REPAIR}")
@@ -57,6 +55,29 @@ class Bundle:
             raise self._fault(name, "damaged: its checksum differs from the manifest's")
         return self.path / name
 
+    def signatures(self, layout: Layout) -> dict[str, Signature]:
+        drafter = self.manifest.neural_drafter
+        return graph_signatures(layout, drafter.design if drafter else None)
+
+    def checked_graphs(self, target: str, layout: Layout) -> dict[str, GraphSpec]:
+        """A target's graphs by name, once each has matched its signature."""
+        graphs = self.manifest.graphs_for(target)
+        signatures = self.signatures(layout)
+        for name in sorted(graphs.keys() | signatures.keys()):
+            if name not in graphs:
+                problem = "is missing"
+            elif name not in signatures:
+                problem = "is unknown"
+            elif (mismatch := signatures[name].mismatch(graphs[name])) is not None:
+                problem = mismatch
+            else:
+                continue
+            raise BundleError(
+                f"The {target} {name} graph of {self.path} {problem}. If a later release wrote the bundle, upgrade "
+                "specdec-export; otherwise export it again."
+            )
+        return graphs
+
     def _fault(self, name: str, state: str) -> BundleError:
         repair = _REPAIR
         for built in self.manifest.engines:
@@ -66,7 +87,7 @@ class Bundle:
         return BundleError(f"{self.path / name} is {state}. {repair}")
 
 
-def _read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> Manifest:
     if not folder.exists():
         raise BundleError(f"There is no bundle at {folder}. Make one with: specdec-export MODEL -o {folder}")
     if not (folder / MANIFEST).is_file():
@@ -95,59 +116,5 @@ def describe_file(path: Path) -> FileInfo:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    draft = folder / f".{MANIFEST}.{uuid.uuid4().hex[:8]}"
-    try:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
-        flush(draft)
-        draft.replace(folder / MANIFEST)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def check_destination(destination: Path, force: bool) -> None:
-    """Refuse a destination whose content would be lost. `force` replaces a bundle, and nothing else."""
-    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
-        return
-    try:
-        manifest = _read_manifest(destination)
-    except BundleError:
-        raise BundleError(
-            f"{destination} already exists and is not a bundle that this release reads, so not even --force "
-            "replaces it. Remove it, or choose another folder with -o."
-        ) from None
-    if not force:
-        raise BundleError(f"{destination} already exists. Pass --force to replace it, or choose another with -o.")
-    present = {file.relative_to(destination).as_posix() for file in destination.rglob("*") if not file.is_dir()}
-    if foreign := sorted(name for name in present - {MANIFEST, *manifest.files} if not name.startswith(ENGINES)):
-        raise BundleError(f"{destination} holds {foreign[0]}, which is not part of the bundle. Move it away first.")
-
-
-@contextmanager
-def staged(destination: Path, force: bool) -> Iterator[Path]:
-    """Yield a new folder beside `destination`, and rename it into place if the block succeeds."""
-    check_destination(destination, force)
-    destination = destination.resolve()
-    stage = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
-    replaced = stage.with_suffix(".replaced")
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        for file in stage.rglob("*"):
-            if file.is_file():
-                flush(file)
-        check_destination(destination, force)  # it may have appeared since
-        if destination.exists():
-            destination.rename(replaced)
-        stage.rename(destination)
-    except BaseException:
-        if replaced.exists() and not destination.exists():
-            replaced.rename(destination)
-        raise
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-def flush(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+    with replacing(folder / MANIFEST) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")

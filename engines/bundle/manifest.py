@@ -3,10 +3,15 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
 
 FORMAT = "specdec-bundle"
 FORMAT_VERSION = 1
+
+# The two targets whose graphs have a key of their own in the manifest.
+PORTABLE_TARGET = "portable"
+CPU_TARGET = "cpu"
 
 Precision = Literal["fp32", "int8", "fp16", "bf16"]
 Positive = Annotated[int, Meta(ge=1)]
@@ -17,6 +22,7 @@ Positive = Annotated[int, Meta(ge=1)]
 # rows:   rows of a table in the weights file, read before each run for the ids in another input
 Role = Literal["host", "cache", "device", "rows"]
 
+DataType = Literal["float32", "int32", "int64", "float16", "bfloat16", "int8"]
 ITEM_BYTES = {"float32": 4, "int32": 4, "int64": 8, "float16": 2, "bfloat16": 2, "int8": 1}
 
 
@@ -24,7 +30,7 @@ class TensorSpec(Struct, frozen=True, omit_defaults=True):
     """One input or output of a graph. Tensors of the same name share a buffer, across graphs too."""
 
     name: str
-    dtype: Literal["float32", "int32", "int64", "float16", "bfloat16", "int8"]
+    dtype: DataType
     shape: tuple[int | str, ...]  # a string names a dynamic axis
     role: Role = "host"
     aliases: str | None = None  # the input that this output updates in place
@@ -100,8 +106,12 @@ class Languages(Struct, frozen=True):
     target: Literal["first token", "start token", "before source"]
 
 
+# The ways to call a drafter's graph, each named after the design that introduced it. signatures.py declares them.
+Convention = Literal["attached", "independent", "heads", "autoregressive", "block"]
+
+
 class NeuralDrafterInfo(Struct, frozen=True):
-    design: Literal["attached", "independent", "heads", "autoregressive", "block"]
+    design: Convention
     block: Positive  # the longest draft
     shortlist: tuple[int, ...] = ()  # the tokens that it can always draft
     extras: int = 0  # how many other tokens of a request's source it can
@@ -123,13 +133,13 @@ class FileInfo(Struct, frozen=True):
     xxh3: str
 
 
-class Span(Struct, frozen=True, array_like=True):
+class AxisRange(Struct, frozen=True, array_like=True):
     min: int
     opt: int
     max: int
 
 
-Profile = dict[str, Span]  # by dynamic axis
+Profile = dict[str, AxisRange]  # by dynamic axis
 EngineKind = Literal["tensorrt", "tensorrt-rtx"]
 
 
@@ -167,6 +177,19 @@ class Manifest(Struct, frozen=True, kw_only=True):
     weights: str
     graphs: dict[str, GraphSpec]  # standard operators only, for TensorRT and CUDA
     cpu_graphs: dict[str, GraphSpec]  # the same model on fused CPU operators; none in 16 bits
+    other_graphs: dict[str, dict[str, GraphSpec]] | UnsetType = UNSET  # by target; written only if there are any
     engines: tuple[EngineSet, ...] = ()
     examples: tuple[Example, ...] = ()
     files: dict[str, FileInfo] = {}
+
+    def graphs_for(self, target: str) -> dict[str, GraphSpec]:
+        """Empty if the bundle has none for that target."""
+        by_target = {PORTABLE_TARGET: self.graphs, CPU_TARGET: self.cpu_graphs, **(self.other_graphs or {})}
+        return by_target.get(target, {})
+
+    def with_graphs(self, target: str, graphs: dict[str, GraphSpec]) -> "Manifest":
+        if target == PORTABLE_TARGET:
+            return replace(self, graphs=graphs)
+        if target == CPU_TARGET:
+            return replace(self, cpu_graphs=graphs)
+        return replace(self, other_graphs={**(self.other_graphs or {}), target: graphs})

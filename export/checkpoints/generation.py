@@ -8,7 +8,7 @@ from typing import Any
 from specdec.engines.errors import ExportError, InputError
 from specdec.export.checkpoints.families.description import Family
 from specdec.export.checkpoints.locate import read_json
-from specdec.runtime.options import parse
+from specdec.runtime.options import parse_options
 
 HONOURED = (
     "eos_token_id",
@@ -91,7 +91,7 @@ def read_generation(folder: Path, config: Mapping[str, Any], family: Family, dro
         raise ExportError(f"The checkpoint's decoder_start_token_id is {start!r}. Set it to one token id.")
     defaults = {name: settings[name] for name in HONOURED if name in settings}
     try:
-        parse(defaults)
+        parse_options(defaults)
     except InputError as error:
         raise ExportError(f"The checkpoint's generation settings are not valid. {error}") from None
     beams = settings.get("num_beams", 1)

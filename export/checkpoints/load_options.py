@@ -13,7 +13,7 @@ FAIRSEQ_ONLY = ("source_dict", "target_dict", "bpe_codes", "sentencepiece", "gpt
 _PLACES = ("tokenizer", "config", "base", *FAIRSEQ_ONLY)  # each is a path, or for some a name on Hugging Face
 
 
-class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
+class LoadOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     tokenizer: str | None = None
     config: str | None = None
     base: str | None = None  # of an adapter
@@ -27,18 +27,21 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
     gpt2_bpe: str | None = None
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> "Reading":
+    def of(cls, given: dict[str, Any]) -> "LoadOptions":
         if unknown := sorted(given.keys() - set(cls.__struct_fields__)):
             raise InputError(f"Unknown option {unknown[0]}. For reading a model: {', '.join(cls.__struct_fields__)}.")
-        values: dict[str, Any] = {
-            name: tuple(v) if name == "drop_settings" else os.fspath(v) for name, v in given.items() if v
-        }
+        values: dict[str, Any] = {}
+        for name, value in given.items():
+            if value:
+                values[name] = tuple(value) if name == "drop_settings" else os.fspath(value)
         return cls(**values)
 
-    def over(self, other: "Reading") -> "Reading":
-        return msgspec.structs.replace(other, **{name: getattr(self, name) for name in msgspec.to_builtins(self)})
+    def over(self, other: "LoadOptions") -> "LoadOptions":
+        """These options where they are set, and otherwise `other`'s."""
+        given = {name: value for name, value in msgspec.structs.asdict(self).items() if value}
+        return msgspec.structs.replace(other, **given)
 
-    def stored_in(self, folder: Path) -> "Reading":
+    def stored_in(self, folder: Path) -> "LoadOptions":
         """With paths from `folder`, so that they hold wherever the folder is opened from."""
 
         def stored(place: str) -> str:
@@ -47,9 +50,9 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
 
         return self._with_places(stored)
 
-    def found_in(self, folder: Path) -> "Reading":
+    def found_in(self, folder: Path) -> "LoadOptions":
         return self._with_places(lambda place: os.path.normpath(folder / place) if place.startswith("./") else place)
 
-    def _with_places(self, change: Callable[[str], str]) -> "Reading":
+    def _with_places(self, change: Callable[[str], str]) -> "LoadOptions":
         places = {name: change(place) for name in _PLACES if (place := getattr(self, name))}
         return msgspec.structs.replace(self, **places)

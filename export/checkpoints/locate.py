@@ -10,9 +10,8 @@ import huggingface_hub
 
 from specdec.engines.errors import ExportError
 from specdec.export.checkpoints.families import family_of
-from specdec.export.checkpoints.load_options import Reading
+from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.tensors import WEIGHT_FILES, shard_names
-from specdec.export.drafters.file import read_drafter_file
 
 TOKENIZER_FILES = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
 _SMALL_FILES = ["*config.json", "*tokens*.json", "merges.txt", "target_vocab.json", "*.spm", *TOKENIZER_FILES]
@@ -41,53 +40,43 @@ class Location:
         return read_json(self.config)
 
 
-def follow_drafter(model: str, reading: Reading) -> tuple[str, Reading]:
-    """A file that `specdec train` wrote stands for its verifier, read as it was then."""
-    path = Path(model).expanduser()
-    if not (trained := read_drafter_file(path)):
-        return model, reading
-    verifier, name = trained[0].verifier, trained[0].verifier_name(path)
-    if verifier.local and not Path(name).exists():
-        raise ExportError(f"{path} was trained for {name}, which is gone. Run: specdec-export MODEL --drafter {path}")
-    return name, reading.over(verifier.reading.found_in(path.resolve().parent))
-
-
-def locate(model: str, reading: Reading) -> Location:
+def locate(model: str, options: LoadOptions) -> Location:
     path = Path(model).expanduser()
     folder = path.parent if path.is_file() else small_files(model)
     if (folder / _ADAPTER).is_file() and (not path.is_file() or path.name in _ADAPTER_WEIGHTS):
-        return _locate_adapter(model, folder, reading)
-    if reading.base:
+        return _locate_adapter(model, folder, options)
+    if options.base:
         raise ExportError(f"--base is for a PEFT adapter, and {model} has no {_ADAPTER}. Leave it out.")
     config = folder / "config.json"
-    if reading.config:
-        given = Path(reading.config).expanduser()
-        config = given if given.is_file() else small_files(reading.config) / "config.json"
+    if options.config:
+        given = Path(options.config).expanduser()
+        config = given if given.is_file() else small_files(options.config) / "config.json"
     if path.is_file():
         name = f"{path.absolute().parent.name}/{path.name}"
-        return Location(name, config if reading.config or config.is_file() else None, path)
+        return Location(name, config if options.config or config.is_file() else None, path)
     if not config.is_file():
         raise ExportError(f"{model} has no config.json. Give the folder that save_pretrained wrote, or --config NAME.")
     family_of(read_json(config))  # refuse before a large download
     for name in WEIGHT_FILES:
-        if ((folder if path.is_dir() else _download(model, [name])) / name).is_file():
+        holder = folder if path.is_dir() else _download(model, [name])
+        if (holder / name).is_file():
             if name.endswith(".index.json") and not path.is_dir():
                 _download(model, shard_names(folder / name))
             return Location(path.resolve().name if path.is_dir() else model, config, folder / name)
     raise ExportError(f"{model} holds no weights. Expected one of: {', '.join(WEIGHT_FILES)}.")
 
 
-def _locate_adapter(model: str, folder: Path, reading: Reading) -> Location:
+def _locate_adapter(model: str, folder: Path, options: LoadOptions) -> Location:
     local = Path(model).expanduser().exists()
     if not local:
         _download(model, list(_ADAPTER_WEIGHTS))
     if not any((folder / name).is_file() for name in _ADAPTER_WEIGHTS):
         raise ExportError(f"{model} holds no adapter weights. Expected one of: {', '.join(_ADAPTER_WEIGHTS)}.")
-    base = reading.base or read_json(folder / _ADAPTER).get("base_model_name_or_path")
+    base = options.base or read_json(folder / _ADAPTER).get("base_model_name_or_path")
     if not base or not isinstance(base, str) or (Path(base).expanduser() / _ADAPTER).is_file():
         raise ExportError(f"{model} does not name its base model. Give it with --base MODEL.")
     try:
-        found = locate(base, Reading(config=reading.config))
+        found = locate(base, LoadOptions(config=options.config))
     except ExportError as error:
         raise ExportError(f"Cannot read the adapter's base model; name it with --base MODEL. {error}") from None
     return replace(found, name=f"{found.name} with {folder.resolve().name if local else model}", adapter=folder)

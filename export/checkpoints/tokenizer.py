@@ -13,7 +13,7 @@ import msgspec
 
 from specdec.engines.bundle.manifest import Languages, Scheme, TokenizerInfo
 from specdec.engines.errors import ExportError
-from specdec.export.checkpoints.load_options import Reading
+from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import TOKENIZER_FILES, Location, read_json, small_files
 from specdec.runtime.text.languages import source_marks
 from specdec.runtime.text.subwords import Added, Vocabulary
@@ -46,14 +46,14 @@ class ShippedTokenizer:
             return Tokenizer(self.write(Path(scratch)), Path(scratch).joinpath)
 
 
-def find_tokenizer(location: Location, reading: Reading) -> Any | None:
+def find_tokenizer(location: Location, options: LoadOptions) -> Any | None:
     """transformers' tokenizer: the one that was named, or the one beside the adapter, the weights or the config."""
     folders = [location.adapter, location.weights.parent, location.folder]
-    for folder in filter(None, [small_files(reading.tokenizer)] if reading.tokenizer else folders):
+    for folder in filter(None, [small_files(options.tokenizer)] if options.tokenizer else folders):
         if _has_tokenizer(folder):
             return _load(folder)
-    if reading.tokenizer:
-        raise ExportError(f"{reading.tokenizer} holds no tokenizer. Give the name or folder of the model's own.")
+    if options.tokenizer:
+        raise ExportError(f"{options.tokenizer} holds no tokenizer. Give the name or folder of the model's own.")
     return None
 
 
@@ -80,18 +80,21 @@ def _load(folder: Path) -> Any:
 
 def ship_tokenizer(original: Any, vocab_size: int) -> ShippedTokenizer:
     """The tokenizer as transformers has assembled it, which may differ from what the model's files say."""
-    kind, languages = type(original).__name__, _languages(original)
+    kind = type(original).__name__
+    languages = _languages(original)
     before, after = _around(original, languages)
     scheme: Scheme = "tokenizers"
     if kind in _DICTIONARIES:
         scheme, describe = _DICTIONARIES[kind]
         details, files = describe(original)
-        name, cleans_up = VOCABULARY, bool(original.clean_up_tokenization_spaces)
+        name = VOCABULARY
+        cleans_up = bool(original.clean_up_tokenization_spaces)
         files[name] = msgspec.json.encode(_vocabulary(original, vocab_size, details))
     elif hasattr(original, "backend_tokenizer"):
         name = "tokenizer.json"
-        files, spaced = {name: original.backend_tokenizer.to_str().encode()}, original("a .")["input_ids"]
+        files = {name: original.backend_tokenizer.to_str().encode()}
         # Whether transformers cleans up spaces depends on its version and the tokenizer's kind, so ask it.
+        spaced = original("a .")["input_ids"]
         decoded = original.decode(spaced, skip_special_tokens=True)
         cleans_up = decoded != original.backend_tokenizer.decode(spaced, skip_special_tokens=True)
     else:
@@ -125,17 +128,24 @@ def _languages(original: Any) -> Languages | None:
 
 def _around(original: Any, languages: Languages | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The special tokens before and after a text, less any language code."""
-    whole, text = original("a")["input_ids"], original("a", add_special_tokens=False)["input_ids"]
+    whole = original("a")["input_ids"]
+    text = original("a", add_special_tokens=False)["input_ids"]
     start = next((at for at in range(len(whole)) if whole[at : at + len(text)] == text), 0)
-    side = languages and languages.source
-    return tuple(whole[side == "before" : start]), tuple(whole[start + len(text) : len(whole) - (side == "after")])
+    before, after = whole[:start], whole[start + len(text) :]
+    code_goes = languages.source if languages else None
+    if code_goes == "before":
+        before = before[1:]
+    elif code_goes == "after":
+        after = after[:-1]
+    return tuple(before), tuple(after)
 
 
 def _compare(shipped: ShippedTokenizer, original: Any, vocab_size: int) -> None:
     before, after = source_marks(shipped.languages, getattr(original, "src_lang", None), None)
     for text in _PROBES:
-        ids, output = original(text)["input_ids"], original(text_target=text) if shipped.target_tokens else None
-        written = [token for token in (output["input_ids"] if output else ids) if token < vocab_size]
+        ids = original(text)["input_ids"]
+        output_ids = original(text_target=text)["input_ids"] if shipped.target_tokens else ids
+        written = [token for token in output_ids if token < vocab_size]
         decoded = original.decode(written, skip_special_tokens=True)
         if [*before, *shipped.loaded.encode(text), *after] != ids or shipped.loaded.decode(written) != decoded:
             raise ExportError(

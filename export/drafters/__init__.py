@@ -1,1 +1,1 @@
-"""The trainable drafters as torch modules, and the file that holds one."""
+"""The drafter designs as torch modules that write their own graphs, and the file that holds a trained one."""

@@ -26,7 +26,7 @@ class Batch:
     source_lengths: Tensor
     last: Tensor  # [batch, anchors]: the last token at each anchor, at first the start token
     targets: Tensor  # [batch, anchors]: the token that follows it; NO_TOKEN on padding
-    source: eager.Source
+    source: eager.Encoded
     trace: eager.Trace
 
 
@@ -36,10 +36,8 @@ def run_verifier(model: Transformer, pairs: Sequence[Pair], start_token: int) ->
     def padded(rows: list[Sequence[int]], value: int) -> Tensor:
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(device)
 
-    ids, targets = (
-        padded([source for source, _ in pairs], 0),
-        padded([output for _, output in pairs], NO_TOKEN),
-    )
+    ids = padded([source for source, _ in pairs], 0)
+    targets = padded([output for _, output in pairs], NO_TOKEN)
     lengths = torch.tensor([len(source) for source, _ in pairs], device=device)
     last = functional.pad(targets[:, :-1].clamp(min=0), (1, 0), value=start_token)
     with torch.no_grad():
@@ -70,10 +68,13 @@ def attend_blocks(attention: Attention, qkv: Tensor, length: int, cached: Sequen
         keys, values = k[:, :, :, 0], v[:, :, :, 0]
     else:
         keys, values = (x.unflatten(-1, (attention.heads, -1)).transpose(1, 2) for x in cached)
-    anchor, offset = torch.arange(anchors, device=q.device)[:, None, None], torch.arange(length, device=q.device)
+    anchor = torch.arange(anchors, device=q.device)[:, None, None]
+    offset = torch.arange(length, device=q.device)
     places = torch.cat([anchor.view(-1).expand(anchors, 1, -1), anchor + offset], dim=2)  # [anchors, 1, keys]
     distances = places - (anchor + offset[:, None])
-    visible = torch.cat([(places[..., :anchors] < anchor).expand(-1, length, -1), distances[..., anchors:] <= 0], dim=2)
+    in_cache = (places[..., :anchors] < anchor).expand(-1, length, -1)
+    in_block = distances[..., anchors:] <= 0
+    visible = torch.cat([in_cache, in_block], dim=2)
 
     q = q * attention.scale
     past = (q.flatten(2, 3) @ keys.mT).unflatten(2, (anchors, length))

@@ -1,31 +1,32 @@
 """A trained drafter's model.pt: tensors and plain values only, so that it loads with weights_only=True."""
 
 import os
-import uuid
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
 import xxhash
 
-from specdec.engines.bundle.files import flush
+from specdec.engines.atomic import replacing
 from specdec.engines.errors import ExportError
-from specdec.export.checkpoints.load_options import Reading
-from specdec.export.drafters.designs import Drafter, DrafterConfig, make_drafter
+from specdec.export.checkpoints.load_options import LoadOptions
+from specdec.export.drafters.designs import TRAINED
+from specdec.export.drafters.trained import DrafterConfig, TrainedDesign
 from specdec.export.model.transformer import Transformer
 
 FORMAT = "specdec-drafter"
 FORMAT_VERSION = 1
+
+_STORED_MODULES = {"input_norm": "gauge", "input_norms": "gauges"}  # the format's names, where ours differ
 
 
 class VerifierInfo(msgspec.Struct, frozen=True):
     name: str  # on Hugging Face, or if `local` a path from the drafter file's folder
     local: bool
     fingerprint: str
-    reading: Reading = msgspec.field(default_factory=Reading)  # with paths from that folder too
+    options: LoadOptions = msgspec.field(default_factory=LoadOptions, name="reading")  # with paths from that folder too
 
 
 class DrafterFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,11 +38,6 @@ class DrafterFile(msgspec.Struct, frozen=True, kw_only=True):
     minutes: float  # of training, distillation included
     tokens_per_step: float  # on held-out text
 
-    def verifier_name(self, path: Path) -> str:
-        return (
-            os.path.normpath(path.resolve().parent / self.verifier.name) if self.verifier.local else self.verifier.name
-        )
-
 
 def fingerprint(model: Transformer) -> str:
     """Of the weights as we compute with them, and so the same however the checkpoint was saved."""
@@ -51,24 +47,24 @@ def fingerprint(model: Transformer) -> str:
     return digest.hexdigest()
 
 
-def own_tensors(drafter: Drafter) -> dict[str, torch.Tensor]:
-    trained = {name: each for name, each in drafter.named_parameters() if each.requires_grad}
-    return {name: tensor.detach().cpu() for name, tensor in (trained | dict(drafter.named_buffers())).items()}
+def _unshared(drafter: TrainedDesign) -> dict[str, torch.Tensor]:
+    trained = {name: parameter for name, parameter in drafter.named_parameters() if parameter.requires_grad}
+    return trained | dict(drafter.named_buffers())
 
 
-def save_atomically(content: Mapping[str, Any], path: Path) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        with draft.open("wb") as file:
-            torch.save(content, file)
-        flush(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _stored_name(name: str) -> str:
+    module, dot, rest = name.partition(".")
+    return _STORED_MODULES.get(module, module) + dot + rest
 
 
-def save_drafter(path: Path, description: DrafterFile, drafter: Drafter) -> None:
-    save_atomically(msgspec.to_builtins(description) | {"tensors": own_tensors(drafter)}, path)
+def own_tensors(drafter: TrainedDesign) -> dict[str, torch.Tensor]:
+    """What it does not share with the verifier, under the file's names."""
+    return {_stored_name(name): tensor.detach().cpu() for name, tensor in _unshared(drafter).items()}
+
+
+def save_drafter(path: Path, description: DrafterFile, drafter: TrainedDesign) -> None:
+    with replacing(path) as file:
+        torch.save(msgspec.to_builtins(description) | {"tensors": own_tensors(drafter)}, file)
 
 
 def read_drafter_file(path: Path) -> tuple[DrafterFile, dict[str, torch.Tensor]] | None:
@@ -92,12 +88,36 @@ def read_drafter_file(path: Path) -> tuple[DrafterFile, dict[str, torch.Tensor]]
         raise ExportError(f"{path} is damaged ({error}). Copy it again.") from error
 
 
-def restore(verifier: Transformer, config: DrafterConfig, tensors: Mapping[str, torch.Tensor], filler: int) -> Drafter:
+def follow_drafter(model: str, options: LoadOptions) -> tuple[str, LoadOptions]:
+    """A file that `specdec train` wrote stands for its verifier, read as it was then. Other names pass unchanged."""
+    path = Path(model).expanduser()
+    trained = read_drafter_file(path)
+    if trained is None:
+        return model, options
+    description, _ = trained
+    verifier = description.verifier
+    folder = path.resolve().parent
+    name = os.path.normpath(folder / verifier.name) if verifier.local else verifier.name
+    if verifier.local and not Path(name).exists():
+        raise ExportError(f"{path} was trained for {name}, which is gone. Run: specdec-export MODEL --drafter {path}")
+    return name, options.over(verifier.options.found_in(folder))
+
+
+def restore(
+    verifier: Transformer, config: DrafterConfig, tensors: Mapping[str, torch.Tensor], filler: int
+) -> TrainedDesign:
+    if config.design not in TRAINED:
+        raise ExportError(f"This release has no drafter design {config.design!r:.40}. Upgrade specdec-export.")
+    damaged = ExportError(
+        "The drafter's tensors are damaged, or do not fit its own description. Copy or train it again."
+    )
     shortlist = tensors.get("head.shortlist")
-    if shortlist is not None and 0 <= int(shortlist.min()) <= int(shortlist.max()) < verifier.vocab_size:
-        drafter = make_drafter(verifier, config, shortlist.clone(), filler)
-        shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (tensors, own_tensors(drafter))]
-        if shapes[0] == shapes[1] and all(tensor.isfinite().all() for tensor in tensors.values()):
-            drafter.load_state_dict(tensors, strict=False)
-            return drafter
-    raise ExportError("The drafter's tensors are damaged, or do not fit its own description. Copy or train it again.")
+    if shortlist is None or int(shortlist.min()) < 0 or int(shortlist.max()) >= verifier.vocab_size:
+        raise damaged
+    drafter = TRAINED[config.design](verifier, config, shortlist.clone(), filler)
+    expected_shapes = {name: tensor.shape for name, tensor in own_tensors(drafter).items()}
+    found_shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    if found_shapes != expected_shapes or not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise damaged
+    drafter.load_state_dict({name: tensors[_stored_name(name)] for name in _unshared(drafter)}, strict=False)
+    return drafter

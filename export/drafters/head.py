@@ -1,5 +1,7 @@
 """From a drafter's states to tokens, cheaply: the verifier's head, cut to the tokens that are likely at all."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,11 +12,12 @@ from specdec.export.drafters.batch import NO_TOKEN, Batch, ahead
 from specdec.export.model import eager
 from specdec.export.model.transformer import Linear, Table, Transformer
 
-CANDIDATES = 12  # at each position, for the link to choose among
+_CANDIDATES = 12  # at each position, for the link to choose among
+LARGEST_LINK_SCORE = 30.0  # in a graph, which takes its exponential
 _SOFT_SHARE = 0.5  # of the target that is the verifier's whole distribution; the rest is its choice
 
 
-class Guess(NamedTuple):
+class Evaluation(NamedTuple):
     loss: Tensor
     right: Tensor  # [batch, anchors, length]: whether a position's draft is right if those before it are
 
@@ -32,16 +35,16 @@ class Link(nn.Module):
         self.following = nn.Parameter(0.1 * torch.randn(rank, width) / (width * rank) ** 0.5)
         self.register_buffer("mean", torch.zeros(width))  # of the head's rows, by channel
         self.register_buffer("deviation", torch.ones(width))
-        self._tables: dict[str, Table] = {}
+        self._tables: tuple[Table, Table] | None = None
 
     def standardized(self, rows: Tensor) -> Tensor:
         return (rows - self.mean) / self.deviation
 
-    def tables(self, rows: Tensor) -> dict[str, Table]:
-        """Both projections of every token, so that a graph only looks them up."""
-        if not self._tables:
+    def tables(self, rows: Tensor) -> tuple[Table, Table]:
+        """Every token's projection as the previous one and as the following, so that a graph only looks them up."""
+        if self._tables is None:
             rows = self.standardized(rows)
-            self._tables = {"previous": Table(rows @ self.previous.T), "following": Table(rows @ self.following.T)}
+            self._tables = Table(rows @ self.previous.T), Table(rows @ self.following.T)
         return self._tables
 
     def forward(self, context: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
@@ -59,13 +62,15 @@ class DraftHead(nn.Module):
     def __init__(self, verifier: Transformer, shortlist: Tensor, extras: int, link_rank: int, filler: int) -> None:
         super().__init__()
         self.register_buffer("shortlist", shortlist)
-        self.extras, self.filler = extras, filler
+        self.extras = extras
+        self.filler = filler  # the token in places of `extras` that a source leaves empty
         self.vocabulary = Table(verifier.head.weight)
         bias = verifier.head.bias
         self.verifier_bias = nn.Parameter(torch.zeros(verifier.vocab_size) if bias is None else bias.data, False)
         self.common = Linear(verifier.head.weight[shortlist], self.verifier_bias[shortlist])
         self.extra_bias = nn.Parameter(torch.zeros(1))
-        self.link = Link(verifier.head.weight.shape[1], link_rank) if link_rank else None
+        self.link = Link(verifier.width, link_rank) if link_rank else None
+        self.candidate_count = min(_CANDIDATES, len(shortlist) + extras) if link_rank else 1
 
     def extra_ids(self, batch: Batch) -> Tensor:
         """As at run time: the source's first distinct tokens that are not in the shortlist, then the filler."""
@@ -80,33 +85,58 @@ class DraftHead(nn.Module):
         extra = states @ self.vocabulary.weight[extra_ids].mT + self.extra_bias
         return torch.cat([ops.linear(self.common, states), extra], dim=-1)
 
-    def guess(self, states: Tensor, batch: Batch, weights: Tensor) -> Guess:
+    def evaluate(self, states: Tensor, batch: Batch, weights: Tensor) -> Evaluation:
         """`states` is [batch, anchors * length, width], and `weights` says how much each draft position counts."""
-        length, table = len(weights), self.vocabulary.weight
+        length = len(weights)
+        table = self.vocabulary.weight
         extra_ids = self.extra_ids(batch)
-        tokens = torch.cat([self.shortlist.expand(len(states), -1), extra_ids], dim=1)  # by column
+        tokens = self._tokens_by_column(extra_ids)
         targets = ahead(batch.targets, length, NO_TOKEN)
-        weight = (weights * (targets != NO_TOKEN)).flatten(1)
-        with torch.no_grad():
-            wanted = (batch.trace.final @ table[tokens].mT + self.verifier_bias[tokens][:, None]).float().softmax(-1)
-            chosen = (tokens[:, None] == batch.targets[..., None]).float()
-            # Where a generation rule overrode the verifier's favourite, its distribution would mislead.
-            overridden = chosen.gather(2, wanted.argmax(dim=-1, keepdim=True)) == 0
-            hard_share = chosen.amax(dim=-1, keepdim=True) * (1 - _SOFT_SHARE * ~overridden)
-            wanted = torch.lerp(wanted, chosen / chosen.sum(-1, keepdim=True).clamp(min=1), hard_share)
-            wanted = ahead(wanted, length).flatten(1, 2)
+        wanted = ahead(self._wanted_distribution(batch, tokens), length).flatten(1, 2)
         log_chances = self.logits(states, extra_ids).float().log_softmax(dim=-1)
         loss = -torch.linalg.vecdot(wanted, log_chances)
 
-        top, columns = log_chances.detach().topk(min(CANDIDATES, tokens.shape[1]) if self.link else 1)
+        top, columns = log_chances.detach().topk(self.candidate_count)
         candidates = tokens.gather(1, columns.flatten(1)).view_as(columns)
         hits = candidates == targets.flatten(1)[..., None]
-        if self.link is not None:
+        if self.link is not None:  # it learns to pick the right candidate, or that none is
             context = eager.TORCH.linear(self.link.context, states).flatten(0, 1)
             previous = table[ahead(batch.last, length).flatten()]
-            rest = (1 - top.exp().sum(dim=-1, keepdim=True)).clamp(min=1e-6).log()  # none of the candidates
+            elsewhere = (1 - top.exp().sum(dim=-1, keepdim=True)).clamp(min=1e-6).log()
             top = top + self.link(context, previous, table[candidates.flatten(0, 1)]).view_as(top)
             answer = torch.where(hits.any(dim=-1), hits.int().argmax(dim=-1), hits.shape[-1])
-            loss = loss + functional.cross_entropy(torch.cat([top, rest], dim=-1).mT, answer, reduction="none")
+            loss = loss + functional.cross_entropy(torch.cat([top, elsewhere], dim=-1).mT, answer, reduction="none")
         right = hits.gather(2, top.argmax(dim=-1, keepdim=True)).view_as(targets)
-        return Guess((loss * weight).sum() / weight.sum(), right)
+        weight = (weights * (targets != NO_TOKEN)).flatten(1)
+        return Evaluation((loss * weight).sum() / weight.sum(), right)
+
+    def margins(self, states: Tensor, batch: Batch, last_token: int, draft: Sequence[int]) -> list[float]:
+        """For one source's `states`, [1, len(draft), width]: how far each drafted token is below this head's choice."""
+        table = self.vocabulary.weight
+        extra_ids = self.extra_ids(batch)
+        tokens = self._tokens_by_column(extra_ids)[0]
+        logits = self.logits(states, extra_ids)[0]
+        scores = logits
+        if self.link is not None:
+            context = eager.TORCH.linear(self.link.context, states[0])
+            linked = self.link(context, table[[last_token, *draft[:-1]]], table[tokens][None])
+            scores = logits + linked.clamp(max=LARGEST_LINK_SCORE)
+        best = scores.gather(1, logits.topk(self.candidate_count).indices).amax(dim=1)
+        drafted = scores.masked_fill(tokens != torch.tensor(draft)[:, None], -math.inf).amax(dim=1)
+        return [gap / eager.spread(logits) for gap in (best - drafted).tolist()]
+
+    def _tokens_by_column(self, extra_ids: Tensor) -> Tensor:
+        """[batch, shortlist + extras]"""
+        return torch.cat([self.shortlist.expand(len(extra_ids), -1), extra_ids], dim=1)
+
+    @torch.no_grad()
+    def _wanted_distribution(self, batch: Batch, tokens: Tensor) -> Tensor:
+        """[batch, anchors, columns]: the verifier's own distribution, mixed with its choice."""
+        logits = batch.trace.final @ self.vocabulary.weight[tokens].mT + self.verifier_bias[tokens][:, None]
+        soft = logits.float().softmax(-1)
+        chosen = (tokens[:, None] == batch.targets[..., None]).float()
+        hard = chosen / chosen.sum(-1, keepdim=True).clamp(min=1)
+        # Where a generation rule overrode the verifier's favourite, its distribution would mislead.
+        overridden = chosen.gather(2, soft.argmax(dim=-1, keepdim=True)) == 0
+        has_column = chosen.amax(dim=-1, keepdim=True)
+        return torch.lerp(soft, hard, has_column * torch.where(overridden, 1.0, 1 - _SOFT_SHARE))

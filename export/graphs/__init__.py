@@ -1,1 +1,1 @@
-"""Write the Transformer as ONNX graphs: one set for TensorRT and CUDA, one for the CPU, over the same weights."""
+"""Write the Transformer as ONNX graphs: a set for each target, all over the same weights."""

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from specdec.engines.bundle.manifest import GraphSpec, Role, TensorSpec
+from specdec.engines.bundle.manifest import DataType, GraphSpec, TensorSpec
+from specdec.engines.bundle.signatures import Signature
 from specdec.export.graphs.weights import WEIGHTS, Stored
 
 OPSET = 24  # the first with TensorScatter, and one that both ONNX Runtime and TensorRT take
@@ -33,28 +34,37 @@ class Value(NamedTuple):
 
 
 class Graph:
-    def __init__(self) -> None:
+    """Its inputs and outputs are those of its signature. `sizes` are for the places that the signature leaves FIXED."""
+
+    def __init__(self, signature: Signature) -> None:
         self.block = "inputs"  # names the nodes that follow
+        self._declared_inputs = {tensor.name: tensor for tensor in signature.inputs}
+        self._declared_outputs = {tensor.name: tensor for tensor in signature.outputs}
         self._nodes: list[onnx.NodeProto] = []
         self._initializers: dict[str, TensorProto] = {}
         self._constants: dict[Any, Value] = {}
-        self._inputs: list[TensorSpec] = []
+        self._inputs: dict[str, TensorSpec] = {}
         self._outputs: list[TensorSpec] = []
         self._renamed: dict[str, str] = {}
         self._uses: Counter[str] = Counter()
 
-    def input(self, name: str, dtype: Any, shape: Sequence[int | str], role: Role = "host") -> Value:
-        self._inputs.append(TensorSpec(name, dtype, tuple(shape), role))
-        return Value(name, dtype)
+    def input(self, name: str, *sizes: int) -> Value:
+        return self._add_input(self._declared_inputs[name].sized(*sizes))
 
-    def output(self, name: str, value: Value, shape: Sequence[int | str], role: Role = "host") -> None:
-        dtype: Any = value.dtype
-        self._outputs.append(TensorSpec(name, dtype, tuple(shape), role))
+    def cache(self, name: str, dtype: str, shape: Sequence[int | str]) -> Value:
+        return self._add_input(TensorSpec(name, cast(DataType, dtype), tuple(shape), "cache"))
+
+    def _add_input(self, spec: TensorSpec) -> Value:
+        self._inputs[spec.name] = spec
+        return Value(spec.name, spec.dtype)
+
+    def output(self, name: str, value: Value, *sizes: int) -> None:
+        self._outputs.append(self._declared_outputs[name].sized(*sizes))
         self._renamed[value.name] = name
 
     def update(self, cache: Value, value: Value) -> None:
         """Declare `value` an output that is bound to the memory of the input `cache`."""
-        spec = next(spec for spec in self._inputs if spec.name == cache.name)
+        spec = self._inputs[cache.name]
         self._outputs.append(TensorSpec(f"{spec.name}.out", spec.dtype, spec.shape, spec.role, aliases=spec.name))
         self._renamed[value.name] = self._outputs[-1].name
 
@@ -77,14 +87,11 @@ class Graph:
 
     def rows(self, stored: Stored, ids: Value) -> Value | None:
         """An input that the caller fills with a table's rows, if `ids` is an input too and so known to the caller."""
-        spec = next((spec for spec in self._inputs if spec.name == ids.name), None)
-        if spec is None:
+        if ids.name not in self._inputs:
             return None
-        name, shape, dtype = f"{ids.name}.rows", (*spec.shape, stored.shape[1]), cast(Any, stored.dtype)
-        rows = TensorSpec(name, dtype, shape, "rows", table=(ids.name, stored.offset))
-        if rows not in self._inputs:
-            self._inputs.append(rows)
-        return Value(name, dtype)
+        shape = (*self._inputs[ids.name].shape, stored.shape[1])
+        dtype = cast(DataType, stored.dtype)
+        return self._add_input(TensorSpec(f"{ids.name}.rows", dtype, shape, "rows", table=(ids.name, stored.offset)))
 
     def multi(
         self, kind: str, inputs: Sequence[Value | None], count: int, dtype: str | None = None, **attributes: Any
@@ -112,6 +119,14 @@ class Graph:
     def unsqueeze(self, x: Value, *axes: int) -> Value:
         return self.op("Unsqueeze", x, self.constant(axes))
 
+    def zeros_like(self, x: Value) -> Value:
+        """For integers. This and `repeat` compute nothing from a shape, and so may be captured in a CUDA graph."""
+        return self.op("Sub", x, x)
+
+    def repeat(self, x: Value, count: int) -> Value:
+        """int32 [batch, length] -> [batch, length, count]"""
+        return self.op("Add", self.unsqueeze(x, 2), self.constant([0] * count, "int32"))
+
     def sizes(self, x: Value, start: int, end: int) -> Value:
         return self.op("Shape", x, dtype="int64", start=start, end=end)
 
@@ -130,8 +145,8 @@ class Graph:
             if needed.intersection(node.output):
                 needed.update(node.input)
                 nodes.append(node)
-        needed.update(spec.table[0] for spec in self._inputs if spec.table)
-        inputs = tuple(spec for spec in self._inputs if spec.name in needed)
+        needed.update(spec.table[0] for spec in self._inputs.values() if spec.table)
+        inputs = tuple(spec for spec in self._inputs.values() if spec.name in needed)
 
         def declared(specs: Sequence[TensorSpec]) -> list[onnx.ValueInfoProto]:
             return [helper.make_tensor_value_info(spec.name, ONNX_TYPES[spec.dtype], spec.shape) for spec in specs]

@@ -1,4 +1,6 @@
-"""Parts that the CPU graphs and the portable graphs share: cache inputs, and the positions of a step's tokens."""
+"""Parts that all targets share: cache inputs, and the positions of a step's tokens."""
+
+import math
 
 from specdec.engines.bundle.manifest import Limits
 from specdec.export.graphs.builder import Graph, Value
@@ -8,10 +10,11 @@ from specdec.export.model.transformer import Attention, Stack, Transformer
 
 def capacity(limits: Limits, kind: str, attention: Attention) -> int:
     """Room for the longest sequence and for a whole step after it, so that no write can pass the end."""
-    needed = (limits.target_length if kind.endswith("self") else limits.source_length) + limits.draft_length + 1
-    while needed * attention.heads * attention.head_size % 128 or needed % 8:  # TensorRT wants slots on 256 bytes
-        needed += 1
-    return needed
+    longest = limits.target_length if kind.endswith("self") else limits.source_length
+    needed = longest + limits.draft_length + 1
+    # TensorRT wants each slot to start on 256 bytes, which is 128 values of the narrowest type.
+    multiple = max(128 // math.gcd(128, attention.heads * attention.head_size), 8)
+    return multiple * math.ceil(needed / multiple)
 
 
 def cache_inputs(
@@ -20,7 +23,7 @@ def cache_inputs(
     """One layer's keys and values: [batch, heads, capacity, head size]."""
     shape: list[int | str] = [rows, attention.heads, capacity(limits, kind, attention), attention.head_size]
     dtype = ops.type_of(attention)
-    return [ops.graph.input(f"{kind}.{part}.{index}", dtype, shape, "cache") for part in ("key", "value")]
+    return [ops.graph.cache(f"{kind}.{part}.{index}", dtype, shape) for part in ("key", "value")]
 
 
 def write_cache(ops: OnnxOps, attention: Attention, cache: Value, new: Value, positions: Value) -> Value:

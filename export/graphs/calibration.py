@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from specdec.export.model import eager
 from specdec.export.model.transformer import Attention, FeedForward, Linear, Norm
 
-Run = Callable[[eager.TorchOps], None]  # runs every module on the samples, one at a time
+RunSamples = Callable[[eager.TorchOps], None]  # runs every module on the samples, one at a time
 
 _FP16_SAFE = 65504 / 8  # other text will reach further than the samples do
 SHRINK = 64.0  # a power of two, so that scaling by it rounds nothing
@@ -52,7 +52,7 @@ class _InputWatcher(eager.TorchOps):
         return super().linear(layer, x)
 
 
-def calibrate_int8(run: Run) -> Calibration:
+def calibrate_int8(run: RunSamples) -> Calibration:
     """Even out the channels between each norm and the linear layers that read it (SmoothQuant, Xiao et al. 2023).
 
     A few channels are far larger than the rest, and would take all of int8's levels. The correction folds into the
@@ -91,7 +91,7 @@ class _RangeWatcher(eager.TorchOps):
         return y
 
 
-def find_overflows(model: nn.Module, run: Run, calibration: Calibration) -> Overflows:
+def find_overflows(model: nn.Module, run: RunSamples, calibration: Calibration) -> Overflows:
     attentions = [module for module in model.modules() if isinstance(module, Attention)]
     watcher = _RangeWatcher(attentions, calibration)
     run(watcher)
@@ -106,5 +106,6 @@ def find_overflows(model: nn.Module, run: Run, calibration: Calibration) -> Over
             wide.add(attention)
     # T5 was trained in bfloat16, and its feed-forward outputs pass float16's range on text that no sample foresees.
     blocks = [module for module in model.modules() if isinstance(module, FeedForward)]
-    shrunk = {b.down for b in blocks if b.norm.bias is None and watcher.peaks[b.down] <= _FP16_SAFE * SHRINK}
+    t5_outputs = [block.down for block in blocks if block.norm.bias is None]
+    shrunk = {layer for layer in t5_outputs if watcher.peaks[layer] <= _FP16_SAFE * SHRINK}
     return Overflows(wide - shrunk, shrunk)

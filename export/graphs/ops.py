@@ -20,9 +20,14 @@ MASKED = -1e30  # added to a score to hide its key
 
 class OnnxOps:
     def __init__(
-        self, model: nn.Module, weights: WeightFile, narrow: str = "float32", overflows: Overflows | None = None
+        self,
+        graph: Graph,
+        model: nn.Module,
+        weights: WeightFile,
+        narrow: str = "float32",
+        overflows: Overflows | None = None,
     ) -> None:
-        self.graph = Graph()
+        self.graph = graph
         self.weights = weights
         self.narrow = narrow
         self._overflows = overflows or Overflows()
@@ -56,7 +61,8 @@ class OnnxOps:
         return self.graph.weight(f"{self.graph.block}.{name}", self.weights.exact(tensor).values)
 
     def lookup(self, table: Table, indices: Value) -> Value:
-        g, stored = self.enter(table), self.weights.table(table.weight)
+        g = self.enter(table)
+        stored = self.weights.table(table.weight)
         return g.cast(g.op("Gather", self._dequantized(stored, self.narrow, axis=0), indices), "float32")
 
     def _dequantized(self, stored: Weight, dtype: str, axis: int) -> Value:
@@ -75,12 +81,15 @@ class OnnxOps:
                 folded = self.weights.balanced_norm(norm, self.weights.balances[layer])
                 self._balanced[x] = self._normalize(norm, before, *folded, "balanced_")
             x = self._balanced[x]
-        g, bias = self.enter(layer), self.weights.bias(layer)
+        g = self.enter(layer)
+        bias = self.weights.bias(layer)
         y = self.product(layer, x)
         return y if bias is None else g.op("Add", y, g.cast(g.weight(f"{g.block}.bias", bias.values), y.dtype))
 
     def product(self, layer: Linear, x: Value) -> Value:
-        g, stored, dtype = self.graph, self.weights.matrix(layer), self.type_of(layer)
+        g = self.graph
+        stored = self.weights.matrix(layer)
+        dtype = self.type_of(layer)
         weight = self._dequantized(stored, dtype, axis=1)
         weight = g.cast(g.op("Transpose", weight, perm=[1, 0]) if stored.transposed else weight, dtype)
         if layer not in self._overflows.shrunk:
@@ -129,7 +138,8 @@ class OnnxOps:
         """[batch, queries, keys] distances -> [batch, heads, queries, keys], once for all layers that share a table."""
         table = attention.distance_bias
         if table is not None and table not in self._distance_biases:
-            g, reach = self.graph, len(table.weight) // 2
+            g = self.graph
+            reach = len(table.weight) // 2
             shifted = g.op("Add", distances, g.constant(reach, "int32"))
             rows = g.op("Min", g.op("Max", shifted, g.constant(0, "int32")), g.constant(2 * reach, "int32"))
             bias = g.op("Gather", self.exact("distance_bias", table.weight), rows)

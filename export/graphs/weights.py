@@ -1,4 +1,4 @@
-"""The one weights file that all of a bundle's graphs point into, with each tensor stored once."""
+"""The one weights file that all of a bundle's graphs point into, with each tensor stored once in each form."""
 
 from collections.abc import Callable, Hashable
 from typing import BinaryIO, NamedTuple

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Table, Transformer
+from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Stack, Table, Transformer
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -47,7 +47,7 @@ TORCH = TorchOps()
 
 
 @dataclass
-class Source:
+class Encoded:
     states: Tensor  # [batch, source, width]
     visible: Tensor  # [batch, 1, 1, source]: false on padding
 
@@ -60,6 +60,11 @@ class Trace:
     entering: list[Tensor]
     own: list[Sequence[Tensor]]  # self-attention's keys and values
     cross: list[Sequence[Tensor]]
+
+
+def clamped(stack: Stack, positions: Tensor) -> Tensor:
+    """As in the graphs, a position past the end of the table takes its last row. Only a drafter's can be."""
+    return positions if stack.max_length is None else positions.clamp(max=stack.max_length - 1)
 
 
 def distance_bias(attention: Attention, distances: Tensor) -> Tensor | None:
@@ -80,7 +85,7 @@ def attend(
     return functional.scaled_dot_product_attention(q, k, v, mask, scale=attention.scale).transpose(1, 2).flatten(2)
 
 
-def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TORCH) -> Source:
+def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TORCH) -> Encoded:
     positions = torch.arange(ids.shape[1], device=ids.device)
     visible = (positions < lengths[:, None])[:, None, None]
     distances = positions - positions[:, None]
@@ -89,10 +94,11 @@ def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TOR
         q, k, v = qkv.chunk(3, dim=-1)
         return attend(attention, q, k, v, visible, distances)
 
-    return Source(model.encoder.forward(ops, model.encoder.embed(ops, ids, positions), attend_self), visible)
+    x = model.encoder.embed(ops, ids, clamped(model.encoder, positions))
+    return Encoded(model.encoder.forward(ops, x, attend_self), visible)
 
 
-def trace(model: Transformer, source: Source, ids: Tensor, ops: TorchOps = TORCH) -> Trace:
+def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORCH) -> Trace:
     positions = torch.arange(ids.shape[1], device=ids.device)
     distances = positions - positions[:, None]
     cross = [pair for _, pair in model.source_keys_values(ops, source.states)]
@@ -107,7 +113,8 @@ def trace(model: Transformer, source: Source, ids: Tensor, ops: TorchOps = TORCH
     def attend_source(index: int, attention: Attention, q: Tensor) -> Tensor:
         return attend(attention, q, cross[index][0], cross[index][1], source.visible)
 
-    final = model.decoder.forward(ops, model.decoder.embed(ops, ids, positions), attend_self, attend_source, entering)
+    x = model.decoder.embed(ops, ids, clamped(model.decoder, positions))
+    final = model.decoder.forward(ops, x, attend_self, attend_source, entering)
     return Trace(final, entering, own, cross)
 
 
@@ -116,3 +123,14 @@ def score(model: Transformer, source: Sequence[int], target: Sequence[int], ops:
     """[len(target), vocabulary]: the logits after each target token, the start token being the first."""
     encoded = encode(model, torch.tensor([source]), torch.tensor([len(source)]), ops)
     return ops.linear(model.head, trace(model, encoded, torch.tensor([target]), ops).final)[0]
+
+
+def spread(logits: Tensor) -> float:
+    """The standard deviation of a position's logits, which is the unit of every tolerance."""
+    return max(float(logits.std(dim=-1).mean()), 1e-6)
+
+
+def margins(logits: Tensor, tokens: Sequence[int]) -> list[float]:
+    """How far each position's token is below its best, in units of `spread`."""
+    gaps = logits.amax(dim=-1) - logits[range(len(tokens)), list(tokens)]
+    return [gap / spread(logits) for gap in gaps.tolist()]

@@ -181,6 +181,11 @@ class Transformer(nn.Module):
     def vocab_size(self) -> int:
         return len(self.head.weight)
 
+    @property
+    def width(self) -> int:
+        """Of the decoder's states."""
+        return self.head.weight.shape[1]
+
     def source_keys_values(self, ops: Ops[T], states: T) -> Iterator[tuple[Attention, Sequence[T]]]:
         """Each decoder layer's cross-attention, with its keys and values for the encoder's states."""
         for layer in self.decoder:

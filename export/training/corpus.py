@@ -4,14 +4,14 @@ import json
 import logging
 import os
 import random
-import tempfile
 from array import array
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, BinaryIO
 
+from specdec.engines.atomic import replacing
 from specdec.engines.errors import InputError
 from specdec.export.drafters.batch import Pair
 from specdec.runtime import Decoder
@@ -22,6 +22,7 @@ log = logging.getLogger("specdec")
 FEWEST_TEXTS = 200
 FORMAT_VERSION = 1
 _LONGEST_OUTPUT = 160  # tokens of one output that are learned from; attention over anchors grows with its square
+_REPORT_EVERY = 30.0  # seconds
 _POOL = 1024  # pairs that are sorted by length together
 
 
@@ -43,9 +44,13 @@ class Corpus:
     """pairs.bin is int32 records: the two lengths, the source, the output. corpus.json says how much of it is whole."""
 
     def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
-        self._pairs, self._index = folder / "pairs.bin", folder / "corpus.json"
+        self._pairs = folder / "pairs.bin"
+        self._index = folder / "corpus.json"
         self._identity = json.loads(json.dumps({"format_version": FORMAT_VERSION, **identity}))
-        self.count, self.seconds, self.complete, self._size = 0, 0.0, False, 0
+        self.count = 0
+        self.seconds = 0.0  # spent distilling
+        self.complete = False  # whether it holds the whole input
+        self._size = 0  # of the whole records, in bytes
         if self._index.exists():
             try:
                 saved = json.loads(self._index.read_bytes())
@@ -61,12 +66,13 @@ class Corpus:
 
     def distil(self, decoder: Decoder, path: str, kind: Format, seconds: float) -> None:
         """Decode further texts until `seconds` have been spent in all, earlier runs included."""
-        start, spent, told = monotonic(), self.seconds, monotonic()
+        began = monotonic() - self.seconds  # as if distilling had never stopped
+        last_report = monotonic()
         sources: list[list[int]] = []  # being decoded
 
         def tokenized() -> Iterator[list[int]]:
             for line in islice((line for line in lines if line.text), self.count, None):
-                if spent + monotonic() - start > seconds and self.count + len(sources) >= FEWEST_TEXTS:
+                if monotonic() - began > seconds and self.count + len(sources) >= FEWEST_TEXTS:
                     return
                 try:
                     sources.append(decoder.tokenize(line.text, truncate=True))
@@ -79,28 +85,29 @@ class Corpus:
             file.truncate(self._size)  # a kill may have left half a record
             try:
                 for result in decoder.generate_iter(tokenized(), do_sample=False):
-                    source, output = sources.pop(0), result.token_ids[:_LONGEST_OUTPUT]
+                    source = sources.pop(0)
+                    output = result.token_ids[:_LONGEST_OUTPUT]
                     record = array("i", [len(source), len(output), *source, *output]).tobytes()
                     file.write(record)
-                    self.count, self._size = self.count + 1, self._size + len(record)
-                    if monotonic() - told > 30:
-                        told = monotonic()
-                        self._commit(file, spent + told - start)
+                    self.count += 1
+                    self._size += len(record)
+                    if monotonic() - last_report > _REPORT_EVERY:
+                        last_report = monotonic()
+                        self._commit(file, last_report - began)
                         log.info(
                             "Distilled %d texts in %.1f of %.1f minutes", self.count, self.seconds / 60, seconds / 60
                         )
             finally:
                 self.complete = self.complete and not sources
-                self._commit(file, spent + monotonic() - start)
+                self._commit(file, monotonic() - began)
 
-    def _commit(self, file: Any, seconds: float) -> None:
+    def _commit(self, file: BinaryIO, seconds: float) -> None:
         file.flush()
         os.fsync(file.fileno())
         self.seconds = seconds
         progress = [self.count, self.seconds, self.complete, self._size]
-        with tempfile.NamedTemporaryFile("w", dir=self._index.parent, delete=False) as draft:
-            json.dump({"identity": self._identity, "progress": progress}, draft)
-        Path(draft.name).replace(self._index)
+        with replacing(self._index) as index:
+            index.write(json.dumps({"identity": self._identity, "progress": progress}).encode())
 
     def __iter__(self) -> Iterator[Pair]:
         with self._pairs.open("rb") as file:

@@ -1,16 +1,28 @@
-"""The drafter that a bundle was exported with."""
+"""The drafters that a bundle was exported with."""
 
-from specdec.engines.bundle.manifest import Manifest
+from specdec.engines.bundle.manifest import Convention, Manifest
 from specdec.engines.verifier.contract import Verifier
-from specdec.runtime.drafters.blend import BlendedDrafter
-from specdec.runtime.drafters.contract import Drafter
+from specdec.runtime.drafters.block import BlockDrafter
+from specdec.runtime.drafters.cached import AutoregressiveDrafter, IndependentDrafter
 from specdec.runtime.drafters.copy import CopyDrafter
-from specdec.runtime.drafters.neural import NeuralDrafter
-from specdec.runtime.loop.planner import StepCosts
+from specdec.runtime.drafters.graph import GraphDrafter
+from specdec.runtime.drafters.states import AttachedDrafter, HeadsDrafter
+
+CONVENTIONS: dict[Convention, type[GraphDrafter]] = {
+    "attached": AttachedDrafter,
+    "heads": HeadsDrafter,
+    "independent": IndependentDrafter,
+    "autoregressive": AutoregressiveDrafter,
+    "block": BlockDrafter,
+}
 
 
-def open_drafter(manifest: Manifest, verifier: Verifier, costs: StepCosts) -> Drafter | None:
-    can_copy = manifest.model.source_vocab_size is None
-    if manifest.neural_drafter is not None:
-        return BlendedDrafter(NeuralDrafter(manifest.neural_drafter, verifier, manifest.model), costs, can_copy)
-    return CopyDrafter() if manifest.drafter == "copy" else None
+def open_copier(manifest: Manifest) -> CopyDrafter | None:
+    """A bundle with a neural drafter copies too, unless its source and its output have different tokens."""
+    shares_tokens = manifest.model.source_vocab_size is None
+    return CopyDrafter() if manifest.drafter != "none" and shares_tokens else None
+
+
+def open_neural(manifest: Manifest, verifier: Verifier) -> GraphDrafter | None:
+    info = manifest.neural_drafter
+    return None if info is None else CONVENTIONS[info.design](info, verifier, manifest.model)

@@ -1,54 +1,73 @@
 """Spec-Verification: which drafted tokens stand."""
 
 import math
-import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from specdec.engines.errors import DeviceError, InputError, SpecDecError
-from specdec.engines.verifier.contract import Row, Verdict, apply_edits
-from specdec.runtime.loop.request import Request
-from specdec.runtime.search.sampling import Sampler
+from specdec.engines.errors import DeviceError, InputError
+from specdec.engines.verifier.contract import Row, Verdict
+from specdec.runtime.loop.rules import Rules
 
 
-def not_finite(score: float) -> SpecDecError:
-    if score == -math.inf:
-        return InputError("The generation rules ban every token at some position. Loosen them.")
+class Relaxation(NamedTuple):
+    """A drafted token passes if it is among the `beta` best, and within `tau` of the best in log-probability."""
+
+    beta: int
+    tau: float
+
+    def passes(self, verdict: Verdict, index: int) -> bool:
+        gap = verdict.gaps[index]
+        banned = gap == math.inf  # which no tau lets through, not even an infinite one
+        return verdict.ranks[index] < self.beta and gap <= self.tau and not banned
+
+
+class Accepted(NamedTuple):
+    drafted: Sequence[int]  # the start of the draft that stands
+    own: int | None  # the verifier's token after it; None if the draft ended the output
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.drafted] if self.own is None else [*self.drafted, self.own]
+
+
+def accept_draft(
+    row: Row, verdict: Verdict, rules: Rules, choose: Callable[[int], int], relaxation: Relaxation | None = None
+) -> Accepted:
+    """Keep drafted tokens up to the first that fails, and there take the verifier's own.
+
+    `choose(index)` is the token that the search would take after `row.tokens[index]`. Without a relaxation only that
+    very token passes, and so the output is the same as with no draft at all.
+    """
+
+    def own_token(index: int) -> int:
+        forced = rules.forced(row.position + index)
+        score = verdict.scores[index]
+        if math.isnan(score) or score == math.inf:
+            raise overflow_error()
+        if forced is not None:
+            return forced
+        if score == -math.inf:
+            raise all_banned_error()
+        return choose(index)
+
+    def near_enough(index: int) -> bool:
+        if relaxation is None or rules.forced(row.position + index) is not None:
+            return False
+        return relaxation.passes(verdict, index)
+
+    draft = row.tokens[1:]
+    for index, drafted in enumerate(draft):
+        own = own_token(index)
+        if drafted != own and not near_enough(index):
+            return Accepted(draft[:index], own)
+        if drafted in rules.end_tokens:
+            return Accepted(draft[: index + 1], None)
+    return Accepted(draft, own_token(len(draft)))
+
+
+def overflow_error() -> DeviceError:
     return DeviceError("The model gave no finite logit for this source: it overflowed. Export it in fp32 or bf16.")
 
 
-def accept(request: Request, row: Row, verdict: Verdict) -> list[int]:
-    """The drafted tokens up to the first that fails, then the verifier's own."""
-    tokens: list[int] = []
-    for index, score in enumerate(verdict.scores):
-        forced = request.rules.forced(request.position + index)
-        if not math.isfinite(score) and (forced is None or score != -math.inf):
-            raise not_finite(score)
-        own = _own_token(request, row, verdict, index) if forced is None else forced
-        drafted = row.tokens[index + 1] if index + 1 < len(row.tokens) else None
-        if drafted is None or not (drafted == own or (forced is None and _passes(request, verdict, index))):
-            return [*tokens, own]
-        tokens.append(drafted)
-        if drafted in request.rules.end_tokens:
-            break
-    return tokens
-
-
-def _own_token(request: Request, row: Row, verdict: Verdict, index: int) -> int:
-    """The verifier's best token, or a sample.
-
-    A drafted token equals the sample with its own probability, and otherwise the sample comes from the rest of the
-    distribution. That is the rule of speculative sampling for a drafter that proposes one token.
-    """
-    if not request.options.do_sample:
-        return verdict.best[index]
-    assert verdict.logits is not None
-    logits = verdict.logits[index].copy()
-    apply_edits(logits, row.edits[index])
-    sampler: Sampler = request.notes.get(Sampler) or request.notes.setdefault(Sampler, Sampler(request.options))
-    return sampler.draw(logits, request.position + index)
-
-
-def _passes(request: Request, verdict: Verdict, index: int) -> bool:
-    """Whether a drafted token is among the `beta` best, and within `tau` of the best in log-probability."""
-    beta = request.options.beta
-    tau = min(request.options.tau, sys.float_info.max)  # a banned token is infinitely far, and must never pass
-    return beta > 1 and verdict.ranks[index] < beta and verdict.gaps[index] <= tau
+def all_banned_error() -> InputError:
+    return InputError("The generation rules ban every token at some position. Loosen them.")

@@ -1,128 +1,156 @@
-"""`draft_length="auto"`: verify as many drafted tokens as give the most expected tokens a second."""
+"""The planner decides every draft length: which drafter runs, how far it drafts, and how much of that is verified."""
 
-import math
-import time
-from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from time import perf_counter
 
-from specdec.engines.verifier.contract import Row, Verifier
-from specdec.runtime.drafters.contract import Draft
+from specdec.runtime.loop.contracts import Allowance, Draft, Drafter, NeuralDrafter
+from specdec.runtime.loop.costs import DrafterRecord, VerifierCosts, batch_group
+from specdec.runtime.loop.hypothesis import Hypothesis
+from specdec.runtime.loop.lengths import fastest_lengths
+from specdec.runtime.loop.pacing import Pace
 
-_EXPLORE_EVERY = 64  # steps; a width that was once measured too dear would otherwise never be tried again
-_PADDING = 0.1  # of a token's cost is attention's, which even in a packed pass pads every row to the widest
+# Where a timed draft may stop, as a chance of acceptance.
+_HOPELESS_COPY = 0.02  # so unlikely a token never pays for its place in a pass
+_NOT_WORTH_A_PASS = 0.3  # of a drafter that takes one for each token
 
+# How much of a repeatable draft is verified.
+_TOKENS_FOR_EACH_MATCHED = 2  # of a copy
+_LEAST_REPEATABLE_CHANCE = 0.1  # of a neural draft
 
-def _packed_width(tokens: int, widest: int, batch: int) -> float:
-    """The width of equal rows that would cost the same."""
-    mean = tokens / batch
-    return mean + _PADDING * (widest - mean)
+# When a copy stands in for a neural draft.
+_CLEAR_LEAD = 0.5  # expected tokens, with which the neural drafter is not even run
+_TRUSTED_MATCH = 2  # tokens; a drafter that reads the source knows better than a shorter match
 
+# Estimates go stale unless what they rule out is tried now and then.
+_WIDEN_EVERY = 64  # steps
+_PLAN_EVERY = 16  # steps
+_RETRY_EVERY = 128  # steps; then a neural drafter that did not pay runs again, since the text may have changed
+_RETRY_ROWS = 12  # for how long, as steps times the batch; its first step is slow if it has a cache to catch up
 
-class _Corrections:
-    """What real passes at similar batch sizes have shown, as factors on the first estimates.
-
-    Most of a pass's surprise (a long source, a busy machine) would be the same at any width. That part goes to a
-    level that all widths share, and only what persists goes to the width's own factor.
-    """
-
-    def __init__(self, widest: int) -> None:
-        self.level = 1.0
-        self.by_width = [1.0] * (widest + 1)
-        self._passes: Counter[int] = Counter()
-
-    def learn(self, width: int, surprise: float) -> None:
-        self._passes[width] += 1
-        self.level *= math.exp(0.3 * surprise)
-        self.by_width[width] *= math.exp(max(0.05, 2 / (5 + self._passes[width])) * surprise)
-        if self._passes[width] < 50:  # a width that has never run takes after the nearest that has
-            for other in set(range(len(self.by_width))) - self._passes.keys():
-                self.by_width[other] = self.by_width[min(self._passes, key=lambda seen: abs(seen - other))]
+_SPARE_POSITIONS = 2  # beyond the best fixed length, for the steps in which a lone request's drafter is sure
 
 
-class StepCosts:
-    """The seconds that a verifier pass takes on this hardware, by batch size and width.
-
-    A line through two timings at load gives the first estimates, and every real pass corrects them.
-    """
-
-    def __init__(self, verifier: Verifier, fixed: float = 1.0, per_token: float = 0.0) -> None:
-        round_up, self.packed = verifier.backend.round_up, verifier.packed
-        self._widths = [round_up("width", max(width, 1)) for width in range(verifier.limits.draft_length + 2)]
-        self._fixed, self._per_token = fixed, per_token
-        self._groups: dict[int, _Corrections] = defaultdict(lambda: _Corrections(self._widths[-1]))
-
-    @classmethod
-    def measure(cls, verifier: Verifier) -> "StepCosts":
-        """Slot 0 must hold an encoded source, and no request."""
-
-        def seconds(width: int) -> float:
-            start = time.perf_counter()
-            verifier.verify([Row([0] * width, 0)])
-            return time.perf_counter() - start
-
-        wide = min(verifier.limits.draft_length, 8) + 1
-        timings = [(seconds(1), seconds(wide)) for _ in range(2)]
-        narrowest, widest = map(min, zip(*timings, strict=True))
-        per_token = max(widest - narrowest, 0.01 * narrowest) / max(wide - verifier.backend.round_up("width", 1), 1)
-        return cls(verifier, max(narrowest - per_token, 0.1 * narrowest), per_token)
-
-    def seconds(self, batch: int, width: float) -> float:
-        """`width` is the tokens in a row: on average where passes are packed, and otherwise in the widest."""
-        if part := width % 1:
-            return (1 - part) * self.seconds(batch, int(width)) + part * self.seconds(batch, int(width) + 1)
-        group, whole = self._groups[batch.bit_length()], self._run_at(batch, int(width))
-        return (self._fixed + self._per_token * batch * whole) * group.level * group.by_width[whole]
-
-    def observe(self, counts: Sequence[int], seconds: float) -> None:
-        batch = len(counts)
-        width = _packed_width(sum(counts), max(counts), batch) if self.packed else max(counts)
-        surprise = math.log(seconds / self.seconds(batch, width) + 1e-9)
-        self._groups[batch.bit_length()].learn(self._run_at(batch, round(width)), min(max(surprise, -0.25), 0.25))
-
-    def _run_at(self, batch: int, width: int) -> int:
-        return max(width, 1) if self.packed and batch > 1 else self._widths[width]
-
-
-class LengthPolicy:
-    def __init__(self, costs: StepCosts) -> None:
+class Planner:
+    def __init__(
+        self, costs: VerifierCosts, longest: int, copier: Drafter | None, neural: NeuralDrafter | None
+    ) -> None:
+        """`longest` is the bundle's limit on drafts."""
         self.costs = costs
-        self._choices = 0
+        self.copier = copier
+        self.neural = neural
+        self._longest = longest
+        self._record = DrafterRecord(neural.longest if neural else 0)
+        self._plans: dict[int, int] = {}  # by batch group: how long the neural drafter's timed drafts are
+        self._neural_steps = 0
+        self._timed_steps = 0
 
-    def choose(self, drafts: Sequence[Draft], lengths: Sequence[int | None], spent: float = 0.0) -> list[int]:
-        """Fill in the lengths that are None, for a step in which drafting has taken `spent` seconds."""
-        chosen = [length or 0 for length in lengths]
-        free = [row for row, length in enumerate(lengths) if length is None]
-        if not free:
-            return chosen
-        self._choices += 1
-        expected = len(drafts) + sum(sum(draft.chances[:n]) for draft, n in zip(drafts, chosen, strict=True))
-        if self.costs.packed and len(drafts) > 1:
-            # A token costs about the same in any row, so the likeliest go first, in lots of a quarter of the batch.
-            offers = [(chance, -at, row) for row in free for at, chance in enumerate(drafts[row].chances, 1)]
-            offers.sort(reverse=True)
-            longest = list(accumulate((-at for _, at, _ in offers), max, initial=max(chosen)))
-            size, tokens = (len(drafts) + 3) // 4, len(drafts) + sum(chosen)
-            ends = [*range(0, len(offers), size), len(offers)]
-            gains = [sum(offer[0] for offer in offers[start:end]) for start, end in pairwise(ends)]
-            means = [_packed_width(tokens + end, longest[end] + 1, len(drafts)) for end in ends]
-            for _, _, row in offers[: size * self._best(len(drafts), expected, gains, means, spent)]:
-                chosen[row] += 1
-            return chosen
+    def draft(self, hypotheses: Sequence[Hypothesis]) -> list[list[int]]:
+        """The tokens to verify for each hypothesis."""
+        room = [self.room(hypothesis) for hypothesis in hypotheses]
+        if not any(room) or (self.copier is None and self.neural is None):
+            return [[] for _ in hypotheses]
+        start = perf_counter()
+        drafts = self._copies(hypotheses, room)
+        if self.neural is not None:
+            drafts = self._with_neural_drafts(self.neural, hypotheses, room, drafts)
+        lengths = self._verified_lengths(hypotheses, drafts, spent=perf_counter() - start)
+        return [draft.tokens[:length] for draft, length in zip(drafts, lengths, strict=True)]
 
-        gains = [0.0] * max(len(drafts[row].chances) for row in free)
-        for row in free:
-            for index, chance in enumerate(drafts[row].chances):
-                gains[index] += chance
-        least = max(chosen)  # the other rows make the pass this wide anyway
-        widths = range(least + 1, max(len(gains), least) + 2)
-        length = least + self._best(len(drafts), expected + sum(gains[:least]), gains[least:], widths, spent)
-        return [length if given is None else given for given in lengths]
+    def room(self, hypothesis: Hypothesis) -> int:
+        """The longest draft that the bundle, the request and the output's limit allow."""
+        tokens_left = hypothesis.rules.max_tokens - hypothesis.position
+        return min(self._longest, hypothesis.pacing.longest, tokens_left - 1)  # the verifier adds one
 
-    def _best(self, batch: int, expected: float, gains: list[float], widths: Sequence[float], spent: float) -> int:
-        """How many of `gains` to take, when each makes the pass as wide as the next of `widths`."""
-        totals = accumulate(gains, initial=expected)
-        rates = [
-            total / (spent + self.costs.seconds(batch, width)) for total, width in zip(totals, widths, strict=True)
+    def _copies(self, hypotheses: Sequence[Hypothesis], room: list[int]) -> list[Draft]:
+        if self.copier is None:
+            return [Draft() for _ in hypotheses]
+        allowances = [
+            _allowance(hypothesis, 0 if self._neural_only(hypothesis) else length, _HOPELESS_COPY)
+            for hypothesis, length in zip(hypotheses, room, strict=True)
         ]
-        return rates.index(max(rates)) + (self._choices % _EXPLORE_EVERY == 0)
+        return self.copier.draft(hypotheses, allowances)
+
+    def _neural_only(self, hypothesis: Hypothesis) -> bool:
+        """Relaxed output depends on the drafts, so the choice of drafter may not follow the load or earlier text."""
+        pacing = hypothesis.pacing
+        return self.neural is not None and (pacing.relaxed or pacing.longest == self.neural.alone_at)
+
+    def _with_neural_drafts(
+        self, neural: NeuralDrafter, hypotheses: Sequence[Hypothesis], room: list[int], copies: list[Draft]
+    ) -> list[Draft]:
+        """Run the neural drafter if any hypothesis wants it, and keep the better draft for each."""
+        batch = len(hypotheses)
+        planned = self._planned_length(neural, batch)
+        wanted = max(self._wanted_length(*each, planned) for each in zip(hypotheses, room, copies, strict=True))
+        if wanted == 0:
+            return copies
+
+        # One pass drafts for every row, so all get as much as the one that wants most.
+        width = min(wanted, neural.longest)
+        allowances = [
+            _allowance(hypothesis, min(length, width), _NOT_WORTH_A_PASS)
+            for hypothesis, length in zip(hypotheses, room, strict=True)
+        ]
+        start = perf_counter()
+        drafts = neural.draft(hypotheses, allowances)
+        self._record.observe_time(batch, (perf_counter() - start) / self.costs.seconds(batch, width))
+        roomiest = room.index(max(room))
+        self._record.observe_draft(drafts[roomiest].chances, allowances[roomiest].length)
+        return [_better(copy, draft) for copy, draft in zip(copies, drafts, strict=True)]
+
+    def _wanted_length(self, hypothesis: Hypothesis, room: int, copy: Draft, planned: int) -> int:
+        """How many tokens one hypothesis wants of the neural drafter."""
+        length = min(room, planned) if hypothesis.pacing.pace is Pace.TIMED else room
+        copy_is_enough = sum(copy.chances) > self._record.expected_tokens(length) + _CLEAR_LEAD
+        return 0 if copy_is_enough else length
+
+    def _planned_length(self, neural: NeuralDrafter, batch: int) -> int:
+        """How long timed neural drafts are at this batch size; 0 while the drafter does not pay."""
+        self._neural_steps += 1
+        group = batch_group(batch)
+        if group not in self._plans or self._neural_steps % _PLAN_EVERY == 0:
+            best = max(range(neural.longest + 1), key=lambda length: self._tokens_a_second(batch, length))
+            if best > 0 and batch == 1:
+                best += _SPARE_POSITIONS
+            self._plans[group] = best
+        retrying = self._neural_steps % _RETRY_EVERY < max(_RETRY_ROWS // batch, 1)
+        if self._plans[group] == 0 and retrying:
+            return 1
+        return self._plans[group]
+
+    def _tokens_a_second(self, batch: int, length: int) -> float:
+        """The paper's cost model, Tok / (t_d + t_v), for neural drafts of one length."""
+        tokens = 1 + self._record.expected_tokens(length)
+        drafting = self._record.share(batch) * self.costs.seconds(batch, length) if length else 0.0
+        verifying = self.costs.seconds(batch, length + 1)
+        return tokens / (drafting + verifying)
+
+    def _verified_lengths(self, hypotheses: Sequence[Hypothesis], drafts: list[Draft], spent: float) -> list[int]:
+        lengths = [_untimed_length(*each) for each in zip(hypotheses, drafts, strict=True)]
+        if None not in lengths:
+            return [length or 0 for length in lengths]
+        self._timed_steps += 1
+        extra_lots = 1 if self._timed_steps % _WIDEN_EVERY == 0 else 0
+        return fastest_lengths(drafts, lengths, self.costs, spent, extra_lots)
+
+
+def _allowance(hypothesis: Hypothesis, length: int, least_chance: float) -> Allowance:
+    """Only a timed draft may stop early."""
+    return Allowance(length, least_chance if hypothesis.pacing.pace is Pace.TIMED else 0.0)
+
+
+def _better(copy: Draft, neural: Draft) -> Draft:
+    trusted = (copy.matched or 0) >= _TRUSTED_MATCH
+    return copy if trusted and sum(copy.chances) > sum(neural.chances) else neural
+
+
+def _untimed_length(hypothesis: Hypothesis, draft: Draft) -> int | None:
+    """How much of a draft to verify, or None if that depends on timing."""
+    pace = hypothesis.pacing.pace
+    if pace is Pace.TIMED:
+        return None
+    if pace is Pace.FIXED:
+        return len(draft.tokens)
+    if draft.matched is not None:  # a copy's chances are learnt from other requests too, so they are not repeatable
+        return min(_TOKENS_FOR_EACH_MATCHED * draft.matched, len(draft.tokens))
+    return sum(chance >= _LEAST_REPEATABLE_CHANCE for chance in draft.chances)

@@ -6,7 +6,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from specdec.engines.verifier.contract import BANNED, Edits
+from specdec.engines.verifier.edits import BANNED, Edits
 from specdec.runtime.options import Options, token_ids
 from specdec.runtime.result import FinishReason
 
@@ -14,11 +14,11 @@ from specdec.runtime.result import FinishReason
 class Rules:
     def __init__(self, options: Options, target_limit: int, target_prefix: Sequence[int] = ()) -> None:
         self.end_tokens = frozenset(token_ids(options.eos_token_id))
-        self.most_tokens = options.most_tokens(target_limit)
+        self.max_tokens = options.max_tokens(target_limit)
         self.forced_last = min(token_ids(options.forced_eos_token_id), default=None)
         self._opening = (*token_ids(options.forced_bos_token_id), *target_prefix)
         self.prompt_length = len(self._opening) if target_prefix else 0  # what transformers would be given as input
-        self._fewest_tokens = options.fewest_tokens
+        self._min_tokens = options.min_tokens
         self._ngram = options.no_repeat_ngram_size
         self._penalty = options.repetition_penalty
         self._begin_tokens = options.begin_suppress_tokens
@@ -33,18 +33,18 @@ class Rules:
                 self._always[last] = BANNED
         # The length of history beyond which the edits no longer depend on it. Most requests get there at once.
         varies = self._ngram or self._bad_endings or self._penalty != 1.0
-        self._fixed_after = math.inf if varies else max(self._fewest_tokens, self._begin_index + 1)
+        self._fixed_after = math.inf if varies else max(self._min_tokens, self._begin_index + 1)
 
     def forced(self, index: int) -> int | None:
         """The token that output position `index` must hold, whatever the model says."""
-        if index == self.most_tokens - 1 and self.forced_last is not None:
+        if index == self.max_tokens - 1 and self.forced_last is not None:
             return self.forced_last
         return self._opening[index] if index < len(self._opening) else None
 
     def finish_reason(self, length: int, last: int) -> FinishReason | None:
         """Why an output of `length` tokens is over, if it is."""
         ended = last in self.end_tokens
-        if length == self.most_tokens and (self.forced_last is not None or not ended):
+        if length == self.max_tokens and (self.forced_last is not None or not ended):
             return "length"  # an end token that the limit forced is not the model's own
         return "eos" if ended else None
 
@@ -63,11 +63,13 @@ class Rules:
         return [self.edits([*history, *draft[:count]]) for count in range(len(draft) + 1)]
 
     def bans(self, history: list[int], token: int) -> bool:
-        return token in self._always or (len(history) <= self._fixed_after and token in self._banned_here(history))
+        if token in self._always:
+            return True
+        return len(history) <= self._fixed_after and token in self._banned_here(history)
 
     def _banned_here(self, history: list[int]) -> Iterator[int]:
         index = len(history) - 1
-        if index < self._fewest_tokens:
+        if index < self._min_tokens:
             yield from self.end_tokens
         if index == self._begin_index:
             yield from self._begin_tokens
@@ -82,9 +84,12 @@ def _repeats(history: list[int], size: int) -> Iterator[int]:
     if size == 1:
         yield from history
         return
-    start = history[1 - size :]
-    at = size - 3
-    for _ in range(history[size - 2 : -1].count(history[-1])):
-        at = history.index(history[-1], at + 1)
-        if history[at + 2 - size : at + 1] == start:
-            yield history[at + 1]
+    context = history[1 - size :]  # all of the n-gram but its last token
+    last = history[-1]
+    # It can only have occurred where its last token did. list.index finds those places far quicker than a loop.
+    start = size - 2
+    for _ in range(history[start:-1].count(last)):
+        end = history.index(last, start) + 1
+        if history[end - len(context) : end] == context:
+            yield history[end]
+        start = end

@@ -1,112 +1,157 @@
-"""Beam search, as transformers does it. Each beam has a slot of its own in the loop, and nothing is drafted."""
+"""Beam search, as transformers does it. Each beam is a hypothesis with a slot of its own, and nothing is drafted."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from specdec.engines.backends.contract import Array
-from specdec.engines.verifier.contract import apply_edits
-from specdec.runtime.loop.acceptance import not_finite
-from specdec.runtime.loop.request import Request
-from specdec.runtime.result import Alternative
-from specdec.runtime.search.sampling import log_softmax
+from specdec.engines.verifier.contract import Row, Verdict
+from specdec.engines.verifier.edits import apply_edits
+from specdec.runtime.loop.acceptance import all_banned_error, overflow_error
+from specdec.runtime.loop.contracts import Fork, Output
+from specdec.runtime.loop.hypothesis import Hypothesis
+from specdec.runtime.options import Options
+from specdec.runtime.result import FinishReason, Stats
+from specdec.runtime.search.logprobs import log_softmax
 
 
 class _Candidate(NamedTuple):
-    total: float
-    beam: Request
+    """A beam with one more token."""
+
+    total: float  # its log-probability, after the rules
+    beam: Hypothesis
     history: list[int]
     logprobs: list[float]
 
 
-class BeamSearch:
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.beams = [
-            Request(request.source, request.options, request.rules, request.history, parent=request)
-            for _ in range(request.options.num_beams)
-        ]
-        self._totals = {self.beams[0]: 0.0}  # a beam without a total is only a copy of another
-        self._finished: list[Alternative] = []
+class _Finished(NamedTuple):
+    score: float
+    candidate: _Candidate
+    reason: FinishReason
 
-    def advance(self, logits: Mapping[Request, Array]) -> list[tuple[Request, Request]]:
-        """Extend every beam by a token. Returns the pairs of beams whose cache must be copied, from and to."""
-        request, width = self.request, len(self.beams)
-        kept = max(2, 1 + len(request.rules.end_tokens)) * width  # enough that `width` of them go on
-        if not all(math.isfinite(logits[beam].sum()) for beam in self._totals):
-            request.fail(not_finite(math.nan))
-            return []
-        found = [each for beam in self._totals for each in self._extensions(beam, logits[beam], kept)]
-        length, running = self.beams[0].position + 1, []
-        for rank, each in enumerate(sorted(found, key=lambda each: -each.total)[:kept]):
-            reason = request.rules.finish_reason(length, each.history[-1])
+
+class BeamSearch:
+    def __init__(self, first: Hypothesis, options: Options, stats: Stats) -> None:
+        self.hypotheses = [dataclasses.replace(first) for _ in range(options.num_beams)]
+        self.outputs: list[Output] = []
+        self._rules = first.rules
+        self._options = options
+        self._stats = stats
+        self._totals = {self.hypotheses[0]: 0.0}  # of the live beams; the others only hold their slots
+        self._finished: list[_Finished] = []  # the best first
+
+    def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row:
+        """With no edits: here the rules apply to log-probabilities, and so after the pass."""
+        return Row(hypothesis.history[-1:], hypothesis.position, wants_logits=True)
+
+    def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
+        """Extend every beam by a token."""
+        beam_count = len(self.hypotheses)
+        length = self.hypotheses[0].position + 1
+        running = []
+        for rank, candidate in enumerate(self._best_candidates(verdicts)):
+            reason = self._rules.finish_reason(length, candidate.history[-1])
             if reason is None:
-                running.append(each)
-            elif rank < width:
-                logprobs = each.logprobs if request.options.logprobs else None
-                self._finished.append(
-                    Alternative("", each.history[1:], reason, self._score(each.total, length), logprobs)
-                )
-        self._finished = sorted(self._finished, key=lambda each: -each.score)[:width]
-        request.stats.steps += 1
+                running.append(candidate)
+            elif rank < beam_count:
+                self._finished.append(_Finished(self._score(candidate.total, length), candidate, reason))
+        self._finished.sort(key=lambda finished: -finished.score)
+        del self._finished[beam_count:]
+        self._stats.steps += 1
+
         if running and self._may_improve(running[0].total, length):
-            return self._assign(running[:width])
+            return self._continue_with(running[:beam_count])
         self._finish()
+        return ()
+
+    def settled_ids(self) -> list[int]:
+        """Any beam may yet win."""
         return []
 
-    def _extensions(self, beam: Request, logits: Array, count: int) -> list[_Candidate]:
-        own = log_softmax(logits)
-        forced = beam.rules.forced(beam.position)
+    def _best_candidates(self, verdicts: Sequence[Verdict]) -> list[_Candidate]:
+        """Best first, and so many that enough go on even if every end token is among them."""
+        count = max(2, 1 + len(self._rules.end_tokens)) * len(self.hypotheses)
+        candidates = []
+        for beam in self._totals:
+            logits = verdicts[beam.slot].logits
+            assert logits is not None
+            if not math.isfinite(logits.sum()):
+                raise overflow_error()
+            candidates += self._extensions(beam, logits[0], count)
+        candidates.sort(key=lambda candidate: -candidate.total)
+        return candidates[:count]
+
+    def _extensions(self, beam: Hypothesis, logits: Array, count: int) -> list[_Candidate]:
+        logprobs = log_softmax(logits)
+        forced = self._rules.forced(beam.position)
         if forced is None:
-            scores = own.copy()
-            apply_edits(scores, beam.rules.edits(beam.history))
-            if beam.options.renormalize_logits and math.isfinite(scores.max()):
+            scores = logprobs.copy()
+            apply_edits(scores, self._rules.edits(beam.history))
+            if self._options.renormalize_logits and math.isfinite(scores.max()):
                 scores = log_softmax(scores)
             best = np.argpartition(scores, -count)[-count:] if count < len(scores) else np.arange(len(scores))
             gains = dict(zip(best.tolist(), scores[best].tolist(), strict=True))
         else:
             gains = {forced: 0.0}
         return [
-            _Candidate(self._totals[beam] + gain, beam, [*beam.history, token], [*beam.logprobs, own.item(token)])
+            _Candidate(self._totals[beam] + gain, beam, [*beam.history, token], [*beam.logprobs, logprobs.item(token)])
             for token, gain in gains.items()
             if gain > -math.inf
         ]
 
     def _score(self, total: float, length: int) -> float:
-        return float(total / max(length - self.request.rules.prompt_length, 1) ** self.request.options.length_penalty)
+        generated = max(length - self._rules.prompt_length, 1)
+        return float(total / generated**self._options.length_penalty)
 
     def _may_improve(self, best_total: float, length: int) -> bool:
-        options = self.request.options
-        if len(self._finished) < len(self.beams):
+        options = self._options
+        if len(self._finished) < len(self.hypotheses):
             return True
+        if options.early_stopping is True:
+            return False
         if options.early_stopping == "never" and options.length_penalty > 0:
-            length = self.request.rules.most_tokens
-        return options.early_stopping is not True and self._score(best_total, length) > self._finished[-1].score
+            length = self._rules.max_tokens
+        return self._score(best_total, length) > self._finished[-1].score
 
-    def _assign(self, running: list[_Candidate]) -> list[tuple[Request, Request]]:
-        """A beam's best extension stays in its slot. Other extensions take the slots of beams that have none."""
-        staying = {each.beam: each for each in reversed(running)}
-        homeless = [each for each in running if staying[each.beam] is not each]
-        self._totals, copies = {}, []
-        for beam in self.beams:
-            each = staying.get(beam) or (homeless.pop(0) if homeless else None)
-            beam.history, beam.logprobs = (each or running[0]).history, (each or running[0]).logprobs
-            if each is not None:
-                self._totals[beam] = each.total
-                if each.beam is not beam:
-                    copies.append((each.beam, beam))
-        return copies
+    def _continue_with(self, running: list[_Candidate]) -> list[Fork]:
+        """A beam's best extension stays in its slot. Its other extensions take the slots of beams that have none."""
+        staying: dict[Hypothesis, _Candidate] = {}
+        moving: deque[_Candidate] = deque()
+        for candidate in running:
+            if candidate.beam in staying:
+                moving.append(candidate)
+            else:
+                staying[candidate.beam] = candidate
+
+        self._totals = {}
+        forks = []
+        for beam in self.hypotheses:
+            if beam in staying:
+                candidate = staying[beam]
+                self._totals[beam] = candidate.total
+            elif moving:
+                candidate = moving.popleft()
+                self._totals[beam] = candidate.total
+                forks.append(Fork(candidate.beam, beam))
+            else:  # the rules left too few candidates; this beam keeps in step, and its verdict is not read
+                candidate = running[0]
+            beam.history = candidate.history
+            beam.logprobs = candidate.logprobs
+        return forks
 
     def _finish(self) -> None:
-        request = self.request
         if not self._finished:
-            request.fail(not_finite(-math.inf))
-            return
-        request.ranking = self._finished[: request.options.num_return_sequences]
-        best, stats = request.ranking[0], request.stats
-        request.history, request.logprobs = [request.history[0], *best.token_ids], best.logprobs or []
-        stats.tokens_by_step = [int(step < request.position) for step in range(stats.steps)]
-        stats.tokens_per_step = request.position / stats.steps
-        request.finish_reason = best.finish_reason
+            raise all_banned_error()
+        outputs = [
+            Output(candidate.history[1:], reason, candidate.logprobs if self._options.logprobs else None, score)
+            for score, candidate, reason in self._finished[: self._options.num_return_sequences]
+        ]
+        length = len(outputs[0].token_ids)
+        stats = self._stats
+        stats.tokens_by_step = [1] * length + [0] * (stats.steps - length)  # the search may go on after the best ends
+        stats.tokens_per_step = length / stats.steps
+        self.outputs = outputs  # last, since another thread may take the result as soon as it is here

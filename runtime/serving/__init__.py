@@ -4,5 +4,5 @@ from importlib.util import find_spec
 
 from specdec.engines.errors import MissingExtraError
 
-if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+if not all(map(find_spec, ("fastapi", "prometheus_client", "sse_starlette", "uvicorn"))):
     raise MissingExtraError("Serving", "serve")

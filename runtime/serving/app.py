@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from time import perf_counter
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -14,9 +14,9 @@ from specdec import __version__
 from specdec.runtime import Decoder, Result, SpecDecError
 from specdec.runtime.serving import transport
 from specdec.runtime.serving.completions import Completion, CompletionRequest, parse_completion
-from specdec.runtime.serving.generate import GenerateRequest, Job, parse_generate
+from specdec.runtime.serving.generate import ApiCall, GenerateRequest, parse_generate
 from specdec.runtime.serving.metrics import Metrics
-from specdec.runtime.serving.openapi import add_schemas, described
+from specdec.runtime.serving.openapi import DECODING_RESPONSES, KEY_RESPONSES, request_body
 from specdec.runtime.streams import AsyncStream
 
 KEY_VARIABLE = "SPECDEC_API_KEY"
@@ -25,59 +25,43 @@ MAX_BODY_BYTES = 1 << 20
 
 def create_app(decoder: Decoder, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES) -> FastAPI:
     """The key defaults to $SPECDEC_API_KEY. The caller closes the Decoder."""
-    key, metrics = api_key or os.environ.get(KEY_VARIABLE), Metrics(decoder)
+    key = api_key or os.environ.get(KEY_VARIABLE)
+    metrics = Metrics(decoder)
+    answerer = _Answerer(decoder, metrics, max_body_bytes)
     app = FastAPI(title="specdec", version=__version__, redoc_url=None)
     for kind in (SpecDecError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, transport.error_response)
+    keyed = APIRouter(dependencies=[Depends(transport.key_check(key))] if key else [], responses=KEY_RESPONSES)
 
-    async def answer(request: Request, parse: Callable[[dict[str, Any]], Job]) -> Response:
-        arrived = perf_counter()
-        transport.check_key(request, key)
-        body = await transport.read_json(request, max_body_bytes)
-        with metrics.counting_failures():
-            job = parse(body)
-            if job.streams:
-                pieces = decoder.astream(job.sources[0], **job.options)
-                return transport.EventStream(events(job, pieces, arrived), pieces.close)
-        results = await transport.while_connected(request.receive, decode(job))
-        for result in results:
-            metrics.count(result, arrived)
-        return transport.json_response(job.whole(results))
-
-    async def decode(job: Job) -> list[Result]:
-        with metrics.counting_failures():
-            if len(job.sources) == 1:
-                return [await decoder.agenerate(job.sources[0], **job.options)]
-            return await decoder.agenerate_batch(job.sources, **job.options)
-
-    async def events(job: Job, pieces: AsyncStream, arrived: float) -> AsyncGenerator[Any, None]:
-        try:
-            with metrics.counting_failures():
-                async for piece in pieces:
-                    yield job.piece(piece)
-        except SpecDecError as error:  # the status has been sent
-            yield transport.error_body(error)
-            return
-        assert pieces.result is not None
-        metrics.count(pieces.result, arrived)
-        for event in job.ending(pieces.result):
-            yield event
-
-    @app.post("/generate", openapi_extra=described(GenerateRequest, Result))
+    @keyed.post(
+        "/generate",
+        response_model=Result,
+        responses=DECODING_RESPONSES,
+        openapi_extra=request_body(GenerateRequest, {"text": "Good morning."}),
+    )
     async def generate(request: Request) -> Response:
         """Decode one source. A stream's events each hold a piece of `text`, and the last the whole `result`."""
-        return await answer(request, parse_generate)
+        return await answerer.answer(request, parse_generate)
 
-    @app.post("/v1/completions", openapi_extra=described(CompletionRequest, Completion))
+    @keyed.post(
+        "/v1/completions",
+        response_model=Completion,
+        responses=DECODING_RESPONSES,
+        openapi_extra=request_body(CompletionRequest, {"prompt": "Good morning."}),
+    )
     async def completions(request: Request) -> Response:
         """OpenAI's completions, with the prompt as the source."""
-        return await answer(request, lambda body: parse_completion(body, decoder))
+        return await answerer.answer(request, lambda body: parse_completion(body, decoder))
 
-    @app.get("/v1/models", openapi_extra=described())
-    async def models(request: Request) -> Response:
-        transport.check_key(request, key)
+    @keyed.get("/v1/models")
+    async def models() -> Response:
         model = {"id": decoder.manifest.model.name, "object": "model", "created": 0, "owned_by": "specdec"}
         return transport.json_response({"object": "list", "data": [model]})
+
+    @keyed.get("/metrics", response_class=Response)
+    async def scrape() -> Response:
+        """For Prometheus."""
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health", responses={503: {"description": "The back end keeps failing"}})
     async def health() -> Response:
@@ -86,11 +70,47 @@ def create_app(decoder: Decoder, api_key: str | None = None, max_body_bytes: int
         content = {**status._asdict(), "device": decoder.device, "backend": decoder.backend}
         return transport.json_response(content, 200 if status.healthy else 503)
 
-    @app.get("/metrics", response_class=Response, openapi_extra=described())
-    async def scrape(request: Request) -> Response:
-        """For Prometheus."""
-        transport.check_key(request, key)
-        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
-
-    add_schemas(app, [GenerateRequest, CompletionRequest, Result, Completion, transport.ErrorBody], bool(key))
+    app.include_router(keyed)
     return app
+
+
+class _Answerer:
+    """What the routes that decode have in common: read the body, decode, count, and answer whole or in events."""
+
+    def __init__(self, decoder: Decoder, metrics: Metrics, max_body_bytes: int) -> None:
+        self._decoder = decoder
+        self._metrics = metrics
+        self._max_body_bytes = max_body_bytes
+
+    async def answer(self, request: Request, parse: Callable[[dict[str, Any]], ApiCall]) -> Response:
+        arrived = perf_counter()
+        body = await transport.read_json(request, self._max_body_bytes)
+        with self._metrics.counting_failures():
+            call = parse(body)
+            if call.streams:
+                pieces = self._decoder.astream(call.sources[0], **call.options)
+                return transport.event_stream(self._events(call, pieces, arrived), release=pieces.aclose)
+        results = await transport.while_connected(request.receive, self._decode(call))
+        for result in results:
+            self._metrics.count(result, arrived)
+        return transport.json_response(call.whole(results))
+
+    async def _decode(self, call: ApiCall) -> list[Result]:
+        with self._metrics.counting_failures():
+            if len(call.sources) == 1:
+                return [await self._decoder.agenerate(call.sources[0], **call.options)]
+            return await self._decoder.agenerate_batch(call.sources, **call.options)
+
+    async def _events(self, call: ApiCall, pieces: AsyncStream, arrived: float) -> AsyncGenerator[Any, None]:
+        try:
+            with self._metrics.counting_failures():
+                async with pieces:
+                    async for piece in pieces:
+                        yield call.piece(piece)
+        except SpecDecError as error:  # the status has been sent
+            yield transport.error_body(error)
+            return
+        assert pieces.result is not None
+        self._metrics.count(pieces.result, arrived)
+        for event in call.ending(pieces.result):
+            yield event

@@ -11,7 +11,7 @@ from msgspec import Meta
 from specdec.engines.bundle.manifest import Positive
 from specdec.runtime import Decoder, InputError, Result
 from specdec.runtime.options import Count
-from specdec.runtime.serving.generate import Job, split_body, with_options
+from specdec.runtime.serving.generate import ApiCall, convert_fields, split_body
 
 _MOST_PROMPTS = 256
 
@@ -32,39 +32,40 @@ class _StreamOptions(msgspec.Struct):
     include_usage: bool = False
 
 
-class _Fields(msgspec.Struct):
+class CompletionRequest(msgspec.Struct):
     prompt: Annotated[str | list[str | Count | list[Count]], Meta(examples=["Good morning."])]
     model: str | None = None  # a server has one
     max_tokens: Positive | None = None
     temperature: Annotated[float, Meta(ge=0, description="0 is greedy, as most bundles are without it")] | None = None
     logprobs: Annotated[Literal[0], Meta(description="0 gives those of the output's own tokens")] | None = None
     stream: bool | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: Annotated[dict[str, Any], Meta(examples=[{"include_usage": True}])] | None = None
     user: str | None = None
 
 
-CompletionRequest = with_options("CompletionRequest", _Fields)
-
-
-class Logprobs(msgspec.Struct):
+@dataclass
+class Logprobs:
     tokens: list[str]
     token_logprobs: list[float]
 
 
-class Choice(msgspec.Struct):
+@dataclass
+class Choice:
     index: int
     text: str
     finish_reason: Literal["stop", "length"] | None = None
     logprobs: Logprobs | None = None
 
 
-class Usage(msgspec.Struct):
+@dataclass
+class Usage:
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
 
 
-class Completion(msgspec.Struct):
+@dataclass
+class Completion:
     id: str
     created: int
     model: str
@@ -74,7 +75,7 @@ class Completion(msgspec.Struct):
 
 
 @dataclass(kw_only=True)
-class _CompletionJob(Job):
+class _CompletionCall(ApiCall):
     decoder: Decoder
     ends_with_usage: bool
     id: str = field(default_factory=lambda: f"cmpl-{uuid.uuid4().hex}")
@@ -94,10 +95,8 @@ class _CompletionJob(Job):
         return Completion(self.id, self.created, self.decoder.manifest.model.name, choices, usage)
 
     def _choice(self, index: int, result: Result, text: str) -> Choice:
-        choice, tokenizer = (
-            Choice(index, text, "stop" if result.finish_reason == "eos" else "length"),
-            self.decoder.tokenizer,
-        )
+        choice = Choice(index, text, "stop" if result.finish_reason == "eos" else "length")
+        tokenizer = self.decoder.tokenizer
         if result.logprobs is not None:
             tokens = tokenizer.texts_by_token(result.token_ids) if tokenizer else list(map(str, result.token_ids))
             choice.logprobs = Logprobs(tokens, result.logprobs)
@@ -105,12 +104,13 @@ class _CompletionJob(Job):
 
 
 def _usage(results: list[Result]) -> Usage:
-    read, written = sum(each.stats.source_tokens for each in results), sum(len(each.token_ids) for each in results)
+    read = sum(result.stats.source_tokens for result in results)
+    written = sum(len(result.token_ids) for result in results)
     return Usage(read, written, read + written)
 
 
-def parse_completion(body: dict[str, Any], decoder: Decoder) -> Job:
-    fields, options = split_body(body, _Fields)
+def parse_completion(body: dict[str, Any], decoder: Decoder) -> ApiCall:
+    fields, options = split_body(body, CompletionRequest)
     for name, neutral in _NEUTRAL.items():
         if options.pop(name, None) not in (None, neutral):
             raise InputError(f"{name} is not supported. Leave it out.")
@@ -127,8 +127,9 @@ def parse_completion(body: dict[str, Any], decoder: Decoder) -> Job:
         del options["top_p"]
 
     prompt = fields.prompt
-    sources = [prompt] if isinstance(prompt, str) or all(isinstance(each, int) for each in prompt) else prompt
+    is_one = isinstance(prompt, str) or all(isinstance(each, int) for each in prompt)  # a text, or its token ids
+    sources: Any = [prompt] if is_one else prompt
     if len(sources) > (1 if fields.stream else _MOST_PROMPTS):
         raise InputError(f"A request takes up to {_MOST_PROMPTS} prompts, and a stream takes one. Send them apart.")
-    usage = bool(fields.stream_options and fields.stream_options.include_usage)
-    return _CompletionJob(sources, options, bool(fields.stream), decoder=decoder, ends_with_usage=usage)
+    usage = convert_fields(fields.stream_options or {}, _StreamOptions).include_usage
+    return _CompletionCall(sources, options, bool(fields.stream), decoder=decoder, ends_with_usage=usage)

@@ -1,22 +1,23 @@
 """The bodies of POST /generate, and what the routes have in common."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from specdec.runtime import InputError, Result
-from specdec.runtime.options import OPTION_TYPES, Count
-from specdec.runtime.text.sources import Source
+from specdec.runtime.options import Count
+from specdec.runtime.text.sources import TextOrIds
 
+Fields = TypeVar("Fields", bound=msgspec.Struct)
 Text = Annotated[str | list[Count], msgspec.Meta(description="A text, or token ids", examples=["Good morning."])]
 
 
 @dataclass
-class Job:
+class ApiCall:
     """A parsed request, which knows how to word its answer."""
 
-    sources: list[Source]
+    sources: list[TextOrIds]
     options: dict[str, Any] = field(default_factory=dict)
     streams: bool = False
 
@@ -31,34 +32,27 @@ class Job:
         return [{"text": "", "result": result}]
 
 
-def with_options(name: str, own: type[msgspec.Struct]) -> type[msgspec.Struct]:
-    """A schema for the docs: a route's own fields, and every request option."""
-    others = [
-        (each, kind | None, msgspec.UNSET) for each, kind in OPTION_TYPES.items() if each not in own.__struct_fields__
-    ]
-    return msgspec.defstruct(name, others, bases=(own,), forbid_unknown_fields=True)
-
-
-def split_body(body: dict[str, Any], own: type[msgspec.Struct]) -> tuple[Any, dict[str, Any]]:
-    """A route's own fields, and the rest, which the Decoder checks as options."""
+def convert_fields(given: dict[str, Any], fields: type[Fields]) -> Fields:
     try:
-        fields = msgspec.convert(body, own)
+        return msgspec.convert(given, fields)
     except msgspec.ValidationError as error:
         raise InputError(f"Bad request: {str(error).replace('`', '')}. See /docs.") from None
+
+
+def split_body(body: dict[str, Any], own: type[Fields]) -> tuple[Fields, dict[str, Any]]:
+    """A route's own fields, and the rest, which the Decoder checks as options."""
+    fields = convert_fields(body, own)
     options = {name: value for name, value in body.items() if name not in own.__struct_fields__}
     if reserved := options.keys() & {"self", "source", "sources"}:  # they would collide with the methods' arguments
         raise InputError(f"Unknown option {min(reserved)}. See /docs.")
     return fields, options
 
 
-class _Fields(msgspec.Struct):
+class GenerateRequest(msgspec.Struct):
     text: Text
     stream: bool = False
 
 
-GenerateRequest = with_options("GenerateRequest", _Fields)
-
-
-def parse_generate(body: dict[str, Any]) -> Job:
-    fields, options = split_body(body, _Fields)
-    return Job([fields.text], options, fields.stream)
+def parse_generate(body: dict[str, Any]) -> ApiCall:
+    fields, options = split_body(body, GenerateRequest)
+    return ApiCall([fields.text], options, fields.stream)

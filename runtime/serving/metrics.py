@@ -25,7 +25,9 @@ class Metrics:
 
         self._latency = histogram("request_seconds", "From a request's arrival to its whole result", _SECONDS)
         self._queue = histogram("queue_seconds", "Waiting for a slot", _SECONDS)
-        self._pace = histogram("tokens_per_step", "Of each request", (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16))
+        self._tokens_per_step = histogram(
+            "tokens_per_step", "Of each request", (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
+        )
         self._tokens = counter("output_tokens", "Tokens in results")
         self._drafted = counter("drafted_tokens", "Tokens that were drafted and verified")
         self._accepted = counter("accepted_tokens", "Drafted tokens that were kept")
@@ -41,7 +43,8 @@ class Metrics:
         try:
             yield
         except Exception as error:
-            self._requests.labels(next((r for kind, r in _FAILURES.items() if isinstance(error, kind)), "error")).inc()
+            reason = next((reason for kind, reason in _FAILURES.items() if isinstance(error, kind)), "error")
+            self._requests.labels(reason).inc()
             raise
         except BaseException:
             self._requests.labels("cancelled").inc()
@@ -51,7 +54,7 @@ class Metrics:
         self._requests.labels(result.finish_reason).inc()
         self._latency.observe(perf_counter() - arrived)
         self._queue.observe(result.stats.queue_seconds)
-        self._pace.observe(result.stats.tokens_per_step)
+        self._tokens_per_step.observe(result.stats.tokens_per_step)
         self._tokens.inc(len(result.token_ids))
         self._drafted.inc(result.stats.drafted)
         self._accepted.inc(result.stats.accepted)

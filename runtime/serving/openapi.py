@@ -1,46 +1,36 @@
-"""The OpenAPI document, from the very types that check requests."""
+"""What FastAPI is told of the routes that decode, for /docs.
 
-from collections.abc import Sequence
+Those routes read their own bodies, to bound their size and to take JSON under any content type. So FastAPI is given
+each body's schema, made from the very types that check it.
+"""
+
 from typing import Any
 
 import msgspec
-from fastapi import FastAPI
 
-_REFERENCE = "#/components/schemas/{name}"
-_ERRORS = {
-    "400": "The source or an option is unusable",
-    "408": "The request's timeout passed",
-    "413": "The body is too large",
-    "500": "The back end failed",
-    "503": "The queue is full; see Retry-After",
+from specdec.runtime.options import OPTION_TYPES
+from specdec.runtime.serving.transport import ErrorBody
+
+Responses = dict[int | str, dict[str, Any]]
+
+KEY_RESPONSES: Responses = {401: {"model": ErrorBody, "description": "The API key is missing or wrong"}}
+
+DECODING_RESPONSES: Responses = {
+    200: {"content": {"text/event-stream": {}}},
+    400: {"model": ErrorBody, "description": "The source or an option is unusable"},
+    408: {"model": ErrorBody, "description": "The request's timeout passed"},
+    413: {"model": ErrorBody, "description": "The body is too large"},
+    500: {"model": ErrorBody, "description": "The back end failed"},
+    503: {"model": ErrorBody, "description": "The queue is full; see Retry-After"},
 }
 
 
-def _json(name: str) -> dict[str, Any]:
-    return {"application/json": {"schema": {"$ref": _REFERENCE.format(name=name)}}}
-
-
-def described(request: type | None = None, response: type | None = None) -> dict[str, Any]:
-    """For a route that needs the key, and perhaps takes a body and may stream its answer."""
-    errors = {"401": "The API key is missing or wrong"} | (_ERRORS if request else {})
-    responses = {status: {"description": text, "content": _json("ErrorBody")} for status, text in errors.items()}
-    if request is None or response is None:
-        return {"responses": responses}
-    responses["200"] = {"content": _json(response.__name__) | {"text/event-stream": {}}}
-    body = _json(request.__name__)
-    body["application/json"]["example"] = {msgspec.structs.fields(request)[0].name: "Good morning."}
-    return {"requestBody": {"required": True, "content": body}, "responses": responses}
-
-
-def add_schemas(app: FastAPI, types: Sequence[type], needs_key: bool) -> None:
-    generate = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        document = generate()
-        document["components"] = {"schemas": msgspec.json.schema_components(types, ref_template=_REFERENCE)[1]}
-        if needs_key:
-            document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-            document["security"], document["paths"]["/health"]["get"]["security"] = [{"key": []}], []
-        return document
-
-    app.openapi = openapi  # type: ignore[method-assign]
+def request_body(own: type[msgspec.Struct], example: dict[str, Any]) -> dict[str, Any]:
+    """A route's own fields, and every request option."""
+    options = [
+        (name, kind | None, msgspec.UNSET) for name, kind in OPTION_TYPES.items() if name not in own.__struct_fields__
+    ]
+    body = msgspec.defstruct(own.__name__, options, bases=(own,), forbid_unknown_fields=True)
+    _, schemas = msgspec.json.schema_components([body])
+    content = {"application/json": {"schema": schemas[own.__name__], "example": example}}
+    return {"requestBody": {"required": True, "content": content}}

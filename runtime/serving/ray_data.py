@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.runtime import Decoder, InputError
-from specdec.runtime.options import resolve
+from specdec.runtime.resolve import resolve_options
 
 
 class Generate:
@@ -14,11 +14,13 @@ class Generate:
     """
 
     def __init__(self, bundle: str, device: str = "cpu", threads: int = 1, **options: Any) -> None:
-        self._decoder, self._options = Decoder(bundle, device, threads), options
-        resolve(self._decoder.manifest, options)
+        self._decoder = Decoder(bundle, device, threads)
+        self._options = options
+        resolve_options(self._decoder.manifest, options)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        texts, sources = list(batch["text"]), {}
+        texts = list(batch["text"])
+        sources = {}  # by row, those that are to be decoded
         added = {name: [""] * len(texts) for name in ("output", "finish_reason", "error")}
         for row, text in enumerate(texts):
             try:
@@ -28,5 +30,6 @@ class Generate:
             except InputError as error:
                 added["error"][row] = str(error)
         for row, result in zip(sources, self._decoder.generate_batch(sources.values(), **self._options), strict=True):
-            added["output"][row], added["finish_reason"][row] = result.text, result.finish_reason
+            added["output"][row] = result.text
+            added["finish_reason"][row] = result.finish_reason
         return {**batch, **added}

@@ -1,15 +1,22 @@
 """HTTP's own concerns: the key, the body's size, clients that leave, and errors as JSON."""
 
 import asyncio
+import math
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any, TypeVar
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
 
 import msgspec
+from fastapi import Depends
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from sse_starlette import EventSourceResponse
+from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import Receive
 
 from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, SpecDecError
 
@@ -18,12 +25,14 @@ T = TypeVar("T")
 _STATUSES = {InputError: 400, RequestTimeoutError: 408, OverloadedError: 503}
 
 
-class Problem(msgspec.Struct):
+@dataclass
+class Problem:
     message: str
     type: str
 
 
-class ErrorBody(msgspec.Struct):
+@dataclass
+class ErrorBody:
     """In OpenAI's shape, on every route."""
 
     error: Problem
@@ -46,19 +55,24 @@ async def error_response(request: Request, error: Exception) -> Response:
     return json_response(error_body(error), status, {"Retry-After": "1"} if status == 503 else None)
 
 
-def check_key(request: Request, key: str | None) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if key and not (
-        scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
-    ):
-        raise HTTPException(401, "Send the API key as: Authorization: Bearer KEY", {"WWW-Authenticate": "Bearer"})
+def key_check(key: str) -> Callable[..., Awaitable[None]]:
+    """A dependency for the routes that need the key."""
+    bearer = HTTPBearer(scheme_name="key", auto_error=False)
+
+    async def check(given: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)]) -> None:
+        # Headers are decoded as Latin-1, so that gives back the client's bytes.
+        if given is None or not secrets.compare_digest(given.credentials.encode("latin-1"), key.encode()):
+            raise HTTPException(401, "Send the API key as: Authorization: Bearer KEY", {"WWW-Authenticate": "Bearer"})
+
+    return check
 
 
 async def read_json(request: Request, most_bytes: int) -> dict[str, Any]:
     too_large = HTTPException(413, f"The body is over this server's limit of {most_bytes:,} bytes. Send less.")
-    declared, body = request.headers.get("content-length", ""), bytearray()
+    declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared[:30]) > most_bytes:
         raise too_large
+    body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > most_bytes:
@@ -77,7 +91,8 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
             pass
         task.cancel()
 
-    task, watcher = asyncio.ensure_future(work), asyncio.ensure_future(watch())
+    task = asyncio.ensure_future(work)
+    watcher = asyncio.ensure_future(watch())
     try:
         return await task
     except asyncio.CancelledError:
@@ -88,19 +103,19 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
         watcher.cancel()
 
 
-class EventStream(StreamingResponse):
-    """Server-sent events, each a JSON value. `release` is called however the response ends."""
+def event_stream(events: AsyncGenerator[Any, None], release: Callable[[], Awaitable[None]]) -> Response:
+    """Server-sent events, each a JSON value. `release` is called even if the client leaves before the first."""
 
-    def __init__(self, events: AsyncGenerator[Any, None], release: Callable[[], None]) -> None:
-        lines = (b"data: " + msgspec.json.encode(event) + b"\n\n" async for event in events)
-        super().__init__(lines, 200, {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, "text/event-stream")
-        self._events, self._release = events, release
+    async def as_json() -> AsyncGenerator[str, None]:
+        async with aclosing(events):
+            async for event in events:
+                yield msgspec.json.encode(event).decode()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await while_connected(receive, self.stream_response(send))
-        except (ClientDisconnect, OSError):
-            pass
-        finally:
-            self._release()
-            await self._events.aclose()
+    return EventSourceResponse(
+        as_json(),
+        headers={"Cache-Control": "no-cache"},
+        background=BackgroundTask(release),
+        sep="\n",
+        ping=0,  # every line that is not empty is an event's data
+        shutdown_grace_period=math.inf,  # on SIGTERM a stream runs on; the server's own limit ends it
+    )

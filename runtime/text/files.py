@@ -1,29 +1,27 @@
 """Read input files: a text a line, or JSON Lines with a `text` field. One line is in memory at a time."""
 
 import codecs
+import io
 import json
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from io import BufferedIOBase
-from itertools import chain, zip_longest
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from itertools import zip_longest
 from pathlib import Path
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from specdec.engines.errors import InputError
 
 Format = Literal["auto", "text", "jsonl"]
 
 _LONGEST_LINE = 1 << 24  # characters; far beyond any model's limit, so that one endless line cannot fill memory
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_BUFFER_BYTES = 1 << 16
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
+
+# What cannot be decoded becomes a lone surrogate, so that its line can be named.
+codecs.register_error("specdec-mark", lambda error: ("\udc80", cast(UnicodeDecodeError, error).end))
 
 
 class Line(NamedTuple):
@@ -37,50 +35,31 @@ def open_lines(path: str, kind: Format = "auto") -> Iterator[Iterator[Line]]:
     """The lines of a file, or of standard input for "-". A bad line raises InputError in its turn."""
     if kind == "auto" and Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json"):
         kind = "jsonl"
-    if path == "-":
-        yield _parse(_split(_decode(cast(BufferedIOBase, sys.stdin.buffer))), "standard input", kind)
-        return
+    with ExitStack() as stack:
+        if path == "-":
+            raw: Any = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)  # which gives a pipe's lines as they come
+        else:
+            try:
+                raw = stack.enter_context(Path(path).open("rb", buffering=0))
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        lines = stack.enter_context(closing(_split(raw)))
+        yield _parse(lines, "standard input" if path == "-" else path, kind)
+
+
+def _split(raw: io.RawIOBase) -> Generator[str, None, None]:
+    """Lines as `wc -l` counts them, so that a stray carriage return cannot shift the output against the input."""
+    buffered = io.BufferedReader(raw, _BUFFER_BYTES)
+    head = buffered.peek()
+    encoding = json.detect_encoding(head)
+    start = head.decode(encoding, "ignore").rstrip("\r")
+    newline = "\r" if "\r" in start and "\n" not in start else "\n"  # the first is the classic Mac's
+    text = io.TextIOWrapper(buffered, encoding, "specdec-mark", newline)
     try:
-        file = Path(path).open("rb")  # noqa: SIM115 (closed below; errors of the caller's block are not ours to name)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    with file:
-        yield _parse(_split(_decode(file)), path, kind)
-
-
-def _decode(file: BufferedIOBase) -> Iterator[str]:
-    """Text as it arrives. What cannot be decoded becomes a lone surrogate, so that its line can be named."""
-    head = file.read1(1 << 16)
-    while len(head) < 4 and not head.endswith(b"\n") and (more := file.read1(4)):
-        head += more
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and head.count(0) > len(head) // 4:  # UTF-16 without a mark
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    decoder = codecs.getincrementaldecoder(encoding)("specdec-mark")
-    for chunk in chain([head], iter(lambda: file.read1(1 << 16), b"")):
-        yield decoder.decode(chunk)
-    yield decoder.decode(b"", final=True)
-
-
-codecs.register_error("specdec-mark", lambda error: ("\udc80", cast(UnicodeDecodeError, error).end))
-
-
-def _split(chunks: Iterator[str]) -> Iterator[str]:
-    """Split as `wc -l` counts. A lone carriage return ends a line only in a file that has no line feeds."""
-    ending, rest = None, ""
-    for chunk in chain(chunks, [None]):
-        rest += chunk or ""
-        if ending is None and "\n" in rest:
-            ending = "\n"
-        elif ending is None and "\r" in rest and (chunk is None or len(rest) > 1 << 16):
-            ending = "\r"
-        if ending is not None:
-            *lines, rest = rest.split(ending)
-            yield from (line.rstrip("\r") for line in lines)
-        if len(rest) > _LONGEST_LINE:
-            break
-    if rest:
-        yield rest.rstrip("\r")
+        while line := text.readline(_LONGEST_LINE + len("\r\n")):
+            yield line.rstrip("\r\n")
+    finally:
+        text.detach().detach()  # or they would close standard input
 
 
 def _parse(lines: Iterator[str], name: str, kind: Format) -> Iterator[Line]:

@@ -25,7 +25,8 @@ def source_marks(languages: Languages | None, source: str | None, target: str | 
     if languages is None:
         return [], []
     if languages.source is None:
-        return [] if target is None else [languages.codes[target]], []
+        before = [] if target is None else [languages.codes[target]]
+        return before, []
     if source is None:
         raise _missing(languages, "source_lang")
     return ([languages.codes[source]], []) if languages.source == "before" else ([], [languages.codes[source]])
@@ -33,7 +34,8 @@ def source_marks(languages: Languages | None, source: str | None, target: str | 
 
 def start_token(manifest: Manifest, target: str | None, forced_first: int | None) -> int:
     """What the decoder starts from, once it is certain that the model will know which language to write."""
-    languages, start = manifest.languages, manifest.model.start_token
+    languages = manifest.languages
+    start = manifest.model.start_token
     if languages is None or languages.target == "before source":
         return start
     if languages.target == "start token" and target is not None:

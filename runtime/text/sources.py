@@ -1,62 +1,83 @@
-"""Turn what the caller gave into a request, or say what is wrong with it."""
+"""Turn what the caller gave into a source for the encoder, or say what is wrong with it."""
 
 from collections.abc import Sequence
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
-from specdec.runtime.loop.request import Request
-from specdec.runtime.loop.rules import Rules
+from specdec.engines.verifier.slots import Source
 from specdec.runtime.options import Options
-from specdec.runtime.result import Stats
-from specdec.runtime.text.languages import source_marks, start_token
+from specdec.runtime.text.languages import source_marks
 from specdec.runtime.text.tokenizer import Tokenizer
 
-Source = str | Sequence[int]
+TextOrIds = str | Sequence[int]
 
 # No text averages this many characters a token. Beyond it nothing is tokenized, which for 100 MB would take minutes.
 _CHARACTERS_A_TOKEN = 64
 _FEWEST_CHARACTERS = 4096
 
 
-def make_request(manifest: Manifest, tokenizer: Tokenizer | None, source: Source, options: Options) -> Request:
-    """Token ids are taken as they are: the prefix, language codes and special tokens are added only to text."""
+class _Tokens(NamedTuple):
+    ids: list[int]
+    leading: int  # how many come before the text itself: special tokens, a language code and the prefix
+    trailing: int  # and after it. These survive truncation
+    truncated: bool = False
+
+
+def read_source(
+    manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrIds, options: Options
+) -> tuple[Source, bool]:
+    """The source, and whether it was cut."""
     limit = manifest.limits.source_length
-    if isinstance(source, str):
-        text, most = options.prefix + source[: _most_characters(limit) + 1], _most_characters(limit)
-        if len(text) > most and not options.truncate:
-            raise _too_long(f"{len(options.prefix) + len(source):,} characters, far", limit)
-        before, after = source_marks(manifest.languages, options.source_lang, options.target_lang)
-        tokenizer = _required(tokenizer)
-        ids, truncated = [*before, *tokenizer.encode(text[:most]), *after], len(text) > most
-        leading, trailing = len(before) + tokenizer.leading, tokenizer.trailing + len(after)
-        if options.prefix:
-            leading += tokenizer.prefix_length(options.prefix[:most])
+    if isinstance(given, str):
+        ids, leading, trailing, truncated = _from_text(manifest, tokenizer, given, options)
     else:
-        leading, trailing = (tokenizer.leading, tokenizer.trailing) if tokenizer else (0, 1)
-        if manifest.languages is not None:
-            leading += manifest.languages.source == "before"
-            trailing += manifest.languages.source == "after"
-        ids, truncated = _as_ids(source, limit, trailing, options.truncate), False
+        ids, leading, trailing, truncated = _from_ids(manifest, tokenizer, given, options)
     if not ids:
         raise InputError("The source has no tokens. Give some text, or at least the end token.")
     if len(ids) > limit:
         if not options.truncate:
             raise _too_long(f"{len(ids)} tokens,", limit)
-        ids, truncated = (ids[: max(limit - trailing, 0)] + ids[len(ids) - trailing :])[-limit:], True
+        kept_at_end = min(trailing, limit)
+        ids = ids[: limit - kept_at_end] + ids[len(ids) - kept_at_end :]
+        truncated = True
     _check_ids("The source", ids, manifest.model.source_vocab_size or manifest.model.vocab_size)
-
-    start = start_token(manifest, options.target_lang, options.forced_bos_token_id)
-    rules = Rules(options, manifest.limits.target_length, _target_prefix(manifest, tokenizer, options))
-    if rules.prompt_length + (rules.forced_last is not None) > rules.most_tokens:
-        raise InputError(f"target_prefix does not fit in {rules.most_tokens} new tokens. Shorten it, or allow more.")
-    return Request(ids, options, rules, [start], truncated, leading, Stats(source_tokens=len(ids)))
+    return Source.of_tokens(ids, copy_start=leading), truncated
 
 
-def _target_prefix(manifest: Manifest, tokenizer: Tokenizer | None, options: Options) -> Sequence[int]:
-    prefix, limit = options.target_prefix, manifest.limits.target_length
+def _from_text(manifest: Manifest, tokenizer: Tokenizer | None, given: str, options: Options) -> _Tokens:
+    limit = manifest.limits.source_length
+    most = _most_characters(limit)
+    characters = len(options.prefix) + len(given)
+    if characters > most and not options.truncate:
+        raise _too_long(f"{characters:,} characters, far", limit)
+    before, after = source_marks(manifest.languages, options.source_lang, options.target_lang)
+    tokenizer = _required(tokenizer)
+    text = (options.prefix + given[:most])[:most]
+    leading = len(before) + tokenizer.leading
+    if options.prefix:
+        leading += tokenizer.prefix_length(options.prefix[:most])
+    ids = [*before, *tokenizer.encode(text), *after]
+    return _Tokens(ids, leading, tokenizer.trailing + len(after), truncated=characters > most)
+
+
+def _from_ids(manifest: Manifest, tokenizer: Tokenizer | None, given: Sequence[int], options: Options) -> _Tokens:
+    """Ids are taken as they are, and assumed to have the special tokens that text would get."""
+    leading, trailing = (tokenizer.leading, tokenizer.trailing) if tokenizer else (0, 1)
+    code_goes = manifest.languages.source if manifest.languages else None
+    if code_goes == "before":
+        leading += 1
+    elif code_goes == "after":
+        trailing += 1
+    return _Tokens(_as_ids(given, manifest.limits.source_length, trailing, options.truncate), leading, trailing)
+
+
+def read_target_prefix(manifest: Manifest, tokenizer: Tokenizer | None, options: Options) -> Sequence[int]:
+    prefix = options.target_prefix
+    limit = manifest.limits.target_length
     if not prefix:
         return ()
     if len(prefix) > _most_characters(limit):

@@ -152,9 +152,10 @@ class Subwords:
         self._added = re.compile(f"({'|'.join(map(re.escape, added))})") if added else None
 
     def encode(self, text: str, target: bool) -> list[int]:
-        vocabulary, ids = self._vocabulary, list[int]()
-        known = (target and vocabulary.target) or vocabulary.source
-        parts = self._added.split(text) if self._added else [text]
+        vocabulary = self._vocabulary
+        known = vocabulary.target if target and vocabulary.target else vocabulary.source
+        parts = self._added.split(text) if self._added else [text]  # plain text and added tokens, in turn
+        ids = []
         added = [None, *(vocabulary.added[token] for token in parts[1::2]), None]
         for part, before, after in zip(parts[::2], added, added[1:], strict=False):
             part = part.lstrip() if before and before.strips_right else part

@@ -8,12 +8,15 @@ from typing import Protocol
 
 import tokenizers
 
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import TokenizerInfo
 from specdec.engines.errors import BundleError, InputError, SpecDecError
 
 # transformers' clean_up_tokenization_spaces: applied in this order, each loses its spaces.
 _TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# What one of those may look like before its last character has come.
+_OPENING_CHARACTERS = frozenset(" 'nvr")
+_LONGEST_OPENING = 4
 
 
 class _Scheme(Protocol):
@@ -47,9 +50,11 @@ class Tokenizer:
             from specdec.runtime.text.subwords import Subwords  # only these load SentencePiece
 
             scheme = Subwords(info, path)
-        self._info, self._scheme, self._cleans_up = info, scheme, info.clean_up_spaces
-        self.leading, self.trailing = len(info.before), len(info.after)
-        self.prefix_length = lru_cache(maxsize=16)(lambda prefix: len(scheme.encode(prefix.rstrip(), False)))
+        self._info = info
+        self._scheme = scheme
+        self.leading = len(info.before)  # special tokens around a source
+        self.trailing = len(info.after)
+        self.prefix_length = lru_cache(maxsize=16)(lambda prefix: len(scheme.encode(prefix.rstrip(), target=False)))
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Tokenizer | None":
@@ -63,17 +68,18 @@ class Tokenizer:
             raise BundleError(f"Cannot load the tokenizer of {bundle.path}: {error}. Run: {fix}") from error
 
     def encode(self, text: str) -> list[int]:
-        info, ids = self._info, self._scheme.encode(_checked(text), False)
+        info = self._info
+        ids = self._scheme.encode(_checked(text), target=False)
         ended = info.scheme == "bytes" and tuple(ids[-1:]) == info.after  # ByT5 never repeats its end token
         return [*info.before, *ids, *(() if ended else info.after)]
 
     def encode_target(self, text: str) -> list[int]:
         """The start of an output, with no special tokens."""
-        return self._scheme.encode(_checked(text), True)
+        return self._scheme.encode(_checked(text), target=True)
 
     def decode(self, ids: Sequence[int], finished: bool = True) -> str:
         text = self._scheme.decode(ids, finished)
-        if self._cleans_up:
+        if self._info.clean_up_spaces:
             for spaced in _TIGHTENED:
                 text = text.replace(spaced, spaced.strip())
         return text
@@ -87,13 +93,15 @@ class Tokenizer:
     def settled(self, ids: Sequence[int]) -> str:
         """The start of `decode(ids)` that no later token can change."""
         text = self.decode(ids, finished=False).rstrip("\ufffd")  # a character whose bytes have not all come
-        if not self._cleans_up:
+        if not self._info.clean_up_spaces:
             return text
         # A space may still go if what follows it could grow into a pattern, and one rewrite can feed another.
         end = len(text)
-        while (space := text.rfind(" ", max(end - 4, 0), end)) >= 0 and set(text[space:end]) <= set(" 'nvr"):
+        while True:
+            space = text.rfind(" ", max(end - _LONGEST_OPENING, 0), end)
+            if space < 0 or not set(text[space:end]) <= _OPENING_CHARACTERS:
+                return text[:end]
             end = space
-        return text[:end]
 
 
 def _checked(text: str) -> str:

@@ -12,11 +12,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-Job = dict[str, Any]
-System = Callable[[list[str]], list[dict[str, Any]]]
+WorkerJob = dict[str, Any]
+Decode = Callable[[list[str]], list[dict[str, Any]]]
 
 
-def specdec(job: Job) -> System:
+def specdec(job: WorkerJob) -> Decode:
     from specdec import runtime
 
     slots = job["batch_size"] * job["settings"]["num_beams"]
@@ -37,8 +37,9 @@ def specdec(job: Job) -> System:
 class _OriginalTokenizer:
     """transformers' tokenizer with the methods of a tokenizers one, for models that have no plain tokenizer.json."""
 
-    def __init__(self, job: Job) -> None:
-        self._inner, self._limit = _load_tokenizer(job), job["source_length"]
+    def __init__(self, job: WorkerJob) -> None:
+        self._inner = _load_tokenizer(job)
+        self._limit = job["source_length"]
         self.id_to_token = self._inner.convert_ids_to_tokens
         self.token_to_id = (getattr(self._inner, "target_encoder", None) or self._inner.get_vocab()).get
 
@@ -51,7 +52,7 @@ class _OriginalTokenizer:
         return str(self._inner.decode(ids, skip_special_tokens=True))
 
 
-def _load_tokenizer(job: Job) -> Any:
+def _load_tokenizer(job: WorkerJob) -> Any:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(job["original"], trust_remote_code=False)
@@ -60,7 +61,7 @@ def _load_tokenizer(job: Job) -> Any:
     return tokenizer
 
 
-def ctranslate2(job: Job) -> System:
+def ctranslate2(job: WorkerJob) -> Decode:
     if job["tokenizer"] is None:
         tokenizer: Any = _OriginalTokenizer(job)
     else:
@@ -74,7 +75,9 @@ def ctranslate2(job: Job) -> System:
         job["model"], device, device_index=int(index or 0), compute_type=job["type"], intra_threads=job["threads"]
     )
     rules = job["settings"]
-    first, banned = rules["forced_bos_token_id"], [*rules["bad_words_ids"], *([t] for t in rules["suppress_tokens"])]
+    first = rules["forced_bos_token_id"]
+    banned = [*rules["bad_words_ids"], *([token] for token in rules["suppress_tokens"])]
+    forced_at_end = 0 if rules["forced_eos_token_id"] == [] else 1  # which CTranslate2's length does not count
 
     def decode(texts: list[str]) -> list[dict[str, Any]]:
         results = translator.translate_batch(
@@ -84,7 +87,7 @@ def ctranslate2(job: Job) -> System:
             length_penalty=rules.get("length_penalty", 1),
             max_batch_size=job["batch_size"],
             max_input_length=0,
-            max_decoding_length=rules["max_new_tokens"] - (rules["forced_eos_token_id"] != []),  # less the end token
+            max_decoding_length=rules["max_new_tokens"] - forced_at_end,
             min_decoding_length=rules["min_new_tokens"],
             no_repeat_ngram_size=rules["no_repeat_ngram_size"],
             repetition_penalty=rules["repetition_penalty"],
@@ -97,7 +100,7 @@ def ctranslate2(job: Job) -> System:
     return decode
 
 
-def transformers(job: Job) -> System:
+def transformers(job: WorkerJob) -> Decode:
     import torch
     from transformers import AutoModelForSeq2SeqLM
 

@@ -18,14 +18,18 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError, MissingExtraError, SpecDecError
 from specdec.export.checkpoints.generation import HONOURED
-from specdec.export.checkpoints.load_options import Reading
-from specdec.export.checkpoints.locate import follow_drafter, locate
-from specdec.runtime.options import resolve
+from specdec.export.checkpoints.load_options import LoadOptions
+from specdec.export.checkpoints.locate import locate
+from specdec.export.drafters.file import follow_drafter
+from specdec.runtime.resolve import resolve_options
+from specdec.tools.bench.race import rotated
 
 _TYPES = {"fp32": "float32", "int8": "int8", "fp16": "float16", "bf16": "bfloat16"}
+_CHARACTERS_A_TURN = 1000  # at batch 1
+_BATCHES_A_TURN = 16
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,10 @@ class Measurement:
 
 class _Worker:
     def __init__(self, stack: ExitStack, label: str, job: Mapping[str, Any], first: Sequence[str]) -> None:
-        self.label, started = label, perf_counter()
+        started = perf_counter()
+        self.label = label
         self.replies: list[dict[str, Any]] = []
-        # By path, because importing this package would load torch into every system's process.
+        # By path, so that a peer's process loads nothing of ours.
         command = [sys.executable, "-P", str(Path(__file__).with_name("peer_worker.py")), json.dumps(job)]
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         pipe = subprocess.PIPE
@@ -93,17 +98,15 @@ class _Worker:
         def total(key: str) -> Any:
             return sum(output[key] for output in outputs) if key in outputs[0] else None
 
-        seconds, texts = sum(reply["seconds"] for reply in self.replies), [output["text"] for output in outputs]
-        encode = None if batched else total("encode")
         return Measurement(
-            self.label,
-            seconds,
-            encode,
-            total("tokens"),
-            total("steps"),
-            self.start_seconds,
-            self.replies[-1]["peak_mb"],
-            texts,
+            system=self.label,
+            seconds=sum(reply["seconds"] for reply in self.replies),
+            encode_seconds=None if batched else total("encode"),
+            tokens=total("tokens"),
+            steps=total("steps"),
+            start_seconds=self.start_seconds,
+            peak_mb=self.replies[-1]["peak_mb"],
+            texts=[output["text"] for output in outputs],
         )
 
 
@@ -116,7 +119,7 @@ def compare(
     advance: Callable[[int], object] = lambda count: None,
 ) -> list[Measurement]:
     with ExitStack() as stack:
-        location = locate(*follow_drafter(model, Reading()))
+        location = locate(*follow_drafter(model, LoadOptions()))
         if location.adapter is not None or not (location.folder / "config.json").is_file():
             raise InputError(f"The peers load a whole model as save_pretrained writes it, and {model} is not one.")
         workers = []
@@ -133,10 +136,12 @@ def compare(
             workers[-1].start_seconds = min([*starts, workers[-1].start_seconds])
 
         # Turns of about a second: long enough that refilling the CPU's caches is no part of the result.
-        per_turn = max(1, 1000 * len(texts) // sum(map(len, texts))) if setup.batch_size == 1 else 16 * setup.batch_size
+        per_turn = _BATCHES_A_TURN * setup.batch_size
+        if setup.batch_size == 1:
+            per_turn = max(1, _CHARACTERS_A_TURN * len(texts) // sum(map(len, texts)))
         for turn, first in enumerate(range(0, len(texts), per_turn)):
             group = texts[first : first + per_turn]
-            for worker in workers[turn % len(workers) :] + workers[: turn % len(workers)]:
+            for worker in rotated(workers, turn):
                 worker.replies.append(worker.decode(group))
             advance(len(group))
         return [worker.measurement(setup.batch_size > 1) for worker in workers]
@@ -146,7 +151,7 @@ def _job(bundle: Bundle, system: System, setup: Setup) -> dict[str, Any]:
     manifest = bundle.manifest
     if manifest.tokenizer is None:
         raise InputError("This bundle has no tokenizer, so it cannot read text. Export it again with --tokenizer.")
-    options = resolve(manifest, system.options)
+    options = resolve_options(manifest, system.options)
     if (
         options.do_sample
         or options.target_prefix
@@ -158,8 +163,8 @@ def _job(bundle: Bundle, system: System, setup: Setup) -> dict[str, Any]:
     unused = {"max_length", "min_length", "do_sample", "temperature", "top_k", "top_p"}
     unused |= set() if options.num_beams > 1 else {"length_penalty", "early_stopping"}
     settings = {name: getattr(options, name) for name in (*HONOURED, "num_beams") if name not in unused}
-    settings |= {"max_new_tokens": options.most_tokens(manifest.limits.target_length)}
-    settings |= {"min_new_tokens": max(options.fewest_tokens, 0)}
+    settings |= {"max_new_tokens": options.max_tokens(manifest.limits.target_length)}
+    settings |= {"min_new_tokens": max(options.min_tokens, 0)}
     plain_file = manifest.tokenizer.scheme == "tokenizers" and manifest.languages is None
     return vars(setup) | {
         "system": system.library,

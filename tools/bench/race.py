@@ -3,17 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from specdec.runtime.decoder import Decoder
 from specdec.runtime.lines import decode_lines
 from specdec.runtime.result import Result
 from specdec.runtime.text.files import Line
 
+Item = TypeVar("Item")
+
 
 @dataclass(frozen=True)
-class Timing:
-    """Totals over the texts. The parts are None when texts are batched, because they then share their passes."""
+class Totals:
+    """Over all the texts. The parts are None when texts are batched, because they then share their passes."""
 
     seconds: float
     tokens: int
@@ -25,13 +27,15 @@ class Timing:
     other_seconds: float | None  # the tokenizer and the loop itself
 
     @classmethod
-    def of(cls, seconds: float, results: Sequence[Result], batched: bool) -> "Timing":
+    def of(cls, seconds: float, results: Sequence[Result], batched: bool) -> "Totals":
         def total(name: str) -> Any:
             return sum(getattr(result.stats, name) for result in results)
 
         tokens = sum(len(result.token_ids) for result in results)
-        parts = [total(f"{phase}_seconds") for phase in ("encode", "draft", "verify")]
-        encode, draft, verify, other = [None] * 4 if batched else [*parts, seconds - sum(parts)]
+        encode = draft = verify = other = None
+        if not batched:
+            encode, draft, verify = total("encode_seconds"), total("draft_seconds"), total("verify_seconds")
+            other = seconds - encode - draft - verify
         acceptance = total("accepted") / total("drafted") if total("drafted") else None
         return cls(seconds, tokens, tokens / total("steps"), acceptance, encode, draft, verify, other)
 
@@ -48,28 +52,34 @@ class Report:
     batch_size: int
     texts: int
     same_output: int  # texts whose ids are the same both ways
-    plain: Timing
-    speculative: Timing
+    plain: Totals
+    speculative: Totals
     speedup: float
     decode_speedup: float | None  # without the encoder, which speculation cannot speed up
 
 
 @dataclass
-class Run:
+class TimedResults:
     seconds: float = 0.0
     results: list[Result] = field(default_factory=list)
 
 
+def rotated(items: list[Item], turn: int) -> list[Item]:
+    """The order for one turn, such that each item goes first as often as any other."""
+    first = turn % len(items)
+    return items[first:] + items[:first]
+
+
 def race(
     decoder: Decoder, lines: Sequence[Line], ways: Sequence[Mapping[str, Any]], advance: Callable[[int], object]
-) -> list[Run]:
+) -> list[TimedResults]:
     """The ways take turns, and turns at going first, so that drift in the machine's speed falls on all."""
     size = 1 if decoder.max_batch_size == 1 else 2 * decoder.max_batch_size
     list(decode_lines(decoder, lines[: decoder.max_batch_size], **ways[-1]))  # warm up
-    runs = [(way, Run()) for way in ways]
+    runs = [(way, TimedResults()) for way in ways]
     for turn, first in enumerate(range(0, len(lines), size)):
         group = lines[first : first + size]
-        for way, run in runs[turn % len(runs) :] + runs[: turn % len(runs)]:
+        for way, run in rotated(runs, turn):
             start = perf_counter()
             run.results += filter(None, decode_lines(decoder, group, **way))
             run.seconds += perf_counter() - start
@@ -79,7 +89,7 @@ def race(
 
 def bench(decoder: Decoder, lines: Sequence[Line], advance: Callable[[int], object], **options: Any) -> Report:
     runs = race(decoder, lines, [options | {"draft_length": 0}, options], advance)
-    plain, speculative = (Timing.of(run.seconds, run.results, decoder.max_batch_size > 1) for run in runs)
+    plain, speculative = (Totals.of(run.seconds, run.results, decoder.max_batch_size > 1) for run in runs)
     before, after = plain.decode_seconds, speculative.decode_seconds
     return Report(
         device=decoder.device,

@@ -11,8 +11,8 @@ import sacrebleu
 
 from specdec.runtime.decoder import Decoder
 from specdec.runtime.text.files import Line
-from specdec.runtime.trace import Span, trace
-from specdec.tools.bench.race import Run, Timing, race
+from specdec.runtime.trace import TracedText, trace
+from specdec.tools.bench.race import TimedResults, Totals, race
 
 RELAXATIONS = ((1, 0.0), (2, 0.25), (2, 0.5), (3, 1.0), (5, 3.0))
 _LENGTHS = (0, 1, 2, 3, 4, 6, 8, 16)
@@ -55,7 +55,7 @@ class Study:
     batches: list[BatchPoint]
     budget: float  # of BLEU
     recommended: RelaxedPoint | None  # None without references
-    samples: list[tuple[str, list[Span]]]  # sources, and their outputs by step
+    samples: list[tuple[str, list[TracedText]]]  # sources, and their outputs by step
 
 
 def study(
@@ -73,17 +73,20 @@ def study(
         ways = [options | {"draft_length": length, "beta": 1} for length in lengths]
         ways += [options | {"beta": beta, "tau": tau} for beta, tau in RELAXATIONS[1:]]
         runs = race(decoder, lines, ways, advance)
-        by_length = [_length_point(decoder, n, run, runs[0]) for n, run in zip(lengths, runs, strict=False)]
-        auto, setting = runs[len(lengths) - 1], f"{manifest.model.name}, {manifest.precision}, {decoder.backend}"
+        lossless, relaxed_runs = runs[: len(lengths)], runs[len(lengths) :]
+        plain, auto = lossless[0], lossless[-1]
+        by_length = [_length_point(decoder, length, run, plain) for length, run in zip(lengths, lossless, strict=True)]
+        setting = f"{manifest.model.name}, {manifest.precision}, {decoder.backend}"
         samples = [
             (line.text, trace(decoder, result)) for line, result in zip(lines[:_SAMPLES], auto.results, strict=False)
         ]
     references = [line.reference for line in lines if line.reference is not None]
-    relaxed = _relaxed_points(runs[len(lengths) - 1 :], runs[0], references if len(references) == len(lines) else None)
+    relaxed = _relaxed_points([auto, *relaxed_runs], plain, references if len(references) == len(lines) else None)
 
     with open_decoder(None) as decoder:
         sizes = [size for size in _BATCHES if size <= min(decoder.max_batch_size, len(lines))]
-        texts, batches = [line.text for line in lines], []
+        texts = [line.text for line in lines]
+        batches = []
         for size in sizes:
             batches += [
                 asyncio.run(_under_load(decoder, texts, size, options | {"draft_length": n})) for n in (0, "auto")
@@ -101,39 +104,46 @@ def recommend(points: Sequence[RelaxedPoint], budget: float) -> RelaxedPoint | N
     return max((each for each in points if (each.bleu or 0) >= points[0].bleu - budget), key=lambda each: each.speedup)
 
 
-def _length_point(decoder: Decoder, length: int | str, run: Run, plain: Run) -> LengthPoint:
+def _length_point(decoder: Decoder, length: int | str, run: TimedResults, plain: TimedResults) -> LengthPoint:
     """L tokens at Tok tokens a step take L / Tok * (t_d + t_v), and the encoder comes on top.
 
     t_v is a plain step's mean time, times what the Decoder expects the drafts' width to add.
     """
-    timing, count = Timing.of(run.seconds, run.results, batched=False), len(run.results)
-    steps = timing.tokens / timing.tokens_per_step
+    totals = Totals.of(run.seconds, run.results, batched=False)
+    count = len(run.results)
+    steps = totals.tokens / totals.tokens_per_step
     width = 1 + sum(result.stats.drafted for result in run.results) / steps
     plain_step = sum(r.stats.verify_seconds for r in plain.results) / sum(r.stats.steps for r in plain.results)
     verify = plain_step * decoder.step_seconds(width) / decoder.step_seconds(1)
-    predicted = (timing.encode_seconds or 0) + (timing.draft_seconds or 0) + steps * verify
+    predicted = (totals.encode_seconds or 0) + (totals.draft_seconds or 0) + steps * verify
     return LengthPoint(
         length,
-        timing.tokens_per_step,
+        totals.tokens_per_step,
         1000 * run.seconds / count,
         1000 * predicted / count,
         plain.seconds / run.seconds,
     )
 
 
-def _relaxed_points(runs: Sequence[Run], plain: Run, references: list[str] | None) -> list[RelaxedPoint]:
-    points, greedy = [], [result.text for result in plain.results]
+def _relaxed_points(
+    runs: Sequence[TimedResults], plain: TimedResults, references: list[str] | None
+) -> list[RelaxedPoint]:
+    greedy = [result.text for result in plain.results]
+    points = []
     for (beta, tau), run in zip(RELAXATIONS, runs, strict=True):
-        texts, pace = [result.text for result in run.results], Timing.of(run.seconds, run.results, True).tokens_per_step
+        texts = [result.text for result in run.results]
+        tokens_per_step = Totals.of(run.seconds, run.results, batched=False).tokens_per_step
         bleu = None if references is None else sacrebleu.corpus_bleu(texts, [references]).score
         kept = 100.0 if texts == greedy else sacrebleu.corpus_bleu(texts, [greedy]).score
-        points.append(RelaxedPoint(beta, tau, pace, plain.seconds / run.seconds, bleu, kept))
+        points.append(RelaxedPoint(beta, tau, tokens_per_step, plain.seconds / run.seconds, bleu, kept))
     return points
 
 
 async def _under_load(decoder: Decoder, texts: list[str], clients: int, options: dict[str, Any]) -> BatchPoint:
     """Each client sends its next text as soon as it has its last result."""
-    latencies, start, pending = [], perf_counter(), iter(texts)
+    latencies = []
+    pending = iter(texts)
+    start = perf_counter()
 
     async def client() -> None:
         for text in pending:

@@ -1,9 +1,10 @@
-"""Record real inputs for every engine and profile, and turn trtexec's timings into the paper's cost model."""
+"""Record real inputs for every engine and profile, and write and run the commands that time them."""
 
 import logging
 import os
 import shlex
 import shutil
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,15 +14,13 @@ from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Call
 from specdec.engines.backends.emulated import EmulatedBackend
 from specdec.engines.building.profiles import profiles_for, step_widths, tightest
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError
-from specdec.engines.verifier.contract import Verifier
 from specdec.engines.verifier.replay import TOLERANCE
-from specdec.runtime.loop.planner import StepCosts
-from specdec.runtime.loop.step import Loop
-from specdec.runtime.options import resolve
+from specdec.runtime.assembly import make_request, open_loop
+from specdec.runtime.resolve import resolve_options
 from specdec.runtime.text.languages import any_languages
-from specdec.runtime.text.sources import Source, make_request
+from specdec.runtime.text.sources import TextOrIds
 from specdec.runtime.text.tokenizer import Tokenizer
 from specdec.tools.profile import trtexec
 
@@ -40,48 +39,45 @@ class Plan:
     steps: dict[int, float]  # that an output takes, by draft length
 
 
-@dataclass(frozen=True)
-class Prediction:
-    draft_length: int
-    verify_ms: float
-    draft_ms: float
-    tokens_per_step: float
-    decode_speedup: float
-    speedup: float  # with the encoder
-
-
 class _Recorder(EmulatedBackend):
     """Decodes with the engines' own graphs at the widths that a GPU would use, and keeps their inputs."""
 
     def __init__(self, bundle: Bundle, folder: Path) -> None:
         super().__init__(bundle, 1)
-        self._limits, self._folder = bundle.manifest.limits, folder
-        self.draft_length = 0
+        self.draft_length: int | None = None  # nothing is recorded until it is set
         self.cases: dict[str, trtexec.Case] = {}
-        self._runs: dict[str, int] = {}
+        self._limits = bundle.manifest.limits
+        self._folder = folder
+        self._runs: Counter[str] = Counter()
 
     def round_up(self, axis: str, size: int) -> int:
-        return max(size, self.draft_length + 1) if axis == "width" else size
+        return max(size, self.draft_length + 1) if axis == "width" and self.draft_length else size
 
     def bind(self, graph: str, axes: Mapping[str, int], first_slot: int = 0) -> Call:
-        call, spec = super().bind(graph, axes, first_slot), self.graphs[graph]
-        case = trtexec.Case(graph, tightest(profiles_for(spec, self._limits), axes), dict(axes))
+        call = super().bind(graph, axes, first_slot)
+        if self.draft_length is None:
+            return call
+        case = trtexec.Case(graph, tightest(profiles_for(self.graphs[graph], self._limits), axes), dict(axes))
 
         def run() -> None:
-            self._runs[case.name] = self._runs.get(case.name, 0) + 1
-            if self._runs[case.name] <= (_RECORDED_STEP if "width" in axes else 1):
-                self.cases[case.name] = case
-                (self._folder / case.name).mkdir(exist_ok=True)
-                for each in spec.inputs:
-                    buffers.view(self._memory[each.buffer], each, axes).tofile(
-                        self._folder / case.name / f"{each.name}.bin"
-                    )
+            self._record(case)
             call.run()
 
         return Call(call.host, run, call.fetch)
 
+    def _record(self, case: trtexec.Case) -> None:
+        """An encoder's first run is kept. A step's inputs replace the earlier ones, up to a step well in."""
+        self._runs[case.name] += 1
+        if self._runs[case.name] > (_RECORDED_STEP if "width" in case.axes else 1):
+            return
+        self.cases[case.name] = case
+        folder = self._folder / case.name
+        folder.mkdir(exist_ok=True)
+        for spec in self.graphs[case.graph].inputs:
+            buffers.view(self._memory[spec.buffer], spec, case.axes).tofile(folder / f"{spec.name}.bin")
 
-def prepare(bundle: Bundle, sources: Sequence[Source], folder: Path) -> Plan:
+
+def prepare(bundle: Bundle, sources: Sequence[TextOrIds], folder: Path) -> Plan:
     """Fill `folder` with input tensors and a script of the commands that use them."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists. Remove it, or choose another folder with -o.")
@@ -95,24 +91,28 @@ def prepare(bundle: Bundle, sources: Sequence[Source], folder: Path) -> Plan:
 
 
 def _record(
-    bundle: Bundle, sources: Sequence[Source], folder: Path
+    bundle: Bundle, sources: Sequence[TextOrIds], folder: Path
 ) -> tuple[list[trtexec.Case], float, dict[int, float]]:
-    manifest, tokenizer, steps = bundle.manifest, Tokenizer.of(bundle), {}
-    with closing(_Recorder(bundle, folder)) as recorder:
-        verifier = Verifier(recorder, manifest.limits)
-        loop = Loop(verifier, manifest, StepCosts(verifier))
+    manifest = bundle.manifest
+    tokenizer = Tokenizer.of(bundle)
+    recorder = _Recorder(bundle, folder)
+    steps = {}
+    with closing(open_loop(bundle, recorder)) as loop:
         for width in reversed(step_widths(manifest.limits)):
             log.info("Decoding with draft length %d", width - 1)
             recorder.draft_length = width - 1
-            options = resolve(manifest, {"draft_length": width - 1, "truncate": True, **any_languages(manifest)})
+            options = resolve_options(
+                manifest, {"draft_length": width - 1, "truncate": True, **any_languages(manifest)}
+            )
             requests = [make_request(manifest, tokenizer, source, options) for source in sources]
-            loop.finish(requests)
+            loop.run(requests)
             steps[width - 1] = sum(request.stats.steps for request in requests) / len(requests)
     return sorted(recorder.cases.values(), key=lambda case: (case.graph, case.profile)), steps[0], steps
 
 
 def _write_commands(bundle: Bundle, cases: list[trtexec.Case], folder: Path) -> dict[str, trtexec.Command]:
-    manifest, commands = bundle.manifest, {}
+    manifest = bundle.manifest
+    commands = {}
     tolerance = TOLERANCE[manifest.precision] * max((example.spread for example in manifest.examples), default=1.0)
     script = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"']
     for name, graph in manifest.graphs.items():
@@ -130,24 +130,8 @@ def _write_commands(bundle: Bundle, cases: list[trtexec.Case], folder: Path) -> 
     return commands
 
 
-def measure(plan: Plan) -> dict[str, trtexec.Timing]:
+def measure(plan: Plan) -> dict[str, trtexec.EngineTiming]:
     for name, command in plan.commands.items():
         log.info("Running trtexec, logging to %s", plan.folder / name)
         trtexec.execute(command, plan.folder, name)
     return {case.name: trtexec.read_timing(plan.folder / case.name) for case in plan.cases}
-
-
-def predict(plan: Plan, timings: Mapping[str, trtexec.Timing]) -> list[Prediction]:
-    """Decoding L tokens at Tok tokens a step takes L / Tok * (t_d + t_v), and the encoder comes on top."""
-
-    def milliseconds(graph: str, width: int | None = None) -> float:
-        found = (case for case in plan.cases if case.graph == graph and case.axes.get("width") == width)
-        return sum(timings[case.name].milliseconds for case in found)
-
-    encoder, plain, predictions = milliseconds("encoder"), plan.tokens * milliseconds("verifier", 1), []
-    for length, steps in sorted(plan.steps.items()):
-        verify, draft = milliseconds("verifier", length + 1), milliseconds("drafter", length + 1)
-        decoding = steps * (draft + verify)
-        speedups = plain / decoding, (encoder + plain) / (encoder + decoding)
-        predictions.append(Prediction(length, verify, draft, plan.tokens / steps, *speedups))
-    return predictions

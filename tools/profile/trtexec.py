@@ -28,7 +28,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Timing:
+class EngineTiming:
     milliseconds: float  # the median GPU time of a run
     layers: list[tuple[str, float]]  # name and milliseconds, slowest first
 
@@ -101,10 +101,10 @@ def execute(command: Command, folder: Path, log: str) -> None:
         raise DeviceError(f"trtexec failed: {errors[0] if errors else f'exit status {status}'}. See {folder / log}.")
 
 
-def read_timing(folder: Path) -> Timing:
+def read_timing(folder: Path) -> EngineTiming:
     try:
         runs, rows = (json.loads((folder / name).read_bytes()) for name in ("times.json", "layers.json"))
         layers = [(str(row["name"]), float(row["averageMs"])) for row in rows if "name" in row]
-        return Timing(median(run["computeMs"] for run in runs), sorted(layers, key=lambda layer: -layer[1]))
+        return EngineTiming(median(run["computeMs"] for run in runs), sorted(layers, key=lambda layer: -layer[1]))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DeviceError(f"Cannot read what trtexec wrote in {folder}: {error!r}. See its logs there.") from error

@@ -10,7 +10,7 @@ from specdec.engines.bundle.manifest import Precision
 from specdec.engines.errors import ExportError
 from specdec.runtime import Decoder, Result
 from specdec.runtime.lines import decode_lines
-from specdec.runtime.options import resolve
+from specdec.runtime.resolve import resolve_options
 from specdec.runtime.text.files import Line
 from specdec.tools.verify.reference import Reference
 
@@ -25,7 +25,9 @@ class Comparison:
     margin: float = 0.0  # by how much the reference prefers its own token at the first difference
 
 
-def verify(decoder: Decoder, reference: Reference, lines: Iterable[Line], **options: Any) -> Iterator[Comparison]:
+def compare_lines(
+    decoder: Decoder, reference: Reference, lines: Iterable[Line], **options: Any
+) -> Iterator[Comparison]:
     """A comparison for each line that is not blank. The reference follows its own generation settings."""
     manifest = decoder.manifest
     vocab_size = len(reference.model.get_output_embeddings().weight)
@@ -34,8 +36,8 @@ def verify(decoder: Decoder, reference: Reference, lines: Iterable[Line], **opti
             f"The reference has {vocab_size} tokens and the bundle {manifest.model.vocab_size}, "
             f"so they are different models. The bundle was exported from {manifest.model.name}."
         )
-    resolved = resolve(manifest, options)
-    settings = options | {"max_new_tokens": resolved.most_tokens(manifest.limits.target_length)}
+    resolved = resolve_options(manifest, options)
+    settings = options | {"max_new_tokens": resolved.max_tokens(manifest.limits.target_length)}
     languages = {"source_lang": resolved.source_lang, "target_lang": resolved.target_lang}
     settings |= languages | {"do_sample": resolved.do_sample}
     ours, theirs = tee(lines)

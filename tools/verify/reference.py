@@ -9,20 +9,21 @@ from specdec.engines.errors import ExportError, InputError
 from specdec.export.checkpoints.fairseq.file import read_fairseq_file
 from specdec.export.checkpoints.families import family_of
 from specdec.export.checkpoints.generation import HONOURED
-from specdec.export.checkpoints.load_options import Reading
-from specdec.export.checkpoints.locate import follow_drafter, locate
+from specdec.export.checkpoints.load_options import LoadOptions
+from specdec.export.checkpoints.locate import locate
 from specdec.export.checkpoints.pretrained import load_pretrained
 from specdec.export.checkpoints.tokenizer import find_tokenizer
+from specdec.export.drafters.file import follow_drafter
 
 
 class Reference:
-    def __init__(self, name: str, **reading_options: Any) -> None:
-        name, reading = follow_drafter(name, Reading.of(reading_options))
-        location = locate(name, reading)
+    def __init__(self, name: str, **load_options: Any) -> None:
+        name, options = follow_drafter(name, LoadOptions.of(load_options))
+        location = locate(name, options)
         if read_fairseq_file(location.weights):
             raise ExportError(f"transformers cannot run {name}, a fairseq checkpoint. Compare with fairseq's output.")
         family_of(location.read_config())
-        self.tokenizer: Any = find_tokenizer(location, reading)
+        self.tokenizer: Any = find_tokenizer(location, options)
         if self.tokenizer is None:
             raise ExportError(f"{name} has no tokenizer beside it. Name the model's own with --tokenizer.")
         self.model = load_pretrained(location)

@@ -3,6 +3,7 @@
 A run is one upload, one launch, one download and one synchronization. What launches is a `Runner`.
 """
 
+import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -15,8 +16,9 @@ from specdec.engines.backends import buffers
 from specdec.engines.backends.buffers import Binding
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.building.profiles import FEW_EDITS, step_widths
-from specdec.engines.bundle.files import Bundle
-from specdec.engines.bundle.manifest import GraphSpec, TensorSpec
+from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import PORTABLE_TARGET, GraphSpec, TensorSpec
+from specdec.engines.bundle.signatures import PADDED, cache_kind
 from specdec.engines.cuda import Cuda, Gpu
 from specdec.engines.errors import DeviceError
 
@@ -44,21 +46,22 @@ def _buckets(first: int, factors: Iterable[float], last: int) -> list[int]:
 
 def _pack(specs: Iterable[TensorSpec], axes: Mapping[str, int]) -> tuple[dict[str, int], int]:
     """Offsets for the tensors that the host handles, side by side so that one copy moves them all; and their end."""
-    offsets, end = {}, 0
+    offsets = {}
+    end = 0
     for spec in specs:
         if spec.role == "host":
             offsets[spec.name] = end
-            end += spec.nbytes(axes) + -spec.nbytes(axes) % _ALIGNMENT
+            end += _ALIGNMENT * math.ceil(spec.nbytes(axes) / _ALIGNMENT)
     return offsets, end
 
 
 class GpuBackend:
-    batches_encoder = True
+    layout = PADDED
 
     def __init__(self, bundle: Bundle, gpu: Gpu, open_runner: Callable[[Bundle, Cuda], Runner], slots: int | None):
         limits = bundle.manifest.limits
         self.device = f"cuda:{gpu.index}"
-        self.graphs: Mapping[str, GraphSpec] = bundle.manifest.graphs
+        self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(PORTABLE_TARGET, PADDED)
         self.slots = slots or limits.batch_size
         self._buckets = {
             "batch": _buckets(1, (2**n for n in range(16)), self.slots),
@@ -95,37 +98,41 @@ class GpuBackend:
         if key not in self._calls:
             with self._cuda.current():
                 if len(self._calls) == _KEPT_CALLS:
-                    self._calls.popitem(last=False)[1][1].release()
+                    _, (_, oldest) = self._calls.popitem(last=False)
+                    oldest.release()
                 self._calls[key] = self._bind_anew(graph, axes, first_slot)
         self._calls.move_to_end(key)
         return self._calls[key][0]
 
     def _bind_anew(self, name: str, axes: Mapping[str, int], first_slot: int) -> tuple[Call, Launch]:
-        graph, cuda, device, pinned = self.graphs[name], self._cuda, self._staging, self._pinned.ctypes.data
+        graph = self.graphs[name]
+        cuda = self._cuda
+        device, pinned = self._staging, self._pinned.ctypes.data  # the two ends of every transfer
         offsets, end = _pack(graph.tensors, axes)
-        outputs = _pack(graph.inputs, axes)[1]  # where they start
+        _, inputs_end = _pack(graph.inputs, axes)  # the outputs follow
         addresses = self._addresses | {tensor: device + offset for tensor, offset in offsets.items()}
-        # An encoder runs once for a request, at a slot and a batch size that seldom recur.
         bound = buffers.bindings(graph, addresses, axes, first_slot)
+        # An encoder has no width. It runs once for a request, at a slot and a batch size that seldom recur.
         launch = self._runner.prepare(name, axes, bound, replay="width" in axes)
 
         def run() -> None:
             with cuda.current():
-                cuda.upload(device, pinned, outputs)
+                cuda.upload(device, pinned, inputs_end)
                 try:
                     launch.enqueue()
-                    if end > outputs:
-                        cuda.download(pinned + outputs, device + outputs, end - outputs)
+                    if end > inputs_end:
+                        cuda.download(pinned + inputs_end, device + inputs_end, end - inputs_end)
                 finally:  # even after a failure, the upload must be over before staging is filled again
                     cuda.synchronize()
 
         def fetch(output: str, row: int) -> Array:
-            spec, one = bound[output].spec, {**axes, "batch": 1}
+            spec = bound[output].spec
+            one_row = {**axes, "batch": 1}
+            size = spec.nbytes(one_row)
             with cuda.current():
-                size = spec.nbytes(one)
                 cuda.download(self._fetched.ctypes.data, bound[output].address + row * size, size)
                 cuda.synchronize()
-            return np.array(buffers.view(self._fetched, spec, one)[0])
+            return np.array(buffers.view(self._fetched, spec, one_row)[0])
 
         host = {
             s.name: buffers.view(self._pinned[offsets[s.name] :], s, axes) for s in graph.tensors if s.name in offsets
@@ -135,7 +142,7 @@ class GpuBackend:
     def copy_slot(self, source: int, target: int, filled: Mapping[str, int]) -> None:
         with self._cuda.current():
             for name, size in self._caches.items():
-                if filled.get(buffers.cache_kind(name)):
+                if filled.get(cache_kind(name)):
                     self._cuda.copy(self._addresses[name] + target * size, self._addresses[name] + source * size, size)
 
     def clear_slot(self, slot: int) -> None:

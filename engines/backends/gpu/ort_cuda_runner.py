@@ -10,7 +10,7 @@ from typing import Any
 from specdec.engines.backends.buffers import Binding
 from specdec.engines.backends.gpu.backend import Launch
 from specdec.engines.backends.ort_session import bind_session, open_session, ort, run_session, session_options
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Cuda
 from specdec.engines.errors import DeviceError
 
@@ -26,7 +26,8 @@ class OrtCudaRunner:
             raise DeviceError(f"This ONNX Runtime has no CUDA provider. Replace it: {REINSTALL}")
         with redirect_stdout(sys.stderr):  # it prints what it cannot find, and stdout is for results
             ort.preload_dlls()
-        self._cuda, self._graphs = cuda, bundle.manifest.graphs
+        self._cuda = cuda
+        self._graphs = bundle.manifest.graphs
         self._graph_ids = itertools.count(1)
         # The provider's CUDA graphs belong to the thread that captured them, and any thread may run a step.
         self._thread = ThreadPoolExecutor(1, "specdec-cuda")

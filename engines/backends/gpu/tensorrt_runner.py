@@ -9,7 +9,7 @@ from specdec.engines.backends.buffers import Binding
 from specdec.engines.backends.gpu.backend import Launch
 from specdec.engines.building.profiles import tightest
 from specdec.engines.building.targets import engines_for, import_tensorrt, rebuild_command
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import EngineKind
 from specdec.engines.cuda import Cuda
 from specdec.engines.errors import DeviceError
@@ -37,7 +37,9 @@ class TensorRtRunner:
 
     def __init__(self, kind: EngineKind, bundle: Bundle, cuda: Cuda) -> None:
         self.name: str = kind
-        self._cuda, self._graphs, self._is_rtx = cuda, bundle.manifest.graphs, kind == "tensorrt-rtx"
+        self._cuda = cuda
+        self._graphs = bundle.manifest.graphs
+        self._is_rtx = kind == "tensorrt-rtx"
         self._built = engines_for(bundle, kind, cuda.gpu)
         self._fix = f"Build the engines again with: {rebuild_command(bundle, kind, cuda.gpu)}"
         self._trt = import_tensorrt(kind)

@@ -4,11 +4,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from specdec.engines.errors import ExportError
-from specdec.export.checkpoints.fairseq.file import UNKNOWN, FairseqFile
-from specdec.export.checkpoints.families.bart import Layout, Sizes, build_stack, fairseq_sinusoids, learned
+from specdec.export.checkpoints.fairseq.file import FairseqFile
+from specdec.export.checkpoints.families.bart import Architecture, Sizes, build_stack, fairseq_sinusoids, learned
 from specdec.export.checkpoints.tensors import Tensors
-from specdec.export.drafters.block import BlockDrafter
 from specdec.export.model.transformer import Linear, Stack, Table, Transformer
 
 _VERIFIERS = re.compile(r"transformer(_(tiny|base|iwslt\w+|wmt\w+|vaswani\w+))?|bart_(base|large)")
@@ -19,6 +20,7 @@ _UNSUPPORTED = (
 )
 _IGNORED = [r"(en|de)coder\.(version|embed_positions\.(_float_tensor|weights))"]
 _SIDES = ("encoder", "decoder")
+_LAST_NORM_SINCE = {"encoder": 2, "decoder": 3}  # versions
 
 
 def build_verifier(file: FairseqFile) -> Transformer:
@@ -36,14 +38,14 @@ def build_verifier(file: FairseqFile) -> Transformer:
     return model
 
 
-def build_block_drafter(file: FairseqFile) -> BlockDrafter:
+def build_block_drafter(file: FairseqFile) -> tuple[Transformer, Linear | None, int]:
+    """The model, the layer with which it copies the source's embeddings if it does, and its block size."""
     tensors = Tensors(file.tensors, "options")
     model, ignored = _build(file, tensors, is_drafter=True)
-    width = model.head.weight.shape[1]
     copies = file.options.get("src_embedding_copy")
-    copy = tensors.linear(["decoder.copy_attn"], width, width, bias=False) if copies else None
+    copy = tensors.linear(["decoder.copy_attn"], model.width, model.width, bias=False) if copies else None
     tensors.require_all_used([*ignored, r"decoder\.layernorm_embedding\..*"])
-    return BlockDrafter(model, copy, _number(file, "block_size"), UNKNOWN)
+    return model, copy, _number(file, "block_size")
 
 
 def _number(file: FairseqFile, name: str, default: int | None = None) -> int:
@@ -55,7 +57,9 @@ def _number(file: FairseqFile, name: str, default: int | None = None) -> int:
 
 def _build(file: FairseqFile, tensors: Tensors, is_drafter: bool) -> tuple[Transformer, list[str]]:
     """The model, and patterns for the tensors that it rightly leaves unused."""
-    options, width, ignored = file.options, _number(file, "decoder_embed_dim"), list(_IGNORED)
+    options = file.options
+    width = _number(file, "decoder_embed_dim")
+    ignored = list(_IGNORED)
     refused = [name for name in _UNSUPPORTED if options.get(name)]
     refused += [
         n for n in ("encoder_embed_dim", "decoder_input_dim", "decoder_output_dim") if options.get(n, width) != width
@@ -65,29 +69,18 @@ def _build(file: FairseqFile, tensors: Tensors, is_drafter: bool) -> tuple[Trans
         listed = ", ".join(f"{name}={options[name]!r:.40}" for name in refused)
         raise ExportError(f"{file.path} sets {listed}, which is not supported. Export a model trained without it.")
 
-    names = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "decoder.output_projection.weight"
-    if (
-        not (options.get("share_all_embeddings") or options.get("share_decoder_input_output_embed"))
-        and names[2] not in tensors.names
-    ):
-        tensors.take(names[2])  # raises
-    rows = [len(file.tensors.get(name, ())) for name in names[:2]]
-    if rows[0] == rows[1]:
-        target, source, head = tensors.embeddings(names[1], (names[1], names[0], names[2]), rows[1], width)
-    else:
-        (source,) = tensors.embeddings(names[0], names[:1], rows[0], width)
-        target, head = tensors.embeddings(names[1], names[1:], rows[1], width)
+    source, target, head = _embeddings(file, tensors, width)
 
     def stack(side: str, tokens: Table) -> Stack:
         norm_first = bool(options.get(f"{side}_normalize_before"))
         last_norm = norm_first and not (side == "decoder" and options.get("no_decoder_final_norm"))
         # fairseq drops the last norm of a file with an old version number, which the authors' drafters have too.
         version = file.tensors.get(f"{side}.version")
-        if (1 if version is None else float(version.sum())) < (2 if side == "encoder" else 3):
+        if version is None or float(version.sum()) < _LAST_NORM_SINCE[side]:
             last_norm = False
             ignored.append(rf"{side}\.layer_norm\..*")
         positions = learned if options.get(f"{side}_learned_pos") else fairseq_sinusoids
-        layout = Layout(positions, norm_first, bool(options.get("layernorm_embedding")), last_norm)
+        architecture = Architecture(positions, norm_first, bool(options.get("layernorm_embedding")), last_norm)
         sizes = Sizes(
             layers=_number(file, f"{side}_layers"),
             heads=_number(file, f"{side}_attention_heads"),
@@ -97,7 +90,27 @@ def _build(file: FairseqFile, tensors: Tensors, is_drafter: bool) -> tuple[Trans
             scales_tokens=not is_drafter and not options.get("no_scale_embedding"),
         )
         if is_drafter and side == "decoder":
-            layout = replace(layout, embedding_norm=False)
-        return build_stack(tensors, side, tokens, layout, sizes)
+            architecture = replace(architecture, embedding_norm=False)
+        return build_stack(tensors, side, tokens, architecture, sizes)
 
     return Transformer(stack("encoder", Table(source)), stack("decoder", Table(target)), Linear(head)), ignored
+
+
+def _embeddings(file: FairseqFile, tensors: Tensors, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The source's, the output's and the head's matrices, which may be one."""
+    source_name = "encoder.embed_tokens.weight"
+    target_name = "decoder.embed_tokens.weight"
+    head_name = "decoder.output_projection.weight"
+    tied = file.options.get("share_all_embeddings") or file.options.get("share_decoder_input_output_embed")
+    if not tied and head_name not in tensors.names:
+        tensors.take(head_name)  # raises
+    source_rows = len(file.tensors.get(source_name, ()))
+    target_rows = len(file.tensors.get(target_name, ()))
+    if source_rows == target_rows:
+        target, source, head = tensors.embeddings(
+            target_name, [target_name, source_name, head_name], target_rows, width
+        )
+    else:
+        (source,) = tensors.embeddings(source_name, [source_name], source_rows, width)
+        target, head = tensors.embeddings(target_name, [target_name, head_name], target_rows, width)
+    return source, target, head

@@ -11,7 +11,7 @@ import tokenizers
 from specdec.engines.bundle.manifest import Scheme, TokenizerInfo
 from specdec.engines.errors import ExportError, InputError, SpecDecError
 from specdec.export.checkpoints.fairseq.file import END, START, UNKNOWN, FairseqFile
-from specdec.export.checkpoints.load_options import Reading
+from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import small_files
 from specdec.export.checkpoints.tokenizer import VOCABULARY, ShippedTokenizer
 from specdec.export.model.transformer import Transformer
@@ -23,16 +23,16 @@ _IMPLICIT = ("<s>", "<pad>", "</s>", "<unk>")
 _OVERWRITE = " #fairseq:overwrite"
 
 
-def fairseq_tokenizer(file: FairseqFile, model: Transformer, reading: Reading) -> ShippedTokenizer:
-    languages = [getattr(reading, f"{side}_lang") or file.options.get(f"{side}_lang") for side in ("source", "target")]
+def fairseq_tokenizer(file: FairseqFile, model: Transformer, options: LoadOptions) -> ShippedTokenizer:
+    languages = [getattr(options, f"{side}_lang") or file.options.get(f"{side}_lang") for side in ("source", "target")]
     paths = [
-        _find_dictionary(file, reading, side, code) for side, code in zip(("source", "target"), languages, strict=True)
+        _find_dictionary(file, options, side, code) for side, code in zip(("source", "target"), languages, strict=True)
     ]
     source, target = (
         _fitted(path, len(stack.tokens.weight))
         for path, stack in zip(paths, (model.encoder, model.decoder), strict=True)
     )
-    scheme, content = _scheme(reading)
+    scheme, content = _scheme(options)
     known, target_known = ({piece: token for token, piece in enumerate(each)} for each in (source, target))
     moses = None
     if scheme == "subword-nmt":  # the dictionary shows how the training text was tokenized
@@ -53,7 +53,7 @@ def fairseq_tokenizer(file: FairseqFile, model: Transformer, reading: Reading) -
     if content is None:
         log.warning("No subword scheme was given, so the bundle takes text that is already split into pieces.")
     else:
-        _try_out(shipped, str(reading.bpe_codes or reading.sentencepiece or reading.gpt2_bpe))
+        _try_out(shipped, str(options.bpe_codes or options.sentencepiece or options.gpt2_bpe))
     return shipped
 
 
@@ -62,7 +62,8 @@ def read_dictionary(path: Path) -> list[str]:
         lines = _read(path).decode("utf-8-sig").removesuffix("\n").split("\n")
     except UnicodeError:
         raise ExportError(f"{path} is not UTF-8 text. Give the dictionary that fairseq-preprocess wrote.") from None
-    pieces, seen = list(_IMPLICIT), set(_IMPLICIT)
+    pieces = list(_IMPLICIT)
+    seen = set(pieces)
     for number, line in enumerate((line.rstrip("\r ") for line in lines), 1):
         piece, space, count = line.removesuffix(_OVERWRITE).rpartition(" ")
         if not space or not re.fullmatch(r"-?\d+", count):
@@ -81,11 +82,11 @@ def _read(path: Path) -> bytes:
         raise ExportError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _find_dictionary(file: FairseqFile, reading: Reading, side: str, language: Any) -> Path:
-    if given := getattr(reading, f"{side}_dict"):
+def _find_dictionary(file: FairseqFile, options: LoadOptions, side: str, language: Any) -> Path:
+    if given := getattr(options, f"{side}_dict"):
         return Path(given).expanduser()
-    if reading.source_dict and file.options.get("share_all_embeddings"):
-        return Path(reading.source_dict).expanduser()
+    if options.source_dict and file.options.get("share_all_embeddings"):
+        return Path(options.source_dict).expanduser()
     if found := dictionary_beside(file, side, language):
         return found
     raise ExportError(
@@ -110,15 +111,15 @@ def _fitted(path: Path, rows: int) -> list[str]:
     return pieces
 
 
-def _scheme(reading: Reading) -> tuple[Scheme, bytes | None]:
-    if sum(map(bool, (reading.bpe_codes, reading.sentencepiece, reading.gpt2_bpe))) > 1:
+def _scheme(options: LoadOptions) -> tuple[Scheme, bytes | None]:
+    if sum(map(bool, (options.bpe_codes, options.sentencepiece, options.gpt2_bpe))) > 1:
         raise InputError("Give only one of --bpe-codes, --sentencepiece and --gpt2-bpe.")
-    if reading.bpe_codes:
-        return "subword-nmt", _checked_codes(Path(reading.bpe_codes).expanduser())
-    if reading.sentencepiece:
-        return "sentencepiece", _read(Path(reading.sentencepiece).expanduser())
-    if reading.gpt2_bpe:
-        return "gpt2", _gpt2(small_files(reading.gpt2_bpe))
+    if options.bpe_codes:
+        return "subword-nmt", _checked_codes(Path(options.bpe_codes).expanduser())
+    if options.sentencepiece:
+        return "sentencepiece", _read(Path(options.sentencepiece).expanduser())
+    if options.gpt2_bpe:
+        return "gpt2", _gpt2(small_files(options.gpt2_bpe))
     return "pieces", None
 
 

@@ -1,4 +1,4 @@
-"""BART, and the layout that the other descendants of fairseq's Transformer share with it."""
+"""BART, and the architecture that the other descendants of fairseq's Transformer share with it."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ def fairseq_sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Te
 
 
 @dataclass(frozen=True)
-class Layout:
+class Architecture:
     positions: Positions
     norm_first: bool
     embedding_norm: bool
@@ -48,9 +48,10 @@ class Sizes:
     scales_tokens: bool
 
 
-def build_stack(tensors: Tensors, root: str, tokens: Table, layout: Layout, sizes: Sizes) -> Stack:
+def build_stack(tensors: Tensors, root: str, tokens: Table, architecture: Architecture, sizes: Sizes) -> Stack:
     """`root` is the start of its tensors' names, and ends in "encoder" or "decoder"."""
-    width, heads = tokens.weight.shape[1], sizes.heads
+    width = tokens.weight.shape[1]
+    heads = sizes.heads
 
     def norm(name: str) -> Norm:
         return Norm(tensors.take(f"{name}.weight", width), tensors.take(f"{name}.bias", width), 1e-5)
@@ -59,8 +60,10 @@ def build_stack(tensors: Tensors, root: str, tokens: Table, layout: Layout, size
         return tensors.linear((f"{block}.{part}_proj" for part in parts), width, width, bias=True)
 
     def attention(block: str, parts: str, source: Linear | None = None) -> Attention:
-        parts_in, output, scale = project(block, *parts), project(block, "out"), (width // heads) ** -0.5
-        return Attention(norm(f"{block}_layer_norm"), parts_in, output, heads, scale, project_source=source)
+        inputs = project(block, *parts)
+        output = project(block, "out")
+        scale = (width // heads) ** -0.5
+        return Attention(norm(f"{block}_layer_norm"), inputs, output, heads, scale, project_source=source)
 
     layers = []
     for index in range(sizes.layers):
@@ -74,15 +77,15 @@ def build_stack(tensors: Tensors, root: str, tokens: Table, layout: Layout, size
             tensors.linear([f"{at}.fc2"], width, sizes.hidden, bias=True),
             activation_named(sizes.activation),
         )
-        layers.append(Layer(attention(f"{at}.self_attn", "qkv"), cross, feed_forward, layout.norm_first))
+        layers.append(Layer(attention(f"{at}.self_attn", "qkv"), cross, feed_forward, architecture.norm_first))
 
     return Stack(
         tokens,
         layers,
         token_scale=width**0.5 if sizes.scales_tokens else 1.0,
-        positions=Table(layout.positions(tensors, f"{root}.embed_positions.weight", sizes.positions, width)),
-        first_norm=norm(f"{root}.layernorm_embedding") if layout.embedding_norm else None,
-        last_norm=norm(f"{root}.layer_norm") if layout.last_norm else None,
+        positions=Table(architecture.positions(tensors, f"{root}.embed_positions.weight", sizes.positions, width)),
+        first_norm=norm(f"{root}.layernorm_embedding") if architecture.embedding_norm else None,
+        last_norm=norm(f"{root}.layer_norm") if architecture.last_norm else None,
     )
 
 
@@ -116,7 +119,7 @@ class BartConfig(msgspec.Struct):
         )
 
 
-def bart_like(schema: type[BartConfig], layout: Layout, **token_defaults: int) -> Family:
+def bart_like(schema: type[BartConfig], architecture: Architecture, **token_defaults: int) -> Family:
     def build(settings: Mapping[str, Any], tensors: Tensors) -> Transformer:
         config = parse_config(settings, schema)
         root = "model." if any(name.startswith("model.") for name in tensors.names) else ""  # bart-base has no head
@@ -130,8 +133,8 @@ def bart_like(schema: type[BartConfig], layout: Layout, **token_defaults: int) -
             target, head = tensors.embeddings(users[1], users[1:], config.own_target_size, config.d_model)
         bias = tensors.take("final_logits_bias", 1, len(head))[0] if "final_logits_bias" in tensors.names else None
         return Transformer(
-            build_stack(tensors, f"{root}encoder", Table(source), layout, config.sizes("encoder")),
-            build_stack(tensors, f"{root}decoder", Table(target), layout, config.sizes("decoder")),
+            build_stack(tensors, f"{root}encoder", Table(source), architecture, config.sizes("encoder")),
+            build_stack(tensors, f"{root}decoder", Table(target), architecture, config.sizes("decoder")),
             Linear(head, bias if bias is not None and bias.any() else None),
         )
 
@@ -141,10 +144,13 @@ def bart_like(schema: type[BartConfig], layout: Layout, **token_defaults: int) -
 
 BART = bart_like(
     BartConfig,
-    Layout(learned, norm_first=False, embedding_norm=True, last_norm=False),
+    Architecture(learned, norm_first=False, embedding_norm=True, last_norm=False),
     decoder_start_token_id=2,
     eos_token_id=2,
 )
 MBART = bart_like(
-    BartConfig, Layout(learned, norm_first=True, embedding_norm=True, last_norm=True), bos_token_id=0, eos_token_id=2
+    BartConfig,
+    Architecture(learned, norm_first=True, embedding_norm=True, last_norm=True),
+    bos_token_id=0,
+    eos_token_id=2,
 )

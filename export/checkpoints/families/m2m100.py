@@ -1,7 +1,7 @@
 """M2M100 and NLLB."""
 
 from specdec.engines.bundle.manifest import Positive
-from specdec.export.checkpoints.families.bart import BartConfig, Layout, bart_like, fairseq_sinusoids
+from specdec.export.checkpoints.families.bart import Architecture, BartConfig, bart_like, fairseq_sinusoids
 
 
 class M2M100Config(BartConfig):
@@ -12,7 +12,7 @@ class M2M100Config(BartConfig):
 
 M2M100 = bart_like(
     M2M100Config,
-    Layout(fairseq_sinusoids, norm_first=True, embedding_norm=False, last_norm=True),
+    Architecture(fairseq_sinusoids, norm_first=True, embedding_norm=False, last_norm=True),
     decoder_start_token_id=2,
     eos_token_id=2,
 )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from specdec.engines.bundle.manifest import Positive
-from specdec.export.checkpoints.families.bart import BartConfig, Layout, bart_like
+from specdec.export.checkpoints.families.bart import Architecture, BartConfig, bart_like
 from specdec.export.checkpoints.tensors import Tensors
 
 
@@ -28,13 +28,13 @@ def _sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
 
 MARIAN = bart_like(
     MarianConfig,
-    Layout(_sinusoids, norm_first=False, embedding_norm=False, last_norm=False),
+    Architecture(_sinusoids, norm_first=False, embedding_norm=False, last_norm=False),
     decoder_start_token_id=58100,
     eos_token_id=0,
 )
 PEGASUS = bart_like(
     BartConfig,
-    Layout(_sinusoids, norm_first=True, embedding_norm=False, last_norm=True),
+    Architecture(_sinusoids, norm_first=True, embedding_norm=False, last_norm=True),
     decoder_start_token_id=0,
     eos_token_id=1,
 )

@@ -58,7 +58,8 @@ class UMT5Config(_Multilingual):
 
 def _buckets(config: T5Config, bidirectional: bool) -> torch.Tensor:
     """The bucket of each key-minus-query distance: one each nearby, then widening logarithmically."""
-    reach, count = config.relative_attention_max_distance, config.relative_attention_num_buckets
+    reach = config.relative_attention_max_distance
+    count = config.relative_attention_num_buckets
     signed = torch.arange(-reach, reach + 1)
     if bidirectional:
         count //= 2
@@ -70,7 +71,9 @@ def _buckets(config: T5Config, bidirectional: bool) -> torch.Tensor:
 
 
 def _stack(config: T5Config, tensors: Tensors, side: str, tokens: Table, depth: int) -> Stack:
-    width, inner, heads = config.d_model, config.num_heads * config.d_kv, config.num_heads
+    width = config.d_model
+    heads = config.num_heads
+    inner = heads * config.d_kv
     gated = config.feed_forward_proj.startswith("gated-")
     implied = "gelu_new" if config.feed_forward_proj == "gated-gelu" else config.feed_forward_proj.split("-")[-1]
     activation = activation_named(config.dense_act_fn or implied)
@@ -93,7 +96,8 @@ def _stack(config: T5Config, tensors: Tensors, side: str, tokens: Table, depth: 
         gate = up("wi_0") if gated else None
         return FeedForward(norm(f"{at}.layer_norm"), up("wi_1" if gated else "wi"), down, activation, gate)
 
-    layers, buckets = [], _buckets(config, side == "encoder")
+    buckets = _buckets(config, bidirectional=side == "encoder")
+    layers = []
     for index in range(depth):
         at = f"{side}.block.{index}.layer"
         if index == 0 or config.biases_every_layer:

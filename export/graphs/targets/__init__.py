@@ -1,1 +1,10 @@
-"""x"""
+"""The targets that graphs are written for. A new one is a file here and a line in TARGETS."""
+
+from specdec.export.graphs.targets.contract import GraphTarget
+from specdec.export.graphs.targets.cpu import CpuTarget
+from specdec.export.graphs.targets.portable import PortableTarget
+
+TARGETS: list[GraphTarget] = [
+    PortableTarget(),
+    CpuTarget(),
+]

@@ -1,40 +1,71 @@
-"""What differs between the CPU graphs and the portable ones, and the verifier that is built from it."""
+"""What a target must say: how its graphs compute and attend, and which back end can run them here."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
-from specdec.engines.bundle.manifest import Limits
+from torch import nn
+
+from specdec.engines.backends.contract import Backend
+from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import Limits, Precision
+from specdec.engines.bundle.signatures import Layout, Signature
 from specdec.export.graphs import caches
 from specdec.export.graphs.builder import Graph, Value
+from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.ops import OnnxOps
+from specdec.export.graphs.weights import WeightFile
 from specdec.export.model.transformer import Attend, Transformer
 
 
 class Step(NamedTuple):
     """Attention for a few new tokens in each row, over caches."""
 
-    positions: Value  # [batch, width]
-    attends: tuple[Attend[Value], Attend[Value]]  # to the output so far, and to the source
+    positions: Value  # of each token
+    attend: Attend[Value]  # to the output so far
+    attend_source: Attend[Value]
 
 
-class Target(NamedTuple):
+class GraphTarget(ABC):
+    """The `write_` methods add to the graph of their `ops`. `cache_prefix` starts the names of its caches."""
+
+    name: str  # under which its back end asks the manifest for its graphs
     suffix: str  # of its files' names
-    encoder: Callable[[Any, Transformer, Limits, str], Graph]  # the last argument prefixes the caches' names
-    step: Callable[..., Step]  # (ops, limits, anything [batch, width], the caches' prefix, the first cache's layer)
-    verifier_axes: tuple[int | str, str]  # of its ids
-    verifier_step: Callable[[Any, Limits, Value], Step]
-    conclude: Callable[[Graph, Value, int], None]  # from the logits to the verifier's outputs
+    layout: Layout
+    precisions: tuple[Precision, ...]
 
+    @abstractmethod
+    def new_ops(self, signature: Signature, modules: nn.Module, weights: WeightFile, overflows: Overflows) -> OnnxOps:
+        """Operations that write into a new, empty graph."""
 
-def verifier_graph(target: Target, ops: OnnxOps, model: Transformer, limits: Limits, states_at: int | None) -> Graph:
-    """With `states_at`, it also leaves its final states and those entering that layer on the device, for a drafter."""
-    g = ops.graph
-    ids = g.input("ids", "int32", target.verifier_axes)
-    step, entering = target.verifier_step(ops, limits, ids), list[Value]()
-    final = model.decoder.forward(ops, caches.embed(ops, model.decoder, ids, step.positions), *step.attends, entering)
-    target.conclude(g, g.cast(ops.linear(model.head, final), "float32"), model.vocab_size)
-    if states_at is not None:
-        for name, states in (("final", final), ("middle", entering[states_at])):
-            copy = g.op("Identity", states)
-            g.output(f"states.{name}", copy, [*target.verifier_axes, model.head.weight.shape[1]], "device")
-    return g
+    @abstractmethod
+    def write_encoder(self, ops: OnnxOps, model: Transformer, limits: Limits, cache_prefix: str = "") -> None: ...
+
+    @abstractmethod
+    def verifier_step(self, ops: OnnxOps, limits: Limits) -> Step: ...
+
+    @abstractmethod
+    def write_verdict(self, g: Graph, logits: Value, vocab_size: int) -> None:
+        """From the verifier's logits to its outputs."""
+
+    @abstractmethod
+    def drafter_step(
+        self, ops: OnnxOps, limits: Limits, tokens: Value, cache_prefix: str, first_layer: int = 0
+    ) -> Step:
+        """`tokens` is any [batch, width] input. The drafter's layer 0 uses the caches of `first_layer`."""
+
+    @abstractmethod
+    def open_backend(self, bundle: Bundle, slots: int) -> Backend:
+        """A back end that runs these graphs on any machine, so that export can compare them with torch."""
+
+    def write_verifier(self, ops: OnnxOps, model: Transformer, limits: Limits, states_layer: int | None) -> None:
+        """With `states_layer`, it also gives its final states and those entering that layer, for a drafter."""
+        g = ops.graph
+        ids = g.input("ids")
+        step = self.verifier_step(ops, limits)
+        embedded = caches.embed(ops, model.decoder, ids, step.positions)
+        entering: list[Value] = []
+        final = model.decoder.forward(ops, embedded, step.attend, step.attend_source, entering)
+        self.write_verdict(g, g.cast(ops.linear(model.head, final), "float32"), model.vocab_size)
+        if states_layer is not None:
+            g.output("states.final", g.op("Identity", final), model.width)
+            g.output("states.middle", g.op("Identity", entering[states_layer]), model.width)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from specdec.export.graphs.builder import ORT, Value
+from specdec.export.graphs.builder import ORT, Graph, Value
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.weights import WeightFile
 from specdec.export.model.transformer import Activation, Linear, Table
@@ -38,19 +38,19 @@ class _Quantized(NamedTuple):
 
 
 class CpuOps(OnnxOps):
-    def __init__(self, model: nn.Module, weights: WeightFile) -> None:
-        super().__init__(model, weights)
+    def __init__(self, graph: Graph, model: nn.Module, weights: WeightFile) -> None:
+        super().__init__(graph, model, weights)
         self._activated: dict[Value, tuple[Activation, Value]] = {}
         self._quantized: dict[Value, _Quantized] = {}
         self._zeros: dict[int, Value] = {}
 
     def lookup(self, table: Table, indices: Value) -> Value:
-        g, stored = self.enter(table), self.weights.table(table.weight)
+        g = self.enter(table)
+        stored = self.weights.table(table.weight)
         # Embeddings stay on disk. As initializers they would end up in memory whole, once for each session.
-        large = len(table.weight) > _RESIDENT_ROWS
-        rows = (large and g.rows(stored.values, indices)) or g.op(
-            "Gather", g.weight(f"{g.block}.weight", stored.values), indices
-        )
+        rows = g.rows(stored.values, indices) if len(table.weight) > _RESIDENT_ROWS else None
+        if rows is None:
+            rows = g.op("Gather", g.weight(f"{g.block}.weight", stored.values), indices)
         if stored.scales is None:
             return rows
         scales = g.weight(f"{g.block}.scales", stored.scales._replace(shape=(*stored.scales.shape, 1)))
@@ -65,7 +65,8 @@ class CpuOps(OnnxOps):
         return y
 
     def product(self, layer: Linear, x: Value) -> Value:
-        g, stored = self.graph, self.weights.matrix(layer)
+        g = self.graph
+        stored = self.weights.matrix(layer)
         weight = g.weight(f"{g.block}.weight", stored.values)
         if stored.scales is None:
             return g.op("FusedMatMul", x, weight, domain=ORT, transB=int(stored.transposed))

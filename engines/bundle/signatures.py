@@ -1,0 +1,201 @@
+"""The inputs and outputs of each kind of graph. Export writes graphs to these signatures, and the runtime fills them.
+
+The dynamic axes:
+
+    batch    rows of a pass; row i uses cache slot i
+    width    tokens in a row: the last accepted one, then the draft
+    source   positions of the longest source
+    edits    tokens that the rules ban or penalize at one position
+    span     the output so far and a block of masks
+    tokens   in a packed pass, the tokens of all rows
+    sources  in a packed pass, the rows of cross-attention: `batch`, or 1 if all rows have one source
+    queries  the tokens in each of those
+
+A graph has two more kinds of input, whose number depends on the model, and which the back end supplies:
+
+    KIND.key.LAYER, KIND.value.LAYER   caches, [slots, heads, capacity, head size]. NAME.out is one written in place
+    NAME.rows                          on a CPU, the embedding of each id in the input NAME, read from the weights file
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from specdec.engines.bundle.manifest import Convention, DataType, GraphSpec, Role, TensorSpec
+
+FIXED = None  # in a shape: a size that the model decides, such as its vocabulary's
+
+
+class DeclaredTensor(NamedTuple):
+    name: str
+    shape: tuple[str | int | None, ...]
+    dtype: DataType = "int32"
+    role: Role = "host"
+    optional: bool = False  # an input that some models never read, and whose graphs then lack it
+
+    def sized(self, *sizes: int) -> TensorSpec:
+        """With `sizes` in the places that are FIXED."""
+        given = iter(sizes)
+        shape = tuple(next(given) if size is FIXED else size for size in self.shape)
+        return TensorSpec(self.name, self.dtype, shape, self.role)
+
+    def describes(self, spec: TensorSpec) -> bool:
+        if (spec.dtype, spec.role, len(spec.shape)) != (self.dtype, self.role, len(self.shape)):
+            return False
+        return all(
+            isinstance(found, int) if declared is FIXED else found == declared
+            for declared, found in zip(self.shape, spec.shape, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[DeclaredTensor, ...] = ()
+    outputs: tuple[DeclaredTensor, ...] = ()
+    caches: tuple[str, ...] = ()  # the kinds that it reads or writes
+
+    def __add__(self, other: "Signature") -> "Signature":
+        return Signature(self.inputs + other.inputs, self.outputs + other.outputs, self.caches + other.caches)
+
+    def mismatch(self, graph: GraphSpec) -> str | None:
+        """How a graph departs from this signature, if it does. An input that nobody fills would read stale memory."""
+        return self._compare("input", self.inputs, graph.inputs) or self._compare("output", self.outputs, graph.outputs)
+
+    def _compare(self, side: str, declared: Sequence[DeclaredTensor], found: Sequence[TensorSpec]) -> str | None:
+        by_name = {tensor.name: tensor for tensor in declared}
+        for spec in found:
+            is_cache = spec.role == "cache" and cache_kind(spec.name) in self.caches
+            is_embedding = spec.table is not None and spec.table[0] in by_name
+            if is_cache or is_embedding:
+                continue
+            if spec.name not in by_name:
+                return f"has the unknown {side} {spec.name}"
+            if not by_name[spec.name].describes(spec):
+                return f"has another type or shape for the {side} {spec.name}"
+        present = {spec.name for spec in found}
+        missing = [tensor.name for tensor in declared if tensor.name not in present and not tensor.optional]
+        return f"lacks the {side} {missing[0]}" if missing else None
+
+
+def cache_kind(name: str) -> str:
+    """self, cross, drafter_self or drafter_cross. The caches of one kind fill up together."""
+    return name.partition(".")[0]
+
+
+class Layout(NamedTuple):
+    """How a set of graphs arranges the rows of a pass. Each has a verifier class that fills it."""
+
+    encoder: Signature
+    verifier: Signature
+    attention: Signature  # what a drafter takes besides its own inputs, if it attends to caches
+    token_axes: tuple[str | int, str]  # of whatever the verifier gives for each token
+
+
+_EACH_TOKEN = ("batch", "width")
+
+_SOURCE_IDS = DeclaredTensor("source_ids", ("batch", "source"))
+_SOURCE_LENGTHS = DeclaredTensor("source_lengths", ("batch",))
+_POSITIONS = DeclaredTensor("positions", ("batch",))  # of each row's first token: the filled length of its self caches
+_IDS = DeclaredTensor("ids", _EACH_TOKEN)
+
+# ONNX Runtime captures no CUDA graph that computes values from a shape, so padded graphs are given these two.
+_SOURCE_RANGE = DeclaredTensor("source_range", ("source",))  # 0, 1, 2, ...: how much of the cross caches to read
+_ID_POSITIONS = DeclaredTensor("id_positions", _EACH_TOKEN)  # positions[row] + 0, 1, 2, ...
+
+_PADDED_ATTENTION = Signature((_POSITIONS, _ID_POSITIONS, _SOURCE_LENGTHS, _SOURCE_RANGE))
+
+# Every row is as wide as the widest. The graph applies the rules and finds the best tokens itself.
+PADDED = Layout(
+    encoder=Signature((_SOURCE_IDS, _SOURCE_LENGTHS, _SOURCE_RANGE)),
+    verifier=_PADDED_ATTENTION
+    + Signature(
+        inputs=(
+            _IDS,
+            DeclaredTensor("next_ids", _EACH_TOKEN),  # the drafted token that follows each
+            DeclaredTensor("edit_ids", (*_EACH_TOKEN, "edits")),
+            DeclaredTensor("edit_factors", (*_EACH_TOKEN, "edits"), "float32"),  # a penalty, or 0 for a ban
+        ),
+        outputs=(
+            DeclaredTensor("logits", (*_EACH_TOKEN, FIXED), "float32", "device"),  # before the edits
+            DeclaredTensor("best", _EACH_TOKEN),  # the best token to follow each
+            DeclaredTensor("scores", _EACH_TOKEN, "float32"),  # its logit
+            DeclaredTensor("ranks", _EACH_TOKEN),  # how many tokens beat the one in next_ids
+            DeclaredTensor("gaps", _EACH_TOKEN, "float32"),  # and by how much the best does
+        ),
+    ),
+    attention=_PADDED_ATTENTION,
+    token_axes=_EACH_TOKEN,
+)
+
+# The rows' tokens lie end to end, and sources are encoded one at a time, so that no matrix product computes padding.
+PACKED = Layout(
+    encoder=Signature((_SOURCE_IDS,)),
+    verifier=Signature(
+        inputs=(
+            DeclaredTensor("ids", (1, "tokens")),
+            DeclaredTensor("id_positions", (1, "tokens"), optional=True),  # T5 has no position embeddings
+            _POSITIONS,
+            DeclaredTensor("source_lengths", ("sources",)),
+            # Indices that spread the tokens into a rectangle for attention, and collect them again.
+            DeclaredTensor("self.spread", ("batch", "width", 2), "int64"),
+            DeclaredTensor("self.collect", (1, "tokens", 2), "int64"),
+            DeclaredTensor("cross.spread", ("sources", "queries", 2), "int64"),
+            DeclaredTensor("cross.collect", (1, "tokens", 2), "int64"),
+        ),
+        outputs=(DeclaredTensor("logits", (1, "tokens", FIXED), "float32"),),
+    ),
+    attention=Signature((_POSITIONS, _SOURCE_LENGTHS)),
+    token_axes=(1, "tokens"),
+)
+
+# What every drafter gives. Before position 0 stands the last accepted token, as every candidate j.
+_DRAFT = Signature(
+    outputs=(
+        DeclaredTensor("candidates", (*_EACH_TOKEN, FIXED)),  # each position's likeliest tokens
+        DeclaredTensor("follow", (*_EACH_TOKEN, FIXED)),  # which of them to draft after the previous position's j-th
+        DeclaredTensor("chances", (*_EACH_TOKEN, FIXED), "float32"),  # that this choice is right
+    )
+)
+
+_OFFSETS = DeclaredTensor("offsets", _EACH_TOKEN)  # which mask a position holds
+_EXTRA_IDS = DeclaredTensor("extra_ids", ("batch", FIXED))  # source tokens that may be drafted besides the shortlist
+_LAST_IDS = DeclaredTensor("last_ids", ("batch", 1))  # the last accepted token
+_STATE_ROWS = DeclaredTensor("state_rows", ("batch", 1))  # the row of the states below that produced that token
+
+# The verifier leaves these on the device, a row for each token of its last pass.
+_FINAL_STATES = DeclaredTensor("states.final", (FIXED, FIXED), "float32", "device")  # after its last norm
+_MIDDLE_STATES = DeclaredTensor("states.middle", (FIXED, FIXED), "float32", "device")  # entering one of its layers
+
+_OWN_CACHES = ("drafter_self", "drafter_cross")
+
+
+def graph_signatures(layout: Layout, convention: Convention | None) -> dict[str, Signature]:
+    """By name, the graphs of a bundle whose neural drafter is called by `convention`."""
+    graphs = {
+        "encoder": layout.encoder + Signature(caches=("cross",)),
+        "verifier": layout.verifier + Signature(caches=("self", "cross")),
+    }
+    states = tuple(tensor._replace(shape=(*layout.token_axes, FIXED)) for tensor in (_FINAL_STATES, _MIDDLE_STATES))
+    own_encoder = layout.encoder + Signature(caches=("drafter_cross",))
+    match convention:
+        case "attached":
+            graphs["verifier"] += Signature(outputs=states)
+            inputs = _OFFSETS, _EXTRA_IDS, _LAST_IDS, _STATE_ROWS, _FINAL_STATES, _MIDDLE_STATES
+            graphs["drafter"] = Signature(inputs, caches=("self", "cross")) + layout.attention + _DRAFT
+        case "heads":
+            graphs["verifier"] += Signature(outputs=states)
+            graphs["drafter"] = Signature((_OFFSETS, _EXTRA_IDS, _STATE_ROWS, _FINAL_STATES)) + _DRAFT
+        case "independent":
+            graphs["drafter_encoder"] = own_encoder
+            graphs["drafter"] = Signature((_IDS, _OFFSETS, _EXTRA_IDS), caches=_OWN_CACHES) + layout.attention + _DRAFT
+        case "autoregressive":
+            graphs["drafter_encoder"] = own_encoder
+            graphs["drafter"] = Signature((_IDS,), caches=_OWN_CACHES) + layout.attention + _DRAFT
+        case "block":  # padded in every layout; its `id_positions` say which masks to read
+            draft_ids = DeclaredTensor("draft_ids", ("batch", "span"))  # the output so far, then masks
+            span_range = DeclaredTensor("span_range", ("span",))  # 0, 1, 2, ...
+            graphs["drafter_encoder"] = PADDED.encoder + Signature(caches=("drafter_cross",))
+            graphs["drafter"] = (
+                Signature((draft_ids, span_range), caches=("drafter_cross",)) + PADDED.attention + _DRAFT
+            )
+    return graphs

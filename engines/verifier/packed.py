@@ -1,0 +1,111 @@
+"""The verifier for graphs in the PACKED layout, which suits a CPU, where every token of a pass costs time.
+
+The rows' tokens lie end to end, so that matrix products compute no padding. Only attention needs a rectangle.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from specdec.engines.backends.contract import Array, Call
+from specdec.engines.backends.cpu import NARROWEST
+from specdec.engines.verifier.contract import Row, Verdict
+from specdec.engines.verifier.edits import apply_edits
+from specdec.engines.verifier.slots import Slots, Source
+
+
+class PackedVerifier:
+    padding_cost = 0.1  # attention's share of a token's time
+
+    def __init__(self, slots: Slots) -> None:
+        self.slots = slots
+
+    def billed_width(self, batch: int, width: int) -> int:
+        return max(width, NARROWEST) if batch == 1 else width
+
+    def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:
+        for slot, source in enumerate(sources, first_slot):
+            self.slots.bind_encoder(graph, [source], slot).run()
+
+    def verify(self, rows: Sequence[Row]) -> list[Verdict]:
+        call = self._bind_verifier(rows)
+        call.run()
+        logits = call.host["logits"][0]
+        verdicts = []
+        start = 0
+        for row in rows:
+            end = start + len(row.tokens)
+            verdicts.append(_verdict(logits[start:end], row, state_row=start))
+            start = end
+        return verdicts
+
+    def bind_drafter(self, positions: Sequence[int], width: int) -> Call:
+        call = self.slots.bind_step("drafter", positions, width)
+        call.host["positions"][:] = positions
+        call.host["source_lengths"][:] = self.slots.source_lengths(len(positions))
+        return call
+
+    def _bind_verifier(self, rows: Sequence[Row]) -> Call:
+        widths = tuple(len(row.tokens) for row in rows)
+        positions = [row.position for row in rows]
+        self.slots.require_step(positions, max(widths))
+        own = cross = _packing(widths)
+        if sum(widths) <= self.slots.limits.draft_length + 1 and self.slots.share_a_source(len(rows)):
+            cross = _packing((sum(widths),))  # as one row, which reads the source's caches once for all
+
+        batch, width, _ = own.spread.shape
+        sources, queries, _ = cross.spread.shape
+        axes = {"batch": batch, "width": width, "sources": sources, "queries": queries, "tokens": own.collect.shape[1]}
+        call = self.slots.backend.bind("verifier", axes)
+        host = call.host
+        # A lone token is broadcast, and so fills the narrowest pass.
+        host["ids"][0] = [token for row in rows for token in row.tokens]
+        host["id_positions"][0] = [row.position + index for row in rows for index in range(len(row.tokens))]
+        host["positions"][:] = positions
+        host["source_lengths"][:] = self.slots.source_lengths(sources)
+        host["self.spread"][:] = own.spread
+        host["self.collect"][:] = own.collect
+        host["cross.spread"][:] = cross.spread
+        host["cross.collect"][:] = cross.collect
+        return call
+
+
+class _Packing(NamedTuple):
+    """Indices for GatherND. Padding repeats the last real token."""
+
+    spread: Array  # [rows, width, 2]: for each cell of the rectangle, its token
+    collect: Array  # [1, tokens, 2]: for each token, its cell
+
+
+@lru_cache(maxsize=128)
+def _packing(row_widths: tuple[int, ...]) -> _Packing:
+    widths = np.array(row_widths)
+    starts = np.cumsum(widths) - widths
+    total = sum(row_widths)
+
+    columns = np.arange(max(*row_widths, NARROWEST))
+    spread = np.zeros((len(widths), len(columns), 2), np.int64)
+    spread[:, :, 1] = starts[:, None] + np.minimum(columns, widths[:, None] - 1)
+
+    tokens = np.minimum(np.arange(max(total, NARROWEST)), total - 1)
+    row_of_token = np.repeat(np.arange(len(widths)), widths)[tokens]
+    collect = np.stack([row_of_token, tokens - starts[row_of_token]], axis=1)
+    return _Packing(spread, collect.astype(np.int64)[None])
+
+
+def _verdict(logits: Array, row: Row, state_row: int) -> Verdict:
+    """The logits are in host memory already, where NumPy's vectorized argmax beats ONNX Runtime's."""
+    unedited = logits.copy() if row.wants_logits else None
+    for index, edits in enumerate(row.edits):
+        if edits:
+            apply_edits(logits[index], edits)
+    best = logits.argmax(axis=1).tolist()  # a NaN wins, and so shows in the scores
+    scores = [logits.item(index, token) for index, token in enumerate(best)]
+    verdict = Verdict(best, scores, state_row=state_row, logits=unedited)
+    if row.wants_ranks:
+        drafted = [logits.item(index, token) for index, token in enumerate(row.tokens[1:])]
+        verdict.ranks = [int(np.count_nonzero(logits[index] > score)) for index, score in enumerate(drafted)]
+        verdict.gaps = [top - score for top, score in zip(scores, drafted, strict=False)]
+    return verdict

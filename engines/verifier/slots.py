@@ -1,0 +1,90 @@
+"""The cache slots of a back end: which source each holds, and the bounds that every pass over them must keep."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from specdec.engines.backends.contract import Array, Backend, Call
+from specdec.engines.bundle.manifest import Limits
+from specdec.engines.errors import DeviceError
+
+
+class Source(NamedTuple):
+    """What a request gives the encoder. For text, all of this follows from its token ids."""
+
+    inputs: Sequence[int]  # what the encoder reads
+    encoded_length: int  # the positions that it fills in the cross caches
+    copyable: Sequence[int]  # the tokens that a drafter may take from it
+    copy_start: int = 0  # where in those the text itself begins, after any prefix
+
+    @classmethod
+    def of_tokens(cls, ids: Sequence[int], copy_start: int = 0) -> "Source":
+        return cls(ids, len(ids), ids, copy_start)
+
+
+class Slots:
+    def __init__(self, backend: Backend, limits: Limits) -> None:
+        self.backend = backend
+        self.limits = limits
+        self._sources = [Source.of_tokens([0])] * backend.slots
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def source_lengths(self, count: int) -> list[int]:
+        """Of the first `count` slots."""
+        return [source.encoded_length for source in self._sources[:count]]
+
+    def share_a_source(self, count: int) -> bool:
+        """Whether the first `count` slots were all filled from one source, as the beams of one request are."""
+        first = self._sources[0]
+        return all(source is first for source in self._sources[1:count])
+
+    def bind_encoder(self, graph: str, sources: Sequence[Source], first_slot: int) -> Call:
+        """Give consecutive slots to `sources`, and bind an encoder to them with its `source_ids` filled in."""
+        require("batch", first_slot + len(sources), len(self))
+        for source in sources:
+            require("source length", source.encoded_length, self.limits.source_length)
+        longest = max(len(source.inputs) for source in sources)
+        axes = {"batch": len(sources), "source": self.backend.round_up("source", longest)}
+        call = self.backend.bind(graph, axes, first_slot)
+        fill_rows(call.host["source_ids"], [source.inputs for source in sources])
+        self._sources[first_slot : first_slot + len(sources)] = sources
+        return call
+
+    def bind_step(self, graph: str, positions: Sequence[int], width: int, **other_axes: int) -> Call:
+        """Bind a graph with a row for each of `positions`, at sizes that the back end has rounded up."""
+        self.require_step(positions, width)
+        sizes = {"batch": len(positions), "width": width, **other_axes}
+        return self.backend.bind(graph, {axis: self.backend.round_up(axis, size) for axis, size in sizes.items()})
+
+    def require_step(self, positions: Sequence[int], width: int) -> None:
+        require("batch", len(positions), len(self))
+        require("step width", width, self.limits.draft_length + 1)
+        require("target length", max(positions) + 1, self.limits.target_length)
+
+    def copy(self, old: int, new: int, position: int) -> None:
+        """Give slot `new` all that slot `old` holds: its source, and its output up to `position`."""
+        source = self._sources[new] = self._sources[old]
+        length = source.encoded_length
+        filled = {"self": position, "cross": length, "drafter_self": position, "drafter_cross": length}
+        self.backend.copy_slot(old, new, filled)
+
+    def copy_output(self, old: int, new: int, position: int) -> None:
+        """`copy`, for slots that hold the same source and draft nothing."""
+        self.backend.copy_slot(old, new, {"self": position})
+
+    def clear(self, slot: int) -> None:
+        self.backend.clear_slot(slot)
+
+
+def require(what: str, size: int, limit: int) -> None:
+    """A write past a cache's end is an error on one back end and silent damage on another."""
+    if not 1 <= size <= limit:
+        raise DeviceError(f"A {what} of {size} is outside what the bundle was built for, 1 to {limit}.")
+
+
+def fill_rows(array: Array, rows: Sequence[Sequence[int]]) -> None:
+    """Write rows of any lengths into a graph's input, and zeros around them."""
+    array.fill(0)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row

@@ -1,0 +1,34 @@
+"""The SpecDec authors' own drafter, which caches only the source and reads the whole output at every step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from specdec.engines.bundle.manifest import ModelInfo, NeuralDrafterInfo
+from specdec.engines.verifier.contract import Verifier
+from specdec.engines.verifier.padded import bind_padded, encode_padded
+from specdec.engines.verifier.slots import fill_rows
+from specdec.runtime.drafters.graph import GraphDrafter, Guess, read_guesses
+from specdec.runtime.loop.contracts import Allowance
+from specdec.runtime.loop.hypothesis import Hypothesis, NeuralState
+
+
+class BlockDrafter(GraphDrafter):
+    def __init__(self, info: NeuralDrafterInfo, verifier: Verifier, model: ModelInfo) -> None:
+        super().__init__(info, verifier, model)
+        self.alone_at = info.block  # that is the authors' method, which never copies
+
+    def _encode(self, hypothesis: Hypothesis) -> None:
+        encode_padded(self._verifier.slots, "drafter_encoder", [hypothesis.source], hypothesis.slot)
+
+    def _run(
+        self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], length: int, allowances: Sequence[Allowance]
+    ) -> list[list[Guess]]:
+        masks = [self._info.mask] * self._info.block  # a whole block, since it was trained with no fewer
+        inputs = [hypothesis.history[1:] + masks for hypothesis in hypotheses]
+        positions = [hypothesis.position for hypothesis in hypotheses]
+        call = bind_padded(self._verifier.slots, "drafter", positions, length, span=max(map(len, inputs)))
+        fill_rows(call.host["draft_ids"], inputs)
+        call.host["span_range"][:] = np.arange(len(call.host["span_range"]))
+        call.run()
+        return read_guesses(call, [0] * len(hypotheses), length)

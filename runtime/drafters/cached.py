@@ -1,0 +1,83 @@
+"""Drafters that are whole models, with an encoder and a cache of their own. They sit out steps, and then catch up."""
+
+import math
+from collections.abc import Sequence
+
+from specdec.engines.backends.contract import Call
+from specdec.engines.verifier.contract import Row
+from specdec.engines.verifier.slots import fill_rows
+from specdec.runtime.drafters.graph import GraphDrafter, Guess, read_guesses
+from specdec.runtime.loop.contracts import Allowance
+from specdec.runtime.loop.hypothesis import Hypothesis, NeuralState
+
+
+class _CachedDrafter(GraphDrafter):
+    def _encode(self, hypothesis: Hypothesis) -> None:
+        self._verifier.encode([hypothesis.source], hypothesis.slot, "drafter_encoder")
+
+    def _bind(self, rows: Sequence[Row], states: list[NeuralState]) -> Call:
+        call = self._verifier.bind_drafter([row.position for row in rows], max(len(row.tokens) for row in rows))
+        fill_rows(call.host["ids"], [row.tokens for row in rows])
+        return call
+
+    def _catch_up(self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], reserved: int) -> list[Row]:
+        """Feed the tokens that the cache lacks, until the rest fit in one pass beside `reserved` other positions.
+
+        Returns that rest, which the caller must feed. It holds at least each hypothesis's last token.
+        """
+        widest = self._verifier.slots.limits.draft_length + 1
+        while True:
+            rows = []
+            fits = True
+            for hypothesis, state in zip(hypotheses, states, strict=True):
+                start = min(state.cached, hypothesis.position)
+                unseen = hypothesis.history[start:]
+                rows.append(Row(unseen[:widest], start))
+                state.cached = start + len(rows[-1].tokens)
+                if len(unseen) + reserved > widest:
+                    fits = False
+            if fits:
+                return rows
+            self._bind(rows, states).run()
+
+
+class IndependentDrafter(_CachedDrafter):
+    """One pass over the tokens that it has not yet seen, and then masks. The last token gives the first guess."""
+
+    def _run(
+        self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], length: int, allowances: Sequence[Allowance]
+    ) -> list[list[Guess]]:
+        masks = length - 1
+        unseen = self._catch_up(hypotheses, states, reserved=masks)
+        call = self._bind([Row([*row.tokens, *[self._filler] * masks], row.position) for row in unseen], states)
+        fill_rows(call.host["offsets"], [[0] * len(row.tokens) + list(range(1, length)) for row in unseen])
+        call.run()
+        return read_guesses(call, [len(row.tokens) - 1 for row in unseen], length)
+
+    def _bind(self, rows: Sequence[Row], states: list[NeuralState]) -> Call:
+        call = super()._bind(rows, states)
+        call.host["offsets"].fill(0)  # which marks a real token
+        fill_rows(call.host["extra_ids"], [state.extra_ids for state in states])
+        return call
+
+
+class AutoregressiveDrafter(_CachedDrafter):
+    """A smaller model with the same tokens: a pass for each guess."""
+
+    def _run(
+        self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], length: int, allowances: Sequence[Allowance]
+    ) -> list[list[Guess]]:
+        last_position = self._verifier.slots.limits.target_length - 1
+        rows = self._catch_up(hypotheses, states, reserved=0)
+        drafts: list[list[Guess]] = [[] for _ in hypotheses]
+        for _ in range(length):
+            call = self._bind(rows, states)
+            call.run()
+            for slot, (guess,) in enumerate(read_guesses(call, [len(row.tokens) - 1 for row in rows], 1)):
+                drafts[slot].append(guess)
+                next_position = rows[slot].position + len(rows[slot].tokens)
+                rows[slot] = Row([guess.token], min(next_position, last_position))
+            chances = [math.prod(guess.chance for guess in draft) for draft in drafts]
+            if all(chance < allowance.least_chance for chance, allowance in zip(chances, allowances, strict=True)):
+                break
+        return drafts

@@ -1,0 +1,62 @@
+"""What the loop asks of a drafter and of a search."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from specdec.engines.verifier.contract import Row, Verdict
+from specdec.runtime.loop.hypothesis import Hypothesis
+from specdec.runtime.result import FinishReason
+
+
+class Allowance(NamedTuple):
+    """How much the planner wants drafted for one hypothesis."""
+
+    length: int
+    least_chance: float = 0.0  # a drafter whose work grows with each token may stop once the chance is below this
+
+
+@dataclass(slots=True)
+class Draft:
+    tokens: list[int] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # that each token is accepted, with all before it
+    matched: int | None = None  # for a copy: how many of the output's last tokens matched the source there
+
+
+class Drafter(Protocol):
+    def draft(self, hypotheses: Sequence[Hypothesis], allowances: Sequence[Allowance]) -> list[Draft]:
+        """A draft for each hypothesis of the loop, in slot order."""
+
+
+class NeuralDrafter(Drafter, Protocol):
+    longest: int  # the most tokens that it can draft
+    alone_at: int | None  # a fixed draft length at which no copy may take the place of its draft
+
+
+class Output(NamedTuple):
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[float] | None  # if the options ask for them
+    score: float | None = None  # beam search's
+
+
+class Fork(NamedTuple):
+    """Hypothesis `new` now continues the output that `old` had, and needs a copy of its cache."""
+
+    old: Hypothesis
+    new: Hypothesis
+
+
+class Search(Protocol):
+    """It gives the verifier rows, and chooses tokens from the verdicts."""
+
+    hypotheses: list[Hypothesis]  # each takes a slot, for the whole of the search
+    outputs: list[Output]  # empty until the search is over; then the best first
+
+    def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row: ...
+
+    def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
+        """Advance by one step, given the whole pass by slot. A SpecDecError fails this request alone."""
+
+    def settled_ids(self) -> list[int]:
+        """The start of the output that no later step can change."""

@@ -1,0 +1,124 @@
+"""The terms of the paper's cost model, as measured on this machine: t_v, t_d, and the tokens that a draft gains."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from specdec.engines.verifier.contract import Row, Verifier
+
+_MEASURED_DRAFT = 8  # the wider of the two passes that are timed at load holds this long a draft
+_LARGEST_SURPRISE = 0.25  # that one pass may teach, as a logarithm; a pass that was interrupted says little
+_LEVEL_RATE = 0.3
+_SLOWEST_WIDTH_RATE = 0.05
+_SETTLED_AFTER = 50  # passes at one width
+
+
+def batch_group(batch: int) -> int:
+    """Batch sizes within a factor of two are alike enough to share what is learnt."""
+    return batch.bit_length()
+
+
+class _Corrections:
+    """What real passes at similar batch sizes have shown, as factors on the first estimates.
+
+    Most of a pass's surprise (a long source, a busy machine) would be the same at any width. That part goes to a
+    level that all widths share, and only what persists goes to the width's own factor.
+    """
+
+    def __init__(self, widest: int) -> None:
+        self.level = 1.0
+        self.by_width = [1.0] * (widest + 1)
+        self._passes: Counter[int] = Counter()
+
+    def learn(self, width: int, surprise: float) -> None:
+        """`surprise` is the logarithm of a pass's time over its estimate."""
+        self._passes[width] += 1
+        width_rate = max(2 / (5 + self._passes[width]), _SLOWEST_WIDTH_RATE)  # a width's first passes teach most
+        self.level *= math.exp(_LEVEL_RATE * surprise)
+        self.by_width[width] *= math.exp(width_rate * surprise)
+        if self._passes[width] < _SETTLED_AFTER:  # a width that has never run takes after the nearest that has
+            for unseen in set(range(len(self.by_width))) - self._passes.keys():
+                nearest = min(self._passes, key=lambda seen: abs(seen - unseen))
+                self.by_width[unseen] = self.by_width[nearest]
+
+
+class VerifierCosts:
+    """The seconds that a verifier pass takes, by batch size and width.
+
+    A line through two timings at load gives the first estimates, and every real pass corrects them.
+    """
+
+    def __init__(self, verifier: Verifier, fixed: float, per_token: float) -> None:
+        self.padding_cost = verifier.padding_cost
+        self._billed_width = verifier.billed_width
+        self._fixed = fixed
+        self._per_token = per_token
+        widest = verifier.billed_width(1, verifier.slots.limits.draft_length + 1)
+        self._corrections: dict[int, _Corrections] = defaultdict(lambda: _Corrections(widest))
+
+    @classmethod
+    def measure(cls, verifier: Verifier) -> "VerifierCosts":
+        """This overwrites slot 0, which must hold no request."""
+
+        def seconds(width: int) -> float:
+            start = time.perf_counter()
+            verifier.verify([Row([0] * width, 0)])
+            return time.perf_counter() - start
+
+        wide = min(verifier.slots.limits.draft_length, _MEASURED_DRAFT) + 1
+        trials = [(seconds(1), seconds(wide)) for _ in range(2)]
+        narrow_seconds = min(narrow for narrow, _ in trials)
+        wide_seconds = min(wide for _, wide in trials)
+        # Noise may make the wide pass seem the quicker, so both terms have a floor.
+        added_seconds = max(wide_seconds - narrow_seconds, 0.01 * narrow_seconds)
+        per_token = added_seconds / max(wide - verifier.billed_width(1, 1), 1)
+        return cls(verifier, max(narrow_seconds - per_token, 0.1 * narrow_seconds), per_token)
+
+    def even_width(self, batch: int, tokens: int, widest: int) -> float:
+        """The width of equal rows that would cost as much as rows with `tokens` in all, the widest having `widest`."""
+        padding = widest - tokens / batch
+        return widest - (1 - self.padding_cost) * padding
+
+    def seconds(self, batch: int, width: float) -> float:
+        """For equal rows. A width between two whole numbers is interpolated."""
+        whole = int(width)
+        if fraction := width - whole:
+            return (1 - fraction) * self.seconds(batch, whole) + fraction * self.seconds(batch, whole + 1)
+        billed = self._billed_width(batch, max(whole, 1))
+        corrections = self._corrections[batch_group(batch)]
+        return (self._fixed + self._per_token * batch * billed) * corrections.level * corrections.by_width[billed]
+
+    def observe(self, widths: Sequence[int], seconds: float) -> None:
+        """Learn from a pass whose rows had these widths."""
+        batch = len(widths)
+        width = self.even_width(batch, sum(widths), max(widths))
+        surprise = math.log(seconds / self.seconds(batch, width) + 1e-9)
+        surprise = min(max(surprise, -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
+        self._corrections[batch_group(batch)].learn(self._billed_width(batch, round(width)), surprise)
+
+
+class DrafterRecord:
+    """What a neural drafter has lately cost and gained. Its time is kept as a share of a verifier pass's as wide."""
+
+    def __init__(self, longest: int) -> None:
+        self._chances = [0.6 ** (index + 1) for index in range(longest)]  # on average, by position
+        self._shares: dict[int, float] = {}  # by batch group
+
+    def expected_tokens(self, length: int) -> float:
+        """How many tokens of a draft this long are accepted."""
+        return sum(self._chances[:length])
+
+    def share(self, batch: int) -> float:
+        return self._shares.get(batch_group(batch), 0.25)
+
+    def observe_time(self, batch: int, share: float) -> None:
+        # The first call is slow, and any may be interrupted, so neither is believed in full.
+        known = self._shares.get(batch_group(batch), min(share, 0.5))
+        self._shares[batch_group(batch)] = known + 0.1 * (min(share, 2 * known) - known)
+
+    def observe_draft(self, chances: Sequence[float], allowed: int) -> None:
+        """The positions that were allowed and not drafted count as hopeless."""
+        for index in range(allowed):
+            chance = chances[index] if index < len(chances) else 0.0
+            self._chances[index] += 0.01 * (chance - self._chances[index])

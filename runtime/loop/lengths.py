@@ -1,0 +1,66 @@
+"""The planner's arithmetic: how much of each draft to verify, for the most expected tokens a second."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from specdec.runtime.loop.contracts import Draft
+from specdec.runtime.loop.costs import VerifierCosts
+
+_LOTS_IN_A_BATCH = 4  # one token more or less hardly moves the time of a large pass
+
+
+class _Lot(NamedTuple):
+    """Drafted tokens that are verified together or not at all: the next one of each of `rows`."""
+
+    rows: list[int]
+    gain: float  # how many of them are expected to be accepted
+    depth: int  # the draft length that the furthest of them needs
+
+
+def fastest_lengths(
+    drafts: Sequence[Draft], given: Sequence[int | None], costs: VerifierCosts, spent: float = 0.0, extra_lots: int = 0
+) -> list[int]:
+    """Fill in the lengths that are None, for a step in which drafting has taken `spent` seconds.
+
+    Tokens are added lot by lot, and the plan with the best rate wins. `extra_lots` goes that far beyond it.
+    """
+    batch = len(drafts)
+    lengths = [length or 0 for length in given]
+    open_rows = [row for row, length in enumerate(given) if length is None]
+    padding_is_cheap = batch > 1 and costs.padding_cost < 1
+    lots = list(_likeliest_first(drafts, open_rows) if padding_is_cheap else _depth_by_depth(drafts, open_rows))
+
+    # Every row gives one token of the verifier's own.
+    expected = batch + sum(sum(draft.chances[:length]) for draft, length in zip(drafts, lengths, strict=True))
+    tokens = batch + sum(lengths)
+    widest = 1 + max(lengths)
+    rates = []
+    for lot in (_Lot(rows=[], gain=0.0, depth=0), *lots):
+        expected += lot.gain
+        tokens += len(lot.rows)
+        widest = max(widest, 1 + lot.depth)
+        rates.append(expected / (spent + costs.seconds(batch, costs.even_width(batch, tokens, widest))))
+
+    best = rates.index(max(rates))
+    for lot in lots[: best + extra_lots]:
+        for row in lot.rows:
+            lengths[row] += 1
+    return lengths
+
+
+def _depth_by_depth(drafts: Sequence[Draft], open_rows: list[int]) -> Iterator[_Lot]:
+    """Where padding costs as much as tokens, a pass that is wide for one row may as well be so for all."""
+    for index in range(max(len(drafts[row].chances) for row in open_rows)):
+        rows = [row for row in open_rows if index < len(drafts[row].chances)]
+        yield _Lot(rows, sum(drafts[row].chances[index] for row in rows), index + 1)
+
+
+def _likeliest_first(drafts: Sequence[Draft], open_rows: list[int]) -> Iterator[_Lot]:
+    """Where padding is cheap, a token costs about the same in any row."""
+    offers = [(chance, depth, row) for row in open_rows for depth, chance in enumerate(drafts[row].chances, 1)]
+    offers.sort(key=lambda offer: (-offer[0], offer[1]))  # by falling chance, which keeps each row's tokens in order
+    size = math.ceil(len(drafts) / _LOTS_IN_A_BATCH)
+    for start in range(0, len(offers), size):
+        chances, depths, rows = zip(*offers[start : start + size], strict=True)
+        yield _Lot(list(rows), sum(chances), max(depths))

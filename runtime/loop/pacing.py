@@ -1,0 +1,28 @@
+"""What a request's draft lengths may depend on. It is set once, from the options, and only the planner reads it."""
+
+import sys
+from enum import Enum, auto
+from typing import NamedTuple
+
+from specdec.runtime.options import Options
+
+
+class Pace(Enum):
+    FIXED = auto()  # verify whatever is drafted, up to the length that the request names
+    REPEATABLE = auto()  # verify as much as the draft itself makes likely, whatever the machine's load
+    TIMED = auto()  # verify as much as gives the most tokens a second
+
+
+class Pacing(NamedTuple):
+    pace: Pace
+    longest: int = sys.maxsize
+    relaxed: bool = False  # beta is above 1, and so the output depends on what is drafted
+
+    @classmethod
+    def of(cls, options: Options) -> "Pacing":
+        relaxed = options.beta > 1
+        if options.num_beams > 1:
+            return cls(Pace.FIXED, longest=0)
+        if options.draft_length != "auto":
+            return cls(Pace.FIXED, options.draft_length, relaxed)
+        return cls(Pace.REPEATABLE if relaxed else Pace.TIMED, relaxed=relaxed)

@@ -1,0 +1,95 @@
+"""A request's options for one bundle: its defaults, overridden by the caller's, and checked against its limits."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from specdec.engines.bundle.manifest import Limits, Manifest
+from specdec.engines.errors import InputError
+from specdec.runtime.options import Options, parse_options, token_ids
+from specdec.runtime.text.languages import language_token
+
+_TOKEN_OPTIONS = (
+    "eos_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+)
+# Two names for one setting: the caller's replaces the bundle's, whichever each used.
+_REPLACES = {"max_length": "max_new_tokens", "min_length": "min_new_tokens", "forced_bos_token_id": "target_lang"}
+
+
+def resolve_options(manifest: Manifest, given: Mapping[str, Any]) -> Options:
+    """`None` switches a setting of the bundle's off."""
+    replaced = {_REPLACES.get(name) for name in given}
+    merged = {name: value for name, value in manifest.generation.items() if name not in replaced} | dict(given)
+    if "top_k" in given and given["top_k"] is None:  # the one option whose default is not "off"
+        merged["top_k"] = 0
+    options = _with_languages(manifest, parse_options(merged), given)
+    _check_search(options)
+    _check_tokens(options, manifest.model.vocab_size, manifest.limits)
+    if not options.do_sample:
+        _warn_if_given(given, ("temperature", "top_k", "top_p"), needs="do_sample=True")
+    if options.num_beams == 1:
+        _warn_if_given(given, ("length_penalty", "early_stopping"), needs="num_beams above 1")
+    return options
+
+
+def _warn_if_given(given: Mapping[str, Any], names: tuple[str, ...], needs: str) -> None:
+    for name in names:
+        if given.get(name) is not None:
+            warnings.warn(f"{name} has no effect without {needs}.", stacklevel=5)  # at the Decoder's caller
+
+
+def _with_languages(manifest: Manifest, options: Options, given: Mapping[str, Any]) -> Options:
+    languages = manifest.languages
+    language_token(languages, "source_lang", options.source_lang)
+    token = language_token(languages, "target_lang", options.target_lang)
+    if token is None or languages is None or languages.target != "first token":
+        return options
+    if given.get("forced_bos_token_id") not in (None, token):
+        raise InputError("target_lang and forced_bos_token_id both set the first token. Leave one out.")
+    return msgspec.structs.replace(options, forced_bos_token_id=token)
+
+
+def _check_search(options: Options) -> None:
+    if options.num_return_sequences > options.num_beams:
+        raise InputError(
+            f"num_return_sequences={options.num_return_sequences} needs as many beams, and num_beams is "
+            f"{options.num_beams}. Raise it; for several samples, send a request for each."
+        )
+    if options.num_beams > 1 and options.do_sample:
+        raise InputError("Sampling with beams is not supported. Pass num_beams=1 or do_sample=False.")
+    if options.num_beams > 1 and options.draft_length not in ("auto", 0):
+        raise InputError("Beam search runs without speculation. Leave draft_length out, or pass num_beams=1.")
+    if options.beta > 1 and (options.num_beams > 1 or options.do_sample):
+        raise InputError("beta relaxes greedy decoding only. Leave it out with beams or sampling.")
+
+
+def _check_tokens(options: Options, vocab_size: int, limits: Limits) -> None:
+    target_limit = limits.target_length
+    if options.max_tokens(target_limit) > target_limit:
+        name = "max_new_tokens" if options.max_new_tokens else "max_length"
+        raise InputError(
+            f"{name}={getattr(options, name)} is over the bundle's limit of {target_limit} new tokens. "
+            "Lower it, or export again with a larger --max-target-length."
+        )
+    for name in _TOKEN_OPTIONS:
+        if (largest := max(token_ids(getattr(options, name)), default=0)) >= vocab_size:
+            raise InputError(f"{name} holds the token id {largest}, and this model's ids end at {vocab_size - 1}.")
+    forced = token_ids((options.forced_bos_token_id, options.forced_eos_token_id))
+    if both := set(forced).intersection(options.suppress_tokens):
+        raise InputError(f"Token {min(both)} is both forced and in suppress_tokens. Take it out of one of them.")
+    if len(set(options.suppress_tokens)) >= vocab_size:
+        raise InputError("suppress_tokens holds the whole vocabulary. Leave some tokens allowed.")
+    ruled = {*token_ids((options.suppress_tokens, options.begin_suppress_tokens, options.eos_token_id))}
+    ruled.update(word[-1] for word in options.bad_words_ids)
+    if min(len(ruled) + target_limit, vocab_size) > limits.edits:
+        raise InputError(
+            f"The rules ban {len(ruled)} tokens, and this bundle has room for {limits.edits - target_limit}. "
+            "Put them in the checkpoint's generation_config.json, and export again."
+        )

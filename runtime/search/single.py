@@ -1,0 +1,65 @@
+"""What greedy search and sampling share: one hypothesis, whose drafts are verified."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+
+from specdec.engines.verifier.contract import Row, Verdict
+from specdec.runtime.loop.acceptance import Relaxation, accept_draft
+from specdec.runtime.loop.contracts import Fork, Output
+from specdec.runtime.loop.hypothesis import Hypothesis
+from specdec.runtime.options import Options
+from specdec.runtime.result import Stats
+from specdec.runtime.search.logprobs import log_softmax
+
+
+class SingleSearch(ABC):
+    needs_logits = False
+    relaxation: Relaxation | None = None
+
+    def __init__(self, hypothesis: Hypothesis, options: Options, stats: Stats) -> None:
+        self.hypotheses = [hypothesis]
+        self.outputs: list[Output] = []
+        self._options = options
+        self._stats = stats
+
+    @abstractmethod
+    def choose(self, row: Row, verdict: Verdict, index: int) -> int:
+        """The token to follow `row.tokens[index]`."""
+
+    def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row:
+        return Row(
+            tokens=[hypothesis.history[-1], *draft],
+            position=hypothesis.position,
+            edits=hypothesis.rules.edits_along(hypothesis.history, draft),
+            wants_logits=self.needs_logits or self._options.logprobs,
+            wants_ranks=self.relaxation is not None,
+        )
+
+    def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
+        (hypothesis,) = self.hypotheses
+        row = rows[hypothesis.slot]
+        verdict = verdicts[hypothesis.slot]
+        accepted = accept_draft(row, verdict, hypothesis.rules, partial(self.choose, row, verdict), self.relaxation)
+        tokens = accepted.tokens
+
+        hypothesis.history += tokens
+        hypothesis.state_row = verdict.state_row + len(tokens) - 1
+        if self._options.logprobs:
+            assert verdict.logits is not None
+            logprobs = log_softmax(verdict.logits[: len(tokens)])
+            hypothesis.logprobs += [logprobs.item(index, token) for index, token in enumerate(tokens)]
+
+        stats = self._stats
+        stats.steps += 1
+        stats.drafted += len(row.tokens) - 1
+        stats.accepted += len(accepted.drafted)
+        stats.tokens_by_step.append(len(tokens))
+        stats.tokens_per_step = hypothesis.position / stats.steps
+
+        if reason := hypothesis.rules.finish_reason(hypothesis.position, tokens[-1]):
+            self.outputs = [Output(self.settled_ids(), reason, hypothesis.logprobs if self._options.logprobs else None)]
+        return ()
+
+    def settled_ids(self) -> list[int]:
+        return self.hypotheses[0].history[1:]
