@@ -1,16 +1,24 @@
 import functools
 import io
+import shutil
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import hypothesis
 import pytest
 import transformers
-from support import tiny
+from support import fairseq_files, tiny, toy
 
 from specdec import runtime
 from specdec.cli.main import export_main, main
+from specdec.engines.backends.choice import GPU_RUNNERS
+from specdec.engines.building import targets
+from specdec.engines.building.build import build_engines
+from specdec.engines.bundle import Bundle
+from specdec.engines.cuda import find_gpu
 from specdec.export import export, exporter
+from specdec.export.training.train import train
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
@@ -43,6 +51,37 @@ def zoo(tmp_path_factory):
     return SimpleNamespace(model=model, folder=folder, bundle=bundle, decoder=decoder)
 
 
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    """Models that have learnt the toy task, with trained drafters and their bundles, each made once."""
+    root = tmp_path_factory.mktemp("lab")
+    (root / "texts").write_text("\n".join(toy.TEXTS))
+    model = functools.cache(lambda kind: toy.toy_model(kind, root / kind))
+
+    @functools.cache
+    def drafter(kind, design):
+        path = root / f"{kind}-{design}.pt"
+        train(model(kind), root / "texts", path, design=design, max_steps=80, data=root / f"{kind}.data", device="cpu")
+        return path
+
+    @functools.cache
+    def bundle(kind, design, precision):
+        return export(
+            drafter(kind, design),
+            root / f"{kind}-{design}-{precision}",
+            precision=precision,
+            engines="none",
+            **toy.LIMITS,
+        )
+
+    return SimpleNamespace(texts=root / "texts", model=model, drafter=drafter, bundle=bundle)
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    return fairseq_files.write_pair(tmp_path_factory.mktemp("pair"))
+
+
 @pytest.fixture(autouse=True)
 def no_side_effects(request, monkeypatch, tmp_path_factory):
     """Keep out of the user's cache, and build no engines, which takes seconds, unless a test asks for them."""
@@ -65,6 +104,46 @@ def machine(monkeypatch):
     installed = Machine(monkeypatch)
     yield installed
     installed.assert_clean()
+
+
+BACKENDS = [
+    pytest.param(("onnxruntime-cpu", False), id="cpu"),
+    *(pytest.param((name, False), id=f"stand-in {name}") for name in GPU_RUNNERS),
+    *(pytest.param((name, True), id=f"real {name}", marks=pytest.mark.gpu) for name in GPU_RUNNERS),
+]
+
+
+@pytest.fixture(params=BACKENDS)
+def open_decoder(request, tmp_path):
+    """Opens a bundle on each back end in turn: the CPU, the stand-in's, and with `-m gpu` a real GPU's."""
+    name, real = request.param
+    if real:
+        try:
+            find_gpu()
+        except runtime.DeviceError as error:
+            pytest.skip(str(error))
+    machine = None if real or name == "onnxruntime-cpu" else request.getfixturevalue("machine")
+
+    def open_(bundle, **options):
+        precision = Bundle.open(bundle).manifest.precision
+        if name == "onnxruntime-cpu" and precision in ("fp16", "bf16"):
+            pytest.skip(f"{precision} is for GPUs")
+        if name in targets.KINDS:
+            bundle = shutil.copytree(bundle, tmp_path / f"with engines {bundle.name}")
+            if machine:
+                machine.add_engines(bundle, name)
+            else:
+                try:
+                    target = targets.choose_target(name, precision)
+                except runtime.SpecDecError as error:
+                    pytest.skip(str(error))
+                build_engines(Bundle.open(bundle), target)
+        decoder = opened.enter_context(runtime.Decoder(bundle, backend=name, **options))
+        assert (decoder.backend, decoder.device) == (name, "cpu" if name == "onnxruntime-cpu" else "cuda:0")
+        return decoder
+
+    with ExitStack() as opened:
+        yield open_
 
 
 @pytest.fixture

@@ -1,39 +1,106 @@
 """The layering, and what an install without extras can do."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["engines", "runtime", "export", "cli"]
+LAYERS = ["engines", "runtime", "export", "tools", "cli"]
 EXTRAS = ["torch", "transformers", "onnx", "polygraphy", "fastapi", "matplotlib", "sacrebleu", "sacremoses"]
 WITHOUT_EXTRAS = f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}));"
 
 
-def imports(layer):
-    for file in (ROOT / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((file, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((file, f"{node.module}.{alias.name}") for alias in node.names)
+def sources():
+    return [file.relative_to(ROOT) for layer in LAYERS for file in (ROOT / layer).rglob("*.py")]
+
+
+def nodes(file):
+    return ast.walk(ast.parse((ROOT / file).read_text(encoding="utf-8")))
+
+
+def imports(file):
+    for node in nodes(file):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def imported_file(name):
+    """The file that holds `specdec.a.b.c`, which may be a module, a package or a name in either."""
+    parts = name.split(".")[1:]
+    while parts:
+        for file in (Path(*parts).with_suffix(".py"), Path(*parts, "__init__.py")):
+            if (ROOT / file).is_file():
+                return file
+        parts.pop()
+    return None
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_imports_go_one_way_and_only_export_imports_torch(layer):
+def test_imports_go_one_way_and_only_export_and_tools_import_torch(layer):
     forbidden = [f"specdec.{above}" for above in LAYERS[LAYERS.index(layer) + 1 :]]
-    forbidden += [] if layer == "export" else ["torch", "transformers"]
-    assert not [(file, name) for file, name in imports(layer) if name.startswith(tuple(forbidden))]
+    forbidden += [] if layer in ("export", "tools") else ["torch", "transformers"]
+    files = [file for file in sources() if file.parts[0] == layer]
+    assert not [(file, name) for file in files for name in imports(file) if name.startswith(tuple(forbidden))]
+
+
+def test_no_two_folders_or_files_import_each_other_however_indirectly():
+    order = graphlib.TopologicalSorter()
+    for file in sources():
+        for other in filter(None, (imported_file(name) for name in imports(file) if name.startswith("specdec."))):
+            if other != file:
+                apart = next(
+                    depth for depth, (a, b) in enumerate(zip(file.parts, other.parts, strict=False), 1) if a != b
+                )
+                order.add(Path(*file.parts[:apart]), Path(*other.parts[:apart]))
+    ordered = list(order.static_order())  # raises at a circle, and names it
+    assert ordered.index(Path("runtime/loop")) < ordered.index(Path("runtime/search"))
+
+
+def test_the_loop_knows_no_back_end_drafter_or_search():
+    known = {name for file in sources() if file.parts[:2] == ("runtime", "loop") for name in imports(file)}
+    allowed = "runtime.loop.", "runtime.options.", "runtime.result.", "engines.errors.", "engines.verifier."
+    ours = [name.removeprefix("specdec.") for name in known if name.startswith("specdec.")]
+    assert ours and not [
+        name for name in ours if not name.startswith(allowed) or ".packed." in name or ".padded." in name
+    ]
+
+
+def test_a_class_name_has_one_meaning():
+    names = Counter(node.name for file in sources() for node in nodes(file) if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_import_specdec_loads_the_runtime_only_when_it_is_used(tmp_path):
+    code = """
+import sys, specdec
+assert "specdec.runtime" not in sys.modules and "numpy" not in sys.modules
+assert {"Decoder", "runtime"} <= set(dir(specdec)) and not hasattr(specdec, "Encoder")
+assert specdec.Decoder is specdec.runtime.Decoder and "torch" not in sys.modules
+print(specdec.__version__)
+"""
+    for command in (["-c", code], ["-m", "specdec", "--version"]):
+        done = subprocess.run([sys.executable, *command], capture_output=True, text=True, cwd=tmp_path)
+        assert (done.stdout.strip(), done.stderr) == (version("specdec-export"), "")
 
 
 def test_every_package_is_shipped():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {file.parent.relative_to(ROOT) for layer in LAYERS for file in (ROOT / layer).rglob("*.py")}
-    assert set(listed) == {".".join(["specdec", *folder.parts]) for folder in folders}
+    assert set(listed) == {"specdec", *(".".join(["specdec", *file.parent.parts]) for file in sources())}
+
+
+def test_no_test_imports_another():
+    tests = [file.relative_to(ROOT) for file in (ROOT / "tests").rglob("*.py")]
+    assert not [(file, name) for file in tests for name in imports(file) if re.search(r"(^|\.)test_", name)]
 
 
 def without_extras(entry, *arguments):

@@ -1,8 +1,9 @@
-"""Drafters whose drafts a test decides."""
+"""Drafters whose drafts a test decides, and ways to watch the real ones."""
 
 from contextlib import contextmanager
 
-from specdec.runtime.drafters.contract import Draft
+from specdec.runtime.drafters.graph import GraphDrafter
+from specdec.runtime.loop.contracts import Draft
 
 
 class Scripted:
@@ -11,20 +12,57 @@ class Scripted:
     def __init__(self, scripts):
         self.scripts = {tuple(source): script for source, script in scripts}
 
-    def draft(self, requests, lengths):
-        drafts = [self.scripts[tuple(r.source)][r.position :][:n] for r, n in zip(requests, lengths, strict=True)]
-        return [Draft(tokens, [0.9] * len(tokens), len(tokens)) for tokens in drafts]
+    def draft(self, hypotheses, allowances):
+        drafts = []
+        for hypothesis, allowance in zip(hypotheses, allowances, strict=True):
+            tokens = self.scripts[tuple(hypothesis.source.inputs)][hypothesis.position :][: allowance.length]
+            drafts.append(Draft(tokens, [0.9] * len(tokens)))
+        return drafts
 
 
 def loop_of(decoder):
-    return decoder._scheduler.loop
+    return decoder._loop
+
+
+def request_for(decoder, source, **options):
+    return decoder._request(source, decoder._options(options))
 
 
 @contextmanager
 def scripted(decoder, *scripts):
-    loop = loop_of(decoder)
-    original, loop.drafter = loop.drafter, Scripted(scripts)
+    planner = loop_of(decoder).planner
+    originals = planner.copier, planner.neural
+    planner.copier, planner.neural = Scripted(scripts), None
     try:
         yield
     finally:
-        loop.drafter = original
+        planner.copier, planner.neural = originals
+
+
+def record_guesses(monkeypatch):
+    """What the graph drafts for each source and position, before the rules and the copy drafter have their say."""
+    seen, guess = {}, GraphDrafter.guess
+
+    def spy(drafter, hypotheses, allowances):
+        rows = guess(drafter, hypotheses, allowances)
+        for hypothesis, guesses in zip(hypotheses, rows, strict=True):
+            seen[tuple(hypothesis.source.inputs), hypothesis.position] = [each.token for each in guesses]
+        return rows
+
+    monkeypatch.setattr(GraphDrafter, "guess", spy)
+    return seen
+
+
+def poison_inputs(decoder, monkeypatch):
+    """Fill a graph's inputs with nonsense whenever it is bound, so that one which the runtime leaves alone shows."""
+    backend = loop_of(decoder).verifier.slots.backend
+    bind = backend.bind
+
+    def poisoned(graph, axes, first_slot=0):
+        call = bind(graph, axes, first_slot)
+        for spec in backend.graphs[graph].inputs:
+            if spec.role == "host":
+                call.host[spec.name].fill(-(10**6))
+        return call
+
+    monkeypatch.setattr(backend, "bind", poisoned)

@@ -129,3 +129,29 @@ def write(path, tensors, options, layout="cfg", pieces=PIECES):
     for language in ("en", "de") if pieces else ():
         path.with_name(f"dict.{language}.txt").write_text("".join(f"{piece} 7\n" for piece in pieces), encoding="utf-8")
     return path
+
+
+BLOCK = 5
+
+
+def write_pair(folder):
+    """A verifier, and a drafter in the authors' format with transformers' modules that hold its weights."""
+    verifier = write(folder / "verifier.pt", tensors_of(make_model("bart")), options_of("bart"))
+    model, copy = make_model("bart", seed=1), torch.randn(64, 64) / 4
+    tensors = tensors_of(model) | {"decoder.copy_attn.weight": copy, "decoder.version": torch.ones(1)}
+    options = options_of("bart", arch="block", block_size=BLOCK, src_embedding_copy=True, no_scale_embedding=False)
+    return verifier, write(folder / "drafter.pt", tensors, options), model, copy
+
+
+@torch.no_grad()
+def authors_draft(model, copy, source, output):
+    encoder, decoder, ids = model.model.encoder, model.model.decoder, torch.tensor([*output, *[3] * BLOCK])
+    embedded, rows = encoder.embed_tokens.weight[list(source)], decoder.embed_positions.weight[2 : 2 + len(ids)]
+    copied = (rows @ copy.T @ (embedded + encoder.embed_positions.weight[2 : 2 + len(source)]).T).softmax(-1) @ embedded
+    x, states = (
+        torch.where(ids[:, None] == 3, copied, decoder.embed_tokens.weight[ids])[None],
+        encoder(torch.tensor([source]))[0],
+    )
+    for layer in decoder.layers:
+        x = layer(x + rows, torch.zeros(1, 1, len(ids), len(ids)), encoder_hidden_states=states)  # no causal mask
+    return model.lm_head(x)[0, -BLOCK:].argmax(-1).tolist()

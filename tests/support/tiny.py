@@ -188,3 +188,16 @@ def greedy(model, source, **options):
 @torch.no_grad()
 def logits(model, source, target):
     return model(input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([target])).logits[0]
+
+
+AWKWARD = [
+    "",
+    " ",
+    "東京は大きい",
+    "🙂 👩‍👩‍👧",
+    "a\u00a0b\u2003c  d\te\n",
+    " leading",
+    "é é ﬁ",
+    "a </s> b",
+    "x<added>y <added>",
+]

@@ -16,7 +16,7 @@ from specdec.engines.backends.gpu import ort_cuda_runner
 from specdec.engines.building import targets
 from specdec.engines.building.build import add_engines
 from specdec.engines.building.profiles import profiles_for
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Engine, EngineSet
 
 __all__ = ["Machine", "Violation"]

@@ -8,7 +8,7 @@ import onnxruntime as real
 from support.standin.driver import require
 from support.standin.kernels import kernel
 
-from specdec.engines.bundle.files import Bundle
+from specdec.engines.bundle import Bundle
 
 CUDA = "CUDAExecutionProvider"
 

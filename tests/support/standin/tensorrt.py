@@ -2,6 +2,7 @@
 
 import weakref
 
+import onnx
 import tensorrt_rtx as real
 from support.standin.driver import require
 from support.standin.kernels import axes_of, kernel
@@ -56,8 +57,11 @@ class ICudaEngine(_Object):
         self._bundle, self._name, self._profiles, self._graph = bundle, name, profiles, bundle.manifest.graphs[name]
 
     def get_aliased_input_tensor(self, name):
-        aliases = {spec.name: spec.aliases for spec in self._graph.outputs}
-        return None if self._refuses("get_aliased_input_tensor") else aliases[name]
+        """As TensorRT decides it: an output is aliased if a TensorScatter makes it straight from an input."""
+        graph = onnx.load(self._bundle.path / self._graph.file, load_external_data=False).graph
+        (maker,) = (node for node in graph.node if name in node.output)
+        in_place = maker.op_type == "TensorScatter" and maker.input[0] in {each.name for each in graph.input}
+        return maker.input[0] if in_place and not self._refuses("get_aliased_input_tensor") else None
 
     def create_runtime_config(self):
         return IRuntimeConfig(self._trt)

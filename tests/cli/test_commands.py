@@ -1,0 +1,159 @@
+"""The commands, and the files that they read."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+
+import pytest
+from support import tiny
+
+from specdec.runtime.options import OPTION_TYPES
+
+TEXTS = ["First line é.", "", "東京 \u2028 third\x0cline", "   ", "The last."]
+SHORT = ("--max-new-tokens", 8, "--no-repeat-ngram-size", 1)
+PLAIN = "\n".join(TEXTS) + "\n"
+JSONL = "".join(json.dumps({"id": 1, "text": text}) + "\n" for text in TEXTS)
+
+
+@pytest.fixture
+def bundle(zoo):
+    return zoo.bundle("t5-v1.1")
+
+
+@pytest.fixture
+def expected(zoo):
+    decoder = zoo.decoder("t5-v1.1")
+    return [decoder.generate(t, max_new_tokens=8, no_repeat_ngram_size=1).text if t.strip() else "" for t in TEXTS]
+
+
+@pytest.mark.parametrize("content", [PLAIN, JSONL], ids=["text", "jsonl"])
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode(),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: b"\xfe\xff" + text.encode("utf-16-be"),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: text.encode("utf-32"),
+        lambda text: text.replace("\n", "\r").encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.rstrip("\n").encode(),
+    ],
+)
+def test_however_a_file_was_saved_the_lines_stay_aligned(bundle, expected, cli, tmp_path, content, save):
+    (tmp_path / "in").write_bytes(save(content))
+    assert cli("run", bundle, "-i", tmp_path / "in", *SHORT).out.split("\n") == [*expected, ""]
+    assert cli("run", bundle, *SHORT, stdin=save(content)).out.split("\n") == [*expected, ""]
+
+
+def test_texts_as_arguments_with_json_to_a_file(zoo, bundle, expected, cli, tmp_path):
+    done = cli("run", bundle, "--json", TEXTS[0], "", *SHORT, TEXTS[4], "-o", tmp_path / "out")
+    records = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
+    assert (done.status, done.out) == (0, "")
+    assert [record["text"] for record in records] == [expected[0], "", expected[4]]
+    assert records[0]["finish_reason"] == "length" and sum(records[0]["stats"]["tokens_by_step"]) == 8
+    assert "stopped at the length limit: 2" in done.err
+
+
+def test_a_line_break_in_an_output_does_not_shift_the_lines(zoo, cli):
+    newline = tiny.make_tokenizer("bart")("\n")["input_ids"][1]
+    done = cli("run", zoo.bundle("bart"), "a", "b", "--forced-bos-token-id", newline, *SHORT)
+    assert len(done.out.splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (b'{"text": "cut', "not valid JSON"),
+        (b'{"txt": "a"}', 'no "text" string'),
+        (b'{"text": 5}', 'no "text" string'),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"text": "%s"}' % (b"a " * 400), "limit of 350"),
+    ],
+)
+def test_a_bad_line_is_named_and_the_results_before_it_are_kept(bundle, expected, cli, tmp_path, bad, message):
+    (tmp_path / "in.jsonl").write_bytes(JSONL.encode() + b"\n" + bad + b'\n{"text": "after"}\n')
+    done = cli("run", bundle, "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out", *SHORT)
+    assert done.status == 1
+    assert re.search(f"in.jsonl, line 7: .*{message}", done.err.splitlines()[-1])
+    assert (tmp_path / "out").read_text().split("\n") == [*expected, "", ""]
+
+
+def test_no_file_is_lost_to_a_mistake(bundle, cli, tmp_path):
+    file = tmp_path / "file"
+    file.write_text("precious\n")
+    assert cli("run", bundle, "-i", file, "-o", file).status == 2
+    assert cli("run", bundle, "-i", tmp_path / "absent", "-o", file).status == 1
+    assert cli("run", bundle, "-o", file, stdin=b"\xff\n").status == 1
+    assert file.read_text() == "precious\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("run BUNDLE a --draft-length some", 2, 'Expected "auto" or a whole number'),
+        ("run BUNDLE a --draft-length none", 2, 'Expected "auto" or a whole number'),
+        ("run BUNDLE a --top-k 1.5", 2, "top_k=1.5"),
+        ("run BUNDLE a --suppress-tokens a,b", 2, "whole numbers separated by commas"),
+        ("train MODEL -i - -o model.pt --design wide", 2, "attached, independent, heads"),
+        ("run BUNDLE a --beta 0", 2, "beta=0"),
+        ("run BUNDLE a --max-new-tokens 9999", 2, "limit of 340"),
+        ("run BUNDLE a --no-such-flag", 2, "--no-such-flag"),
+        ("run BUNDLE a -i file", 2, "not both"),
+        ("run BUNDLE a --batch-size 7", 2, "limit of 6"),
+        ("bench BUNDLE -i -", 1, "holds no text"),
+        ("translate", 2, "invalid choice"),
+        ("export MODEL --precision int4", 2, "invalid choice"),
+        ("export MODEL --draft-lengths 0", 2, "Bad draft lengths"),
+        ("export MODEL -q --max-source-length 401", 1, "more than this model's 400 positions"),
+        ("export ./absent/model.pt -q", 1, "no file or folder"),
+    ],
+)
+def test_a_mistake_is_one_line_and_a_status(zoo, bundle, cli, tmp_path, monkeypatch, arguments, status, message):
+    monkeypatch.chdir(tmp_path)
+    done = cli(*({"BUNDLE": bundle, "MODEL": zoo.folder("bart")}.get(word, word) for word in arguments.split()))
+    assert (done.status, done.out, done.err.count("\n")) == (status, "", 1)
+    assert message in done.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_info_describes_the_bundle(zoo, cli):
+    out = cli("info", zoo.bundle("bart", "int8")).out
+    assert all(fact in out for fact in ("bart", "int8", "350 source tokens", "forced_eos_token_id=2", "4, 8, 16"))
+
+
+def test_a_stray_carriage_return_ends_no_line(zoo, bundle, cli):
+    done = cli("run", bundle, *SHORT, stdin=b"one\rtext\r\r\nanother\n")
+    results = zoo.decoder("t5-v1.1").generate_batch(["one\rtext", "another"], max_new_tokens=8, no_repeat_ngram_size=1)
+    assert done.out.splitlines() == [result.text for result in results]
+
+
+def test_a_pipe_gets_each_answer_before_its_next_line(bundle, expected):
+    command = [sys.executable, "-P", "-m", "specdec", "run", bundle, "--batch-size", "1", *map(str, SHORT)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        watchdog = threading.Timer(120, process.kill)  # only so that a failure ends
+        watchdog.start()
+        try:
+            for index in (0, 4):
+                print(TEXTS[index], file=process.stdin, flush=True)
+                assert process.stdout.readline() == expected[index] + "\n"
+        finally:
+            watchdog.cancel()
+    assert process.returncode == 0
+
+
+@pytest.mark.parametrize("command", ["run", "verify", "bench"])
+def test_every_request_option_is_a_flag(cli, command):
+    flags = re.findall(r"^  (--[\w-]+)", cli(command, "--help").out, re.MULTILINE)
+    assert {f"--{name.replace('_', '-')}" for name in OPTION_TYPES} <= set(flags)
+
+
+def test_a_timeout_names_its_line(bundle, cli):
+    done = cli("run", bundle, "--timeout", "1e-9", stdin=b"\nsome text\n")
+    assert done.status == 1 and "line 2: The request passed its timeout" in done.err

@@ -1,0 +1,147 @@
+"""The contract that every back end passes: on the CPU, on the stand-in, and with `-m gpu` on a real GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from support import fairseq_files, tiny, toy
+from support.drafting import loop_of, poison_inputs, record_guesses, scripted
+from support.graphs import encode
+
+from specdec import runtime
+from specdec.engines.verifier.contract import Row
+from specdec.engines.verifier.edits import BANNED
+from specdec.engines.verifier.replay import TOLERANCE
+from specdec.export import export
+
+SOURCES = tiny.sources(9)
+
+
+@pytest.mark.parametrize("kind", ["t5-v1.1", "bart"])
+def test_ids_equal_transformers_with_rules_drafts_and_more_requests_than_slots(zoo, open_decoder, monkeypatch, kind):
+    decoder, sources = open_decoder(zoo.bundle(kind), max_batch_size=5), [*SOURCES, [9] * 350]
+    poison_inputs(decoder, monkeypatch)
+    rules = {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2, "suppress_tokens": list(range(40, 60))}
+    options = {"max_new_tokens": 20, "eos_token_id": list(range(100, 130)), **rules}
+    expected = [tiny.greedy(zoo.model(kind), source, **options) for source in sources]
+    assert len(set(map(len, expected))) > 3  # so that rows leave at different times, and others move
+    flawed = [[3 if (row + at) % 7 == 0 else token for at, token in enumerate(ids)] for row, ids in enumerate(expected)]
+    with scripted(decoder, *zip(sources, flawed, strict=True)):
+        for length in (0, 3, 8, 16, "auto"):
+            assert [r.token_ids for r in decoder.generate_batch(sources, draft_length=length, **options)] == expected
+
+
+def test_beams_samples_and_log_probabilities(zoo, open_decoder):
+    decoder, options = open_decoder(zoo.bundle("bart")), {"max_new_tokens": 10, "no_repeat_ngram_size": 2}
+    expected = [tiny.greedy(zoo.model("bart"), source, num_beams=3, **options) for source in SOURCES[:3]]
+    assert [r.token_ids for r in decoder.generate_batch(SOURCES[:3], num_beams=3, **options)] == expected
+    for source, sample in zip(
+        SOURCES, decoder.generate_batch(SOURCES[:2], do_sample=True, seed=1, logprobs=True, **options), strict=False
+    ):
+        chances = tiny.logits(zoo.model("bart"), source, [2, *sample.token_ids[:-1]]).log_softmax(-1)
+        np.testing.assert_allclose(sample.logprobs, chances[range(len(chances)), sample.token_ids], atol=0.01)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8", "fp16", "bf16"])
+def test_a_verdict_matches_transformers_logits(zoo, open_decoder, precision):
+    verifier = loop_of(open_decoder(zoo.bundle("bart", precision))).verifier
+    source, tokens = SOURCES[0], [2, 50, 60, 70]
+    logits = tiny.logits(zoo.model("bart"), source, tokens)
+    tolerance = TOLERANCE[precision] * float(logits.std())
+    favourites = logits.argmax(dim=1).tolist()
+    edits = [{favourites[0]: BANNED}, {}, {favourites[2]: 4.0, 0: BANNED}, {}]
+    logits[0, favourites[0]] = logits[2, 0] = -torch.inf
+    logits[2, favourites[2]] /= 4.0
+    encode(verifier, [SOURCES[1], source])
+    _, verdict = verifier.verify([Row([2], 0), Row(tokens, 0, edits, wants_ranks=True)])
+
+    best, drafted = logits.amax(dim=1), logits[range(3), tokens[1:]]
+    np.testing.assert_allclose(verdict.scores, best, atol=tolerance)
+    np.testing.assert_allclose(logits[range(4), verdict.best], best, atol=tolerance)
+    np.testing.assert_allclose(verdict.gaps, best[:3] - drafted, atol=tolerance)
+    for rank, row, score in zip(verdict.ranks, logits, drafted, strict=False):
+        assert (row > score + tolerance).sum() <= rank <= (row > score - tolerance).sum()
+
+
+def test_each_axis_works_at_its_least_and_most_and_refuses_one_more(zoo, open_decoder):
+    verifier = loop_of(open_decoder(zoo.bundle("t5"))).verifier
+    limits, model = verifier.slots.limits, zoo.model("t5")
+    for batch, length, width in ((1, 1, 1), (limits.batch_size, limits.source_length, limits.draft_length + 1)):
+        encode(verifier, [[7] * length] * batch, 0)
+        edits = [dict.fromkeys(range(limits.edits if width > 1 else 0), 1.0)]
+        verdicts = verifier.verify([Row([8] * width, 0, edits)] * batch)
+        assert verdicts[-1].best == tiny.logits(model, [7] * length, [8] * width).argmax(dim=1).tolist()
+    verifier.verify([Row([8] * (limits.draft_length + 1), limits.target_length - 1)])
+    for too_much in (
+        lambda: encode(verifier, [[7] * (limits.source_length + 1)], 0),
+        lambda: encode(verifier, [[]], 0),
+        lambda: encode(verifier, [[7]], limits.batch_size),
+        lambda: verifier.verify([Row([8], 0)] * (limits.batch_size + 1)),
+        lambda: verifier.verify([Row([8] * (limits.draft_length + 2), 0)]),
+        lambda: verifier.verify([Row([8], limits.target_length)]),
+    ):
+        with pytest.raises(runtime.DeviceError, match="outside what the bundle was built for"):
+            too_much()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_logits_that_are_not_finite_fail_that_request_alone(open_decoder, tmp_path, precision):
+    model = tiny.make_model("bart-scaled")
+    model.model.encoder.embed_tokens.weight.data[270] = 1e38  # overflows once it is scaled; no text has this token
+    folder = tiny.save(model, "bart", tmp_path / "model")
+    decoder = open_decoder(export(folder, tmp_path / "bundle", precision=precision, max_batch_size=2))
+    expected = decoder.generate([5, 6], max_new_tokens=9).token_ids
+    results = decoder.generate_iter([[5, 6], [9] * 30 + [270]], max_new_tokens=9)
+    assert next(results).token_ids == expected
+    with pytest.raises(runtime.DeviceError, match="no finite logit"):
+        next(results)
+    assert [r.token_ids for r in decoder.generate_batch([[5, 6]] * 2, max_new_tokens=9)] == [expected] * 2
+
+
+def test_any_thread_may_run_a_step(zoo, open_decoder):
+    decoder = open_decoder(zoo.bundle("t5-v1.1"))
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda source: decoder.generate(source, max_new_tokens=10).token_ids, SOURCES))
+    assert found == [tiny.greedy(zoo.model("t5-v1.1"), source, max_new_tokens=10) for source in SOURCES]
+
+
+@pytest.mark.parametrize("kind", ["t5-v1.1", "bart"])
+@pytest.mark.parametrize("design", toy.DESIGNS)
+def test_a_trained_drafters_graph_drafts_what_torch_does(lab, open_decoder, monkeypatch, kind, design):
+    decoder, seen = open_decoder(lab.bundle(kind, design, "fp32")), record_guesses(monkeypatch)
+    poison_inputs(decoder, monkeypatch)
+    results = decoder.generate_batch(toy.UNSEEN, draft_length=8)  # five texts in four slots, so rows move
+    sources = [tuple(decoder.tokenize(text)) for text in toy.UNSEEN]
+    expected = {
+        source: toy.torch_drafts(lab.drafter(kind, design), source, result.token_ids)
+        for source, result in zip(sources, results, strict=True)
+    }
+    assert len(seen) > 12
+    for (source, position), draft in seen.items():
+        assert draft == expected[source][position][: len(draft)]
+
+
+def test_the_verifier_as_its_own_drafter_has_every_draft_accepted(zoo, open_decoder, monkeypatch, tmp_path):
+    model, options = zoo.folder("t5-v1.1"), {"max_new_tokens": 30, "eos_token_id": None}
+    decoder = open_decoder(export(model, tmp_path / "bundle", drafter=model, max_batch_size=2))
+    poison_inputs(decoder, monkeypatch)
+    results = decoder.generate_batch(SOURCES[:3], draft_length=5, **options)
+    assert [r.token_ids for r in results] == [tiny.greedy(zoo.model("t5-v1.1"), s, **options) for s in SOURCES[:3]]
+    assert [result.stats.tokens_by_step for result in results] == [[6] * 5] * 3
+
+
+def test_the_authors_drafter_drafts_alone_at_its_block_size(pair, open_decoder, monkeypatch, tmp_path):
+    verifier, drafter, model, copy = pair
+    sources = [[*source, 2] for source in SOURCES[:3]]
+    options = {"max_new_tokens": 16, "suppress_tokens": [1], "no_repeat_ngram_size": 2, "target_prefix": [9, 3, 9]}
+    decoder = open_decoder(export(verifier, tmp_path / "bundle", drafter=drafter, max_batch_size=2, draft_lengths=[2]))
+    seen = record_guesses(monkeypatch)
+    poison_inputs(decoder, monkeypatch)
+    results = decoder.generate_batch(sources, draft_length=fairseq_files.BLOCK, **options)
+    plain = decoder.generate_batch(sources, draft_length=0, **options)
+    assert [result.token_ids for result in results] == [result.token_ids for result in plain]
+    outputs = {tuple(source): result.token_ids for source, result in zip(sources, results, strict=True)}
+    assert len(seen) >= sum(result.stats.steps - 1 for result in results) > 20
+    for (source, position), draft in seen.items():
+        assert draft == fairseq_files.authors_draft(model, copy, source, outputs[source][:position])[: len(draft)]

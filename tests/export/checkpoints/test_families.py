@@ -1,0 +1,157 @@
+"""Every family against transformers: logits, greedy and beam ids, tokens, languages, engines and training."""
+
+import random
+import shutil
+
+import numpy as np
+import pytest
+import transformers
+from support import tiny
+from support.drafting import loop_of, scripted
+from support.graphs import feed, verifier_for
+from support.tiny import AWKWARD
+
+from specdec import runtime
+from specdec.engines.bundle import Bundle
+from specdec.export import export
+from specdec.export.training.train import train
+
+SOURCES = tiny.sources(3)
+PAIRS = {
+    "mbart": [("en_XX", "ro_RO"), ("de_DE", "en_XX"), ("fr_XX", "ja_XX")],
+    "mbart50": [("en_XX", "pl_PL"), ("de_DE", "en_XX"), ("fr_XX", "ja_XX")],
+    "m2m100": [("en", "fr"), ("de", "zu"), ("af", "en")],
+    "nllb": [("eng_Latn", "fra_Latn"), ("deu_Latn", "zho_Hans"), ("ace_Arab", "eng_Latn")],
+}
+
+
+def languages(kind, pair=0):
+    """As we take them, and as transformers' generate does."""
+    if kind not in PAIRS:
+        return {}, {}
+    source, target = PAIRS[kind][pair]
+    token = tiny.make_tokenizer(kind).convert_tokens_to_ids(f"__{target}__" if kind == "m2m100" else target)
+    theirs = {"decoder_start_token_id" if kind == "mbart" else "forced_bos_token_id": token}
+    return {"source_lang": source, "target_lang": target}, theirs
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["cpu", "portable"])
+@pytest.mark.parametrize("kind", tiny.OTHERS)
+def test_logits_equal_transformers(zoo, kind, portable):
+    draw = np.random.default_rng(0)
+    sources, targets = ([draw.integers(4, 200, n).tolist() for n in lengths] for lengths in ((330, 9), (320, 33)))
+    found = feed(verifier_for(zoo.bundle(kind), portable), sources, targets, [17, 3])
+    for source, target, logits in zip(sources, targets, found, strict=True):
+        np.testing.assert_allclose(logits, tiny.logits(zoo.model(kind), source, target), atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", [*tiny.OTHERS, "mt5"])
+def test_greedy_and_beam_ids_equal_transformers_and_drafts_change_nothing(zoo, kind):
+    decoder, model, (ours, theirs) = zoo.decoder(kind), zoo.model(kind), languages(kind)
+    rules = {"max_new_tokens": 14, "no_repeat_ngram_size": 2, "suppress_tokens": [model.config.pad_token_id]}
+    expected = [tiny.greedy(model, source, **rules, **theirs) for source in SOURCES]
+    flawed = [[5 if at % 5 == 4 else token for at, token in enumerate(ids)] for ids in expected]
+    assert [r.token_ids for r in decoder.generate_batch(SOURCES, **rules, **ours)] == expected
+    with scripted(decoder, *zip(SOURCES, flawed, strict=True)):
+        assert [r.token_ids for r in decoder.generate_batch(SOURCES, draft_length=6, **rules, **ours)] == expected
+    beams = [tiny.greedy(model, source, num_beams=3, **rules, **theirs) for source in SOURCES]
+    assert [r.token_ids for r in decoder.generate_batch(SOURCES, num_beams=3, **rules, **ours)] == beams != expected
+
+
+@pytest.mark.filterwarnings("ignore:This sequence already has")
+@pytest.mark.parametrize("kind", tiny.OTHERS)
+def test_tokens_and_text_equal_the_tokenizers(zoo, kind):
+    decoder, original = zoo.decoder(kind), transformers.AutoTokenizer.from_pretrained(zoo.folder(kind))
+    ours, _ = languages(kind, 1)
+    if ours:
+        original.src_lang = ours["source_lang"]
+    for text in [*AWKWARD, ">>fra<< it 's the rain , is n't it ?", "ends so</s>", "a <extra_id_0> b __fr__ en_XX"]:
+        assert decoder.tokenize(text, **ours) == original(text)["input_ids"]
+        written = original(**{"text" if ours else "text_target": text}, add_special_tokens=False)["input_ids"]
+        assert decoder.tokenizer.encode_target(text) == written
+    draw = random.Random(0)
+    for _ in range(60):
+        ids = [
+            draw.randrange(min(len(original), decoder.manifest.model.vocab_size)) for _ in range(draw.randint(0, 12))
+        ]
+        text = decoder.tokenizer.decode(ids)
+        assert text == original.decode(ids, skip_special_tokens=True)
+        assert all(text.startswith(decoder.tokenizer.settled(ids[:count])) for count in range(len(ids)))
+
+
+@pytest.mark.parametrize("kind", PAIRS)
+def test_three_language_pairs_share_a_batch(zoo, kind):
+    decoder, original, text = zoo.decoder(kind), tiny.make_tokenizer(kind), "the rain is near"
+    rules, expected, streams = {"max_new_tokens": 10, "min_new_tokens": 9, "suppress_tokens": [1]}, [], []
+    for pair in range(3):
+        ours, theirs = languages(kind, pair)
+        original.src_lang = ours["source_lang"]
+        expected.append(tiny.greedy(zoo.model(kind), original(text)["input_ids"], **rules, **theirs))
+        streams.append(decoder.stream(text, **rules, **ours))
+    sizes = []
+    decoder.watch_steps(sizes.append)
+    for stream in streams:
+        list(stream)
+    decoder.watch_steps(None)
+    assert [stream.result.token_ids for stream in streams] == expected
+    assert sizes[0] == len(set(map(tuple, expected))) == 3
+
+
+@pytest.mark.parametrize("kind", PAIRS)
+def test_a_missing_or_unknown_language_raises(zoo, kind):
+    ours, _ = languages(kind)
+    for name in ours:
+        with pytest.raises(runtime.InputError, match=f"needs {name}"):
+            zoo.decoder(kind).generate("text", **ours | {name: None})
+        with pytest.raises(runtime.InputError, match=f"Unknown {name} 'english'.* like en"):
+            zoo.decoder(kind).generate("text", **ours | {name: "english"})
+    with pytest.raises(runtime.InputError, match="takes no target_lang"):
+        zoo.decoder("t5").generate("text", target_lang=ours["target_lang"])
+
+
+@pytest.mark.parametrize("kind", ["mbart", "nllb", "m2m100"])
+def test_languages_given_at_export_are_defaults_and_verify_follows_them(zoo, tmp_path, cli, kind):
+    (source, target), (_, other) = PAIRS[kind][:2]
+    flags = "--source-lang", source, "--target-lang", target
+    assert cli("export", zoo.folder(kind), "-o", tmp_path / "b", *flags).status == 0
+    for extra in ((), ("--target-lang", other, "--num-beams", 2)):
+        settings = "--max-new-tokens", 8, "--suppress-tokens", 1, *extra
+        done = cli("verify", tmp_path / "b", "--against", zoo.folder(kind), "-i", "-", *settings, stdin=b"the rain\n")
+        assert done.out.startswith("1 of 1 identical"), done
+
+
+@pytest.mark.parametrize("kind", ["mbart", "nllb"])
+def test_truncation_keeps_the_language_code(zoo, kind):
+    original, (ours, _) = tiny.make_tokenizer(kind), languages(kind)
+    expected = original("a b " * 400, truncation=True, max_length=350)["input_ids"]
+    assert zoo.decoder(kind).tokenize("a b " * 400, truncate=True, **ours) == expected
+
+
+def test_marians_target_language_goes_before_the_source(zoo):
+    expected = tiny.make_tokenizer("marian")(">>deu<< the rain")["input_ids"]
+    assert zoo.decoder("marian").tokenize("the rain", target_lang="deu") == expected
+
+
+def test_nothing_is_copied_between_different_vocabularies(zoo):
+    decoder = zoo.decoder("marian-apart")
+    assert loop_of(decoder).planner.copier is None
+    assert decoder.generate([250, 0], max_new_tokens=3).stats.source_tokens == 2  # an id that the output lacks
+
+
+@pytest.mark.parametrize("kind", tiny.OTHERS)
+def test_a_drafter_trains_and_changes_no_output(zoo, tmp_path, kind):
+    draw, folder = random.Random(0), shutil.copytree(zoo.folder(kind), tmp_path / "model")
+    transformers.GenerationConfig.from_pretrained(folder, max_new_tokens=6).save_pretrained(folder)
+    (tmp_path / "texts").write_text("\n".join("".join(draw.choices("abcdefgh ", k=9)) for _ in range(210)))
+    train(folder, tmp_path / "texts", tmp_path / "model.pt", max_steps=3, device="cpu", **languages(kind)[0])
+    with runtime.Decoder(export(tmp_path / "model.pt", tmp_path / "bundle", precision="int8"), "cpu") as decoder:
+        drafted, plain = (decoder.generate("a bad egg", draft_length=n, min_new_tokens=5) for n in (4, 0))
+    assert drafted.token_ids == plain.token_ids and drafted.stats.drafted > 0
+
+
+@pytest.mark.parametrize("kind", ["mt5", "umt5", "byt5", "marian-apart", "pegasus", "mbart50", "nllb"])
+def test_engines_build(zoo, tmp_path, cli, auto_engines, kind):
+    flags = "--precision", "fp16", "--draft-lengths", 4, "--engines", "tensorrt-rtx", "--compute-capability", 8.9
+    done = cli("export", zoo.folder(kind), "-o", tmp_path / "bundle", *flags)
+    assert done.status == 0, done.err
+    assert set(Bundle.open(tmp_path / "bundle").manifest.engines[0].engines) == {"encoder", "verifier"}

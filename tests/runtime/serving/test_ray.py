@@ -1,0 +1,122 @@
+"""Ray Serve and Ray Data, on a local Ray of the tests' own."""
+
+import json
+import os
+import signal
+import socket
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+from support import docs
+from support.service import TEXT, events, eventually
+
+from specdec import runtime
+
+# Read when Ray is imported. Without cluster mode, it binds to loopback only.
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+ray = pytest.importorskip("ray")
+
+from ray import serve
+
+from specdec.runtime.serving import ray_data, ray_serve
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, pytest.MonkeyPatch.context() as patch:
+        # Without this file Ray asks the clouds' metadata services where it runs, even with usage reporting off.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        patch.setenv("HOME", scratch)
+        ray.init(
+            "local",
+            num_cpus=4,
+            num_gpus=0,
+            include_dashboard=False,
+            object_store_memory=10**8,
+            _temp_dir=scratch,
+            _node_ip_address="127.0.0.1",
+        )
+        yield
+        ray.shutdown()
+
+
+def replicas():
+    """The process of each running replica."""
+    details = serve.context._get_global_client().get_serve_details()["applications"]["default"]["deployments"]
+    return {each["pid"] for each in details["specdec"]["replicas"] if each["state"] == "RUNNING"}
+
+
+def test_with_a_replica_killed_under_load_answers_are_right_or_errors_and_capacity_returns(zoo, cluster):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    options, outcomes, stop = {"max_new_tokens": 60, "min_new_tokens": 60}, [], threading.Event()
+    expected = zoo.decoder("t5-v1.1").generate(TEXT, **options)
+
+    def load():
+        while not stop.is_set():
+            response = http.post("/generate", json={"text": TEXT, **options})
+            outcomes.append(response.status_code)
+            if response.is_success:
+                assert response.json()["token_ids"] == expected.token_ids
+            else:  # Ray's own answer for the dead replica; an error of ours would be JSON
+                assert (response.status_code, response.text) == (500, "Internal Server Error")
+            stop.wait(0.2)
+
+    try:
+        serve.run(ray_serve.app({"bundle": str(zoo.bundle("t5-v1.1")), "min_replicas": "2", "max_replicas": "2"}))
+        with (
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http,
+            ThreadPoolExecutor(4) as pool,
+        ):
+            streamed = events(http.post("/generate", json={"text": TEXT, "stream": True, **options}))
+            assert "".join(event["text"] for event in streamed) == expected.text
+            assert http.post("/v1/completions", json={"prompt": TEXT, "n": 2}).status_code == 400
+            assert http.get("/health").is_success and "specdec_batch_size" in http.get("/metrics").text
+            clients = [pool.submit(load) for _ in range(4)]
+            try:
+                eventually(lambda: len(outcomes) > 10)
+                victim, _ = replicas()
+                os.kill(victim, signal.SIGKILL)
+                eventually(lambda: len(replicas() - {victim}) == 2)
+                recovered = len(outcomes) + 4
+                eventually(lambda: len(outcomes) > recovered + 10)
+            finally:
+                stop.set()
+            for client in clients:
+                client.result()
+        assert set(outcomes[:10]) == set(outcomes[recovered:]) == {200}
+    finally:
+        serve.shutdown()
+
+
+def test_a_dataset_keeps_its_bad_and_blank_rows(zoo, cluster):
+    texts = [TEXT, "a " * 900, " ", *(f"line {n}" for n in range(9))]
+    settings = {"bundle": str(zoo.bundle("t5-v1.1")), "max_new_tokens": 6}
+    dataset = ray.data.from_items([{"id": n, "text": text} for n, text in enumerate(texts)], override_num_blocks=2)
+    dataset = dataset.map_batches(
+        ray_data.Generate, fn_constructor_kwargs=settings, batch_size=4, compute=ray.data.ActorPoolStrategy(size=1)
+    )
+    first, long, blank, *rest = sorted(dataset.take_all(), key=lambda row: row["id"])
+    expected = zoo.decoder("t5-v1.1").generate_batch([TEXT, *texts[3:]], max_new_tokens=6)
+    assert [row["output"] for row in (first, *rest)] == [result.text for result in expected]
+    assert "limit of 350" in long["error"] and blank["output"] == blank["error"] == ""
+
+
+def test_the_docs_examples_for_ray_run(zoo, cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "articles").mkdir()
+    (tmp_path / "articles/part.json").write_text(json.dumps({"id": 7, "text": TEXT}) + "\n")
+    (example,) = (each for each in docs.python_examples() if "import ray" in each.code)
+    exec(example.code.replace("/models/bart", str(zoo.bundle("bart"))).replace("/data/", f"{tmp_path}/"), {})
+    (written,) = (json.loads(file.read_text()) for file in (tmp_path / "summaries").iterdir())
+    assert (written["id"], written["output"]) == (7, zoo.decoder("bart").generate(TEXT).text)
+
+
+def test_an_unknown_argument_is_named():
+    with pytest.raises(runtime.InputError, match=r"replicas.*The arguments are"):
+        ray_serve.app({"bundle": "b", "replicas": "2"})

@@ -1,0 +1,233 @@
+"""The HTTP service, through real sockets on loopback."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from prometheus_client.parser import text_string_to_metric_families
+from sse_starlette.sse import AppStatus
+from support.drafting import loop_of
+from support.service import KEY, TEXT, events, eventually, serving
+
+from specdec.runtime.options import OPTION_TYPES
+
+LONG = {"min_new_tokens": 250, "no_repeat_ngram_size": 2, "draft_length": 0}
+
+
+@pytest.fixture(scope="module")
+def service(zoo):
+    with serving(zoo.bundle("t5-v1.1")) as running:
+        yield running
+
+
+@pytest.fixture
+def held(zoo):
+    """One slot and a queue of two, with the steps stopped at the tenth until `go` is set."""
+    with serving(zoo.bundle("t5-v1.1"), max_batch_size=1, max_queue=2) as running:
+        running.go, running.steps = threading.Event(), []
+        running.decoder.watch_steps(
+            lambda size: running.steps.append(size) or len(running.steps) < 10 or running.go.wait()
+        )
+        try:
+            yield running
+        finally:
+            running.go.set()
+
+
+def metrics(service):
+    families = text_string_to_metric_families(service.http.get("/metrics").text)
+    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+
+
+def test_generate_gives_the_decoders_result_whole_or_streamed(service):
+    options = {"max_new_tokens": 20, "no_repeat_ngram_size": 1, "logprobs": True}
+    expected = service.decoder.generate(TEXT, **options)
+    whole = service.http.post("/generate", json={"text": TEXT, **options}).json()
+    streamed = events(service.http.post("/generate", json={"text": TEXT, "stream": True, **options}))
+    for result in (whole, streamed[-1]["result"]):
+        assert [result[name] for name in ("text", "token_ids", "finish_reason")] == [
+            expected.text,
+            expected.token_ids,
+            "length",
+        ]
+        assert result["logprobs"] == pytest.approx(expected.logprobs)
+    assert "".join(event["text"] for event in streamed) == expected.text and len(streamed) > 5
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_openai_client_works(service):
+    client = openai.OpenAI(base_url=f"{service.url}/v1", api_key=KEY, max_retries=0)
+    expected = service.decoder.generate_batch([TEXT, "other"], max_new_tokens=12, no_repeat_ngram_size=1)
+    common = {"model": client.models.list().data[0].id, "max_tokens": 12, "extra_body": {"no_repeat_ngram_size": 1}}
+    both = client.completions.create(prompt=[TEXT, "other"], temperature=0, logprobs=0, n=1, **common)
+    assert [(each.text, each.finish_reason) for each in both.choices] == [(each.text, "length") for each in expected]
+    assert "".join(both.choices[0].logprobs.tokens) == expected[0].text and len(both.choices[0].logprobs.tokens) == 12
+    assert both.usage.completion_tokens == 24
+
+    *chunks, last = client.completions.create(
+        prompt=TEXT, stream=True, stream_options={"include_usage": True}, **common
+    )
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected[0].text
+    assert (chunks[-1].choices[0].finish_reason, last.usage.prompt_tokens) == (
+        "length",
+        len(service.decoder.tokenize(TEXT)),
+    )
+    sampled = [
+        client.completions.create(prompt=TEXT, temperature=2, seed=n, **common).choices[0].text for n in (1, 1, 2)
+    ]
+    assert sampled[0] == sampled[1] != sampled[2]
+    with pytest.raises(openai.BadRequestError, match="stop is not supported"):
+        client.completions.create(prompt=TEXT, stop="x", **common)
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="wrong").models.list()
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (b"{", 400, "JSON object"),
+        (b'{"text": "\xff"}', 400, "UTF-8"),
+        (b"[" * 40_000, 400, "JSON object"),
+        (b"{}", 400, "missing required field text"),
+        (b'{"text": "a", "self": 1}', 400, "Unknown option self"),
+        (b'{"text": "a", "max_tokens": 5, "stream": true}', 400, "Did you mean max_new_tokens"),
+        (json.dumps({"text": "a " * 900}).encode(), 400, "limit of 350"),
+        (b'{"text": "a", "timeout": 1e-9}', 408, "timeout"),
+        (b" " * 50_001, 413, "50,000 bytes"),
+        ([b" " * 9000] * 6, 413, "50,000 bytes"),  # in chunks, with no length declared
+    ],
+    ids=range(10),
+)
+def test_a_bad_request_gets_its_cause(service, body, status, cause):
+    response = service.http.post("/generate", content=iter(body) if isinstance(body, list) else body)
+    assert response.status_code == status and cause in response.json()["error"]["message"]
+
+
+def test_only_health_and_the_docs_need_no_key(service):
+    routes = {"/health": 200, "/docs": 200, "/openapi.json": 200, "/metrics": 401, "/v1/models": 401}
+    assert {route: service.http.get(route, headers={"Authorization": ""}).status_code for route in routes} == routes
+    for route in ("/generate", "/v1/completions"):
+        assert service.http.post(route, json={}, headers={"Authorization": b"Bearer s\xe9same"}).status_code == 401
+
+
+def test_the_schema_describes_every_option_the_answers_and_the_key(service):
+    document = service.http.get("/openapi.json").json()
+    operation = document["paths"]["/generate"]["post"]
+    fields = operation["requestBody"]["content"]["application/json"]["schema"]["properties"]
+    assert fields.keys() == {"text", "stream", *OPTION_TYPES}
+    assert "lossless" in json.dumps(fields["beta"]) and '"minimum": 1' in json.dumps(fields["beta"])
+    assert operation["responses"]["200"]["content"].keys() == {"application/json", "text/event-stream"}
+    assert document["components"]["securitySchemes"] == {"key": {"type": "http", "scheme": "bearer"}}
+    assert operation["security"] == [{"key": []}] and "security" not in document["paths"]["/health"]["get"]
+
+
+def test_a_stream_outlives_the_signal_that_stops_the_server(held, monkeypatch):
+    """sse-starlette's default is to cut every stream within a second of it."""
+    body = {"text": TEXT, "stream": True, **LONG}
+    with ThreadPoolExecutor(1) as pool:
+        response = pool.submit(held.http.post, "/generate", json=body)
+        eventually(lambda: len(held.steps) == 10)
+        monkeypatch.setattr(AppStatus, "should_exit", True)
+        time.sleep(1.5)
+        held.go.set()
+    assert len(events(response.result())[-1]["result"]["token_ids"]) > 250
+
+
+def test_metrics_follow_the_requests(service):
+    before = metrics(service)
+    stats = service.http.post("/generate", json={"text": TEXT, "max_new_tokens": 9, "draft_length": 2}).json()["stats"]
+    service.http.post("/generate", json={"text": TEXT, "beta": 0})
+    gained = {name: value - before[name] for name, value in metrics(service).items()}
+    assert gained["specdec_requests_total", "length"] == gained["specdec_requests_total", "invalid"] == 1
+    for name, value in {
+        **dict.fromkeys(("request_seconds_count", "queue_seconds_count", "tokens_per_step_count"), 1),
+        "batch_size_count": stats["steps"],
+        "drafted_tokens_total": stats["drafted"],
+        "accepted_tokens_total": stats["accepted"],
+    }.items():
+        assert gained[(f"specdec_{name}",)] == value
+
+
+def test_ten_times_the_queue_gets_answers_or_503s(held):
+    body = {"text": TEXT, "max_new_tokens": 15, "min_new_tokens": 15, "draft_length": 0}
+    with ThreadPoolExecutor(30) as pool:
+        calls = [pool.submit(held.http.post, "/generate", json=body) for _ in range(30)]
+        eventually(
+            lambda: sum(call.done() for call in calls) + sum(held.decoder.status[:2]) == 30 and len(held.steps) == 10
+        )
+        held.go.set()
+    responses = [call.result() for call in calls]
+    assert sorted(response.status_code for response in responses) == [200] * 3 + [503] * 27
+    assert {each.headers.get("retry-after") for each in responses if each.status_code == 503} == {"1"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_slot(held, stream):
+    body = json.dumps({"text": TEXT, "stream": stream, **LONG})
+    with socket.create_connection(("127.0.0.1", int(held.url.rpartition(":")[2]))) as client:
+        head = f"POST /generate HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+        client.sendall(f"{head}\r\n\r\n{body}".encode())
+        eventually(lambda: len(held.steps) == 10)
+    eventually(lambda: metrics(held)["specdec_requests_total", "cancelled"] == 1)
+    assert held.decoder.status.active == 0
+
+
+def test_a_failing_back_end_shows_in_answers_streams_and_health(zoo, monkeypatch):
+    with serving(zoo.bundle("t5-v1.1")) as broken:
+        monkeypatch.setattr(loop_of(broken.decoder).verifier, "verify", lambda *_: 1 / 0)
+        assert [broken.http.post("/generate", json={"text": TEXT}).status_code for _ in range(3)] == [500] * 3
+        (event,) = events(broken.http.post("/generate", json={"text": TEXT, "stream": True}))
+        assert (event["error"]["type"], broken.http.get("/health").status_code) == ("DeviceError", 503)
+
+
+@pytest.mark.filterwarnings("ignore:.*has no effect")
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
+@pytest.mark.parametrize("route", ["/generate", "/v1/completions"])
+def test_schemathesis_finds_no_server_error(service, route, mode):
+    schema = schemathesis.openapi.from_url(f"{service.url}/openapi.json")
+    schema.validate()
+
+    @settings(max_examples=40, suppress_health_check=list(HealthCheck))
+    @given(case=schema[route]["POST"].as_strategy(generation_mode=mode))
+    def check(case):
+        case.call_and_validate(headers=service.headers, checks=[schemathesis.checks.not_a_server_error], timeout=120)
+
+    check()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="no SIGTERM")
+def test_the_command_listens_on_loopback_and_finishes_its_requests_on_sigterm(zoo, cli):
+    code = "import sys; from specdec.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-P", "-c", code, "serve", zoo.bundle("t5-v1.1"), "--port", "0", "--batch-size", "1"]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"SPECDEC_API_KEY": KEY}
+    ) as process:
+        try:
+            url, port = re.search(
+                r"(http://127\.0\.0\.1:(\d+))", next(each for each in process.stderr if "Serving" in each)
+            ).groups()
+            assert "Choose another" in cli("serve", zoo.bundle("t5"), "--port", port).err
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+                assert http.post("/generate", json={}).status_code == 401
+                body, headers = {"text": TEXT, "stream": True, **LONG}, {"Authorization": f"Bearer {KEY}"}
+                responses = [
+                    http.send(http.build_request("POST", "/generate", json=body, headers=headers), stream=True)
+                    for _ in range(3)
+                ]
+                process.send_signal(signal.SIGTERM)
+                assert [len(events(each)[-1]["result"]["token_ids"]) > 250 for each in responses] == [True] * 3
+            assert process.wait(120) == 0
+        finally:
+            process.kill()

@@ -1,0 +1,32 @@
+"""The examples in the README and the docs."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+class Block(NamedTuple):
+    place: str
+    language: str
+    code: str
+
+
+def blocks():
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        for found in re.finditer(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+            line = text.count("\n", 0, found.start()) + 1
+            yield Block(f"{page.name}:{line}", found[1], found[2])
+
+
+def python_examples():
+    return [block for block in blocks() if block.language == "python"]
+
+
+def command_lines():
+    """Each line of the blocks that name no language, with its place."""
+    shell = (block for block in blocks() if not block.language)
+    return [(block.place, line) for block in shell for line in block.code.replace("\\\n", " ").splitlines()]

@@ -1,0 +1,110 @@
+"""`specdec bench`, with its report and its peers, and `specdec run --trace`."""
+
+import json
+from html.parser import HTMLParser
+
+import pytest
+from support import tiny
+from support.drafting import scripted
+
+from specdec.cli.run import _marked
+from specdec.export import export
+from specdec.runtime.loop.step import Loop
+from specdec.runtime.trace import trace
+from specdec.tools.bench import race
+from specdec.tools.bench.sweeps import RelaxedPoint, recommend
+
+HOSTILE = '<script>alert("x")</script> & <img src=x> $\\frac$'
+TEXTS = [HOSTILE, "the rain is near", "a b a b a b", "one more"]
+SHORT = ("--max-new-tokens", 12, "--device", "cpu")
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_bench_reports_both_ways(zoo, cli, monkeypatch):
+    """On a clock that only steps move. Forced tokens are drafted and accepted, so 8 of them take 2 steps, not 8."""
+    steps, step = [], Loop.step
+    monkeypatch.setattr(Loop, "step", lambda loop: steps.append(step(loop)))
+    monkeypatch.setattr(race, "perf_counter", lambda: float(len(steps)))
+    flags = "-i", "-", "--draft-length", 3, "--target-prefix", "abcdefg", "--max-new-tokens", 8
+    report = json.loads(cli("bench", zoo.bundle("bart"), *flags, "--json", stdin=b"one\n\ntwo\nthree\n").out)
+    plain, speculative = report["plain"], report["speculative"]
+    assert (report["texts"], report["same_output"], report["speedup"]) == (3, 3, 4)
+    assert [plain[name] for name in ("seconds", "tokens", "tokens_per_step", "acceptance")] == [24, 24, 1, None]
+    assert [speculative[name] for name in ("seconds", "tokens", "tokens_per_step", "acceptance")] == [6, 24, 4, 1]
+
+    table = cli("bench", zoo.bundle("bart"), *flags, "--batch-size", 2, stdin=b"one\ntwo\n").out.splitlines()
+    assert table[3].split() == ["speculative", "1000.0", "-", "-", "-", "-", "4.00", "100%"]
+    assert table[4] == "Speculation: 4.00x. Same ids on 2 of 2."
+
+
+@pytest.mark.hub
+def test_bench_runs_the_peers_with_the_same_settings(tmp_path, cli):
+    pytest.importorskip("ctranslate2")
+    name, settings = "google-t5/t5-small", ("--min-new-tokens", 20, "--max-new-tokens", 20, "--device", "cpu")
+    bundle = export(name, tmp_path / "bundle", prefix="translate English to German: ")
+    done = cli("bench", bundle, "-i", "-", "--against", name, "--json", *settings, stdin=b"Good morning.\nThank you.\n")
+    report = json.loads(done.out)
+    tokens = {system["system"]: system["tokens"] for system in report["systems"]}
+    assert tokens == {"ctranslate2": 42, "transformers": 40, "plain": 40, "speculative": 40}
+    assert report["same_output"] == 2
+
+
+def test_the_report_holds_three_plots_and_keeps_users_text_as_text(zoo, tmp_path, cli):
+    results = zoo.decoder("t5-v1.1").generate_batch(TEXTS, max_new_tokens=12)
+    (tmp_path / "texts").write_text("\n".join(["", *TEXTS]))
+    (tmp_path / "references").write_text("\n".join(["of a blank line", *(result.text for result in results)]))
+    files = "-i", tmp_path / "texts", "--references", tmp_path / "references", "--report", tmp_path / "out.html"
+    study = json.loads(cli("bench", zoo.bundle("t5-v1.1"), *files, "--json", "--budget", 0, *SHORT).out)
+    assert [point["draft_length"] for point in study["lengths"]] == [0, 1, 2, 3, 4, 6, 8, 16, "auto"]
+    assert [point["batch_size"] for point in study["batches"]] == [1, 1, 4, 4]
+    assert study["recommended"]["bleu"] == study["relaxations"][0]["bleu"] == pytest.approx(100)
+    page = Page((tmp_path / "out.html").read_text(encoding="utf-8"))
+    assert page.tags.count("svg") == 3 and not {"script", "img", "link"} & set(page.tags)
+    assert HOSTILE in page.text and results[1].text in page.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--report", "texts"), "must name an .html file"),
+        (("--report", "no/out.html"), "a folder that exists"),
+        (("--report", "out.html", "--references", "fewer"), "texts, line 2 has no partner"),
+        (("--references", "fewer"), "is for --report"),
+    ],
+)
+def test_a_report_that_cannot_be_made_is_refused_at_once(zoo, tmp_path, cli, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "texts").write_text("a\nb\n")
+    (tmp_path / "fewer").write_text("a\n")
+    assert message in cli("bench", zoo.bundle("t5"), "-i", "texts", *flags).err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fewer", "texts"]
+
+
+def test_the_advice_is_the_fastest_within_the_budget():
+    points = [
+        RelaxedPoint(beta, 1, 2, speed, bleu, 0) for beta, speed, bleu in ((1, 1.5, 24), (2, 1.7, 23.6), (3, 2, 23))
+    ]
+    assert [recommend(points, budget).beta for budget in (0, 0.5, 1)] == [1, 2, 3]
+
+
+def test_a_trace_tells_accepted_drafts_from_the_verifiers_tokens(zoo, cli):
+    decoder, source = zoo.decoder("bart"), tiny.sources(1)[0]
+    options = {"max_new_tokens": 9, "forced_eos_token_id": None, "target_prefix": "abcdefghi"}
+    with scripted(decoder, (source, decoder.tokenizer.encode_target("abXdefXhi"))):
+        spans = trace(decoder, decoder.generate(source, draft_length=4, **options))
+    assert _marked(spans, in_colour=False) == "[ab]c[def]g[h]i"
+    assert _marked(spans[:2], in_colour=True) == "\x1b[32mab\x1b[0m\x1b[1;35mc\x1b[0m"
+    flags = "--target-prefix", "abcdef", "--max-new-tokens", 7, "--draft-length", 2, "--trace"
+    assert cli("run", zoo.bundle("bart"), "some text", *flags).out == "[ab]c[de]f\n"

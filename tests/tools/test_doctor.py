@@ -1,0 +1,30 @@
+"""`specdec doctor`, on the stand-in."""
+
+import shutil
+
+from specdec.engines.building.targets import KINDS
+from specdec.tools import doctor
+
+
+def test_doctor_reports_the_machine_and_what_will_run(zoo, tmp_path, machine, cli):
+    built = shutil.copytree(zoo.bundle("t5-v1.1"), tmp_path / "bundle")
+    for kind in KINDS:
+        machine.add_engines(built, kind)
+    done = cli("doctor", built)
+    assert done.status == 0
+    assert all(fact in done.out for fact in ("CUDA 13.0", "Stand-in GPU, compute capability 8.9", "on tensorrt\n"))
+    machine.driver.capability, machine.driver.version, machine.ort.available = (12, 0), 12040, False
+    done = cli("doctor", built)
+    assert done.status == 1
+    fixes = ("Install driver 580", "pip uninstall", "--compute-capability 12.0", "Only on the CPU")
+    assert all(fix in done.out for fix in fixes)
+
+
+def test_doctor_names_clashing_wheels_and_a_damaged_bundle(cli, tmp_path):
+    wheels = dict.fromkeys(["onnxruntime", "onnxruntime-gpu", "tensorrt-cu12", "tensorrt-cu13", "numpy"], "1")
+    assert [finding.text.split(": ")[1].split(" &&")[0] for finding in doctor._wheels(wheels)] == [
+        "pip uninstall -y onnxruntime onnxruntime-gpu",
+        "pip uninstall -y tensorrt-cu12 tensorrt-cu13",
+    ]
+    done = cli("doctor", tmp_path)
+    assert done.status == 1 and "not a bundle" in done.out
