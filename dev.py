@@ -25,7 +25,8 @@ def run(*command: str | Path, cwd: Path = ROOT) -> None:
 
 
 def set_up() -> None:
-    stamp, wanted = ROOT / ".venv" / "installed-from.toml", (ROOT / "pyproject.toml").read_bytes()
+    stamp = ROOT / ".venv" / "installed-from.toml"
+    wanted = (ROOT / "pyproject.toml").read_bytes()
     if not stamp.exists() or stamp.read_bytes() != wanted:
         venv.create(ROOT / ".venv", with_pip=True)
         run(BIN / "python", "-m", "pip", "install", "--quiet", "--editable", ".[dev]")
@@ -33,7 +34,8 @@ def set_up() -> None:
 
 
 def demo() -> None:
-    bundle, articles = "bundles/t5-small", "examples/articles.jsonl"
+    bundle = "bundles/t5-small"
+    articles = "examples/articles.jsonl"
     flags = "--precision", "int8", "--prefix", "summarize: ", "--force"
     run(BIN / "specdec-export", "google-t5/t5-small", "-o", bundle, *flags)
     run(BIN / "specdec", "run", bundle, "-i", articles)

@@ -28,7 +28,9 @@ def quality(outputs: list[str], references: list[str], metric: str) -> float:
 def transformers_ids(model: str, decoder: runtime.Decoder, texts: list[str], beams: int) -> list[list[int]]:
     from specdec.tools.verify.reference import Reference
 
-    reference, limits, defaults = Reference(model), decoder.manifest.limits, decoder.manifest.generation
+    reference = Reference(model)
+    limits = decoder.manifest.limits
+    defaults = decoder.manifest.generation
     settings: dict[str, Any] = {} if "max_length" in defaults else {"max_new_tokens": limits.target_length}
     sources = [reference.encode(defaults.get("prefix", "") + text, limits.source_length) for text in texts]
     return [reference.generate(source, settings | {"num_beams": beams})[0] for source in sources]
@@ -48,11 +50,14 @@ def main() -> int:
     args = parser.parse_args()
 
     lines = read_lines(args.input, limit=args.limit)
-    texts, differing = [line.text for line in lines], 0
+    texts = [line.text for line in lines]
+    differing = 0
     if args.references:
-        references, metric = [line.text for line in read_lines(str(args.references), limit=args.limit)], "BLEU"
+        references = [line.text for line in read_lines(str(args.references), limit=args.limit)]
+        metric = "BLEU"
     else:
-        references, metric = [line.reference or "" for line in lines], "ROUGE-L"
+        references = [line.reference or "" for line in lines]
+        metric = "ROUGE-L"
     some = texts[: args.compare]
     first: list[runtime.Result] = []
     for bundle in args.bundles:

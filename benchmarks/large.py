@@ -39,7 +39,8 @@ def main() -> None:
         size = sum(file.stat().st_size for file in model.iterdir())
         for precision in args.precisions:
             bundle = Path(scratch, precision)
-            export, run = peak_bytes(EXPORT, model, bundle, precision), peak_bytes(RUN, bundle)
+            export = peak_bytes(EXPORT, model, bundle, precision)
+            run = peak_bytes(RUN, bundle)
             print(
                 f"{size / 1e9:.2f} GB, {precision}: export {export / size:.2f}x that, run {run / size:.2f}x",
                 flush=True,

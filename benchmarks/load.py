@@ -38,11 +38,13 @@ def server(bundle: str) -> Iterator[int]:
 
 async def clients(port: int, count: int, bodies: list[dict[str, Any]]) -> list[tuple[int, float]]:
     """Each request's status and seconds. Bare sockets, since a client library would take a share of the cores."""
-    outcomes, pending = [], iter(bodies)
+    outcomes = []
+    pending = iter(bodies)
 
     async def client(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         for body in pending:
-            start, content = perf_counter(), json.dumps(body).encode()
+            start = perf_counter()
+            content = json.dumps(body).encode()
             writer.write(
                 b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(content), content)
             )
@@ -73,11 +75,15 @@ def main() -> None:
         decoder.generate_batch(texts[:32])
         print("| Clients | Texts a second | p50 ms | p99 ms |\n|---|---|---|---|")
         for count, share in ((1, 8), (8, 4), (32, 1)):
-            some, latencies, served, direct = texts[: len(texts) // share], [], 0.0, 0.0
+            some = texts[: len(texts) // share]
+            latencies = []
+            served = 0.0
+            direct = 0.0
             for _ in range(ROUNDS):
                 start = perf_counter()
                 outcomes = load(count, some)
-                served, latencies = served + perf_counter() - start, latencies + [seconds for _, seconds in outcomes]
+                served += perf_counter() - start
+                latencies += [seconds for _, seconds in outcomes]
                 assert {status for status, _ in outcomes} == {200}
                 if count == 32:
                     start = perf_counter()
@@ -91,7 +97,9 @@ def main() -> None:
         print(f"At 32 clients: {direct / served:.0%} of generate_batch's throughput")
 
         # Two tokens, so that the model's own variation does not hide a millisecond.
-        short, over_http, in_process = {"max_new_tokens": 2, "draft_length": 0}, [], []
+        short = {"max_new_tokens": 2, "draft_length": 0}
+        over_http = []
+        in_process = []
         for _ in range(15):
             over_http += [seconds for _, seconds in load(1, ["Hello."] * 10, **short)]
             for _ in range(10):

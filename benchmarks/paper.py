@@ -17,13 +17,15 @@ from specdec.runtime.text.files import read_with_references
 from specdec.tools.bench.peers import Measurement, Setup, System, compare
 from specdec.tools.tables import FigureTable
 
-MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
+MODEL = "google-t5/t5-small"
+PREFIX = "translate English to German: "
 DESIGNS = {"heads": "Blockwise heads", "independent": "Independent Spec-Drafter", "attached": "Attached Spec-Drafter"}
 RELAXED = {"beta": 3, "tau": 1.0}
 
 
 def bundle_for(design: str | None, args: argparse.Namespace) -> Path:
-    bundle, drafter = args.work / (design or "plain"), args.work / f"{design}.pt"
+    bundle = args.work / (design or "plain")
+    drafter = args.work / f"{design}.pt"
     if design and (not drafter.exists() or drafter.with_suffix(".pt.resume").exists()):
         settings = {"design": design, "minutes": args.minutes, "prefix": PREFIX, "data": args.work / "distilled"}
         train(MODEL, args.data / "news-train.en", drafter, device="cpu", **settings)

@@ -27,7 +27,9 @@ def main() -> None:
             return 1000 * (perf_counter() - start) / tokens
 
         ms_a_token(texts[:2])
-        before, many, after = ms_a_token(texts), ms_a_token(10 * texts), ms_a_token(texts)
+        before = ms_a_token(texts)
+        many = ms_a_token(10 * texts)
+        after = ms_a_token(texts)
         print(f"Ten times the lines: {2 * many / (before + after):.2f}x the time a token")
         # Without drafts: an output that is forced to go on repeats itself, which would flatter any drafter.
         totals = dict.fromkeys((50, 512), 0.0)

@@ -59,7 +59,8 @@ def main() -> None:
     parser.add_argument("-i", "--input", required=True)
     args = parser.parse_args()
     logging.getLogger("specdec").setLevel(logging.ERROR)
-    draw, texts = random.Random(0), [" ".join(line.text.split()[:3]) for line in read_lines(args.input, limit=500)]
+    draw = random.Random(0)
+    texts = [" ".join(line.text.split()[:3]) for line in read_lines(args.input, limit=500)]
     with runtime.Decoder(args.bundle, "cpu", 2, max_batch_size=8, max_queue=10) as decoder:
         asyncio.run(many(decoder, texts, 1000, draw))
         warm = resident_mb()

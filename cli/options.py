@@ -16,7 +16,7 @@ from specdec.runtime.resolve import resolve_options
 
 
 def add_request_options(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("request options (default: the bundle's; none switches an ID or a length off)")
+    group = parser.add_argument_group("request options (default: the bundle's; none switches off its number or ids)")
     for name, annotation in OPTION_TYPES.items():
         described = inspect.type_info(annotation)
         assert isinstance(described, inspect.Metadata) and described.extra_json_schema
@@ -48,8 +48,9 @@ def _form(kind: inspect.Type) -> tuple[str, Callable[[str], Any]]:
     if isinstance(sequence := by_class.get(inspect.VarTupleType), inspect.VarTupleType):
         is_nested = isinstance(sequence.item_type, inspect.VarTupleType)
         return ("JSON", _json) if is_nested else ("IDS", _or_none(numbers))
-    metavar = "N" if inspect.IntType in by_class else "X" if inspect.FloatType in by_class else "WORD"
-    return metavar, _or_none(_scalar) if inspect.NoneType in by_class else _scalar
+    if inspect.LiteralType in by_class:  # it has words of its own, beside which "none" would mislead
+        return "VALUE", _scalar
+    return "N" if inspect.IntType in by_class else "X", _or_none(_scalar)
 
 
 def _or_none(convert: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from specdec.engines.backends.contract import Array
 from specdec.engines.errors import DeviceError
 
 
@@ -103,7 +103,7 @@ class Cuda:
         self.zero(int(pointer), max(nbytes, 1))
         return int(pointer)
 
-    def allocate_pinned(self, nbytes: int) -> Array:
+    def allocate_pinned(self, nbytes: int) -> NDArray[np.uint8]:
         pointer = self._call("cuMemHostAlloc", max(nbytes, 1), 0)
         self._owned.callback(self._call, "cuMemFreeHost", pointer)
         return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(int(pointer)))

@@ -118,6 +118,8 @@ def _require_near(graph: str, margins: list[float], precision: Precision, allowe
     far = sum(not margin <= 2 * TOLERANCE[precision] for margin in margins)  # a NaN counts as far
     if far > allowed_share * len(margins):
         fix = "Please report this as a bug." if precision == "fp32" else "Export it with --precision fp32."
+        if graph.endswith("drafter"):
+            fix += " To go without this drafter, pass --drafter copy."
         raise ExportError(
             f"In {precision}, {far} of the {graph}'s {len(margins)} sample tokens are far from the torch model's "
             f"choice, so no bundle was written. {fix}"

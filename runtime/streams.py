@@ -9,7 +9,7 @@ from specdec.runtime.scheduling.scheduler import Scheduler
 from specdec.runtime.text.tokenizer import Tokenizer
 
 
-class _Pieces:
+class _StreamBase:
     """Closing a stream, or dropping it, frees its slot. `result` is set once the output is whole."""
 
     def __init__(
@@ -49,7 +49,7 @@ class _Pieces:
         return piece
 
 
-class Stream(_Pieces):
+class Stream(_StreamBase):
     def __iter__(self) -> Self:
         return self
 
@@ -71,7 +71,7 @@ class Stream(_Pieces):
         self.close()
 
 
-class AsyncStream(_Pieces):
+class AsyncStream(_StreamBase):
     def __aiter__(self) -> Self:
         return self
 

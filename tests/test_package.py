@@ -76,7 +76,9 @@ def test_the_loop_knows_no_back_end_drafter_or_search():
 
 
 def test_a_class_name_has_one_meaning():
-    names = Counter(node.name for file in sources() for node in nodes(file) if isinstance(node, ast.ClassDef))
+    names = Counter(
+        node.name.lstrip("_") for file in sources() for node in nodes(file) if isinstance(node, ast.ClassDef)
+    )
     assert [name for name, count in names.items() if count > 1] == []
 
 

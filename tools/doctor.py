@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 from typing import Literal
 
-from specdec.engines.backends.choice import BACKENDS, open_backend
-from specdec.engines.backends.cpu import CpuBackend
+from specdec.engines.backends.choice import BACKENDS, CPU_BACKENDS, open_backend
 from specdec.engines.backends.gpu.ort_cuda_runner import PROVIDER, REINSTALL
 from specdec.engines.backends.ort_session import ort
 from specdec.engines.building import targets
@@ -104,7 +103,7 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
         return
     yield Finding("ok", "Bundle", f"{bundle.manifest.model.name}, {bundle.manifest.precision}")
     working = []
-    for name in BACKENDS if has_gpu else [CpuBackend.name]:
+    for name in BACKENDS if has_gpu else CPU_BACKENDS:
         try:
             open_loop(bundle, open_backend(bundle, "auto", name, threads=None, slots=1)).close()
         except SpecDecError as error:
@@ -116,7 +115,7 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
             yield Finding("ok", name, "loads, and reproduces the stored examples")
     if not working:
         yield Finding("problem", "Will run", "On nothing here. Apply one of the fixes above.")
-    elif has_gpu and working == [CpuBackend.name]:
+    elif has_gpu and working[0] in CPU_BACKENDS:
         yield Finding("problem", "Will run", "Only on the CPU, although there is a GPU. Apply one of the fixes above.")
     else:
         yield Finding("ok", "Will run", f"on {working[0]}")

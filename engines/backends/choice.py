@@ -21,7 +21,8 @@ log = logging.getLogger("specdec")
 
 GPU_RUNNERS: dict[str, Callable[[Bundle, Cuda], Runner]] = {kind: partial(TensorRtRunner, kind) for kind in KINDS}
 GPU_RUNNERS[OrtCudaRunner.name] = OrtCudaRunner
-BACKENDS = (*GPU_RUNNERS, CpuBackend.name)  # the fastest first
+CPU_BACKENDS: dict[str, Callable[[Bundle, int, int | None], Backend]] = {CpuBackend.name: CpuBackend}
+BACKENDS = (*GPU_RUNNERS, *CPU_BACKENDS)  # the fastest first
 
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 
@@ -36,8 +37,8 @@ def gpu_index(device: str) -> int:
 def open_backend(bundle: Bundle, device: str, backend: str, threads: int | None, slots: int | None) -> Backend:
     index = gpu_index(device)
     _check_request(bundle, device, backend, threads, slots)
-    if device == "cpu" or backend == CpuBackend.name:
-        return _open_cpu(bundle, threads, slots)
+    if device == "cpu" or backend in CPU_BACKENDS:
+        return _open_cpu(bundle, backend, threads, slots)
     if device != "auto" or backend != "auto":
         return _open_gpu(bundle, find_gpu(index), backend, slots)
 
@@ -50,13 +51,13 @@ def open_backend(bundle: Bundle, device: str, backend: str, threads: int | None,
             raise DeviceError(f"{error} {_needs_gpu(bundle)}") from None
         if gpu is not None or _DRIVER_FILE.exists():
             log.warning("Running on the CPU although this machine has a GPU; device='cpu' silences this. %s", error)
-        return _open_cpu(bundle, threads, slots)
+        return _open_cpu(bundle, backend, threads, slots)
 
 
 def _check_request(bundle: Bundle, device: str, backend: str, threads: int | None, slots: int | None) -> None:
     if backend not in ("auto", *BACKENDS):
         raise InputError(f"Bad back end {backend!r}. Expected auto or one of: {', '.join(BACKENDS)}.")
-    runs_on_cpu = backend == CpuBackend.name
+    runs_on_cpu = backend in CPU_BACKENDS
     if "auto" not in (device, backend) and runs_on_cpu != (device == "cpu"):
         raise InputError(f"The back end {backend} does not run on {device}. Leave one of the two at auto.")
     for name, value in (("threads", threads), ("max_batch_size", slots)):
@@ -75,10 +76,11 @@ def _needs_gpu(bundle: Bundle) -> str:
     )
 
 
-def _open_cpu(bundle: Bundle, threads: int | None, slots: int | None) -> Backend:
+def _open_cpu(bundle: Bundle, backend: str, threads: int | None, slots: int | None) -> Backend:
     if not bundle.manifest.cpu_graphs:
         raise DeviceError(_needs_gpu(bundle))
-    return CpuBackend(bundle, threads or default_threads(), slots)
+    name = next(iter(CPU_BACKENDS)) if backend == "auto" else backend
+    return CPU_BACKENDS[name](bundle, threads or default_threads(), slots)
 
 
 def _open_gpu(bundle: Bundle, gpu: Gpu, backend: str, slots: int | None) -> Backend:

@@ -38,8 +38,8 @@ class Backend(Protocol):
     def bind(self, graph: str, axes: Mapping[str, int], first_slot: int = 0) -> Call:
         """Bind a graph's rows to consecutive cache slots. Binding the same shapes again is cheap."""
 
-    def copy_slot(self, source: int, target: int, filled: Mapping[str, int]) -> None:
-        """Copy caches between slots. `filled` gives the positions in use by cache kind; others are left alone."""
+    def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:
+        """Copy slot `old` to `new`. `filled` gives the positions in use by cache kind; others are left alone."""
 
     def clear_slot(self, slot: int) -> None:
         """Zero a slot's caches."""

@@ -96,10 +96,10 @@ class CpuBackend:
                 raise BundleError(f"{self._weights.name} was cut short while in use. Restore it and open it again.")
         self._rows_held[name] = wanted
 
-    def copy_slot(self, source: int, target: int, filled: Mapping[str, int]) -> None:
+    def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:
         for name, cache in self._caches.items():  # [slots, heads, capacity, head size]
             length = filled.get(cache_kind(name), 0)
-            cache[target, :, :length] = cache[source, :, :length]
+            cache[new, :, :length] = cache[old, :, :length]
 
     def clear_slot(self, slot: int) -> None:
         for cache in self._caches.values():

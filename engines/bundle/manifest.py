@@ -111,7 +111,7 @@ Convention = Literal["attached", "independent", "heads", "autoregressive", "bloc
 
 
 class NeuralDrafterInfo(Struct, frozen=True):
-    design: Convention
+    design: Convention  # the design whose convention it follows, which need not be its own
     block: Positive  # the longest draft
     shortlist: tuple[int, ...] = ()  # the tokens that it can always draft
     extras: int = 0  # how many other tokens of a request's source it can

@@ -51,13 +51,19 @@ class PackedVerifier:
         widths = tuple(len(row.tokens) for row in rows)
         positions = [row.position for row in rows]
         self.slots.require_step(positions, max(widths))
-        own = cross = _packing(widths)
+        self_packing = cross_packing = _packing(widths)
         if sum(widths) <= self.slots.limits.draft_length + 1 and self.slots.share_a_source(len(rows)):
-            cross = _packing((sum(widths),))  # as one row, which reads the source's caches once for all
+            cross_packing = _packing((sum(widths),))  # as one row, which reads the source's caches once for all
 
-        batch, width, _ = own.spread.shape
-        sources, queries, _ = cross.spread.shape
-        axes = {"batch": batch, "width": width, "sources": sources, "queries": queries, "tokens": own.collect.shape[1]}
+        batch, width, _ = self_packing.spread.shape
+        sources, queries, _ = cross_packing.spread.shape
+        axes = {
+            "batch": batch,
+            "width": width,
+            "sources": sources,
+            "queries": queries,
+            "tokens": self_packing.collect.shape[1],
+        }
         call = self.slots.backend.bind("verifier", axes)
         host = call.host
         # A lone token is broadcast, and so fills the narrowest pass.
@@ -65,10 +71,10 @@ class PackedVerifier:
         host["id_positions"][0] = [row.position + index for row in rows for index in range(len(row.tokens))]
         host["positions"][:] = positions
         host["source_lengths"][:] = self.slots.source_lengths(sources)
-        host["self.spread"][:] = own.spread
-        host["self.collect"][:] = own.collect
-        host["cross.spread"][:] = cross.spread
-        host["cross.collect"][:] = cross.collect
+        host["self.spread"][:] = self_packing.spread
+        host["self.collect"][:] = self_packing.collect
+        host["cross.spread"][:] = cross_packing.spread
+        host["cross.collect"][:] = cross_packing.collect
         return call
 
 

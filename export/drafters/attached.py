@@ -62,10 +62,10 @@ class AttachedDesign(TrainedDesign):
         first = self.states_layer
 
         def attend(index: int, attention: Attention, qkv: Tensor) -> Tensor:
-            return attend_blocks(attention, qkv, length, trace.own[first + index])
+            return attend_blocks(attention, qkv, length, trace.self_cache[first + index])
 
         def attend_source(index: int, attention: Attention, q: Tensor) -> Tensor:
-            keys, values = trace.cross[first + index]
+            keys, values = trace.cross_cache[first + index]
             return eager.attend(attention, q, keys, values, batch.source.visible)
 
         mixed = self._mixed_input(ops, delayed(trace.final), delayed(trace.entering[first]), batch.last)

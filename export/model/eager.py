@@ -58,8 +58,8 @@ class Trace:
 
     final: Tensor  # [batch, target, width], after the last norm
     entering: list[Tensor]
-    own: list[Sequence[Tensor]]  # self-attention's keys and values
-    cross: list[Sequence[Tensor]]
+    self_cache: list[Sequence[Tensor]]  # keys and values
+    cross_cache: list[Sequence[Tensor]]
 
 
 def clamped(stack: Stack, positions: Tensor) -> Tensor:
@@ -102,12 +102,12 @@ def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORC
     positions = torch.arange(ids.shape[1], device=ids.device)
     distances = positions - positions[:, None]
     cross = [pair for _, pair in model.source_keys_values(ops, source.states)]
-    own: list[Sequence[Tensor]] = []
+    self_cache: list[Sequence[Tensor]] = []
     entering: list[Tensor] = []
 
     def attend_self(_: int, attention: Attention, qkv: Tensor) -> Tensor:
         q, k, v = qkv.chunk(3, dim=-1)
-        own.append((k, v))
+        self_cache.append((k, v))
         return attend(attention, q, k, v, distances <= 0, distances)
 
     def attend_source(index: int, attention: Attention, q: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORC
 
     x = model.decoder.embed(ops, ids, clamped(model.decoder, positions))
     final = model.decoder.forward(ops, x, attend_self, attend_source, entering)
-    return Trace(final, entering, own, cross)
+    return Trace(final, entering, self_cache, cross)
 
 
 @torch.inference_mode()

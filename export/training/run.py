@@ -98,7 +98,8 @@ class TrainingRun:
                 if progress() >= 1 or elapsed() >= end:
                     break
                 learner.step(pairs, progress())
-                if reports < (due := int(progress() * _REPORTS)) < _REPORTS:
+                due = int(progress() * _REPORTS)
+                if reports < due < _REPORTS:  # the last comes after the loop
                     reports = due
                     score = learner.tokens_per_step(held_out)
                     log.info("%5.1f minutes, step %d: %.2f tokens a step", elapsed() / 60, learner.steps, score)

@@ -16,7 +16,7 @@ from specdec.runtime.loop.hypothesis import Hypothesis, NeuralState
 class BlockDrafter(GraphDrafter):
     def __init__(self, info: NeuralDrafterInfo, verifier: Verifier, model: ModelInfo) -> None:
         super().__init__(info, verifier, model)
-        self.alone_at = info.block  # that is the authors' method, which never copies
+        self.no_copies_at_length = info.block  # that is the authors' method, which never copies
 
     def _encode(self, hypothesis: Hypothesis) -> None:
         encode_padded(self._verifier.slots, "drafter_encoder", [hypothesis.source], hypothesis.slot)

@@ -77,7 +77,11 @@ class AutoregressiveDrafter(_CachedDrafter):
                 drafts[slot].append(guess)
                 next_position = rows[slot].position + len(rows[slot].tokens)
                 rows[slot] = Row([guess.token], min(next_position, last_position))
-            chances = [math.prod(guess.chance for guess in draft) for draft in drafts]
-            if all(chance < allowance.least_chance for chance, allowance in zip(chances, allowances, strict=True)):
+            if not any(map(_wants_more, drafts, allowances)):
                 break
         return drafts
+
+
+def _wants_more(draft: list[Guess], allowance: Allowance) -> bool:
+    chance = math.prod(guess.chance for guess in draft)
+    return len(draft) < allowance.length and chance >= allowance.least_chance

@@ -20,7 +20,7 @@ class Guess(NamedTuple):
 
 
 class GraphDrafter(ABC):
-    alone_at: int | None = None
+    no_copies_at_length: int | None = None
 
     def __init__(self, info: NeuralDrafterInfo, verifier: Verifier, model: ModelInfo) -> None:
         self.longest = info.block

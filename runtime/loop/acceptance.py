@@ -23,11 +23,11 @@ class Relaxation(NamedTuple):
 
 class Accepted(NamedTuple):
     drafted: Sequence[int]  # the start of the draft that stands
-    own: int | None  # the verifier's token after it; None if the draft ended the output
+    added: int | None  # the verifier's token after it; None if the draft ended the output
 
     @property
     def tokens(self) -> list[int]:
-        return [*self.drafted] if self.own is None else [*self.drafted, self.own]
+        return [*self.drafted] if self.added is None else [*self.drafted, self.added]
 
 
 def accept_draft(
@@ -39,7 +39,7 @@ def accept_draft(
     very token passes, and so the output is the same as with no draft at all.
     """
 
-    def own_token(index: int) -> int:
+    def verifiers_token(index: int) -> int:
         forced = rules.forced(row.position + index)
         score = verdict.scores[index]
         if math.isnan(score) or score == math.inf:
@@ -57,12 +57,12 @@ def accept_draft(
 
     draft = row.tokens[1:]
     for index, drafted in enumerate(draft):
-        own = own_token(index)
-        if drafted != own and not near_enough(index):
-            return Accepted(draft[:index], own)
+        chosen = verifiers_token(index)
+        if drafted != chosen and not near_enough(index):
+            return Accepted(draft[:index], chosen)
         if drafted in rules.end_tokens:
             return Accepted(draft[: index + 1], None)
-    return Accepted(draft, own_token(len(draft)))
+    return Accepted(draft, verifiers_token(len(draft)))
 
 
 def overflow_error() -> DeviceError:

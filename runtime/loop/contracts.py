@@ -30,7 +30,7 @@ class Drafter(Protocol):
 
 class NeuralDrafter(Drafter, Protocol):
     longest: int  # the most tokens that it can draft
-    alone_at: int | None  # a fixed draft length at which no copy may take the place of its draft
+    no_copies_at_length: int | None  # a fixed draft length at which no copy may take the place of its draft
 
 
 class Output(NamedTuple):

@@ -73,7 +73,7 @@ class Planner:
     def _neural_only(self, hypothesis: Hypothesis) -> bool:
         """Relaxed output depends on the drafts, so the choice of drafter may not follow the load or earlier text."""
         pacing = hypothesis.pacing
-        return self.neural is not None and (pacing.relaxed or pacing.longest == self.neural.alone_at)
+        return self.neural is not None and (pacing.relaxed or pacing.longest == self.neural.no_copies_at_length)
 
     def _with_neural_drafts(
         self, neural: NeuralDrafter, hypotheses: Sequence[Hypothesis], room: list[int], copies: list[Draft]
@@ -127,8 +127,9 @@ class Planner:
 
     def _verified_lengths(self, hypotheses: Sequence[Hypothesis], drafts: list[Draft], spent: float) -> list[int]:
         lengths = [_untimed_length(*each) for each in zip(hypotheses, drafts, strict=True)]
-        if None not in lengths:
-            return [length or 0 for length in lengths]
+        settled = [length for length in lengths if length is not None]
+        if len(settled) == len(lengths):
+            return settled
         self._timed_steps += 1
         extra_lots = 1 if self._timed_steps % _WIDEN_EVERY == 0 else 0
         return fastest_lengths(drafts, lengths, self.costs, spent, extra_lots)

@@ -39,10 +39,10 @@ def convert_fields(given: dict[str, Any], fields: type[Fields]) -> Fields:
         raise InputError(f"Bad request: {str(error).replace('`', '')}. See /docs.") from None
 
 
-def split_body(body: dict[str, Any], own: type[Fields]) -> tuple[Fields, dict[str, Any]]:
+def split_body(body: dict[str, Any], route_fields: type[Fields]) -> tuple[Fields, dict[str, Any]]:
     """A route's own fields, and the rest, which the Decoder checks as options."""
-    fields = convert_fields(body, own)
-    options = {name: value for name, value in body.items() if name not in own.__struct_fields__}
+    fields = convert_fields(body, route_fields)
+    options = {name: value for name, value in body.items() if name not in route_fields.__struct_fields__}
     if reserved := options.keys() & {"self", "source", "sources"}:  # they would collide with the methods' arguments
         raise InputError(f"Unknown option {min(reserved)}. See /docs.")
     return fields, options

@@ -25,12 +25,14 @@ DECODING_RESPONSES: Responses = {
 }
 
 
-def request_body(own: type[msgspec.Struct], example: dict[str, Any]) -> dict[str, Any]:
+def request_body(route_fields: type[msgspec.Struct], example: dict[str, Any]) -> dict[str, Any]:
     """A route's own fields, and every request option."""
     options = [
-        (name, kind | None, msgspec.UNSET) for name, kind in OPTION_TYPES.items() if name not in own.__struct_fields__
+        (name, kind | None, msgspec.UNSET)
+        for name, kind in OPTION_TYPES.items()
+        if name not in route_fields.__struct_fields__
     ]
-    body = msgspec.defstruct(own.__name__, options, bases=(own,), forbid_unknown_fields=True)
+    body = msgspec.defstruct(route_fields.__name__, options, bases=(route_fields,), forbid_unknown_fields=True)
     _, schemas = msgspec.json.schema_components([body])
-    content = {"application/json": {"schema": schemas[own.__name__], "example": example}}
+    content = {"application/json": {"schema": schemas[route_fields.__name__], "example": example}}
     return {"requestBody": {"required": True, "content": content}}

@@ -9,14 +9,13 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, TextIO, cast
 
 from specdec.engines.errors import InputError
 
 Format = Literal["auto", "text", "jsonl"]
 
 _LONGEST_LINE = 1 << 24  # characters; far beyond any model's limit, so that one endless line cannot fill memory
-_BUFFER_BYTES = 1 << 16
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
@@ -43,23 +42,34 @@ def open_lines(path: str, kind: Format = "auto") -> Iterator[Iterator[Line]]:
                 raw = stack.enter_context(Path(path).open("rb", buffering=0))
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-        lines = stack.enter_context(closing(_split(raw)))
+        lines = stack.enter_context(closing(_decode(raw)))
         yield _parse(lines, "standard input" if path == "-" else path, kind)
 
 
-def _split(raw: io.RawIOBase) -> Generator[str, None, None]:
-    """Lines as `wc -l` counts them, so that a stray carriage return cannot shift the output against the input."""
-    buffered = io.BufferedReader(raw, _BUFFER_BYTES)
-    head = buffered.peek()
-    encoding = json.detect_encoding(head)
-    start = head.decode(encoding, "ignore").rstrip("\r")
-    newline = "\r" if "\r" in start and "\n" not in start else "\n"  # the first is the classic Mac's
-    text = io.TextIOWrapper(buffered, encoding, "specdec-mark", newline)
-    try:
-        while line := text.readline(_LONGEST_LINE + len("\r\n")):
-            yield line.rstrip("\r\n")
-    finally:
-        text.detach().detach()  # or they would close standard input
+def _decode(raw: io.RawIOBase) -> Generator[str, None, None]:
+    """Nothing is read until the first line is asked for, so a model loads while its user types."""
+    with ExitStack() as stack:
+        buffered = io.BufferedReader(raw)
+        stack.callback(buffered.detach)  # left attached, the wrappers would close standard input
+        text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek()), "specdec-mark", newline="\n")
+        stack.callback(text.detach)
+        yield from _split(text)
+
+
+def _split(text: TextIO) -> Iterator[str]:
+    """Lines as `wc -l` counts them, so that a stray carriage return cannot shift the output against the input.
+
+    Carriage returns end the lines only of a file that has no line feeds.
+    """
+    chunk = text.readline(_LONGEST_LINE)
+    ending = "\n" if chunk.endswith("\n") else "\r"
+    rest = ""
+    while chunk and len(rest) <= _LONGEST_LINE:
+        *lines, rest = (rest + chunk).split(ending)
+        yield from (line.rstrip("\r") for line in lines)
+        chunk = text.readline(_LONGEST_LINE)
+    if rest:
+        yield rest.rstrip("\r")
 
 
 def _parse(lines: Iterator[str], name: str, kind: Format) -> Iterator[Line]:

@@ -154,6 +154,14 @@ def test_every_request_option_is_a_flag(cli, command):
     assert {f"--{name.replace('_', '-')}" for name in OPTION_TYPES} <= set(flags)
 
 
+def test_none_switches_a_bundles_setting_off(zoo, cli):
+    flags = "a", "--json", "--max-new-tokens", 3, "--min-length", "none"
+    forced, free = (
+        cli("run", zoo.bundle("bart"), *flags, *more).out for more in ((), ("--forced-eos-token-id", "none"))
+    )
+    assert json.loads(forced)["token_ids"][-1] == 2 != json.loads(free)["token_ids"][-1]
+
+
 def test_a_timeout_names_its_line(bundle, cli):
     done = cli("run", bundle, "--timeout", "1e-9", stdin=b"\nsome text\n")
     assert done.status == 1 and "line 2: The request passed its timeout" in done.err

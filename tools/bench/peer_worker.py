@@ -105,7 +105,9 @@ def transformers(job: WorkerJob) -> Decode:
     from transformers import AutoModelForSeq2SeqLM
 
     torch.set_num_threads(job["threads"])
-    name = job["type"] if job["type"] != "int8" else "float32" if job["device"] == "cpu" else "float16"
+    name = job["type"]
+    if name == "int8":  # which transformers lacks
+        name = "float32" if job["device"] == "cpu" else "float16"
     tokenizer = _load_tokenizer(job)
     model = AutoModelForSeq2SeqLM.from_pretrained(job["model"], dtype=getattr(torch, name), trust_remote_code=False)
     model.to(job["device"]).eval()

@@ -124,6 +124,7 @@ def compare(
             raise InputError(f"The peers load a whole model as save_pretrained writes it, and {model} is not one.")
         workers = []
         for system in systems:
+            # The tokenizer always comes from "original", since converting the model leaves it behind.
             job = _job(bundle, system, setup) | {"model": str(location.folder), "original": str(location.folder)}
             if system.library == "ctranslate2":
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -14,7 +14,7 @@ from specdec.runtime.resolve import resolve_options
 from specdec.runtime.text.files import Line
 from specdec.tools.verify.reference import Reference
 
-# The largest margin, in logits, that rounding in each precision explains. docs/accuracy.md has measured ones.
+# The largest margin, in logits, that rounding in each precision explains.
 NEAR_TIE: dict[Precision, float] = {"fp32": 0.001, "fp16": 0.1, "bf16": 0.5, "int8": 1.0}
 
 

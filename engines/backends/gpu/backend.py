@@ -139,11 +139,11 @@ class GpuBackend:
         }
         return Call(host, run, fetch), launch
 
-    def copy_slot(self, source: int, target: int, filled: Mapping[str, int]) -> None:
+    def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:
         with self._cuda.current():
             for name, size in self._caches.items():
                 if filled.get(cache_kind(name)):
-                    self._cuda.copy(self._addresses[name] + target * size, self._addresses[name] + source * size, size)
+                    self._cuda.copy(self._addresses[name] + new * size, self._addresses[name] + old * size, size)
 
     def clear_slot(self, slot: int) -> None:
         with self._cuda.current():

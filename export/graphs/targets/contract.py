@@ -17,7 +17,7 @@ from specdec.export.graphs.weights import WeightFile
 from specdec.export.model.transformer import Attend, Transformer
 
 
-class Step(NamedTuple):
+class StepAttention(NamedTuple):
     """Attention for a few new tokens in each row, over caches."""
 
     positions: Value  # of each token
@@ -41,7 +41,7 @@ class GraphTarget(ABC):
     def write_encoder(self, ops: OnnxOps, model: Transformer, limits: Limits, cache_prefix: str = "") -> None: ...
 
     @abstractmethod
-    def verifier_step(self, ops: OnnxOps, limits: Limits) -> Step: ...
+    def verifier_step(self, ops: OnnxOps, limits: Limits) -> StepAttention: ...
 
     @abstractmethod
     def write_verdict(self, g: Graph, logits: Value, vocab_size: int) -> None:
@@ -50,7 +50,7 @@ class GraphTarget(ABC):
     @abstractmethod
     def drafter_step(
         self, ops: OnnxOps, limits: Limits, tokens: Value, cache_prefix: str, first_layer: int = 0
-    ) -> Step:
+    ) -> StepAttention:
         """`tokens` is any [batch, width] input. The drafter's layer 0 uses the caches of `first_layer`."""
 
     @abstractmethod

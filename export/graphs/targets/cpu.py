@@ -12,7 +12,7 @@ from specdec.export.graphs import caches
 from specdec.export.graphs.builder import ORT, Graph, Value
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.ops import OnnxOps
-from specdec.export.graphs.targets.contract import GraphTarget, Step
+from specdec.export.graphs.targets.contract import GraphTarget, StepAttention
 from specdec.export.graphs.targets.cpu_ops import CpuOps
 from specdec.export.graphs.weights import WeightFile
 from specdec.export.model.transformer import Attend, Attention, Transformer
@@ -43,7 +43,7 @@ class CpuTarget(GraphTarget):
         starts = g.op("Expand", g.constant(0), g.sizes(ids, 0, 1))
         caches.write_source_caches(ops, model, limits, states, starts, cache_prefix)
 
-    def verifier_step(self, ops: OnnxOps, limits: Limits) -> Step:
+    def verifier_step(self, ops: OnnxOps, limits: Limits) -> StepAttention:
         """The tokens lie end to end. Each attention spreads them into a rectangle, and collects its results."""
         g = ops.graph
         width = g.sizes(g.input("self.spread"), 1, 2)
@@ -60,11 +60,13 @@ class CpuTarget(GraphTarget):
 
             return attend_packed
 
-        return Step(g.input("id_positions"), packed(in_rows.attend, "self"), packed(in_rows.attend_source, "cross"))
+        return StepAttention(
+            g.input("id_positions"), packed(in_rows.attend, "self"), packed(in_rows.attend_source, "cross")
+        )
 
     def drafter_step(
         self, ops: OnnxOps, limits: Limits, tokens: Value, cache_prefix: str, first_layer: int = 0
-    ) -> Step:
+    ) -> StepAttention:
         width = ops.graph.sizes(tokens, 1, 2)
         return _step(ops, limits, width, width, "batch", cache_prefix, first_layer)
 
@@ -110,7 +112,7 @@ def _step(
     source_axis: str,
     cache_prefix: str = "",
     first_layer: int = 0,
-) -> Step:
+) -> StepAttention:
     """Self-attention takes `width` tokens in each row, and cross-attention `queries` in each along `source_axis`."""
     g = ops.graph
     starts = g.input("positions")
@@ -118,18 +120,20 @@ def _step(
 
     # GroupQueryAttention takes rows of different lengths only as causal attention that appends to the cache. So in
     # cross-attention the queries stand in as keys and values, land after the source, and are masked.
-    cross = _CachedAttention(ops, limits, f"{cache_prefix}cross", lengths, queries, source_axis)
-    in_source = g.op("Less", cross.key_positions, g.unsqueeze(lengths, 1, 2, 3), dtype="bool")
+    cross_attention = _CachedAttention(ops, limits, f"{cache_prefix}cross", lengths, queries, source_axis)
+    in_source = g.op("Less", cross_attention.key_positions, g.unsqueeze(lengths, 1, 2, 3), dtype="bool")
     source_mask = g.op("Expand", ops.mask(in_source), g.op("Concat", queries, g.constant([1]), axis=0))
 
-    own = _CachedAttention(ops, limits, f"{cache_prefix}self", starts, width, "batch")
+    self_attention = _CachedAttention(ops, limits, f"{cache_prefix}self", starts, width, "batch")
     positions = g.op("Add", g.unsqueeze(starts, 1), g.count_to(width))
-    distances = caches.distances(g, positions, own.key_positions)
+    distances = caches.distances(g, positions, self_attention.key_positions)
 
     def attend(index: int, attention: Attention, qkv: Value) -> Value:
-        return own(first_layer + index, attention, [qkv, None, None], ops.distance_bias(attention, distances))
+        return self_attention(
+            first_layer + index, attention, [qkv, None, None], ops.distance_bias(attention, distances)
+        )
 
     def attend_source(index: int, attention: Attention, q: Value) -> Value:
-        return cross(first_layer + index, attention, [q, q, q], source_mask)
+        return cross_attention(first_layer + index, attention, [q, q, q], source_mask)
 
-    return Step(positions, attend, attend_source)
+    return StepAttention(positions, attend, attend_source)

@@ -19,7 +19,7 @@ from specdec.export.graphs import caches
 from specdec.export.graphs.builder import Graph, Value
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.ops import OnnxOps
-from specdec.export.graphs.targets.contract import GraphTarget, Step
+from specdec.export.graphs.targets.contract import GraphTarget, StepAttention
 from specdec.export.graphs.weights import WeightFile
 from specdec.export.model.transformer import Attend, Attention, Transformer
 
@@ -53,12 +53,12 @@ class PortableTarget(GraphTarget):
         states = model.encoder.forward(ops, caches.embed(ops, model.encoder, ids, positions), attend_self)
         caches.write_source_caches(ops, model, limits, states, g.cast(g.zeros_like(lengths), "int64"), cache_prefix)
 
-    def verifier_step(self, ops: OnnxOps, limits: Limits) -> Step:
+    def verifier_step(self, ops: OnnxOps, limits: Limits) -> StepAttention:
         return _step(ops, limits, cache_prefix="", first_layer=0)
 
     def drafter_step(
         self, ops: OnnxOps, limits: Limits, tokens: Value, cache_prefix: str, first_layer: int = 0
-    ) -> Step:
+    ) -> StepAttention:
         return _step(ops, limits, cache_prefix, first_layer)
 
     def write_verdict(self, g: Graph, logits: Value, vocab_size: int) -> None:
@@ -117,7 +117,7 @@ def source_attention(ops: OnnxOps, limits: Limits, cache_prefix: str, first_laye
     return attend_source
 
 
-def _step(ops: OnnxOps, limits: Limits, cache_prefix: str, first_layer: int) -> Step:
+def _step(ops: OnnxOps, limits: Limits, cache_prefix: str, first_layer: int) -> StepAttention:
     g = ops.graph
     writes = g.cast(g.input("positions"), "int64")
     positions = g.input("id_positions")
@@ -136,7 +136,7 @@ def _step(ops: OnnxOps, limits: Limits, cache_prefix: str, first_layer: int) -> 
         k, v = (caches.write_cache(ops, attention, *pair, writes) for pair in zip(cached, new, strict=True))
         return attend(ops, attention, q, k, v, ops.distance_bias(attention, distances), causal)
 
-    return Step(positions, attend_self, attend_source)
+    return StepAttention(positions, attend_self, attend_source)
 
 
 def _apply_edits(g: Graph, logits: Value) -> Value:

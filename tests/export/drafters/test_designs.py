@@ -101,6 +101,18 @@ def test_a_smaller_model_drafts_for_a_larger_one(zoo, tmp_path):
     assert ids(found[0]) == ids(found[1]) == ids(found[2]) and found[1][0].stats.drafted > 0
 
 
+def test_an_unsure_smaller_model_stops_after_one_pass_even_beside_beams(zoo, tmp_path, monkeypatch):
+    unsure = tiny.make_model("t5-v1.1")
+    unsure.lm_head.weight.data *= 0.01
+    bundle = export(zoo.folder("t5"), tmp_path / "bundle", drafter=tiny.save(unsure, "t5", tmp_path / "unsure"))
+    with runtime.Decoder(bundle, "cpu") as decoder:
+        loop, seen = loop_of(decoder), record_guesses(monkeypatch)
+        monkeypatch.setattr(loop.planner.costs, "seconds", lambda batch, width: 100.0)  # so that it is asked for many
+        loop.join([request_for(decoder, [5, 6]), request_for(decoder, [7, 8], num_beams=2)])
+        loop.step()
+    assert len(seen[(5, 6), 0]) == 1
+
+
 def test_a_drafter_for_another_model_is_refused(lab, zoo, tmp_path):
     with pytest.raises(ExportError, match="was trained for .*not the ones that it saw"):  # noqa: RUF043
         export(zoo.folder("t5-v1.1"), tmp_path / "bundle", drafter=lab.drafter("t5-v1.1", "attached"))

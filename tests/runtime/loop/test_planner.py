@@ -71,7 +71,7 @@ def test_measured_costs_replace_the_first_estimate():
 
 
 class FakeDrafter:
-    longest, alone_at = 8, None
+    longest, no_copies_at_length = 8, None
 
     def __init__(self, rate, matched=None):
         self.rate, self.matched, self.allowances = rate, matched, []
