@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from specdec.engines.backends.cpu import CpuBackend
-from specdec.engines.backends.ort_session import open_session, session_options
+from specdec.engines.backends.ort_session import open_session, ort, session_options
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import PORTABLE_TARGET
 from specdec.engines.bundle.signatures import PADDED
@@ -17,9 +17,26 @@ _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _ARITHMETIC = ("MatMul", "Add", "Mul", "Relu", "DequantizeLinear")
 
 
-def open_emulated(graph: Path, weights: Path, threads: int) -> Any:
-    """A session in which each 16-bit operation is done in float32 and rounded back, as CPUs have no kernels for it."""
+def open_emulated(graph: Path, weights: Path, threads: int, save_memory: bool = False) -> Any:
+    """A session in which each 16-bit operation is done in float32 and rounded back, as CPUs have no kernels for it.
+
+    `save_memory` widens each weight at every use, and not once at load: half the memory, and ten times as slow.
+    """
     model = onnx.load(graph, load_external_data=False)
+    nodes = _widened_nodes(model)
+    widened = helper.make_graph(nodes, "emulated", model.graph.input, model.graph.output, model.graph.initializer)
+    model.graph.CopyFrom(widened)
+    options = session_options(threads)
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if save_memory:
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # or every weight is widened before the first use
+        options.enable_mem_pattern = False
+    return open_session(model.SerializeToString(), weights, options, ["CPUExecutionProvider"])
+
+
+def _widened_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     inferred = onnx.shape_inference.infer_shapes(model).graph
     types = {
         value.name: value.type.tensor_type.elem_type
@@ -38,11 +55,7 @@ def open_emulated(graph: Path, weights: Path, threads: int) -> Any:
                 nodes.append(helper.make_node("Cast", [name], [node.input[index]], to=TensorProto.FLOAT))
         node.output[0] = f"{result}.wide"
         nodes += [node, helper.make_node("Cast", [node.output[0]], [result], to=types[result])]
-    widened = helper.make_graph(nodes, "emulated", model.graph.input, model.graph.output, model.graph.initializer)
-    model.graph.CopyFrom(widened)
-    options = session_options(threads)
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
-    return open_session(model.SerializeToString(), weights, options, ["CPUExecutionProvider"])
+    return nodes
 
 
 class EmulatedBackend(CpuBackend):
@@ -50,11 +63,12 @@ class EmulatedBackend(CpuBackend):
     target = PORTABLE_TARGET
     layout = PADDED
 
-    def __init__(self, bundle: Bundle, slots: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, slots: int | None = None, save_memory: bool = False) -> None:
+        self._save_memory = save_memory
         super().__init__(bundle, default_threads(), slots)
 
     def _open_session(self, graph: Path, weights: Path, threads: int) -> Any:
-        return open_emulated(graph, weights, threads)
+        return open_emulated(graph, weights, threads, self._save_memory)
 
     def round_up(self, axis: str, size: int) -> int:
         return size

@@ -32,11 +32,15 @@ def session_options(threads: int) -> Any:
 
 
 def open_session(graph: Path | bytes, weights: Path, options: Any, providers: Sequence[Any]) -> Any:
-    if isinstance(graph, bytes) or graph.is_symlink() or weights.is_symlink():
+    if weights.is_symlink() or (isinstance(graph, Path) and graph.is_symlink()):
         # ONNX Runtime refuses weights that resolve outside the graph's folder, so hand them over as memory.
         mapped = np.memmap(weights, np.uint8, mode="r")
         options.add_external_initializers_from_files_in_memory([weights.name], [mapped], [mapped.size])
         graph = graph if isinstance(graph, bytes) else graph.read_bytes()
+    elif isinstance(graph, bytes):  # it has no folder of its own
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(weights.absolute().parent)
+        )
     try:
         return ort.InferenceSession(graph, options, providers=providers, enable_fallback=0)
     except Exception as error:  # its exception types share no base

@@ -79,7 +79,7 @@ class PortableTarget(GraphTarget):
         g.output("gaps", g.op("Sub", top, g.op("Squeeze", drafted, last_axis)))
 
     def open_backend(self, bundle: Bundle, slots: int) -> Backend:
-        return EmulatedBackend(bundle, slots)
+        return EmulatedBackend(bundle, slots, save_memory=True)  # the torch model is in memory too
 
 
 def attend(ops: OnnxOps, attention: Attention, q: Value, k: Value, v: Value, *biases: Value | None) -> Value:
