@@ -64,7 +64,8 @@ def check_parity(
 
                 if drafter is not None:
                     margins = _drafter_margins(checkpoint.model, drafter, manifest, loop, sources[:slots])
-                    _require_near(f"{target.name} drafter", margins, precision, _DRAFTER_MISSES)
+                    go_without = " To go without this drafter, pass --drafter copy."
+                    _require_near(f"{target.name} drafter", margins, precision, _DRAFTER_MISSES, go_without)
         except (BundleError, DeviceError, InputError) as error:
             cause = str(error).replace(str(bundle.path), "the model")
             raise ExportError(
@@ -114,15 +115,15 @@ def _drafter_margins(
     return margins
 
 
-def _require_near(graph: str, margins: list[float], precision: Precision, allowed_share: float) -> None:
+def _require_near(
+    graph: str, margins: list[float], precision: Precision, allowed_share: float, other_fix: str = ""
+) -> None:
     far = sum(not margin <= 2 * TOLERANCE[precision] for margin in margins)  # a NaN counts as far
     if far > allowed_share * len(margins):
         fix = "Please report this as a bug." if precision == "fp32" else "Export it with --precision fp32."
-        if graph.endswith("drafter"):
-            fix += " To go without this drafter, pass --drafter copy."
         raise ExportError(
             f"In {precision}, {far} of the {graph}'s {len(margins)} sample tokens are far from the torch model's "
-            f"choice, so no bundle was written. {fix}"
+            f"choice, so no bundle was written. {fix}{other_fix}"
         )
 
 

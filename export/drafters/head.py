@@ -123,7 +123,8 @@ class DraftHead(nn.Module):
             scores = logits + linked.clamp(max=LARGEST_LINK_SCORE)
         best = scores.gather(1, logits.topk(self.candidate_count).indices).amax(dim=1)
         drafted = scores.masked_fill(tokens != torch.tensor(draft)[:, None], -math.inf).amax(dim=1)
-        return [gap / eager.spread(logits) for gap in (best - drafted).tolist()]
+        unit = eager.spread(logits)
+        return [gap / unit for gap in (best - drafted).tolist()]
 
     def _tokens_by_column(self, extra_ids: Tensor) -> Tensor:
         """[batch, shortlist + extras]"""

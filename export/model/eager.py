@@ -133,4 +133,5 @@ def spread(logits: Tensor) -> float:
 def margins(logits: Tensor, tokens: Sequence[int]) -> list[float]:
     """How far each position's token is below its best, in units of `spread`."""
     gaps = logits.amax(dim=-1) - logits[range(len(tokens)), list(tokens)]
-    return [gap / spread(logits) for gap in gaps.tolist()]
+    unit = spread(logits)
+    return [gap / unit for gap in gaps.tolist()]
