@@ -20,7 +20,7 @@ from specdec.export.drafters.contract import Design
 from specdec.export.drafters.file import follow_drafter, read_drafter_file
 from specdec.export.drafters.load import load_drafter
 from specdec.export.graphs.targets import TARGETS
-from specdec.export.graphs.targets.contract import GraphTarget
+from specdec.export.graphs.targets.contract import Target
 from specdec.export.graphs.weights import WEIGHTS
 from specdec.export.limits import check_sizes, choose_limits
 from specdec.export.parity import check_parity
@@ -93,7 +93,7 @@ def write_bundle(
     prefix: str,
     neural: Design | None = None,
     copies: bool = True,
-    targets: Sequence[GraphTarget] = TARGETS,
+    targets: Sequence[Target] = TARGETS,
 ) -> Manifest:
     """Fill an empty folder. The manifest comes last, and only if the graphs agree with torch."""
     targets = [target for target in targets if precision in target.precisions]

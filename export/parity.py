@@ -1,5 +1,6 @@
 """Parity with torch: every graph of a new bundle is run on samples, before the bundle is allowed to exist."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -12,7 +13,7 @@ from specdec.engines.verifier.edits import apply_edits
 from specdec.engines.verifier.replay import TOLERANCE, replay_examples
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.contract import Design
-from specdec.export.graphs.targets.contract import GraphTarget
+from specdec.export.graphs.targets.contract import Target
 from specdec.export.model import eager
 from specdec.export.model.transformer import Transformer
 from specdec.runtime.assembly import make_request, open_loop
@@ -23,6 +24,8 @@ from specdec.runtime.loop.request import Request
 from specdec.runtime.loop.step import Loop
 from specdec.runtime.resolve import resolve_options
 from specdec.runtime.text.languages import any_languages
+
+log = logging.getLogger("specdec")
 
 _DECODED_TOKENS = 24
 _DRAFT_LENGTH = 4
@@ -40,7 +43,7 @@ def check_parity(
     checkpoint: Checkpoint,
     drafter: Design | None,
     bundle: Bundle,
-    targets: Sequence[GraphTarget],
+    targets: Sequence[Target],
     sources: list[list[int]],
 ) -> Manifest:
     """The bundle's manifest with examples added, if each target's graphs agree with torch."""
@@ -48,6 +51,9 @@ def check_parity(
     precision = manifest.precision
     slots = min(len(sources), manifest.limits.batch_size)
     for target in targets:
+        if reason := target.why_not_here():
+            log.warning("The %s graphs are written, and will first be checked when they load. %s", target.name, reason)
+            continue
         try:
             with closing(open_loop(bundle, target.open_backend(bundle, slots))) as loop:
                 requests = _sample_requests(manifest, sources)

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from specdec.engines.bundle.manifest import GraphSpec, Limits, Precision
-from specdec.engines.bundle.signatures import graph_signatures
+from specdec.engines.bundle.signatures import Signature, graph_signatures
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.contract import Design
 from specdec.export.graphs.calibration import Calibration, Overflows, calibrate_int8, find_overflows
-from specdec.export.graphs.targets.contract import GraphTarget
+from specdec.export.graphs.native import programs
+from specdec.export.graphs.native.ops import NativeOps
+from specdec.export.graphs.targets.contract import GraphTarget, Target
 from specdec.export.graphs.targets.portable import PRODUCT_TYPES
 from specdec.export.graphs.weights import WEIGHTS, WeightFile
 from specdec.export.model import eager
@@ -28,7 +30,7 @@ def write_graphs(
     drafter: Design | None,
     precision: Precision,
     limits: Limits,
-    targets: Sequence[GraphTarget],
+    targets: Sequence[Target],
     sources: list[list[int]],
     folder: Path,
 ) -> dict[str, dict[str, GraphSpec]]:
@@ -47,20 +49,35 @@ def write_graphs(
     if precision == "fp16":
         log.info("Checked activation ranges: %d layers get fp32's range", len(overflows.wide) + len(overflows.shrunk))
 
-    def write_for(target: GraphTarget, weights: WeightFile) -> dict[str, GraphSpec]:
-        signatures = graph_signatures(target.layout, drafter.convention if drafter else None)
+    states_layer = drafter.states_layer if drafter else None
+
+    def in_onnx(target: GraphTarget, signatures: dict[str, Signature]) -> dict[str, GraphSpec]:
         ops = {name: target.new_ops(signature, modules, weights, overflows) for name, signature in signatures.items()}
         target.write_encoder(ops["encoder"], model, limits)
-        target.write_verifier(ops["verifier"], model, limits, drafter.states_layer if drafter else None)
+        target.write_verifier(ops["verifier"], model, limits, states_layer)
         if drafter is not None:
             if "drafter_encoder" in signatures:
                 drafter.write_encoder(target, ops["drafter_encoder"], limits)
             drafter.write_graph(target, ops["drafter"], limits)
         return {name: ops[name].graph.save(folder, name + target.suffix) for name in signatures}
 
+    def as_programs(target: Target, signatures: dict[str, Signature]) -> dict[str, GraphSpec]:
+        ops = {name: NativeOps(signature, weights, overflows) for name, signature in signatures.items()}
+        programs.write_encoder(ops["encoder"], model)
+        programs.write_verifier(ops["verifier"], model, limits, states_layer)
+        if drafter is not None:
+            if "drafter_encoder" in signatures:
+                drafter.write_encoder_program(ops["drafter_encoder"])
+            drafter.write_program(ops["drafter"], limits)
+        return {name: ops[name].save(folder, name + target.suffix) for name in signatures}
+
+    def write_for(target: Target) -> dict[str, GraphSpec]:
+        signatures = graph_signatures(target.layout, drafter.convention if drafter else None)
+        return in_onnx(target, signatures) if isinstance(target, GraphTarget) else as_programs(target, signatures)
+
     with (folder / WEIGHTS).open("wb") as file:
         weights = WeightFile(file, precision, calibration)
-        return {target.name: write_for(target, weights) for target in targets}
+        return {target.name: write_for(target) for target in targets}
 
 
 @torch.no_grad()

@@ -8,6 +8,10 @@ import numpy as np
 
 from specdec.engines.backends.contract import Array
 from specdec.engines.bundle.manifest import GraphSpec, Limits, TensorSpec
+from specdec.engines.bundle.signatures import MOST_TOP
+
+# By default, a CPU batches no more requests than fit in this much cache. Large models gain little beyond that.
+_CACHE_BUDGET = 1 << 30
 
 
 class Binding(NamedTuple):
@@ -27,7 +31,13 @@ def largest_axes(limits: Limits, slots: int) -> dict[str, int]:
         "tokens": slots * width,
         "sources": slots,
         "queries": width,
+        "top": MOST_TOP,
+        "sources_tokens": slots * limits.source_length,
     }
+
+
+def affordable_slots(limits: Limits, bytes_a_slot: int) -> int:
+    return max(1, min(limits.batch_size, _CACHE_BUDGET // max(bytes_a_slot, 1)))
 
 
 def distinct_buffers(graphs: Iterable[GraphSpec], axes: Mapping[str, int]) -> dict[str, TensorSpec]:

@@ -11,8 +11,11 @@ from specdec.engines.backends.cpu import CpuBackend
 from specdec.engines.backends.gpu.backend import GpuBackend, Runner
 from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
 from specdec.engines.backends.gpu.tensorrt_runner import TensorRtRunner
+from specdec.engines.backends.native.backend import NativeBackend
+from specdec.engines.backends.native.extension import KNOWN_FASTER, choose_kernels
 from specdec.engines.building.targets import KINDS, check_precision, is_installed
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import NATIVE_TARGET, Manifest
 from specdec.engines.cuda import Cuda, Gpu, find_gpu
 from specdec.engines.errors import DeviceError, InputError
 from specdec.engines.threads import default_threads
@@ -21,7 +24,10 @@ log = logging.getLogger("specdec")
 
 GPU_RUNNERS: dict[str, Callable[[Bundle, Cuda], Runner]] = {kind: partial(TensorRtRunner, kind) for kind in KINDS}
 GPU_RUNNERS[OrtCudaRunner.name] = OrtCudaRunner
-CPU_BACKENDS: dict[str, Callable[[Bundle, int, int | None], Backend]] = {CpuBackend.name: CpuBackend}
+CPU_BACKENDS: dict[str, Callable[[Bundle, int, int | None], Backend]] = {
+    NativeBackend.name: NativeBackend,
+    CpuBackend.name: CpuBackend,
+}
 BACKENDS = (*GPU_RUNNERS, *CPU_BACKENDS)  # the fastest first
 
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
@@ -79,8 +85,27 @@ def _needs_gpu(bundle: Bundle) -> str:
 def _open_cpu(bundle: Bundle, backend: str, threads: int | None, slots: int | None) -> Backend:
     if not bundle.manifest.cpu_graphs:
         raise DeviceError(_needs_gpu(bundle))
-    name = next(iter(CPU_BACKENDS)) if backend == "auto" else backend
-    return CPU_BACKENDS[name](bundle, threads or default_threads(), slots)
+    if backend == "auto":
+        backend, drawback = automatic_cpu_backend(bundle.manifest)
+        if drawback is not None:
+            log.warning("Running on %s; backend=%r silences this. %s", backend, backend, drawback)
+    return CPU_BACKENDS[backend](bundle, threads or default_threads(), slots)
+
+
+def automatic_cpu_backend(manifest: Manifest) -> tuple[str, str | None]:
+    """The one that "auto" takes, and why not native-cpu if the bundle has programs for that."""
+    if not manifest.graphs_for(NATIVE_TARGET):
+        return CpuBackend.name, None
+    try:
+        kernels = choose_kernels()
+    except DeviceError as error:
+        return CpuBackend.name, f"That is two to three times slower than {NativeBackend.name}. {error}"
+    if kernels not in KNOWN_FASTER:
+        return CpuBackend.name, (
+            f"The {kernels} kernels of {NativeBackend.name} have not been timed on real hardware. "
+            f"To compare the two, run specdec bench with --backend {NativeBackend.name} and without."
+        )
+    return NativeBackend.name, None
 
 
 def _open_gpu(bundle: Bundle, gpu: Gpu, backend: str, slots: int | None) -> Backend:

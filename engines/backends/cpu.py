@@ -1,4 +1,4 @@
-"""The CPU back end: ONNX Runtime over host buffers that are allocated once."""
+"""The onnxruntime-cpu back end: ONNX Runtime over host buffers that are allocated once."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -19,9 +19,6 @@ from specdec.engines.errors import BundleError
 # what keeps int8 output the same with and without drafts.
 NARROWEST = 2
 
-# By default, batch no more requests than fit in this much cache. Large models gain little beyond that on a CPU.
-_CACHE_BUDGET = 1 << 30
-
 
 class CpuBackend:
     name = "onnxruntime-cpu"
@@ -35,8 +32,7 @@ class CpuBackend:
         self._signatures = bundle.signatures(self.layout)
         specs = buffers.distinct_buffers(self.graphs.values(), buffers.largest_axes(manifest.limits, 1))
         caches = {name: spec for name, spec in specs.items() if spec.role == "cache"}
-        affordable = _CACHE_BUDGET // sum(map(buffers.slot_bytes, caches.values()))
-        self.slots = slots or max(1, min(manifest.limits.batch_size, affordable))
+        self.slots = slots or buffers.affordable_slots(manifest.limits, sum(map(buffers.slot_bytes, caches.values())))
 
         largest = buffers.largest_axes(manifest.limits, self.slots)
         self._memory = {name: buffers.host_zeros(spec.nbytes(largest)) for name, spec in specs.items()}
@@ -54,6 +50,9 @@ class CpuBackend:
     def _open_session(self, graph: Path, weights: Path, threads: int) -> Any:
         options = session_options(threads)
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it meets
+        # Without VNNI, x86 adds pairs of products in 16 bits, which weights beyond 64 saturate. This has such weights
+        # multiplied in a slower way that is exact, and changes nothing on other CPUs or for format 1's weights.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         return open_session(graph, weights, options, ["CPUExecutionProvider"])
 
     def round_up(self, axis: str, size: int) -> int:

@@ -1,5 +1,6 @@
 """ONNX Runtime sessions over a bundle's graphs, bound to raw addresses."""
 
+import importlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,9 +15,15 @@ from specdec.engines.errors import DeviceError
 # Official builds report usage to Microsoft unless this is set before they load. An application's own value stands.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime
 
-ort: Any = onnxruntime  # other modules take it from here, so that the setting above comes first
+class _OnnxRuntime:
+    """The module, imported at its first use, so that native-cpu pays neither its start-up time nor its memory."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("onnxruntime"), name)
+
+
+ort: Any = _OnnxRuntime()  # other modules take it from here, so that the setting above comes first
 
 _ONNX_TYPES = {"float32": 1, "int8": 3, "int32": 6, "int64": 7, "float16": 10, "bfloat16": 16}
 

@@ -7,11 +7,13 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 FORMAT = "specdec-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # The two targets whose graphs have a key of their own in the manifest.
 PORTABLE_TARGET = "portable"
 CPU_TARGET = "cpu"
+
+NATIVE_TARGET = "native"  # under `other_graphs`, in int8 bundles from format 2 on
 
 Precision = Literal["fp32", "int8", "fp16", "bf16"]
 Positive = Annotated[int, Meta(ge=1)]

@@ -10,8 +10,11 @@ The dynamic axes:
     tokens   in a packed pass, the tokens of all rows
     sources  in a packed pass, the rows of cross-attention: `batch`, or 1 if all rows have one source
     queries  the tokens in each of those
+    top      in a native pass, the likeliest tokens that a beam is given
+    sources_tokens  in a native encoder's pass, the tokens of all sources
 
-A graph has two more kinds of input, whose number depends on the model, and which the back end supplies:
+A native program keeps its caches to itself. An ONNX graph has two more kinds of input, whose number depends on the
+model, and which the back end supplies:
 
     KIND.key.LAYER, KIND.value.LAYER   caches, [slots, heads, capacity, head size]. NAME.out is one written in place
     NAME.rows                          on a CPU, the embedding of each id in the input NAME, read from the weights file
@@ -88,7 +91,7 @@ class Layout(NamedTuple):
     encoder: Signature
     verifier: Signature
     attention: Signature  # what a drafter takes besides its own inputs, if it attends to caches
-    token_axes: tuple[str | int, str]  # of whatever the verifier gives for each token
+    token_axes: tuple[str | int, ...]  # of whatever the verifier gives for each token
 
 
 _EACH_TOKEN = ("batch", "width")
@@ -146,6 +149,43 @@ PACKED = Layout(
     ),
     attention=Signature((_POSITIONS, _SOURCE_LENGTHS)),
     token_axes=(1, "tokens"),
+)
+
+# The bits of a row's entry in `wants`. The best token and its score are always given.
+WANTS_LOGITS = 1
+WANTS_RANKS = 2  # and gaps
+WANTS_TOP = 4  # then its edits apply to log-probabilities, and only in `top_scores`
+MOST_TOP = 128
+
+_ALL_TOKENS = ("tokens",)
+
+# Rows and sources lie end to end, in attention too. Where a tensor has a name of PADDED's, it has that meaning.
+NATIVE = Layout(
+    encoder=Signature((DeclaredTensor("source_ids", ("sources_tokens",)), _SOURCE_LENGTHS)),
+    verifier=Signature(
+        inputs=(
+            DeclaredTensor("ids", _ALL_TOKENS),
+            DeclaredTensor("widths", ("batch",)),
+            _POSITIONS,
+            _SOURCE_LENGTHS,
+            DeclaredTensor("wants", ("batch",)),
+            DeclaredTensor("edit_counts", _ALL_TOKENS),  # how many of the next two are each token's
+            DeclaredTensor("edit_ids", (FIXED,)),
+            DeclaredTensor("edit_factors", (FIXED,), "float32"),
+        ),
+        outputs=(
+            DeclaredTensor("logits", ("tokens", FIXED), "float32"),
+            DeclaredTensor("best", _ALL_TOKENS),
+            DeclaredTensor("scores", _ALL_TOKENS, "float32"),
+            DeclaredTensor("ranks", _ALL_TOKENS),  # of the token that follows in the row
+            DeclaredTensor("gaps", _ALL_TOKENS, "float32"),
+            DeclaredTensor("top_ids", ("tokens", "top")),  # the likeliest first
+            DeclaredTensor("top_scores", ("tokens", "top"), "float32"),  # their log-probabilities, after the edits
+            DeclaredTensor("top_logprobs", ("tokens", "top"), "float32"),  # and before
+        ),
+    ),
+    attention=PACKED.attention,
+    token_axes=_ALL_TOKENS,
 )
 
 # What every drafter gives. Before position 0 stands the last accepted token, as every candidate j.

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.verifier.edits import Edits
+from specdec.engines.verifier.logprobs import TopToken, TopWanted
 from specdec.engines.verifier.slots import Slots, Source
 
 
@@ -18,6 +19,7 @@ class Row:
     edits: Sequence[Edits] = ()  # for the logits after each token; may be left empty
     wants_logits: bool = False
     wants_ranks: bool = False  # and gaps
+    top: TopWanted | None = None  # for a beam, whose row has one token and no other edits
 
 
 @dataclass(slots=True)
@@ -30,6 +32,7 @@ class Verdict:
     gaps: Sequence[float] = ()  # how far its logit is below the best
     state_row: int = 0  # where the state for tokens[0] lies in the states that a drafter reads
     logits: Array | None = None  # [tokens, vocabulary] before the edits, if the row wanted them
+    top: Sequence[TopToken] = ()  # if the row wanted them; some may be banned
 
 
 class Verifier(Protocol):

@@ -13,6 +13,7 @@ from specdec.engines.backends.contract import Array, Call
 from specdec.engines.backends.cpu import NARROWEST
 from specdec.engines.verifier.contract import Row, Verdict
 from specdec.engines.verifier.edits import apply_edits
+from specdec.engines.verifier.logprobs import top_tokens
 from specdec.engines.verifier.slots import Slots, Source
 
 
@@ -42,10 +43,7 @@ class PackedVerifier:
         return verdicts
 
     def bind_drafter(self, positions: Sequence[int], width: int) -> Call:
-        call = self.slots.bind_step("drafter", positions, width)
-        call.host["positions"][:] = positions
-        call.host["source_lengths"][:] = self.slots.source_lengths(len(positions))
-        return call
+        return self.slots.bind_unpadded_drafter(positions, width)
 
     def _bind_verifier(self, rows: Sequence[Row]) -> Call:
         widths = tuple(len(row.tokens) for row in rows)
@@ -114,4 +112,6 @@ def _verdict(logits: Array, row: Row, state_row: int) -> Verdict:
         drafted = [logits.item(index, token) for index, token in enumerate(row.tokens[1:])]
         verdict.ranks = [int(np.count_nonzero(logits[index] > score)) for index, score in enumerate(drafted)]
         verdict.gaps = [top - score for top, score in zip(scores, drafted, strict=False)]
+    if row.top is not None:
+        verdict.top = top_tokens(logits[0], row.top)
     return verdict

@@ -7,6 +7,7 @@ import numpy as np
 from specdec.engines.backends.contract import Call
 from specdec.engines.verifier.contract import Row, Verdict
 from specdec.engines.verifier.edits import fill_edits
+from specdec.engines.verifier.logprobs import top_tokens
 from specdec.engines.verifier.slots import Slots, Source, fill_rows, require
 
 
@@ -71,5 +72,7 @@ def _read_verdicts(call: Call, rows: Sequence[Row]) -> list[Verdict]:
             verdict.gaps = gaps[slot][: width - 1]
         if row.wants_logits:
             verdict.logits = call.fetch("logits", slot)[:width]
+        if row.top is not None:
+            verdict.top = top_tokens(call.fetch("logits", slot)[0], row.top)
         verdicts.append(verdict)
     return verdicts

@@ -39,16 +39,20 @@ class Slots:
         first = self._sources[0]
         return all(source is first for source in self._sources[1:count])
 
-    def bind_encoder(self, graph: str, sources: Sequence[Source], first_slot: int) -> Call:
-        """Give consecutive slots to `sources`, and bind an encoder to them with its `source_ids` filled in."""
+    def assign(self, sources: Sequence[Source], first_slot: int) -> None:
+        """Give consecutive slots to `sources`, which the caller then encodes."""
         require("batch", first_slot + len(sources), len(self))
         for source in sources:
             require("source length", source.encoded_length, self.limits.source_length)
+        self._sources[first_slot : first_slot + len(sources)] = sources
+
+    def bind_encoder(self, graph: str, sources: Sequence[Source], first_slot: int) -> Call:
+        """`assign` the sources, and bind an encoder to them with a row of `source_ids` filled in for each."""
+        self.assign(sources, first_slot)
         longest = max(len(source.inputs) for source in sources)
         axes = {"batch": len(sources), "source": self.backend.round_up("source", longest)}
         call = self.backend.bind(graph, axes, first_slot)
         fill_rows(call.host["source_ids"], [source.inputs for source in sources])
-        self._sources[first_slot : first_slot + len(sources)] = sources
         return call
 
     def bind_step(self, graph: str, positions: Sequence[int], width: int, **other_axes: int) -> Call:
@@ -56,6 +60,13 @@ class Slots:
         self.require_step(positions, width)
         sizes = {"batch": len(positions), "width": width, **other_axes}
         return self.backend.bind(graph, {axis: self.backend.round_up(axis, size) for axis, size in sizes.items()})
+
+    def bind_unpadded_drafter(self, positions: Sequence[int], width: int) -> Call:
+        """With the `attention` inputs of PACKED and NATIVE filled in."""
+        call = self.bind_step("drafter", positions, width)
+        call.host["positions"][:] = positions
+        call.host["source_lengths"][:] = self.source_lengths(len(positions))
+        return call
 
     def require_step(self, positions: Sequence[int], width: int) -> None:
         require("batch", len(positions), len(self))

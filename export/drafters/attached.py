@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from specdec.engines.bundle.manifest import Limits
 from specdec.export.drafters.batch import Batch, attend_blocks, delayed
+from specdec.export.drafters.native_outputs import emit_head
 from specdec.export.drafters.outputs import write_head
 from specdec.export.drafters.trained import (
     TrainedDesign,
@@ -20,6 +21,9 @@ from specdec.export.drafters.trained import (
     verifier_state,
 )
 from specdec.export.graphs.calibration import Overflows
+from specdec.export.graphs.native import programs
+from specdec.export.graphs.native.attention import attend_output, attend_source
+from specdec.export.graphs.native.ops import NativeOps
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.targets.contract import GraphTarget
 from specdec.export.model import eager
@@ -64,13 +68,13 @@ class AttachedDesign(TrainedDesign):
         def attend(index: int, attention: Attention, qkv: Tensor) -> Tensor:
             return attend_blocks(attention, qkv, length, trace.self_cache[first + index])
 
-        def attend_source(index: int, attention: Attention, q: Tensor) -> Tensor:
+        def attend_cross(index: int, attention: Attention, q: Tensor) -> Tensor:
             keys, values = trace.cross_cache[first + index]
             return eager.attend(attention, q, keys, values, batch.source.visible)
 
         mixed = self._mixed_input(ops, delayed(trace.final), delayed(trace.entering[first]), batch.last)
         x = mixed[:, :, None] + self.masks.weight[:length]
-        return self.decoder.forward(ops, x.flatten(1, 2), attend, attend_source)
+        return self.decoder.forward(ops, x.flatten(1, 2), attend, attend_cross)
 
     def write_graph(self, target: GraphTarget, ops: OnnxOps, limits: Limits) -> None:
         g = ops.graph
@@ -83,6 +87,17 @@ class AttachedDesign(TrainedDesign):
         step = target.drafter_step(ops, limits, offsets, cache_prefix="", first_layer=self.states_layer)
         x = ops.add(mixed, ops.lookup(self.masks, offsets))
         write_head(ops, self.head, self.decoder.forward(ops, x, step.attend, step.attend_source))
+
+    def write_program(self, ops: NativeOps, limits: Limits) -> None:
+        ops.rows(tokens="offsets", positions="positions")
+        width = self.masks.weight.shape[1]
+        final = programs.verifier_state(ops, "states.final", limits, width)
+        middle = programs.verifier_state(ops, "states.middle", limits, width)
+        mixed = programs.spread(ops, self._mixed_input(ops, final, middle, ops.tensor("last_ids")))
+        x = ops.add(mixed, ops.lookup(self.masks, ops.tensor("offsets")))
+        attend = attend_output(ops, first_layer=self.states_layer)
+        attend_cross = attend_source(ops, first_layer=self.states_layer)
+        emit_head(ops, self.head, self.decoder.forward(ops, x, attend, attend_cross))
 
     def adjust_overflows(self, overflows: Overflows, verifier: Transformer) -> Overflows:
         """Its attention reads the verifier's caches, and so takes their type."""

@@ -7,9 +7,13 @@ from specdec.engines.bundle.manifest import Limits, NeuralDrafterInfo
 from specdec.engines.errors import ExportError
 from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from specdec.export.drafters.contract import PretrainedDesign
+from specdec.export.drafters.native_outputs import emit_best_tokens
 from specdec.export.drafters.outputs import write_best_tokens
 from specdec.export.drafters.pairing import require_same_sizes, require_same_tokens
 from specdec.export.graphs import caches
+from specdec.export.graphs.native import programs
+from specdec.export.graphs.native.attention import attend_output, attend_source
+from specdec.export.graphs.native.ops import TOKEN_POSITIONS, NativeOps
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.targets.contract import GraphTarget
 from specdec.export.model import eager
@@ -49,6 +53,16 @@ class AutoregressiveDesign(PretrainedDesign):
         step = target.drafter_step(ops, limits, ids, "drafter_")
         states = decoder.forward(ops, caches.embed(ops, decoder, ids, step.positions), step.attend, step.attend_source)
         write_best_tokens(ops.graph, ops.linear(self.model.head, states))
+
+    def write_encoder_program(self, ops: NativeOps) -> None:
+        programs.write_encoder(ops, self.model, "drafter_")
+
+    def write_program(self, ops: NativeOps, limits: Limits) -> None:
+        ops.rows(tokens="ids", positions="positions")
+        decoder = self.model.decoder
+        x = decoder.embed(ops, ops.tensor("ids"), TOKEN_POSITIONS)
+        states = decoder.forward(ops, x, attend_output(ops, "drafter_"), attend_source(ops, "drafter_"))
+        emit_best_tokens(ops, ops.linear(self.model.head, states))
 
     def run_sample(
         self, verifier: Transformer, source: Sequence[int], history: Sequence[int], ops: eager.TorchOps

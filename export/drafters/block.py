@@ -1,8 +1,8 @@
 """The SpecDec authors' own drafter, as their fairseq checkpoints hold it.
 
 Its decoder reads the output so far and then `block` masks, with no start token, and the logits at an index predict
-the token at that index. Attention is bidirectional, so nothing but the source can be cached. Its graphs use the
-portable target's attention, whichever target they are for.
+the token at that index. Attention is bidirectional, so nothing but the source can be cached. Its ONNX graphs
+use the portable target's attention, whichever target they are for.
 """
 
 from collections.abc import Sequence
@@ -19,10 +19,14 @@ from specdec.export.checkpoints.fairseq.file import UNKNOWN, read_fairseq_file
 from specdec.export.checkpoints.fairseq.models import build_block_drafter
 from specdec.export.checkpoints.fairseq.text import dictionary_beside, read_dictionary
 from specdec.export.drafters.contract import PretrainedDesign
+from specdec.export.drafters.native_outputs import emit_best_tokens
 from specdec.export.drafters.outputs import write_best_tokens
 from specdec.export.drafters.pairing import require_same_sizes, require_same_tokens
 from specdec.export.graphs import caches
 from specdec.export.graphs.builder import Value
+from specdec.export.graphs.native import attention as native_attention
+from specdec.export.graphs.native import programs
+from specdec.export.graphs.native.ops import TOKEN_POSITIONS, NativeOps
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.targets import portable
 from specdec.export.graphs.targets.contract import GraphTarget
@@ -172,3 +176,27 @@ class BlockDesign(PretrainedDesign):
         ops.new_rows()
         mask_states = g.op("GatherElements", states, g.repeat(wanted, self.model.width), axis=1)
         write_best_tokens(g, ops.linear(self.model.head, mask_states))
+
+    def write_encoder_program(self, ops: NativeOps) -> None:
+        programs.write_encoder(ops, self.model, "drafter_")
+        if self.copy is not None:
+            keys, values = self._copy_keys_values(ops, ops.tensor("source_ids"), TOKEN_POSITIONS)
+            layer = len(self.model.decoder.layers)
+            native_attention.store_source(ops, "drafter_", layer, self._copy_attention(), keys, values)
+
+    def write_program(self, ops: NativeOps, limits: Limits) -> None:
+        ops.rows(tokens="draft_ids")
+        decoder = self.model.decoder
+        ids = ops.tensor("draft_ids")
+        attend = native_attention.attend_all(ops, lengths=ops.tensor("positions"), margin=self.block)
+        attend_source = native_attention.attend_source(ops, "drafter_")
+
+        assert decoder.positions is not None
+        x = ops.lookup(decoder.tokens, ids)
+        position_rows = ops.lookup(decoder.positions, TOKEN_POSITIONS)
+        if self.copy is not None:
+            copied = attend_source(len(decoder.layers), self._copy_attention(), ops.linear(self.copy, position_rows))
+            x = ops.compute("replace", x.width, input=x, replacement=copied, ids=ids, token=_MASK)
+        states = self._states(ops, x, position_rows, attend, attend_source)
+        mask_states = ops.compute("pick", states.width, input=states, indices=ops.tensor("id_positions"))
+        emit_best_tokens(ops, ops.linear(self.model.head, mask_states))

@@ -9,6 +9,7 @@ from torch import nn
 from specdec.engines.bundle.manifest import Convention, Limits, NeuralDrafterInfo
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.graphs.calibration import Overflows
+from specdec.export.graphs.native.ops import NativeOps
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.targets.contract import GraphTarget
 from specdec.export.model.eager import TorchOps
@@ -30,6 +31,14 @@ class Design(nn.Module, ABC):
 
     def write_encoder(self, target: GraphTarget, ops: OnnxOps, limits: Limits) -> None:
         """Called only if its convention has an encoder."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def write_program(self, ops: NativeOps, limits: Limits) -> None:
+        """`write_graph`, for the native target."""
+
+    def write_encoder_program(self, ops: NativeOps) -> None:
+        """`write_encoder`, likewise."""
         raise NotImplementedError
 
     @abstractmethod

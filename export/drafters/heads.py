@@ -7,6 +7,7 @@ from torch import Tensor
 
 from specdec.engines.bundle.manifest import Limits
 from specdec.export.drafters.batch import Batch, delayed
+from specdec.export.drafters.native_outputs import emit_head
 from specdec.export.drafters.outputs import write_head
 from specdec.export.drafters.trained import (
     TrainedDesign,
@@ -16,6 +17,8 @@ from specdec.export.drafters.trained import (
     input_norm,
     verifier_state,
 )
+from specdec.export.graphs.native import programs
+from specdec.export.graphs.native.ops import NativeOps
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.targets.contract import GraphTarget
 from specdec.export.model import eager
@@ -51,6 +54,12 @@ class HeadsDesign(TrainedDesign):
         ops.new_rows()
         wanted = g.op("GatherElements", changes, g.repeat(g.input("offsets"), width), axis=1)
         write_head(ops, self.head, ops.add(final, wanted))
+
+    def write_program(self, ops: NativeOps, limits: Limits) -> None:
+        ops.rows(tokens="offsets")
+        final = programs.verifier_state(ops, "states.final", limits, self.up.weight.shape[1])
+        wanted = programs.spread(ops, self._changes(ops, final), parts=self.config.block)
+        emit_head(ops, self.head, ops.add(programs.spread(ops, final), wanted))
 
     def initialize(self, verifier: Transformer, batches: Sequence[Batch]) -> dict[Tensor, float]:
         final = at_anchors(batches, lambda batch: batch.trace.final)

@@ -10,9 +10,13 @@ from torch import Tensor
 
 from specdec.engines.bundle.manifest import Limits
 from specdec.export.drafters.batch import Batch, ahead, attend_blocks
+from specdec.export.drafters.native_outputs import emit_head
 from specdec.export.drafters.outputs import write_head
 from specdec.export.drafters.trained import TrainedDesign, at_anchors, channel_sizes, copy_layers
 from specdec.export.graphs import caches
+from specdec.export.graphs.native import programs
+from specdec.export.graphs.native.attention import attend_output, attend_source
+from specdec.export.graphs.native.ops import TOKEN_POSITIONS, NativeOps
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.targets.contract import GraphTarget
 from specdec.export.model import eager
@@ -49,7 +53,7 @@ class IndependentDesign(TrainedDesign):
         def attend(_: int, attention: Attention, qkv: Tensor) -> Tensor:
             return attend_blocks(attention, qkv, length, None)
 
-        def attend_source(index: int, attention: Attention, q: Tensor) -> Tensor:
+        def attend_cross(index: int, attention: Attention, q: Tensor) -> Tensor:
             keys, values = cross[index]
             return eager.attend(attention, q, keys, values, source.visible)
 
@@ -60,7 +64,7 @@ class IndependentDesign(TrainedDesign):
             offsets = torch.where(revealed, 0, offsets)
         ids = torch.where(offsets == 0, ahead(batch.last, length), self.head.filler)
         x = self._embed(ops, ids.flatten(1), offsets.flatten(1), positions.flatten(1))
-        return decoder.forward(ops, x, attend, attend_source)
+        return decoder.forward(ops, x, attend, attend_cross)
 
     def loss(self, batch: Batch, weights: Tensor, progress: float) -> Tensor:
         """With glancing: a first pass counts each block's wrong guesses, and a share of as many masks is revealed."""
@@ -83,3 +87,12 @@ class IndependentDesign(TrainedDesign):
         step = target.drafter_step(ops, limits, ids, "drafter_")
         x = self._embed(ops, ids, ops.graph.input("offsets"), caches.clamped(ops, decoder, step.positions))
         write_head(ops, self.head, decoder.forward(ops, x, step.attend, step.attend_source))
+
+    def write_encoder_program(self, ops: NativeOps) -> None:
+        programs.write_encoder(ops, self.model, "drafter_")
+
+    def write_program(self, ops: NativeOps, limits: Limits) -> None:
+        ops.rows(tokens="ids", positions="positions")
+        x = self._embed(ops, ops.tensor("ids"), ops.tensor("offsets"), TOKEN_POSITIONS)
+        states = self.model.decoder.forward(ops, x, attend_output(ops, "drafter_"), attend_source(ops, "drafter_"))
+        emit_head(ops, self.head, states)

@@ -16,9 +16,9 @@ WEIGHTS = "weights.bin"
 
 _FLOAT_TYPES = {"fp32": torch.float32, "int8": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# x86 CPUs without VNNI add pairs of uint8 x int8 products in 16 bits, which saturates above 2 * 255 * 64.
-_MATRIX_LEVELS = 63
-_TABLE_LEVELS = 127
+_LEVELS = 127
+_REMAINDER_STEPS = 15  # in one level of int8, so that half a level either way fits in 4 bits
+_ROWS_AT_ONCE = 4096  # of a large head, so that export holds no further copies of it
 
 
 class Stored(NamedTuple):
@@ -51,7 +51,7 @@ class WeightFile:
         def store() -> Weight:
             if self.precision != "int8":
                 return Weight(self._write(self._narrow(tensor)))
-            values, scales = quantize_rows(tensor, _TABLE_LEVELS)
+            values, scales = quantize_rows(tensor)
             return Weight(self._write(values), self._write(scales))
 
         return self._once("table", tensor, store)
@@ -62,8 +62,7 @@ class WeightFile:
 
         def store() -> Weight:
             if self.precision == "int8":
-                balanced = tensor * self.balances[layer] if layer in self.balances else tensor
-                values, scales = quantize_rows(balanced, _MATRIX_LEVELS)
+                values, scales = quantize_rows(self._balanced(layer, tensor))
                 return Weight(self._write(values.T), self._write(scales))
             if ("table", id(tensor)) in self._known:
                 return self.table(tensor)._replace(transposed=True)
@@ -71,13 +70,37 @@ class WeightFile:
 
         return self._once("matrix", tensor, store)
 
+    def remainders(self, layer: Linear) -> Weight:
+        """What `matrix` rounds away, as a table of 4-bit values, the earlier of two in a byte's low half."""
+
+        def of_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+            balanced = self._balanced(layer, rows)
+            values, scales = quantize_rows(balanced)
+            steps = ((balanced / scales[:, None] - values) * _REMAINDER_STEPS).round_().clamp_(-7, 7).to(torch.int8)
+            nibbles = functional.pad(steps, (0, steps.shape[1] % 2)).view(torch.uint8) & 15
+            return nibbles[:, 0::2] | nibbles[:, 1::2] << 4, scales / _REMAINDER_STEPS
+
+        def store() -> Weight:
+            packed, scales = zip(*map(of_rows, layer.weight.detach().split(_ROWS_AT_ONCE)), strict=True)
+            return Weight(self._write(torch.cat(packed)), self._write(torch.cat(scales)))
+
+        return self._once("remainders", layer.weight, store)
+
+    def input_factors(self, layer: Linear) -> Weight | None:
+        """What the input of a balanced layer is multiplied by, if its norm does not do that."""
+        balance = self.balances.get(layer)
+        return None if balance is None else self._once("factors", balance, lambda: Weight(self._write(1 / balance)))
+
+    def _balanced(self, layer: Linear, rows: Tensor) -> Tensor:
+        return rows * self.balances[layer] if layer in self.balances else rows
+
     def bias(self, layer: Linear) -> Weight | None:
         """The layer's bias, plus what the rounding of its weights takes from a typical input."""
         if layer not in self._typical:
             return None if layer.bias is None else self.exact(layer.bias)
 
         def store() -> Weight:
-            values, scales = quantize_rows(layer.weight, _MATRIX_LEVELS)
+            values, scales = quantize_rows(layer.weight)
             lost = layer.weight - values * scales[:, None]
             return Weight(self._write(functional.linear(self._typical[layer], lost, layer.bias)))
 
@@ -108,10 +131,10 @@ class WeightFile:
         return Stored(dtype, tuple(tensor.shape), offset, self._file.tell() - offset)
 
 
-def quantize_rows(matrix: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Symmetric int8 with a scale for each row."""
     matrix = matrix.detach()
     low, high = matrix.aminmax(dim=1)
     peaks = torch.maximum(-low, high)
-    scales = torch.where(peaks > 0, peaks / levels, 1.0)
+    scales = torch.where(peaks > 0, peaks / _LEVELS, 1.0)
     return (matrix / scales[:, None]).round_().to(torch.int8), scales

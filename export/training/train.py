@@ -26,6 +26,7 @@ from specdec.export.drafters.designs import TRAINED
 from specdec.export.exporter import write_bundle
 from specdec.export.graphs.targets import TARGETS
 from specdec.export.graphs.targets.cpu import CpuTarget
+from specdec.export.graphs.targets.native import NativeTarget
 from specdec.export.limits import choose_limits
 from specdec.export.training.corpus import Corpus, check_text
 from specdec.export.training.learner import Learner
@@ -166,6 +167,7 @@ def _teacher(checkpoint: Checkpoint, prefix: str, device: torch.device) -> Itera
     on_gpu = device.type == "cuda"
     limits = choose_limits(checkpoint, source=None, target=None, batch=32, draft_lengths=[16])
     with tempfile.TemporaryDirectory() as scratch:
-        write_bundle(checkpoint, Path(scratch), "int8", limits, prefix, targets=TARGETS if on_gpu else [CpuTarget()])
+        targets = TARGETS if on_gpu else [CpuTarget(), NativeTarget()]
+        write_bundle(checkpoint, Path(scratch), "int8", limits, prefix, targets=targets)
         with Decoder(scratch, "auto" if on_gpu else "cpu") as decoder:
             yield decoder

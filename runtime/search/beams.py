@@ -4,19 +4,16 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
-import numpy as np
-
-from specdec.engines.backends.contract import Array
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.edits import apply_edits
+from specdec.engines.verifier.logprobs import TopToken, TopWanted, log_softmax, top_tokens
 from specdec.runtime.loop.acceptance import all_banned_error, overflow_error
 from specdec.runtime.loop.contracts import Fork, Output
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.options import Options
 from specdec.runtime.result import FinishReason, Stats
-from specdec.runtime.search.logprobs import log_softmax
 
 
 class _Candidate(NamedTuple):
@@ -43,10 +40,18 @@ class BeamSearch:
         self._stats = stats
         self._totals = {self.hypotheses[0]: 0.0}  # of the live beams; the others only hold their slots
         self._finished: list[_Finished] = []  # the best first
+        # So many that enough go on even if every end token is among them.
+        self._candidate_count = max(2, 1 + len(self._rules.end_tokens)) * options.num_beams
 
     def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row:
-        """With no edits: here the rules apply to log-probabilities, and so after the pass."""
-        return Row(hypothesis.history[-1:], hypothesis.position, wants_logits=True)
+        """The likeliest few tokens are enough, unless one is forced or the rules change the normalizer."""
+        position = hypothesis.position
+        if self._options.renormalize_logits or self._rules.forced(position) is not None:
+            return Row(hypothesis.history[-1:], position, wants_logits=True)
+        return Row(hypothesis.history[-1:], position, top=self._top_wanted(hypothesis))
+
+    def _top_wanted(self, beam: Hypothesis) -> TopWanted:
+        return TopWanted(self._candidate_count, self._rules.edits(beam.history))
 
     def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
         """Extend every beam by a token."""
@@ -73,35 +78,28 @@ class BeamSearch:
         return []
 
     def _best_candidates(self, verdicts: Sequence[Verdict]) -> list[_Candidate]:
-        """Best first, and so many that enough go on even if every end token is among them."""
-        count = max(2, 1 + len(self._rules.end_tokens)) * len(self.hypotheses)
-        candidates = []
-        for beam in self._totals:
-            logits = verdicts[beam.slot].logits
-            assert logits is not None
-            if not math.isfinite(logits.sum()):
-                raise overflow_error()
-            candidates += self._extensions(beam, logits[0], count)
-        candidates.sort(key=lambda candidate: -candidate.total)
-        return candidates[:count]
-
-    def _extensions(self, beam: Hypothesis, logits: Array, count: int) -> list[_Candidate]:
-        logprobs = log_softmax(logits)
-        forced = self._rules.forced(beam.position)
-        if forced is None:
-            scores = logprobs.copy()
-            apply_edits(scores, self._rules.edits(beam.history))
-            if self._options.renormalize_logits and math.isfinite(scores.max()):
-                scores = log_softmax(scores)
-            best = np.argpartition(scores, -count)[-count:] if count < len(scores) else np.arange(len(scores))
-            gains = dict(zip(best.tolist(), scores[best].tolist(), strict=True))
-        else:
-            gains = {forced: 0.0}
-        return [
-            _Candidate(self._totals[beam] + gain, beam, [*beam.history, token], [*beam.logprobs, logprobs.item(token)])
-            for token, gain in gains.items()
+        """Best first."""
+        extensions = [
+            (total + gain, beam, token, logprob)
+            for beam, total in self._totals.items()
+            for token, gain, logprob in self._next_tokens(beam, verdicts[beam.slot])
             if gain > -math.inf
         ]
+        extensions.sort(key=itemgetter(0), reverse=True)
+        return [
+            _Candidate(total, beam, [*beam.history, token], [*beam.logprobs, logprob])
+            for total, beam, token, logprob in extensions[: self._candidate_count]
+        ]
+
+    def _next_tokens(self, beam: Hypothesis, verdict: Verdict) -> Sequence[TopToken]:
+        if not math.isfinite(verdict.scores[0]):
+            raise overflow_error()
+        if verdict.logits is None:
+            return verdict.top
+        forced = self._rules.forced(beam.position)
+        if forced is None:
+            return top_tokens(verdict.logits[0], self._top_wanted(beam), renormalize=True)
+        return [(forced, 0.0, log_softmax(verdict.logits[0]).item(forced))]
 
     def _score(self, total: float, length: int) -> float:
         generated = max(length - self._rules.prompt_length, 1)

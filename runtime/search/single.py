@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from specdec.engines.verifier.contract import Row, Verdict
+from specdec.engines.verifier.logprobs import log_softmax
 from specdec.runtime.loop.acceptance import Relaxation, accept_draft
 from specdec.runtime.loop.contracts import Fork, Output
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.options import Options
 from specdec.runtime.result import Stats
-from specdec.runtime.search.logprobs import log_softmax
 
 
 class SingleSearch(ABC):

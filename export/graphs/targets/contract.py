@@ -25,13 +25,23 @@ class StepAttention(NamedTuple):
     attend_source: Attend[Value]
 
 
-class GraphTarget(ABC):
-    """The `write_` methods add to the graph of their `ops`. `cache_prefix` starts the names of its caches."""
-
+class Target(ABC):
     name: str  # under which its back end asks the manifest for its graphs
     suffix: str  # of its files' names
     layout: Layout
     precisions: tuple[Precision, ...]
+
+    def why_not_here(self) -> str | None:
+        """Why this machine cannot run its graphs, if it cannot."""
+        return None
+
+    @abstractmethod
+    def open_backend(self, bundle: Bundle, slots: int) -> Backend:
+        """A back end that runs its graphs without a GPU, so that export can compare them with torch."""
+
+
+class GraphTarget(Target):
+    """One in ONNX. The `write_` methods add to the graph of their `ops`. `cache_prefix` starts its caches' names."""
 
     @abstractmethod
     def new_ops(self, signature: Signature, modules: nn.Module, weights: WeightFile, overflows: Overflows) -> OnnxOps:
@@ -52,10 +62,6 @@ class GraphTarget(ABC):
         self, ops: OnnxOps, limits: Limits, tokens: Value, cache_prefix: str, first_layer: int = 0
     ) -> StepAttention:
         """`tokens` is any [batch, width] input. The drafter's layer 0 uses the caches of `first_layer`."""
-
-    @abstractmethod
-    def open_backend(self, bundle: Bundle, slots: int) -> Backend:
-        """A back end that runs these graphs on any machine, so that export can compare them with torch."""
 
     def write_verifier(self, ops: OnnxOps, model: Transformer, limits: Limits, states_layer: int | None) -> None:
         """With `states_layer`, it also gives its final states and those entering that layer, for a drafter."""

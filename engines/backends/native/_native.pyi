@@ -1,0 +1,32 @@
+from collections.abc import Mapping
+
+from specdec.engines.backends.contract import Array
+from specdec.engines.bundle.programs import Instruction
+
+class Fault(Exception):
+    """A shape, an index or an offset is out of bounds."""
+
+def supported_kernels() -> list[str]:
+    """The names of those that this CPU can run, the fastest first."""
+
+class Model:
+    def __init__(
+        self,
+        programs: Mapping[str, tuple[str, str, str, list[Instruction]]],  # the fields of a Program
+        weights: bytes,  # the file's path
+        kernels: str,
+        threads: int,
+        slots: int,
+        source_capacity: int,  # positions in a slot's caches
+        output_capacity: int,
+    ) -> None: ...
+    @property
+    def slot_bytes(self) -> int: ...
+    def copy_slot(self, old: int, new: int, filled: Mapping[str, int], /) -> None: ...
+
+class BoundProgram:
+    def __init__(
+        self, model: Model, program: str, arrays: Mapping[str, Array], first_slot: int, end_slot: int
+    ) -> None: ...
+    def run(self) -> None:
+        """One whole pass, without the GIL."""

@@ -1,0 +1,101 @@
+"""The native-cpu back end: one call into the extension runs a whole pass over host buffers."""
+
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+
+import msgspec
+
+from specdec.engines.backends import buffers
+from specdec.engines.backends.contract import Call
+from specdec.engines.backends.native.extension import choose_kernels
+from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec
+from specdec.engines.bundle.programs import Program
+from specdec.engines.bundle.signatures import NATIVE
+from specdec.engines.errors import BundleError, DeviceError
+
+
+class NativeBackend:
+    name = "native-cpu"
+    device = "cpu"
+    layout = NATIVE
+
+    def __init__(self, bundle: Bundle, threads: int, slots: int | None = None) -> None:
+        manifest = bundle.manifest
+        if not manifest.graphs_for(NATIVE_TARGET):
+            raise DeviceError(
+                f"{self.name} runs int8 bundles of format 2 or later, and this one is {manifest.precision}, of format "
+                f"{manifest.format_version}. Export it again with --precision int8, or leave the back end at auto."
+            )
+        self.kernels = choose_kernels()
+        from specdec.engines.backends.native import _native  # which is now known to be there
+
+        self._native = _native
+        self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(NATIVE_TARGET, NATIVE)
+        limits = manifest.limits
+        try:
+            programs = {name: _read_program(bundle, graph) for name, graph in self.graphs.items()}
+            self._model = _native.Model(
+                {name: (p.tokens, p.widths, p.positions, p.instructions) for name, p in programs.items()},
+                os.fsencode(bundle.checked(manifest.weights)),
+                self.kernels,
+                threads,
+                slots or limits.batch_size,  # a slot that is never used takes no memory
+                source_capacity=limits.source_length,
+                output_capacity=limits.target_length + limits.draft_length + 1,
+            )
+            self.slots = slots or buffers.affordable_slots(limits, self._model.slot_bytes)
+            largest = buffers.largest_axes(limits, self.slots)
+            specs = buffers.distinct_buffers(self.graphs.values(), largest)
+            self._memory = {name: buffers.host_zeros(spec.nbytes(largest)) for name, spec in specs.items()}
+        except (_native.Fault, msgspec.DecodeError, UnicodeError, OverflowError) as error:
+            raise BundleError(
+                f"The native programs of {bundle.path} are damaged: {error}. If a later release wrote the bundle, "
+                "upgrade specdec-export; otherwise export it again."
+            ) from None
+        except (MemoryError, OSError, RuntimeError) as error:
+            raise DeviceError(
+                f"{self.name} cannot get the memory or the threads for {bundle.path} ({error}). "
+                "Lower max_batch_size or threads."
+            ) from None
+        self._bind = lru_cache(maxsize=256)(self._bind_anew)
+
+    def round_up(self, axis: str, size: int) -> int:
+        return size
+
+    def bind(self, graph: str, axes: Mapping[str, int], first_slot: int = 0) -> Call:
+        return self._bind(graph, tuple(axes.items()), first_slot)
+
+    def _bind_anew(self, name: str, sizes: tuple[tuple[str, int], ...], first_slot: int) -> Call:
+        axes = dict(sizes)
+        arrays = {spec.name: buffers.view(self._memory[spec.buffer], spec, axes) for spec in self.graphs[name].tensors}
+        bound = self._native.BoundProgram(self._model, name, arrays, first_slot, first_slot + axes["batch"])
+        fault = self._native.Fault
+
+        def run() -> None:
+            try:
+                bound.run()
+            except fault as error:
+                raise DeviceError(
+                    f"The {name} refused a pass: {error}. Restore the bundle, or export it again."
+                ) from None
+            except MemoryError:
+                raise DeviceError(f"The {name} ran out of memory. Lower max_batch_size.") from None
+
+        return Call(arrays, run, lambda output, row: arrays[output][row].copy())
+
+    def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:
+        self._model.copy_slot(old, new, filled)
+
+    def clear_slot(self, slot: int) -> None:
+        """There is nothing to do: no kernel lets a position past a row's end reach its result, not even a NaN."""
+
+    def close(self) -> None:
+        self._bind.cache_clear()
+        self._memory.clear()
+        vars(self).pop("_model", None)
+
+
+def _read_program(bundle: Bundle, graph: GraphSpec) -> Program:
+    return msgspec.json.decode(bundle.checked(graph.file).read_bytes(), type=Program)

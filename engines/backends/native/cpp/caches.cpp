@@ -1,0 +1,83 @@
+#include "caches.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "fault.h"
+
+namespace specdec {
+namespace {
+
+constexpr int64_t kLargestBlock = int64_t(1) << 32;  // with kLargestSize positions, a slot's size cannot overflow
+
+}  // namespace
+
+Cache::Cache(int slots, int capacity) : store_of_slot_(slots), capacity_(capacity) {
+    std::iota(store_of_slot_.begin(), store_of_slot_.end(), 0);
+}
+
+Cache::Layer Cache::layer(int index, HeadShape shape) {
+    auto [found, is_new] = layers_.try_emplace(index, Layer{shape, block_length_});
+    const HeadShape& known = found->second.shape;
+    require(known.heads == shape.heads && known.size == shape.size && known.shrink == shape.shrink,
+            "two instructions give one cache different shapes");
+    if (is_new) {
+        block_length_ += shape.heads * head_block_length(shape.size);
+        require_within("the size of a cache's block", block_length_, 1, kLargestBlock);
+    }
+    return found->second;
+}
+
+void Cache::allocate() {
+    for (size_t slot = 0; slot < store_of_slot_.size(); ++slot) {
+        stores_.emplace_back(slot_bytes());
+    }
+}
+
+HeadCache Cache::head(int slot, const Layer& layer, int head) const {
+    uint16_t* first_block = stores_[store_of_slot_[slot]].as<uint16_t>() + layer.offset;
+    return {first_block + head * head_block_length(layer.shape.size), block_length_, layer.shape.size,
+            layer.shape.shrink};
+}
+
+void Cache::copy(int from, int to, int length) {
+    require_within("a slot", from, 0, stores_.size() - 1);
+    require_within("a slot", to, 0, stores_.size() - 1);
+    require_within("the length of a copy", length, 0, capacity_);
+    if (from != to) {
+        copy_checked(from, to, length);
+    }
+}
+
+void OutputCache::will_write(int slot, Range positions) {
+    std::vector<uint64_t>& stamps = stamps_[slot];
+    stamps.resize(positions.end);  // what lay beyond is void now
+    std::fill(stamps.begin() + positions.first, stamps.end(), ++writes_);
+}
+
+void OutputCache::copy_checked(int from, int to, int length) {
+    const std::vector<uint64_t>& wanted = stamps_[from];
+    std::vector<uint64_t>& held = stamps_[to];
+    const auto end = wanted.begin() + std::min<size_t>(length, wanted.size());
+    const int same = int(std::mismatch(wanted.begin(), end, held.begin(), held.end()).first - wanted.begin());
+    held.assign(wanted.begin(), end);
+    if (same < int(held.size())) {
+        const size_t first = same / kBlock * block_length_;
+        const size_t count = ceil_div(int(held.size()), kBlock) * block_length_ - first;
+        std::memcpy(stores_[to].as<uint16_t>() + first, stores_[from].as<uint16_t>() + first, count * sizeof(uint16_t));
+    }
+}
+
+void SourceCache::will_write(int slot) {
+    auto users = [&](int store) { return std::count(store_of_slot_.begin(), store_of_slot_.end(), store); };
+    if (users(store_of_slot_[slot]) > 1) {
+        int store = 0;  // the first that is free, whose memory is the likeliest to have been touched already
+        while (users(store) > 0) {
+            ++store;
+        }
+        store_of_slot_[slot] = store;
+    }
+}
+
+}  // namespace specdec

@@ -1,0 +1,83 @@
+// Keys and values that outlast a pass, with a slot for each hypothesis.
+//
+// A slot is laid out [block of positions][layer][head]. So its memory is as dense as its sequence is short, and a run
+// of positions is copied in one piece.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "memory.h"
+
+namespace specdec {
+
+struct HeadShape {
+    int heads;
+    int size;
+    float shrink;
+
+    int width() const { return heads * size; }
+};
+
+class Cache {
+public:
+    struct Layer {
+        HeadShape shape;
+        size_t offset;  // in a block
+    };
+
+    Cache(int slots, int capacity);
+    virtual ~Cache() = default;
+
+    int capacity() const { return capacity_; }
+    size_t slot_bytes() const { return ceil_div(capacity_, kBlock) * block_length_ * sizeof(uint16_t); }
+    // Only while programs load. All who name a layer must agree on its shape.
+    Layer layer(int index, HeadShape shape);
+    // Once they have.
+    void allocate();
+    HeadCache head(int slot, const Layer& layer, int head) const;
+    // Gives slot `to` the first `length` positions of slot `from`.
+    void copy(int from, int to, int length);
+
+protected:
+    virtual void copy_checked(int from, int to, int length) = 0;
+
+    std::vector<Memory> stores_;
+    std::vector<int> store_of_slot_;
+    size_t block_length_ = 0;
+
+private:
+    int capacity_;
+    std::map<int, Layer> layers_;
+};
+
+// For self-attention. Beams mostly share their past, so a copy skips the positions that both slots already hold.
+class OutputCache : public Cache {
+public:
+    OutputCache(int slots, int capacity) : Cache(slots, capacity), stamps_(slots) {}
+
+    void will_write(int slot, Range positions);
+
+private:
+    void copy_checked(int from, int to, int length) override;
+
+    std::vector<std::vector<uint64_t>> stamps_;  // by slot and position: which write put it there
+    uint64_t writes_ = 0;
+};
+
+// For cross-attention, which only an encoder writes. A copy shares the original's memory.
+class SourceCache : public Cache {
+public:
+    using Cache::Cache;
+
+    bool shared_by(int slot, int other) const { return store_of_slot_[slot] == store_of_slot_[other]; }
+    // Parts the slot from any that it shares with, and loses what it held.
+    void will_write(int slot);
+
+private:
+    void copy_checked(int from, int to, int) override { store_of_slot_[to] = store_of_slot_[from]; }
+};
+
+}  // namespace specdec

@@ -1,0 +1,33 @@
+// The one error that this extension raises on purpose: something in a bundle or a request is out of bounds.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace specdec {
+
+// No width, length or count may pass this, so that sums of a few never overflow an int.
+constexpr int kLargestSize = 1 << 24;
+
+struct Fault : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+inline void require(bool holds, const char* otherwise) {
+    if (!holds) {
+        throw Fault(otherwise);
+    }
+}
+
+// Returns `value`.
+template <class Integer>
+Integer require_within(const char* what, Integer value, int64_t least, int64_t most) {
+    if (int64_t(value) < least || int64_t(value) > most) {
+        throw Fault(std::string(what) + " is " + std::to_string(value) + ", outside " + std::to_string(least) + " to " +
+                    std::to_string(most));
+    }
+    return value;
+}
+
+}  // namespace specdec

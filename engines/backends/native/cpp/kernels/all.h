@@ -1,0 +1,25 @@
+// The kernels, written once. An instruction set's file includes this after it has defined:
+//
+//   kLanes, kRegisters, Floats, Ints
+//   fma(a, b, c)                     a * b + c, rounded once
+//   any(mask)                        whether a comparison held in any lane
+//   load_halves, store_halves        float16 in memory
+//   load_bytes, store_bytes          int8 in memory
+//   dot_start, dot                   adds kQuad products of weights and activations to each lane
+//
+// All of it has internal linkage, so that the linker cannot give one instruction set's code to another.
+#pragma once
+
+#include "attention.h"
+#include "product.h"
+#include "rows.h"
+
+namespace specdec {
+namespace {
+
+constexpr Kernels all_kernels(const char* name) {
+    return {name, quantize, multiply, store_key_value, attend, normalize, dequantize, dot_rows, sum_exp, find_above};
+}
+
+}  // namespace
+}  // namespace specdec

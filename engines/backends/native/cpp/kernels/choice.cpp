@@ -1,0 +1,30 @@
+// Which kernels this CPU can run. Unlike theirs, this file is compiled for any CPU of the architecture.
+#include "kernels.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace specdec {
+
+std::vector<const Kernels*> supported_kernels() {
+    std::vector<const Kernels*> supported;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+        supported.push_back(&kAvx512Vnni);
+    }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such CPU has F16C too
+        supported.push_back(&kAvx2);
+    }
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+        supported.push_back(&kArmDot);
+    }
+#elif defined(__aarch64__) && defined(__APPLE__)
+    supported.push_back(&kArmDot);  // every Apple silicon Mac has it
+#endif
+    return supported;
+}
+
+}  // namespace specdec

@@ -1,0 +1,75 @@
+// The exponential and the activation functions. A NaN stays a NaN in each, so that an overflow reaches the verdict.
+#pragma once
+
+#include "vectors.h"
+
+namespace specdec {
+namespace {
+
+// Adding this to a small float leaves the nearest integer in its low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+using Bits = Vector<uint32_t, kLanes>;
+
+inline Ints nearest_integer(Floats x) { return Ints(Bits(x + kRounder) - Bits(splat(kRounder))); }
+
+template <int Count>
+inline Floats polynomial(Floats x, const float (&highest_first)[Count]) {
+    Floats y = splat(highest_first[0]);
+    UNROLL
+    for (int index = 1; index < Count; ++index) {
+        y = fma(y, x, splat(highest_first[index]));
+    }
+    return y;
+}
+
+// For x <= 0, as 2^n * exp(rest).
+inline Floats exp_negative(Floats x) {
+    constexpr float kNegligible = -60;  // below it the result is 0, which keeps slow denormals out of later products
+    constexpr float kLog2E = 1.44269504f;
+    constexpr float kLn2 = 0.693147181f;
+    constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    constexpr int kMantissaBits = 23;
+
+    Floats rounded = fma(x, splat(kLog2E), splat(kRounder));
+    Floats rest = fma(rounded - kRounder, splat(-kLn2), x);
+    Floats power = Floats((Bits(rounded) << kMantissaBits) + Bits(splat(1)));
+    return x < kNegligible ? Floats{} : polynomial(rest, kTaylor) * power;
+}
+
+inline Floats sigmoid(Floats x) {
+    Floats small = exp_negative(-absolute(x));
+    return (x < 0 ? small : splat(1)) / (small + 1);
+}
+
+// The normal distribution's, from Abramowitz and Stegun's formula 26.2.17, which is good to 1e-7.
+inline Floats cumulative_normal(Floats x) {
+    constexpr float kSlope = 0.2316419f;
+    constexpr float kSeries[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+    constexpr float kDensityAtZero = 0.398942280f;
+
+    Floats t = 1 / fma(absolute(x), splat(kSlope), splat(1));
+    Floats tail = polynomial(t, kSeries) * (t * kDensityAtZero) * exp_negative(x * x * -0.5f);
+    return x < 0 ? tail : 1 - tail;
+}
+
+inline Floats activate(Activation kind, Floats x) {
+    constexpr float kTanhSlope = 1.59576912f;  // 2 * sqrt(2 / pi), since (1 + tanh(y)) / 2 is sigmoid(2y)
+    constexpr float kTanhCubic = 0.044715f;
+    switch (kind) {
+        case Activation::kRelu:
+            return x < 0 ? Floats{} : x;
+        case Activation::kGelu:
+            return x * cumulative_normal(x);
+        case Activation::kGeluTanh:
+            return x * sigmoid(x * kTanhSlope * fma(x * x, splat(kTanhCubic), splat(1)));
+        case Activation::kSilu:
+            return x * sigmoid(x);
+        case Activation::kNone:
+            break;
+    }
+    return x;
+}
+
+}  // namespace
+}  // namespace specdec

@@ -1,0 +1,130 @@
+// The arithmetic of a pass, and the layouts that it works on. Each instruction set fills one `Kernels`.
+//
+// Every kernel computes a row from that row alone, in one fixed order. So a row's bits do not depend on its
+// neighbours, on how the work is split among threads, or on the instruction set. Kernels check nothing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace specdec {
+
+constexpr int kGroup = 64;     // activations that share a scale. A row of floats has room for whole groups
+constexpr int kQuad = 4;       // products that one instruction adds into each 32-bit lane
+constexpr int kPanel = 32;     // outputs whose weights lie together
+constexpr int kTileRows = 8;   // rows that share one read of a panel
+constexpr int kBlock = 16;     // positions that lie together in a cache
+constexpr int kQueryTile = 6;  // queries that share one read of a cache
+constexpr int kCacheLine = 64;
+
+// Weights are stored plus this, because x86 multiplies unsigned bytes by signed ones.
+constexpr int kWeightOffset = 128;
+
+// No activation passes this, and no two neighbours add up to more than one beyond it. AVX2 adds neighbouring products
+// in 16 bits, and 255 * 128 just fits.
+constexpr int kLevels = 127;
+
+constexpr int ceil_div(int size, int unit) { return (size + unit - 1) / unit; }
+constexpr int round_up(int size, int unit) { return ceil_div(size, unit) * unit; }
+
+// Quantized rows are laid out [tile][group][row in the tile].
+struct QuantizedGroup {
+    int8_t values[kGroup];
+    float scale;
+    int32_t correction;  // takes kWeightOffset back out of a dot product
+};
+
+constexpr size_t first_group(int row, int groups) {
+    return size_t(row / kTileRows) * groups * kTileRows + row % kTileRows;
+}
+
+// Weights are laid out [panel][input / kQuad][output in the panel][input % kQuad].
+constexpr size_t panel_bytes(int groups) { return size_t(groups) * kGroup * kPanel; }
+
+enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
+
+// output = activation(input x weights * scales + bias) * multiplier + addend
+struct Product {
+    const QuantizedGroup* input;
+    int groups;
+    const uint8_t* weights;
+    const float* scales;
+    const float* bias;  // may be null
+    Activation activation;
+    const float* multiplier;  // may be null; shaped like the output
+    const float* addend;      // likewise
+    float* output;
+    size_t stride;
+};
+
+struct Range {
+    int first;
+    int end;
+};
+
+// One head's keys and values in float16. A block holds its keys as [size][kBlock], so that the scores of kBlock keys
+// need no sum across lanes, and then its values as [kBlock][size rounded up to kBlock].
+struct HeadCache {
+    uint16_t* blocks;
+    size_t block_stride;
+    int size;
+    float shrink;  // a power of two by which all is divided, to stay within float16's range
+};
+
+constexpr size_t head_block_length(int size) { return size_t(kBlock) * (size + round_up(size, kBlock)); }
+
+// Some queries of one head.
+struct Attention {
+    HeadCache cache;
+    const float* queries;
+    size_t query_stride;
+    int count;
+    float scale;
+    int visible;        // keys that the first query sees
+    bool causal;        // each further query sees one more
+    const float* bias;  // may be null; bias[key - query] is added to a score
+    bool cold;          // the cache is far from this core, and is worth prefetching
+    float* output;
+    size_t output_stride;
+    float* scratch;  // attention_scratch() floats
+};
+
+constexpr size_t attention_scratch(int keys, int size) {
+    return size_t(kQueryTile) * (round_up(keys, kBlock) + round_up(size, kBlock));
+}
+
+struct Norm {
+    const float* weight;
+    const float* bias;  // null for a root-mean-square norm
+    float epsilon;
+};
+
+struct Kernels {
+    const char* name;
+
+    // `factors` may be null. `groups` is the row's first_group().
+    void (*quantize)(const float* row, const float* factors, int width, QuantizedGroup* groups);
+    // `rows` starts at a multiple of kTileRows.
+    void (*multiply)(const Product& product, Range rows, Range panels);
+
+    void (*store)(const HeadCache& cache, int position, const float* key, const float* value);
+    void (*attend)(const Attention& attention);
+
+    void (*normalize)(const Norm& norm, const float* row, int width, float* output);
+    void (*dequantize)(const int8_t* row, float scale, int width, float* output);
+    float (*dot)(const float* a, const float* b, int width);
+    // The sum of exp(value - largest).
+    float (*sum_exp)(const float* values, int count, float largest);
+    // The index of the first value that is above `threshold` or is NaN, or else `range.end`.
+    int (*find_above)(const float* values, Range range, float threshold);
+};
+
+extern const Kernels kAvx2;
+extern const Kernels kAvx512Vnni;
+extern const Kernels kArmDot;
+
+// Those that this CPU can run, the fastest first.
+std::vector<const Kernels*> supported_kernels();
+
+}  // namespace specdec

@@ -1,0 +1,73 @@
+#include "model.h"
+
+namespace specdec {
+namespace {
+
+constexpr int kMostThreads = 4096;
+constexpr int kMostSlots = 1 << 16;
+
+const Kernels& kernels_named(const std::string& name) {
+    for (const Kernels* kernels : supported_kernels()) {
+        if (name == kernels->name) {
+            return *kernels;
+        }
+    }
+    throw Fault("this CPU cannot run the kernels " + name);
+}
+
+Capacities checked(Capacities capacities) {
+    require_within("the number of slots", capacities.slots, 1, kMostSlots);
+    require_within("the longest source", capacities.source, 1, kLargestSize);
+    require_within("the longest output", capacities.output, 1, kLargestSize);
+    return capacities;
+}
+
+}  // namespace
+
+Model::Model(const std::map<std::string, ProgramText>& programs, const std::string& weights_path,
+             const std::string& kernels, int threads, Capacities capacities)
+    : machine_(kernels_named(kernels), weights_path, require_within("the number of threads", threads, 1, kMostThreads),
+               checked(capacities)) {
+    for (const auto& [name, text] : programs) {
+        try {
+            programs_.try_emplace(name, machine_, text);
+        } catch (const Fault& fault) {
+            throw Fault("in the " + name + ", " + fault.what());
+        }
+    }
+    for (auto& [name, cache] : machine_.source_caches) {
+        caches_[name] = &cache;
+    }
+    for (auto& [name, cache] : machine_.output_caches) {
+        require(caches_.emplace(name, &cache).second, "one cache serves both self-attention and cross-attention");
+    }
+    for (auto& [name, cache] : caches_) {
+        cache->allocate();
+    }
+}
+
+size_t Model::slot_bytes() const {
+    size_t total = 0;
+    for (const auto& [name, cache] : caches_) {
+        total += cache->slot_bytes();
+    }
+    return total;
+}
+
+void Model::run(const std::string& program, const Tensors& tensors, Range slots) {
+    auto found = programs_.find(program);
+    require(found != programs_.end(), "there is no such program");
+    std::lock_guard lock(mutex_);
+    found->second.run(tensors, slots);
+}
+
+void Model::copy_slot(int from, int to, const std::map<std::string, int>& lengths) {
+    std::lock_guard lock(mutex_);
+    for (const auto& [name, length] : lengths) {
+        if (auto found = caches_.find(name); found != caches_.end()) {
+            found->second->copy(from, to, length);
+        }
+    }
+}
+
+}  // namespace specdec

@@ -1,0 +1,29 @@
+// A bundle's programs, loaded. Its methods may be called from any thread, and take turns.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "program.h"
+
+namespace specdec {
+
+class Model {
+public:
+    Model(const std::map<std::string, ProgramText>& programs, const std::string& weights_path,
+          const std::string& kernels, int threads, Capacities capacities);
+
+    size_t slot_bytes() const;  // of all the caches, when they are full
+    void run(const std::string& program, const Tensors& tensors, Range slots);
+    // `lengths` gives the positions in use by the cache's name. Other caches are left alone.
+    void copy_slot(int from, int to, const std::map<std::string, int>& lengths);
+
+private:
+    std::mutex mutex_;
+    Machine machine_;
+    std::map<std::string, Program> programs_;
+    std::map<std::string, Cache*> caches_;
+};
+
+}  // namespace specdec

@@ -1,0 +1,91 @@
+// The Python module. _native.pyi describes it.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <tuple>
+
+#include "model.h"
+
+namespace py = pybind11;
+
+namespace specdec {
+namespace {
+
+// A program bound to the caller's arrays, which it keeps alive.
+class BoundProgram {
+public:
+    BoundProgram(std::shared_ptr<Model> model, std::string program, const std::map<std::string, py::buffer>& arrays,
+                 int first_slot, int end_slot)
+        : model_(std::move(model)), program_(std::move(program)), slots_{first_slot, end_slot} {
+        for (const auto& [name, array] : arrays) {
+            const py::buffer_info& view = views_.emplace_back(array.request(/*writable=*/true));
+            require(PyBuffer_IsContiguous(view.view(), 'C'), "an array is not contiguous");
+            require(reinterpret_cast<uintptr_t>(view.ptr) % sizeof(float) == 0, "an array is not aligned");
+            if (view.item_type_is_equivalent_to<int32_t>()) {
+                tensors_.integers[name] = {static_cast<int32_t*>(view.ptr), size_t(view.size)};
+            } else {
+                require(view.item_type_is_equivalent_to<float>(), "an array is neither int32 nor float32");
+                tensors_.floats[name] = {static_cast<float*>(view.ptr), size_t(view.size)};
+            }
+        }
+    }
+
+    void run() const { model_->run(program_, tensors_, slots_); }
+
+private:
+    std::shared_ptr<Model> model_;
+    std::string program_;
+    Range slots_;
+    std::vector<py::buffer_info> views_;
+    Tensors tensors_;
+};
+
+using ProgramTuple = std::tuple<std::string, std::string, std::string, std::vector<Fields>>;
+
+std::shared_ptr<Model> load(const std::map<std::string, ProgramTuple>& programs, const std::string& weights,
+                            const std::string& kernels, int threads, int slots, int source_capacity,
+                            int output_capacity) {
+    std::map<std::string, ProgramText> texts;
+    for (const auto& [name, program] : programs) {
+        const auto& [tokens, widths, positions, instructions] = program;
+        texts[name] = {{tokens, widths, positions}, instructions};
+    }
+    // A forked child has none of the threads, and would wait for them for ever.
+    auto destroy = [owner = getpid()](Model* model) {
+        if (getpid() == owner) {
+            delete model;
+        }
+    };
+    py::gil_scoped_release released;
+    return {new Model(texts, weights, kernels, threads, {slots, source_capacity, output_capacity}), destroy};
+}
+
+std::vector<std::string> kernel_names() {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) {
+        names.emplace_back(kernels->name);
+    }
+    return names;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+    using namespace pybind11::literals;
+    using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+    py::register_exception<Fault>(module, "Fault");
+    module.def("supported_kernels", kernel_names);
+    py::class_<Model, std::shared_ptr<Model>>(module, "Model")
+        .def(py::init(&load), "programs"_a, "weights"_a, "kernels"_a, "threads"_a, "slots"_a, "source_capacity"_a,
+             "output_capacity"_a)
+        .def_property_readonly("slot_bytes", &Model::slot_bytes)
+        .def("copy_slot", &Model::copy_slot, WithoutGil());
+    py::class_<BoundProgram>(module, "BoundProgram")
+        .def(py::init<std::shared_ptr<Model>, std::string, const std::map<std::string, py::buffer>&, int, int>(),
+             "model"_a.none(false), "program"_a, "arrays"_a, "first_slot"_a, "end_slot"_a)
+        .def("run", &BoundProgram::run, WithoutGil());
+}
+
+}  // namespace specdec

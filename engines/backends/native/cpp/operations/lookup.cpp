@@ -1,0 +1,164 @@
+// Operations that move rows: from tables, to and from the caller's tensors, and between a pass's rows and its tokens.
+#include <algorithm>
+
+#include "operation.h"
+
+namespace specdec {
+namespace {
+
+constexpr int kTableBits = 8;
+
+Table& read_table(Instruction& in) {
+    TableShape shape = {in.offset("table"), in.size("rows"), in.size("width"), kTableBits};
+    return in.machine.weights.table(shape, in.offset("scales"));
+}
+
+// A table's row for each entry of the tensor `indices`.
+struct Lookup : Operation {
+    Table& table;
+    std::string indices;
+    Value output;
+
+    explicit Lookup(Instruction& in)
+        : table(read_table(in)), indices(in.text("indices")), output(in.output(table.shape().width)) {}
+
+    void run(Pass& pass) const override {
+        Span<int32_t> wanted = pass.integers(indices);
+        Rows rows = pass.write(output, wanted.size);
+        for (int row = 0; row < rows.count; ++row) {
+            table.read_row(pass.kernels, wanted[row], rows[row]);
+        }
+    }
+};
+
+// A table's row for each token's position. A position past its end, which only a draft can have, takes the last.
+struct LookupPositions : Operation {
+    Table& table;
+    Value output;
+
+    explicit LookupPositions(Instruction& in) : table(read_table(in)), output(in.output(table.shape().width)) {}
+
+    void run(Pass& pass) const override {
+        Rows rows = pass.write(output, pass.tokens());
+        for (const Row& row : pass.rows()) {
+            for (int index = 0; index < row.width; ++index) {
+                int position = std::min(row.position + index, table.shape().rows - 1);
+                table.read_row(pass.kernels, position, rows[row.first_token + index]);
+            }
+        }
+    }
+};
+
+// Copies a value into the caller's `tensor`.
+struct Save : Operation {
+    Value input;
+    std::string tensor;
+
+    explicit Save(Instruction& in) : input(in.input()), tensor(in.text("tensor")) {}
+
+    void run(Pass& pass) const override {
+        Rows rows = pass.read(input);
+        Span<float> saved = pass.floats(tensor, size_t(rows.count) * input.width);
+        for (int row = 0; row < rows.count; ++row) {
+            std::copy_n(rows[row], input.width, &saved[size_t(row) * input.width]);
+        }
+    }
+};
+
+// A row of the caller's `tensor` for each entry of `indices`.
+struct Restore : Operation {
+    std::string tensor;
+    std::string indices;
+    Value output;
+
+    explicit Restore(Instruction& in)
+        : tensor(in.text("tensor")), indices(in.text("indices")), output(in.output(in.size("width"))) {}
+
+    void run(Pass& pass) const override {
+        Span<float> saved = pass.floats(tensor);
+        Span<int32_t> wanted = pass.integers(indices);
+        Rows rows = pass.write(output, wanted.size);
+        for (int row = 0; row < rows.count; ++row) {
+            size_t index = require_within("a saved row", wanted[row], 0, int64_t(saved.size / output.width) - 1);
+            std::copy_n(&saved[index * output.width], output.width, rows[row]);
+        }
+    }
+};
+
+// From a value for each row to one for each token. If it has several `parts`, the token's entry in `offsets` picks one.
+struct Spread : Operation {
+    Value input;
+    int parts;
+    Value output;
+
+    explicit Spread(Instruction& in)
+        : input(in.input()), parts(in.integer("parts", 1, input.width)), output(in.output(input.width / parts)) {}
+
+    void run(Pass& pass) const override {
+        Rows from = pass.read(input, pass.batch());
+        Rows to = pass.write(output, pass.tokens());
+        Span<int32_t> offsets = pass.integers("offsets", pass.tokens());
+        for (int token = 0; token < pass.tokens(); ++token) {
+            int part = parts == 1 ? 0 : require_within("an offset", offsets[token], 0, parts - 1);
+            std::copy_n(from[pass.row_of_token(token)] + part * output.width, output.width, to[token]);
+        }
+    }
+};
+
+// Some of each row's tokens: `indices` holds equally many for each row. One past the row's end takes its last.
+struct Pick : Operation {
+    Value input;
+    std::string indices;
+    Value output;
+
+    explicit Pick(Instruction& in) : input(in.input()), indices(in.text("indices")), output(in.output(input.width)) {}
+
+    void run(Pass& pass) const override {
+        Span<int32_t> wanted = pass.integers(indices);
+        require(wanted.size % pass.batch() == 0, "the rows do not pick equally many tokens");
+        Rows from = pass.read(input, pass.tokens());
+        Rows to = pass.write(output, wanted.size);
+        for (int picked = 0; picked < to.count; ++picked) {
+            const Row& row = pass.rows()[picked / (to.count / pass.batch())];
+            int index = std::min(require_within("a picked token", wanted[picked], 0, kLargestSize), row.width - 1);
+            std::copy_n(from[row.first_token + index], output.width, to[picked]);
+        }
+    }
+};
+
+// `replacement` where the entry of `ids` is `token`, and `input` elsewhere.
+struct Replace : Operation {
+    Value input;
+    Value replacement;
+    std::string ids;
+    int token;
+    Value output;
+
+    explicit Replace(Instruction& in)
+        : input(in.input()),
+          replacement(in.input("replacement", input.width)),
+          ids(in.text("ids")),
+          token(in.integer("token", 0, kLargestSize)),
+          output(in.output(input.width)) {}
+
+    void run(Pass& pass) const override {
+        Rows kept = pass.read(input);
+        Rows others = pass.read(replacement, kept.count);
+        Span<int32_t> found = pass.integers(ids, kept.count);
+        Rows to = pass.write(output, kept.count);
+        for (int row = 0; row < to.count; ++row) {
+            std::copy_n(found[row] == token ? others[row] : kept[row], output.width, to[row]);
+        }
+    }
+};
+
+}  // namespace
+
+const Operations kLookupOperations = {
+    {"lookup", make<Lookup>},   {"lookup_positions", make<LookupPositions>},
+    {"save", make<Save>},       {"restore", make<Restore>},
+    {"spread", make<Spread>},   {"pick", make<Pick>},
+    {"replace", make<Replace>},
+};
+
+}  // namespace specdec

@@ -1,0 +1,34 @@
+// An operation takes its fields from an instruction at load, and checks what depends on a pass as it runs.
+// export/graphs/native/ writes the instructions.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "../instruction.h"
+
+namespace specdec {
+
+class Operation {
+public:
+    virtual ~Operation() = default;
+    virtual void run(Pass& pass) const = 0;
+};
+
+template <class Kind>
+std::unique_ptr<Operation> make(Instruction& instruction) {
+    return std::make_unique<Kind>(instruction);
+}
+
+// By the name in an instruction's field "op". Each file in this folder defines one of these.
+using Operations = std::map<std::string, std::unique_ptr<Operation> (*)(Instruction&)>;
+
+extern const Operations kLookupOperations;
+extern const Operations kRowOperations;
+extern const Operations kLinearOperations;
+extern const Operations kAttentionOperations;
+extern const Operations kVerdictOperations;
+extern const Operations kDraftOperations;
+
+}  // namespace specdec

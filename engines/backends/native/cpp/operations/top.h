@@ -1,0 +1,34 @@
+// The largest few of a row of logits.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "../kernels/kernels.h"
+
+namespace specdec {
+
+struct Scored {
+    int index;
+    float value;
+};
+
+// Fills `top` with `count` entries, the largest first and ties by index. Those that the row cannot fill are index 0 at
+// minus infinity. If the row holds a NaN, all are that.
+inline void find_top(const Kernels& kernels, const float* values, int width, Scored* top, int count) {
+    std::fill_n(top, count, Scored{0, -INFINITY});
+    for (int index = 0; (index = kernels.find_above(values, {index, width}, top[count - 1].value)) < width; ++index) {
+        const Scored found = {index, values[index]};
+        if (std::isnan(found.value)) {
+            std::fill_n(top, count, found);
+            return;
+        }
+        int place = count - 1;
+        for (; place > 0 && top[place - 1].value < found.value; --place) {
+            top[place] = top[place - 1];
+        }
+        top[place] = found;
+    }
+}
+
+}  // namespace specdec

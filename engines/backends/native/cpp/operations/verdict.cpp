@@ -1,0 +1,136 @@
+// The end of the verifier: from logits to what each row's search needs. engines/bundle/signatures.py has the tensors.
+#include <algorithm>
+
+#include "operation.h"
+#include "top.h"
+
+namespace specdec {
+namespace {
+
+// The bits of a row's entry in `wants`.
+constexpr int kWantsLogits = 1;
+constexpr int kWantsRanks = 2;
+constexpr int kWantsTop = 4;
+
+constexpr float kBanned = 0;
+
+struct Edits {
+    const int32_t* tokens;
+    const float* factors;
+    int count;
+};
+
+// As transformers' logits processors do, to each logit less `normalizer`.
+void apply(const Edits& edits, float* logits, float normalizer = 0) {
+    for (int index = 0; index < edits.count; ++index) {
+        float& logit = logits[edits.tokens[index]];
+        const float factor = edits.factors[index];
+        const float old = logit - normalizer;
+        logit = factor == kBanned ? -INFINITY : (old < 0 ? old * factor : old / factor) + normalizer;
+    }
+}
+
+// The caller's tensors, each checked to have room for every token.
+struct VerdictTensors {
+    Span<int32_t> ids, wants, best, ranks, top_ids;
+    Span<float> logits, scores, gaps, top_scores, top_logprobs;
+    int top;  // entries for each token
+    std::vector<Edits> edits;
+
+    VerdictTensors(const Pass& pass, int vocabulary) {
+        const size_t tokens = pass.tokens();
+        ids = pass.integers("ids", tokens);
+        wants = pass.integers("wants", pass.batch());
+        best = pass.integers("best", tokens);
+        ranks = pass.integers("ranks", tokens);
+        top_ids = pass.integers("top_ids", tokens);
+        logits = pass.floats("logits", tokens * vocabulary);
+        scores = pass.floats("scores", tokens);
+        gaps = pass.floats("gaps", tokens);
+        top_scores = pass.floats("top_scores", top_ids.size);
+        top_logprobs = pass.floats("top_logprobs", top_ids.size);
+        top = int(require_within("the number of top tokens", top_ids.size / tokens, 1, kLargestSize));
+        for (size_t token = 0; token < tokens; ++token) {
+            require_within("a token", ids[token], 0, vocabulary - 1);
+        }
+        read_edits(pass, vocabulary);
+    }
+
+    void read_edits(const Pass& pass, int vocabulary) {
+        Span<int32_t> counts = pass.integers("edit_counts", pass.tokens());
+        Span<int32_t> edited = pass.integers("edit_ids");
+        Span<float> factors = pass.floats("edit_factors", edited.size);
+        size_t used = 0;
+        for (int token = 0; token < pass.tokens(); ++token) {
+            int count = require_within("a token's number of edits", counts[token], 0, edited.size - used);
+            edits.push_back({edited.data + used, factors.data + used, count});
+            for (size_t end = used + count; used < end; ++used) {
+                require_within("an edited token", edited[used], 0, vocabulary - 1);
+            }
+        }
+    }
+};
+
+struct Verdict : Operation {
+    Value input;
+
+    explicit Verdict(Instruction& in) : input(in.input()) {}
+
+    void run(Pass& pass) const override {
+        Rows rows = pass.read(input, pass.tokens());
+        const VerdictTensors tensors(pass, input.width);
+        pass.for_each(pass.tokens(), input.width, [&](int token, int) {
+            const Row& row = pass.rows()[pass.row_of_token(token)];
+            const int wants = tensors.wants[pass.row_of_token(token)];
+            float* logits = rows[token];
+            if (wants & kWantsLogits) {
+                std::copy_n(logits, input.width, &tensors.logits[size_t(token) * input.width]);
+            }
+            if (!(wants & kWantsTop)) {
+                apply(tensors.edits[token], logits);
+            }
+            Scored best;
+            find_top(pass.kernels, logits, input.width, &best, 1);
+            tensors.best[token] = best.index;
+            tensors.scores[token] = best.value;
+            if (wants & kWantsRanks && token + 1 < row.first_token + row.width) {
+                const float drafted = logits[tensors.ids[token + 1]];
+                auto beats_it = [&](float logit) { return logit > drafted; };
+                tensors.ranks[token] = int(std::count_if(logits, logits + input.width, beats_it));
+                tensors.gaps[token] = best.value - drafted;
+            }
+            if (wants & kWantsTop) {
+                write_top(pass.kernels, tensors, token, logits, best.value);
+            }
+        });
+    }
+
+    // For beams, whose rules edit log-probabilities.
+    void write_top(const Kernels& kernels, const VerdictTensors& tensors, int token, float* logits,
+                   float largest) const {
+        const float normalizer = largest + std::log(kernels.sum_exp(logits, input.width, largest));
+        const Edits& edits = tensors.edits[token];
+        std::vector<float> unedited(edits.count);
+        for (int index = 0; index < edits.count; ++index) {
+            unedited[index] = logits[edits.tokens[index]];
+        }
+        apply(edits, logits, normalizer);
+        std::vector<Scored> top(tensors.top);
+        find_top(kernels, logits, input.width, top.data(), tensors.top);
+        for (int index = 0; index < edits.count; ++index) {
+            logits[edits.tokens[index]] = unedited[index];
+        }
+        for (int place = 0; place < tensors.top; ++place) {
+            const size_t at = size_t(token) * tensors.top + place;
+            tensors.top_ids[at] = top[place].index;
+            tensors.top_scores[at] = top[place].value - normalizer;
+            tensors.top_logprobs[at] = logits[top[place].index] - normalizer;
+        }
+    }
+};
+
+}  // namespace
+
+const Operations kVerdictOperations = {{"verdict", make<Verdict>}};
+
+}  // namespace specdec

@@ -1,0 +1,101 @@
+// One run of a program: its rows, the caller's tensors, and the values that its instructions hand on.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "machine.h"
+
+namespace specdec {
+
+template <class T>
+struct Span {
+    T* data;
+    size_t size;
+
+    T& operator[](size_t index) const { return data[index]; }
+};
+
+// The caller's inputs and outputs, by name.
+struct Tensors {
+    std::map<std::string, Span<int32_t>> integers;
+    std::map<std::string, Span<float>> floats;
+};
+
+// What an instruction computes: rows of floats, whose number only a pass knows.
+struct Value {
+    int id = -1;
+    int width = 0;
+
+    explicit operator bool() const { return id >= 0; }
+};
+
+struct Rows {
+    float* data = nullptr;
+    int count = 0;
+    size_t stride = 0;
+
+    float* operator[](int row) const { return data + row * stride; }
+};
+
+// One hypothesis's or one source's tokens, which lie end to end with the other rows'.
+struct Row {
+    int slot;
+    int first_token;
+    int width;
+    int position;  // of its first token
+};
+
+// The names of the tensors that say how a program's tokens form rows.
+struct RowLayout {
+    std::string tokens;     // has an entry for each token
+    std::string widths;     // if empty, all rows are equally wide
+    std::string positions;  // if empty, all start at 0
+};
+
+class Pass {
+public:
+    Pass(Machine& machine, const std::vector<int>& buffer_of_value, const RowLayout& layout, const Tensors& tensors,
+         Range slots);
+
+    Machine& machine;
+    const Kernels& kernels;
+
+    const std::vector<Row>& rows() const { return rows_; }
+    int batch() const { return int(rows_.size()); }
+    int tokens() const { return int(row_of_token_.size()); }
+    int row_of_token(int token) const { return row_of_token_[token]; }
+
+    // A tensor of the caller's, which must have room for `least` items.
+    Span<int32_t> integers(const std::string& name, size_t least = 0) const;
+    Span<float> floats(const std::string& name, size_t least = 0) const;
+
+    Rows read(Value value) const;
+    Rows read(Value value, int64_t expected_count) const;
+    Rows write(Value value, int64_t count);
+
+    // Calls `body(row, thread)` for each row: on all threads if `count` rows of `cost` floats are worth it.
+    template <class Body>
+    void for_each(int count, size_t cost, const Body& body) {
+        const int in_a_task = int(kFloatsInATask / cost) + 1;
+        machine.pool.run(ceil_div(count, in_a_task), [&](int task, int thread) {
+            for (int row = task * in_a_task; row < std::min(count, (task + 1) * in_a_task); ++row) {
+                body(row, thread);
+            }
+        });
+    }
+
+private:
+    static constexpr size_t kFloatsInATask = 8192;  // a microsecond or two
+
+    const std::vector<int>& buffer_of_value_;
+    const Tensors& tensors_;
+    std::vector<Row> rows_;
+    std::vector<int> row_of_token_;
+    std::vector<Rows> values_;
+};
+
+}  // namespace specdec

@@ -1,0 +1,123 @@
+"""The verifier for programs in the NATIVE layout. Nothing is padded, and the pass itself reaches the verdicts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+from specdec.engines.backends.contract import Array, Call
+from specdec.engines.bundle.signatures import MOST_TOP, WANTS_LOGITS, WANTS_RANKS, WANTS_TOP
+from specdec.engines.verifier.contract import Row, Verdict
+from specdec.engines.verifier.edits import Edits
+from specdec.engines.verifier.logprobs import TopToken, TopWanted, top_tokens
+from specdec.engines.verifier.slots import Slots, Source, require
+
+_TOKENS_IN_AN_ENCODING = 512  # more gain no speed, and their states fall out of the CPU's caches
+
+
+class NativeVerifier:
+    padding_cost = 0.0
+
+    def __init__(self, slots: Slots) -> None:
+        self.slots = slots
+
+    def billed_width(self, batch: int, width: int) -> int:
+        return width
+
+    def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:
+        for together in _packs(sources):
+            self.slots.assign(together, first_slot)
+            ids = [token for source in together for token in source.inputs]
+            call = self.slots.backend.bind(graph, {"batch": len(together), "sources_tokens": len(ids)}, first_slot)
+            call.host["source_ids"][:] = ids
+            call.host["source_lengths"][:] = [source.encoded_length for source in together]
+            call.run()
+            first_slot += len(together)
+
+    def verify(self, rows: Sequence[Row]) -> list[Verdict]:
+        ids: list[int] = []
+        widths = []
+        positions = []
+        wants = []
+        edits: list[Edits] = []
+        top = 1
+        for row in rows:
+            ids += row.tokens
+            widths.append(len(row.tokens))
+            positions.append(row.position)
+            wanted = WANTS_LOGITS * row.wants_logits | WANTS_RANKS * row.wants_ranks
+            if row.top is None:
+                edits += row.edits
+            elif row.top.tokens > MOST_TOP:
+                wanted |= WANTS_LOGITS
+            else:
+                wanted |= WANTS_TOP
+                edits.append(row.top.edits)
+                top = max(top, row.top.tokens)
+            edits += [{}] * (len(ids) - len(edits))
+            wants.append(wanted)
+        self.slots.require_step(positions, max(widths))
+
+        call = self.slots.backend.bind("verifier", {"batch": len(rows), "tokens": len(ids), "top": top})
+        host = call.host
+        host["ids"][:] = ids
+        host["widths"][:] = widths
+        host["positions"][:] = positions
+        host["source_lengths"][:] = self.slots.source_lengths(len(rows))
+        host["wants"][:] = wants
+        self._fill_edits(host, edits)
+        call.run()
+        return _read_verdicts(host, rows)
+
+    def bind_drafter(self, positions: Sequence[int], width: int) -> Call:
+        return self.slots.bind_unpadded_drafter(positions, width)
+
+    def _fill_edits(self, host: Mapping[str, Array], edits: list[Edits]) -> None:
+        if not any(edits):
+            host["edit_counts"].fill(0)
+            return
+        counts = list(map(len, edits))
+        require("edit count", max(counts), self.slots.limits.edits)
+        total = sum(counts)
+        host["edit_counts"][:] = counts
+        host["edit_ids"][:total] = list(chain.from_iterable(edits))
+        host["edit_factors"][:total] = [factor for each in edits for factor in each.values()]
+
+
+def _packs(sources: Sequence[Source]) -> Iterator[list[Source]]:
+    """Runs of sources that are encoded in one pass."""
+    pack: list[Source] = []
+    tokens = 0
+    for source in sources:
+        if pack and tokens + len(source.inputs) > _TOKENS_IN_AN_ENCODING:
+            yield pack
+            pack = []
+            tokens = 0
+        pack.append(source)
+        tokens += len(source.inputs)
+    yield pack
+
+
+def _read_verdicts(host: Mapping[str, Array], rows: Sequence[Row]) -> list[Verdict]:
+    best = host["best"].tolist()
+    scores = host["scores"].tolist()
+    verdicts = []
+    start = 0
+    for row in rows:
+        end = start + len(row.tokens)
+        verdict = Verdict(best[start:end], scores[start:end], state_row=start)
+        if row.wants_logits:
+            verdict.logits = host["logits"][start:end].copy()
+        if row.wants_ranks:
+            verdict.ranks = host["ranks"][start : end - 1].tolist()
+            verdict.gaps = host["gaps"][start : end - 1].tolist()
+        if row.top is not None:
+            verdict.top = _read_top(host, start, row.top)
+        verdicts.append(verdict)
+        start = end
+    return verdicts
+
+
+def _read_top(host: Mapping[str, Array], token: int, wanted: TopWanted) -> list[TopToken]:
+    if wanted.tokens > MOST_TOP:
+        return top_tokens(host["logits"][token], wanted)
+    columns = (host[name][token, : wanted.tokens].tolist() for name in ("top_ids", "top_scores", "top_logprobs"))
+    return list(zip(*columns, strict=True))

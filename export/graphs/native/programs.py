@@ -1,0 +1,40 @@
+"""The encoder and the verifier as native programs."""
+
+from specdec.engines.bundle.manifest import Limits
+from specdec.export.graphs.native.attention import attend_all, attend_output, attend_source, store_source
+from specdec.export.graphs.native.ops import TOKEN_POSITIONS, NativeOps, Operand
+from specdec.export.model.transformer import Transformer
+
+
+def write_encoder(ops: NativeOps, model: Transformer, cache_prefix: str = "") -> None:
+    ops.rows(tokens="source_ids", widths="source_lengths")
+    embedded = model.encoder.embed(ops, ops.tensor("source_ids"), TOKEN_POSITIONS)
+    states = model.encoder.forward(ops, embedded, attend_all(ops))
+    for index, (attention, (keys, values)) in enumerate(model.source_keys_values(ops, states)):
+        store_source(ops, cache_prefix, index, attention, keys, values)
+
+
+def write_verifier(ops: NativeOps, model: Transformer, limits: Limits, states_layer: int | None) -> None:
+    """With `states_layer`, it also gives its final states and those entering that layer, for a drafter."""
+    ops.rows(tokens="ids", widths="widths", positions="positions")
+    embedded = model.decoder.embed(ops, ops.tensor("ids"), TOKEN_POSITIONS)
+    entering: list[Operand] = []
+    final = model.decoder.forward(ops, embedded, attend_output(ops), attend_source(ops), entering)
+    if states_layer is not None:
+        ops.emit("save", input=final, tensor=ops.tensor("states.final", model.width))
+        ops.emit("save", input=entering[states_layer], tensor=ops.tensor("states.middle", model.width))
+    ops.emit("verdict", input=ops.head(model.head, final))
+    ops.tensor("logits", model.vocab_size)
+    for name in ("edit_ids", "edit_factors"):
+        ops.tensor(name, limits.state_rows * limits.edits)
+
+
+def verifier_state(ops: NativeOps, name: str, limits: Limits, width: int) -> Operand:
+    """For a drafter: from the input `name`, the verifier's state that produced each row's last token."""
+    saved = ops.tensor(name, limits.state_rows, width)
+    return ops.compute("restore", width, tensor=saved, indices=ops.tensor("state_rows"), width=width)
+
+
+def spread(ops: NativeOps, x: Operand, parts: int = 1) -> Operand:
+    """From a value for each row to one for each token. Of several `parts`, a token takes that of its offset."""
+    return ops.compute("spread", x.width // parts, input=x, parts=parts)

@@ -1,0 +1,62 @@
+"""Build the native-cpu back end's extension. If that fails the install goes on, and ONNX Runtime runs every bundle."""
+
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CPP = Path("engines/backends/native/cpp")
+
+# Contraction would fuse a * b + c in some loops and not in others, and a row's bits would then depend on its place.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fvisibility=hidden", "-pthread"]
+LINK_FLAGS = ["-pthread"]
+if os.environ.get("SPECDEC_SANITIZE"):
+    SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv", "-DSPECDEC_SANITIZED"]
+    LINK_FLAGS += SANITIZERS
+
+# Only these files may use newer instructions. The rest runs on any CPU, and picks among them.
+X86 = {
+    "avx2.cpp": ["-mavx2", "-mfma", "-mf16c"],
+    "avx512_vnni.cpp": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"],
+}
+ARM = {"arm_dot.cpp": ["-march=armv8.2-a+dotprod"]}
+KERNELS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
+
+
+class BuildWithKernels(build_ext):
+    """setuptools gives every file the same flags, and compiles them one by one."""
+
+    def build_extension(self, extension: Extension) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_each(sources: list[str], extra_postargs: list[str], **options: object) -> list[str]:
+            def compile_one(source: str) -> str:
+                flags = extra_postargs + KERNELS.get(Path(source).name, [])
+                return compile_files([source], extra_postargs=flags, **options)[0]
+
+            # Of an inline function's copies the linker keeps the first, which must be one that any CPU can run.
+            ordered = sorted(sources, key=lambda source: Path(source).name in KERNELS)
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+                return list(pool.map(compile_one, ordered))
+
+        self.compiler.compile = compile_each
+        super().build_extension(extension)
+
+
+FOREIGN = (X86 | ARM).keys() - KERNELS.keys()
+native = Extension(
+    "specdec.engines.backends.native._native",
+    sources=sorted(file.as_posix() for file in CPP.rglob("*.cpp") if file.name not in FOREIGN),
+    depends=sorted(file.as_posix() for file in CPP.rglob("*.h")),
+    include_dirs=[pybind11.get_include()],
+    extra_compile_args=FLAGS,
+    extra_link_args=LINK_FLAGS,
+    language="c++",
+    optional=True,
+)
+setup(ext_modules=[native], cmdclass={"build_ext": BuildWithKernels})
