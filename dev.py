@@ -2,8 +2,9 @@
 
 python dev.py demo         export t5-small, summarize the sample articles, and measure the gain
 python dev.py test [ARGS]  run the tests; ARGS go to pytest
-python dev.py lint         run ruff and mypy
-python dev.py install      check that a wheel and a git URL each install and run outside the checkout
+python dev.py lint         run ruff, mypy and clang-format
+python dev.py install      check that a wheel, and a git URL without a compiler, install and run outside the checkout
+python dev.py sanitize     run the extension's tests under AddressSanitizer and UBSan (Linux, GCC)
 """
 
 import os
@@ -16,17 +17,23 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 BIN = ROOT / ".venv" / SCRIPTS
+NATIVE = "engines/backends/native"
 
 
-def run(*command: str | Path, cwd: Path = ROOT) -> None:
+def run(*command: str | Path, cwd: Path = ROOT, **environment: str) -> None:
     print("$", Path(command[0]).name, *command[1:], flush=True)
-    if status := subprocess.run(command, cwd=cwd).returncode:
+    if status := subprocess.run(command, cwd=cwd, env=os.environ | environment).returncode:
         sys.exit(status)
 
 
+def cpp_files(folder: str) -> list[Path]:
+    return sorted(file.relative_to(ROOT) for file in (ROOT / folder).rglob("*") if file.suffix in (".cpp", ".h"))
+
+
 def set_up() -> None:
-    stamp = ROOT / ".venv" / "installed-from.toml"
-    wanted = (ROOT / "pyproject.toml").read_bytes()
+    """Installing also builds the extension, so a change to its C++ installs again."""
+    stamp = ROOT / ".venv" / "installed-from"
+    wanted = b"".join((ROOT / file).read_bytes() for file in ("pyproject.toml", "setup.py", *cpp_files(NATIVE)))
     if not stamp.exists() or stamp.read_bytes() != wanted:
         venv.create(ROOT / ".venv", with_pip=True)
         run(BIN / "python", "-m", "pip", "install", "--quiet", "--editable", ".[dev]")
@@ -57,6 +64,22 @@ def lint() -> None:
     run(BIN / "ruff", "check", ".")
     run(BIN / "ruff", "format", "--check", ".")
     run(BIN / "mypy", "-p", "specdec")
+    run(BIN / "clang-format", "--dry-run", "--Werror", *cpp_files(NATIVE), *cpp_files("tests"))
+
+
+def sanitize() -> None:
+    built = ROOT / "build" / "sanitized"
+    folders = "--build-lib", built, "--build-temp", built / "objects"
+    run(BIN / "python", "setup.py", "--quiet", "build_ext", *folders, SPECDEC_SANITIZE="1")
+    (extension,) = (built / "specdec" / NATIVE).glob("_native*.so")
+    # Python itself is not built with the sanitizers, so their runtime must be loaded first. It never frees everything.
+    libraries = (
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    )
+    environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
+    tests = "-m", "pytest", "--capture=sys", f"tests/{NATIVE}", *sys.argv[2:]
+    run(BIN / "python", "-P", *tests, SPECDEC_SANITIZE=str(extension), **environment)
 
 
 def install() -> None:
@@ -67,15 +90,16 @@ def install() -> None:
         run(BIN / "specdec-export", "google-t5/t5-small", "-o", scratch / "bundle", "--precision", "int8")
         run(BIN / "python", "-m", "build", "--quiet", "--outdir", scratch)
         venv.create(scratch / "venv", with_pip=True)
-        for source in (str(next(scratch.glob("*.whl"))), f"git+{ROOT.as_uri()}"):
-            run(*pip, "install", "--quiet", source, cwd=scratch)
-            run(python.with_name("specdec"), "run", "bundle", "translate English to German: Good morning.", cwd=scratch)
+        for source, backend in ((next(scratch.glob("*.whl")), "native-cpu"), (f"git+{ROOT.as_uri()}", "auto")):
+            run(*pip, "install", "--quiet", source, cwd=scratch, CC="no-compiler", CXX="no-compiler")
+            text = "translate English to German: Good morning."
+            run(python.with_name("specdec"), "run", "bundle", text, "--backend", backend, cwd=scratch)
             run(python, "-m", "specdec", "bench", scratch / "bundle", "-i", "examples/articles.jsonl", "--limit", "1")
             run(*pip, "uninstall", "--quiet", "--yes", "specdec-export", cwd=scratch)
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (demo, test, lint, install)}
+    tasks = {task.__name__: task for task in (demo, test, lint, install, sanitize)}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
     if sys.version_info < (3, 11):  # noqa: UP036 (this file runs before anything has checked)

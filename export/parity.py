@@ -114,9 +114,8 @@ def _drafter_margins(
         if not any(allowance.length for allowance in allowances):
             break
         for hypothesis, guesses in zip(loop.hypotheses, graph.guess(loop.hypotheses, allowances), strict=True):
-            if guesses:
-                draft = [guess.token for guess in guesses]
-                margins += design.margins(verifier, hypothesis.source.inputs, hypothesis.history, draft)
+            if guesses.tokens:
+                margins += design.margins(verifier, hypothesis.source.inputs, hypothesis.history, guesses.tokens)
         loop.step()
     return margins
 

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 import transformers
-from support import fairseq_files, tiny, toy
+from support import fairseq_files, native, tiny, toy
 
 from specdec import runtime
 from specdec.cli.main import export_main, main
-from specdec.engines.backends.choice import GPU_RUNNERS
+from specdec.engines.backends.choice import CPU_BACKENDS, GPU_RUNNERS
 from specdec.engines.building import targets
 from specdec.engines.building.build import build_engines
 from specdec.engines.bundle import Bundle
@@ -107,7 +107,7 @@ def machine(monkeypatch):
 
 
 BACKENDS = [
-    pytest.param(("onnxruntime-cpu", False), id="cpu"),
+    *(pytest.param((name, False), id=name) for name in CPU_BACKENDS),
     *(pytest.param((name, False), id=f"stand-in {name}") for name in GPU_RUNNERS),
     *(pytest.param((name, True), id=f"real {name}", marks=pytest.mark.gpu) for name in GPU_RUNNERS),
 ]
@@ -115,19 +115,23 @@ BACKENDS = [
 
 @pytest.fixture(params=BACKENDS)
 def open_decoder(request, tmp_path):
-    """Opens a bundle on each back end in turn: the CPU, the stand-in's, and with `-m gpu` a real GPU's."""
+    """Opens a bundle on each back end in turn: the CPU's, the stand-in's, and with `-m gpu` a real GPU's."""
     name, real = request.param
     if real:
         try:
             find_gpu()
         except runtime.DeviceError as error:
             pytest.skip(str(error))
-    machine = None if real or name == "onnxruntime-cpu" else request.getfixturevalue("machine")
+    machine = None if real or name in CPU_BACKENDS else request.getfixturevalue("machine")
 
     def open_(bundle, **options):
         precision = Bundle.open(bundle).manifest.precision
         if name == "onnxruntime-cpu" and precision in ("fp16", "bf16"):
             pytest.skip(f"{precision} is for GPUs")
+        if name == "native-cpu":
+            if precision != "int8":
+                pytest.skip("native-cpu runs int8 alone, and has tests of its own")
+            native.need_kernels()
         if name in targets.KINDS:
             bundle = shutil.copytree(bundle, tmp_path / f"with engines {bundle.name}")
             if machine:
@@ -139,7 +143,7 @@ def open_decoder(request, tmp_path):
                     pytest.skip(str(error))
                 build_engines(Bundle.open(bundle), target)
         decoder = opened.enter_context(runtime.Decoder(bundle, backend=name, **options))
-        assert (decoder.backend, decoder.device) == (name, "cpu" if name == "onnxruntime-cpu" else "cuda:0")
+        assert (decoder.backend, decoder.device) == (name, "cpu" if name in CPU_BACKENDS else "cuda:0")
         return decoder
 
     with ExitStack() as opened:

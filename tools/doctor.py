@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 from typing import Literal
 
-from specdec.engines.backends.choice import BACKENDS, CPU_BACKENDS, open_backend
+from specdec.engines.backends.choice import BACKENDS, CPU_BACKENDS, automatic_cpu_backend, open_backend
 from specdec.engines.backends.gpu.ort_cuda_runner import PROVIDER, REINSTALL
+from specdec.engines.backends.native.backend import NativeBackend
+from specdec.engines.backends.native.extension import choose_kernels
 from specdec.engines.backends.ort_session import ort
 from specdec.engines.building import targets
 from specdec.engines.bundle import Bundle
@@ -38,6 +40,7 @@ def examine(bundle_path: str | None = None) -> Iterator[Finding]:
         yield Finding("note", "GPU", str(error))
     yield from _gpus(gpus)
     yield from _wheels({str(each.name).lower().replace("_", "-"): each.version for each in distributions()})
+    yield _extension()
     yield from _libraries(bool(gpus))
     if bundle_path is not None:
         yield from _bundle(bundle_path, bool(gpus))
@@ -66,6 +69,13 @@ def _wheels(installed: dict[str, str]) -> Iterator[Finding]:
             names = " ".join(sorted(name for name in installed if name.startswith(f"{kind}-cu")))
             fix = f'pip uninstall -y {names} && pip install "specdec-export[{kind}]"'
             yield Finding("problem", "Wheels", f"{kind}-cu12 and {kind}-cu13 overwrite each other: {fix}")
+
+
+def _extension() -> Finding:
+    try:
+        return Finding("ok", "Kernels", choose_kernels())
+    except SpecDecError as error:
+        return Finding("note", "Kernels", f"ONNX Runtime will run int8 bundles, and more slowly. {error}")
 
 
 def _libraries(has_gpu: bool) -> Iterator[Finding]:
@@ -117,5 +127,8 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
         yield Finding("problem", "Will run", "On nothing here. Apply one of the fixes above.")
     elif has_gpu and working[0] in CPU_BACKENDS:
         yield Finding("problem", "Will run", "Only on the CPU, although there is a GPU. Apply one of the fixes above.")
+    elif working[0] == NativeBackend.name:
+        name, drawback = automatic_cpu_backend(bundle.manifest)
+        yield Finding("note" if drawback else "ok", "Will run", f"on {name}. {drawback}" if drawback else f"on {name}")
     else:
         yield Finding("ok", "Will run", f"on {working[0]}")

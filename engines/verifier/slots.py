@@ -25,14 +25,16 @@ class Slots:
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.backend = backend
         self.limits = limits
+        self._widest = limits.draft_length + 1
         self._sources = [Source.of_tokens([0])] * backend.slots
+        self._lengths = [1] * backend.slots  # of those sources, once encoded
 
     def __len__(self) -> int:
         return len(self._sources)
 
     def source_lengths(self, count: int) -> list[int]:
         """Of the first `count` slots."""
-        return [source.encoded_length for source in self._sources[:count]]
+        return self._lengths[:count]
 
     def share_a_source(self, count: int) -> bool:
         """Whether the first `count` slots were all filled from one source, as the beams of one request are."""
@@ -45,6 +47,7 @@ class Slots:
         for source in sources:
             require("source length", source.encoded_length, self.limits.source_length)
         self._sources[first_slot : first_slot + len(sources)] = sources
+        self._lengths[first_slot : first_slot + len(sources)] = [source.encoded_length for source in sources]
 
     def bind_encoder(self, graph: str, sources: Sequence[Source], first_slot: int) -> Call:
         """`assign` the sources, and bind an encoder to them with a row of `source_ids` filled in for each."""
@@ -58,8 +61,10 @@ class Slots:
     def bind_step(self, graph: str, positions: Sequence[int], width: int, **other_axes: int) -> Call:
         """Bind a graph with a row for each of `positions`, at sizes that the back end has rounded up."""
         self.require_step(positions, width)
-        sizes = {"batch": len(positions), "width": width, **other_axes}
-        return self.backend.bind(graph, {axis: self.backend.round_up(axis, size) for axis, size in sizes.items()})
+        axes = {"batch": len(positions), "width": width, **other_axes}
+        for axis, size in axes.items():
+            axes[axis] = self.backend.round_up(axis, size)
+        return self.backend.bind(graph, axes)
 
     def bind_unpadded_drafter(self, positions: Sequence[int], width: int) -> Call:
         """With the `attention` inputs of PACKED and NATIVE filled in."""
@@ -69,14 +74,14 @@ class Slots:
         return call
 
     def require_step(self, positions: Sequence[int], width: int) -> None:
-        require("batch", len(positions), len(self))
-        require("step width", width, self.limits.draft_length + 1)
+        require("batch", len(positions), len(self._sources))
+        require("step width", width, self._widest)
         require("target length", max(positions) + 1, self.limits.target_length)
 
     def copy(self, old: int, new: int, position: int) -> None:
         """Give slot `new` all that slot `old` holds: its source, and its output up to `position`."""
         source = self._sources[new] = self._sources[old]
-        length = source.encoded_length
+        length = self._lengths[new] = source.encoded_length
         filled = {"self": position, "cross": length, "drafter_self": position, "drafter_cross": length}
         self.backend.copy_slot(old, new, filled)
 

@@ -8,8 +8,8 @@ from specdec.engines.bundle.manifest import ModelInfo, NeuralDrafterInfo
 from specdec.engines.verifier.contract import Verifier
 from specdec.engines.verifier.padded import bind_padded, encode_padded
 from specdec.engines.verifier.slots import fill_rows
-from specdec.runtime.drafters.graph import GraphDrafter, Guess, read_guesses
-from specdec.runtime.loop.contracts import Allowance
+from specdec.runtime.drafters.graph import GraphDrafter, read_guesses
+from specdec.runtime.loop.contracts import Allowance, Draft
 from specdec.runtime.loop.hypothesis import Hypothesis, NeuralState
 
 
@@ -23,7 +23,7 @@ class BlockDrafter(GraphDrafter):
 
     def _run(
         self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], length: int, allowances: Sequence[Allowance]
-    ) -> list[list[Guess]]:
+    ) -> list[Draft]:
         masks = [self._info.mask] * self._info.block  # a whole block, since it was trained with no fewer
         inputs = [hypothesis.history[1:] + masks for hypothesis in hypotheses]
         positions = [hypothesis.position for hypothesis in hypotheses]

@@ -1,13 +1,12 @@
 """Drafters that are whole models, with an encoder and a cache of their own. They sit out steps, and then catch up."""
 
-import math
 from collections.abc import Sequence
 
 from specdec.engines.backends.contract import Call
 from specdec.engines.verifier.contract import Row
 from specdec.engines.verifier.slots import fill_rows
-from specdec.runtime.drafters.graph import GraphDrafter, Guess, read_guesses
-from specdec.runtime.loop.contracts import Allowance
+from specdec.runtime.drafters.graph import GraphDrafter, read_guesses
+from specdec.runtime.loop.contracts import Allowance, Draft
 from specdec.runtime.loop.hypothesis import Hypothesis, NeuralState
 
 
@@ -46,7 +45,7 @@ class IndependentDrafter(_CachedDrafter):
 
     def _run(
         self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], length: int, allowances: Sequence[Allowance]
-    ) -> list[list[Guess]]:
+    ) -> list[Draft]:
         masks = length - 1
         unseen = self._catch_up(hypotheses, states, reserved=masks)
         call = self._bind([Row([*row.tokens, *[self._filler] * masks], row.position) for row in unseen], states)
@@ -57,7 +56,7 @@ class IndependentDrafter(_CachedDrafter):
     def _bind(self, rows: Sequence[Row], states: list[NeuralState]) -> Call:
         call = super()._bind(rows, states)
         call.host["offsets"].fill(0)  # which marks a real token
-        fill_rows(call.host["extra_ids"], [state.extra_ids for state in states])
+        fill_rows(call.host["extra_ids"], [state.extra_ids.tolist() for state in states])
         return call
 
 
@@ -66,22 +65,23 @@ class AutoregressiveDrafter(_CachedDrafter):
 
     def _run(
         self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], length: int, allowances: Sequence[Allowance]
-    ) -> list[list[Guess]]:
+    ) -> list[Draft]:
         last_position = self._verifier.slots.limits.target_length - 1
         rows = self._catch_up(hypotheses, states, reserved=0)
-        drafts: list[list[Guess]] = [[] for _ in hypotheses]
+        drafts: list[Draft] = [Draft() for _ in hypotheses]
         for _ in range(length):
             call = self._bind(rows, states)
             call.run()
-            for slot, (guess,) in enumerate(read_guesses(call, [len(row.tokens) - 1 for row in rows], 1)):
-                drafts[slot].append(guess)
+            for slot, guess in enumerate(read_guesses(call, [len(row.tokens) - 1 for row in rows], 1)):
+                draft = drafts[slot]
+                draft.tokens += guess.tokens
+                draft.chances.append(guess.chances[0] * (draft.chances[-1] if draft.chances else 1.0))
                 next_position = rows[slot].position + len(rows[slot].tokens)
-                rows[slot] = Row([guess.token], min(next_position, last_position))
+                rows[slot] = Row(guess.tokens, min(next_position, last_position))
             if not any(map(_wants_more, drafts, allowances)):
                 break
         return drafts
 
 
-def _wants_more(draft: list[Guess], allowance: Allowance) -> bool:
-    chance = math.prod(guess.chance for guess in draft)
-    return len(draft) < allowance.length and chance >= allowance.least_chance
+def _wants_more(draft: Draft, allowance: Allowance) -> bool:
+    return len(draft.tokens) < allowance.length and draft.chances[-1] >= allowance.least_chance

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
 
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.loop.contracts import Allowance, Draft
@@ -14,38 +16,51 @@ _PRIOR_WEIGHT = 4  # observations that a situation's first guess counts as
 _MEMORY = 500  # observations that a situation's rate reflects
 
 
+@dataclass(slots=True)
+class _Experience:
+    """Of one situation."""
+
+    rate: float  # at which the token at the cursor was right
+    count: int = _PRIOR_WEIGHT
+
+
+def _first_guess(matched: int, contested: bool, copying: bool) -> _Experience:
+    doubtful = contested or not copying
+    return _Experience((matched + 0.3) / (matched + 1.5) * (0.5 if doubtful else 1.0))
+
+
 class CopyDrafter:
     """It learns how often each situation goes on to be right, from all output, whether it was drafted or not."""
 
     def __init__(self) -> None:
-        self._rates: dict[Situation, float] = {}
-        self._counts: dict[Situation, int] = defaultdict(lambda: _PRIOR_WEIGHT)
+        situations = product(range(_LONG_MATCH + 1), (False, True), (False, True))
+        self._known: dict[Situation, _Experience] = {situation: _first_guess(*situation) for situation in situations}
 
     def draft(self, hypotheses: Sequence[Hypothesis], allowances: Sequence[Allowance]) -> list[Draft]:
-        return [
-            self._draft(hypothesis, allowance) if allowance.length else Draft()
-            for hypothesis, allowance in zip(hypotheses, allowances, strict=True)
-        ]
+        return list(map(self._draft, hypotheses, allowances))
 
     def _draft(self, hypothesis: Hypothesis, allowance: Allowance) -> Draft:
+        if not allowance.length:
+            return Draft()
         state = self._catch_up(hypothesis)
         source = hypothesis.source.copyable
         rules = hypothesis.rules
-        history = list(hypothesis.history)
+        history = hypothesis.history.copy()
         cursor = state.cursor
-        situation = state.situation
+        matched, contested, copying = state.situation
         chance = 1.0
-        draft = Draft(matched=situation.matched)
+        draft = Draft([], [], matched)
         while len(draft.tokens) < allowance.length and cursor < len(source):
             token = rules.forced(len(history) - 1)
             if token is None:
                 token = source[cursor]
-                chance *= self._rate(situation)
+                chance *= self._known[matched, contested, copying].rate
                 if chance < allowance.least_chance or rules.bans(history, token):
                     break
                 cursor += 1
                 # If this token is right, the match is one longer and no other place competes.
-                situation = Situation(min(situation.matched + 1, _LONG_MATCH), False, situation.copying)
+                matched = min(matched + 1, _LONG_MATCH)
+                contested = False
             history.append(token)
             draft.tokens.append(token)
             draft.chances.append(chance)
@@ -62,39 +77,43 @@ class CopyDrafter:
         for token in hypothesis.history[state.seen + 1 :]:
             if hypothesis.rules.forced(state.seen) is None:
                 hit = state.cursor < len(source) and token == source[state.cursor]
-                self._learn(state.situation, hit)
+                experience = self._known[state.situation]
+                if experience.count < _MEMORY:
+                    experience.count += 1
+                experience.rate += (hit - experience.rate) / experience.count
                 state.hit_rate += _HIT_RATE_STEP * (hit - state.hit_rate)
                 _follow(state, source, token)
             state.seen += 1
         return state
-
-    def _rate(self, situation: Situation) -> float:
-        if situation not in self._rates:  # a first guess, which rises with the match's length
-            doubtful = situation.contested or not situation.copying
-            self._rates[situation] = (situation.matched + 0.3) / (situation.matched + 1.5) * (0.5 if doubtful else 1.0)
-        return self._rates[situation]
-
-    def _learn(self, situation: Situation, hit: bool) -> None:
-        rate = self._rate(situation)
-        self._counts[situation] = min(self._counts[situation] + 1, _MEMORY)
-        self._rates[situation] = rate + (hit - rate) / self._counts[situation]
 
 
 def _first_state(source: Source) -> CopyState:
     followers = defaultdict(list)
     for index, token in enumerate(source.copyable[:-1]):
         followers[token].append(index + 1)
-    return CopyState(followers, source.copy_start, Situation(matched=0, contested=False, copying=True))
+    return CopyState(followers, source.copy_start, situation=(0, False, True))
 
 
 def _follow(state: CopyState, source: Sequence[int], token: int) -> None:
     """Move the cursor to the end of the longest match, now that `token` has been output."""
-    state.matches = {index: state.matches.get(index - 1, 0) + 1 for index in state.followers.get(token, ())}
-    longest = max(state.matches.values(), default=0)
-    ties = [index for index, length in state.matches.items() if length == longest]
-    if ties:  # text is mostly copied in order
-        state.cursor = next((index for index in ties if index > state.cursor), ties[-1])
-    else:  # the token probably replaced the one at the cursor
+    matches = {}
+    longest = 0
+    ties = []
+    for index in state.followers.get(token, ()):
+        length = matches[index] = state.matches.get(index - 1, 0) + 1
+        if length > longest:
+            longest = length
+            ties = [index]
+        elif length == longest:
+            ties.append(index)
+    state.matches = matches
+
+    contested = False
+    if not ties:  # the token probably replaced the one at the cursor
         state.cursor += 1
-    contested = len(ties) > 1 and len({source[index] for index in ties}) > 1
-    state.situation = Situation(min(longest, _LONG_MATCH), contested, state.hit_rate > _COPYING)
+    elif len(ties) == 1:
+        state.cursor = ties[0]
+    else:  # text is mostly copied in order
+        state.cursor = next((index for index in ties if index > state.cursor), ties[-1])
+        contested = len({source[index] for index in ties}) > 1
+    state.situation = longest if longest < _LONG_MATCH else _LONG_MATCH, contested, state.hit_rate > _COPYING

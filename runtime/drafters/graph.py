@@ -5,18 +5,14 @@ A subclass is one calling convention: it fills the inputs that engines/bundle/si
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import numpy as np
 
 from specdec.engines.backends.contract import Call
 from specdec.engines.bundle.manifest import ModelInfo, NeuralDrafterInfo
 from specdec.engines.verifier.contract import Verifier
 from specdec.runtime.loop.contracts import Allowance, Draft
 from specdec.runtime.loop.hypothesis import Hypothesis, NeuralState
-
-
-class Guess(NamedTuple):
-    token: int
-    chance: float  # that it is right, if the guesses before it are
 
 
 class GraphDrafter(ABC):
@@ -31,31 +27,35 @@ class GraphDrafter(ABC):
         self._shortlist = frozenset(info.shortlist)
 
     def draft(self, hypotheses: Sequence[Hypothesis], allowances: Sequence[Allowance]) -> list[Draft]:
-        return [
-            _within_rules(hypothesis, guesses)
-            for hypothesis, guesses in zip(hypotheses, self.guess(hypotheses, allowances), strict=True)
-        ]
+        return list(map(_within_rules, hypotheses, self.guess(hypotheses, allowances)))
 
-    def guess(self, hypotheses: Sequence[Hypothesis], allowances: Sequence[Allowance]) -> list[list[Guess]]:
+    def guess(self, hypotheses: Sequence[Hypothesis], allowances: Sequence[Allowance]) -> list[Draft]:
         """What the graph itself proposes for each hypothesis, before the rules have their say."""
-        states = [self._state(hypothesis) for hypothesis in hypotheses]
-        length = min(max(allowance.length for allowance in allowances), self.longest)
-        rows = self._run(hypotheses, states, length, allowances)
-        return [guesses[: allowance.length] for guesses, allowance in zip(rows, allowances, strict=True)]
+        states = []
+        length = 0
+        for slot, hypothesis in enumerate(hypotheses):
+            states.append(hypothesis.neural_state or self._first_state(hypothesis))
+            if allowances[slot].length > length:
+                length = allowances[slot].length
+        guesses = self._run(hypotheses, states, min(length, self.longest), allowances)
+        for slot, allowance in enumerate(allowances):
+            if allowance.length < length:
+                del guesses[slot].tokens[allowance.length :]
+                del guesses[slot].chances[allowance.length :]
+        return guesses
 
     @abstractmethod
     def _run(
         self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], length: int, allowances: Sequence[Allowance]
-    ) -> list[list[Guess]]:
+    ) -> list[Draft]:
         """Up to `length` guesses for each hypothesis."""
 
     def _encode(self, hypothesis: Hypothesis) -> None:  # noqa: B027
         """Run the drafter's own encoder, if it has one."""
 
-    def _state(self, hypothesis: Hypothesis) -> NeuralState:
-        if hypothesis.neural_state is None:
-            self._encode(hypothesis)
-            hypothesis.neural_state = NeuralState(self._extra_ids(hypothesis.source.copyable))
+    def _first_state(self, hypothesis: Hypothesis) -> NeuralState:
+        self._encode(hypothesis)
+        hypothesis.neural_state = NeuralState(np.array(self._extra_ids(hypothesis.source.copyable), np.int32))
         return hypothesis.neural_state
 
     def _extra_ids(self, source: Sequence[int]) -> list[int]:
@@ -66,37 +66,41 @@ class GraphDrafter(ABC):
         return (known + [self._filler] * count)[:count]
 
 
-def read_guesses(call: Call, starts: Sequence[int], length: int) -> list[list[Guess]]:
+def read_guesses(call: Call, starts: Sequence[int], length: int) -> list[Draft]:
     """Walk each row's candidates from its start: the one that is drafted at a position decides which follows it."""
     candidates, follow, chances = call.host["candidates"], call.host["follow"], call.host["chances"]
-    rows = []
+    drafts = []
     for slot, start in enumerate(starts):
-        guesses = []
+        draft = Draft([], [])
         previous = 0
+        chance = 1.0
         for index in range(start, start + length):
-            chance = chances.item(slot, index, previous)
+            chance *= chances.item(slot, index, previous)
             if not chance >= 0:  # NaN: the drafter overflowed
                 break
-            chosen = follow.item(slot, index, previous)
-            guesses.append(Guess(candidates.item(slot, index, chosen), chance))
-            previous = chosen
-        rows.append(guesses or [Guess(token=0, chance=0.0)])
-    return rows
+            previous = follow.item(slot, index, previous)
+            draft.tokens.append(candidates.item(slot, index, previous))
+            draft.chances.append(chance)
+        drafts.append(draft if draft.tokens else Draft([0], [0.0]))
+    return drafts
 
 
-def _within_rules(hypothesis: Hypothesis, guesses: list[Guess]) -> Draft:
+def _within_rules(hypothesis: Hypothesis, guesses: Draft) -> Draft:
     """The guesses up to the end of the output or the first that the rules ban. A forced token replaces its guess."""
     rules = hypothesis.rules
-    history = list(hypothesis.history)
-    chance = 1.0
+    if rules.leave_alone(hypothesis.history, guesses.tokens):
+        return guesses
+    history = hypothesis.history.copy()
+    chance = earlier = 1.0
     draft = Draft()
-    for guess in guesses:
+    for guess, together in zip(guesses.tokens, guesses.chances, strict=True):
         token = rules.forced(len(history) - 1)
         if token is None:
-            token = guess.token
-            chance *= guess.chance
+            token = guess
+            chance *= together / earlier if earlier else 0.0  # a forced token is certain, whatever was guessed there
             if rules.bans(history, token):
                 break
+        earlier = together
         history.append(token)
         draft.tokens.append(token)
         draft.chances.append(chance)

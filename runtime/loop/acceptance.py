@@ -1,7 +1,7 @@
 """Spec-Verification: which drafted tokens stand."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from specdec.engines.errors import DeviceError, InputError
@@ -21,48 +21,36 @@ class Relaxation(NamedTuple):
         return verdict.ranks[index] < self.beta and gap <= self.tau and not banned
 
 
-class Accepted(NamedTuple):
-    drafted: Sequence[int]  # the start of the draft that stands
-    added: int | None  # the verifier's token after it; None if the draft ended the output
-
-    @property
-    def tokens(self) -> list[int]:
-        return [*self.drafted] if self.added is None else [*self.drafted, self.added]
-
-
 def accept_draft(
-    row: Row, verdict: Verdict, rules: Rules, choose: Callable[[int], int], relaxation: Relaxation | None = None
-) -> Accepted:
-    """Keep drafted tokens up to the first that fails, and there take the verifier's own.
+    row: Row,
+    verdict: Verdict,
+    rules: Rules,
+    choose: Callable[[Row, Verdict, int], int],
+    relaxation: Relaxation | None = None,
+) -> tuple[list[int], int]:
+    """Keep drafted tokens up to the first that fails, and there take the verifier's own. Also counts those kept.
 
-    `choose(index)` is the token that the search would take after `row.tokens[index]`. Without a relaxation only that
-    very token passes, and so the output is the same as with no draft at all.
+    `choose(row, verdict, index)` is the token that the search would take after `row.tokens[index]`. Without a
+    relaxation only that very token passes, and so the output is the same as with no draft at all.
     """
-
-    def verifiers_token(index: int) -> int:
-        forced = rules.forced(row.position + index)
-        score = verdict.scores[index]
-        if math.isnan(score) or score == math.inf:
+    tokens: list[int] = []
+    for index, score in enumerate(verdict.scores):
+        if not score < math.inf:  # a NaN too
             raise overflow_error()
-        if forced is not None:
-            return forced
-        if score == -math.inf:
+        forced = rules.forced(row.position + index)
+        if forced is None and score == -math.inf:
             raise all_banned_error()
-        return choose(index)
+        chosen = choose(row, verdict, index) if forced is None else forced
 
-    def near_enough(index: int) -> bool:
-        if relaxation is None or rules.forced(row.position + index) is not None:
-            return False
-        return relaxation.passes(verdict, index)
-
-    draft = row.tokens[1:]
-    for index, drafted in enumerate(draft):
-        chosen = verifiers_token(index)
-        if drafted != chosen and not near_enough(index):
-            return Accepted(draft[:index], chosen)
+        drafted = row.tokens[index + 1] if index + 1 < len(row.tokens) else None
+        if drafted is None:
+            return [*tokens, chosen], len(tokens)
+        if drafted != chosen and not (relaxation and forced is None and relaxation.passes(verdict, index)):
+            return [*tokens, chosen], len(tokens)
+        tokens.append(drafted)
         if drafted in rules.end_tokens:
-            return Accepted(draft[: index + 1], None)
-    return Accepted(draft, verifiers_token(len(draft)))
+            break
+    return tokens, len(tokens)
 
 
 def overflow_error() -> DeviceError:

@@ -9,7 +9,8 @@ from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.result import FinishReason
 
 
-class Allowance(NamedTuple):
+@dataclass(slots=True)
+class Allowance:
     """How much the planner wants drafted for one hypothesis."""
 
     length: int

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 from specdec.engines.verifier.contract import Row, Verifier
@@ -29,18 +29,29 @@ class _Corrections:
     def __init__(self, widest: int) -> None:
         self.level = 1.0
         self.by_width = [1.0] * (widest + 1)
-        self._passes: Counter[int] = Counter()
+        self._passes = [0] * (widest + 1)
+        self._lookalikes: dict[int, list[int]] = {}  # a width that has never run takes after the nearest that has
 
     def learn(self, width: int, surprise: float) -> None:
         """`surprise` is the logarithm of a pass's time over its estimate."""
         self._passes[width] += 1
-        width_rate = max(2 / (5 + self._passes[width]), _SLOWEST_WIDTH_RATE)  # a width's first passes teach most
+        passes = self._passes[width]
+        width_rate = max(2 / (5 + passes), _SLOWEST_WIDTH_RATE)  # a width's first passes teach most
         self.level *= math.exp(_LEVEL_RATE * surprise)
         self.by_width[width] *= math.exp(width_rate * surprise)
-        if self._passes[width] < _SETTLED_AFTER:  # a width that has never run takes after the nearest that has
-            for unseen in set(range(len(self.by_width))) - self._passes.keys():
-                nearest = min(self._passes, key=lambda seen: abs(seen - unseen))
-                self.by_width[unseen] = self.by_width[nearest]
+        if passes == 1:
+            self._find_lookalikes()
+        if passes < _SETTLED_AFTER:
+            for unseen in self._lookalikes[width]:
+                self.by_width[unseen] = self.by_width[width]
+
+    def _find_lookalikes(self) -> None:
+        self._lookalikes = {width: [] for width, passes in enumerate(self._passes) if passes}
+        for width, passes in enumerate(self._passes):
+            if not passes:
+                nearest = min(self._lookalikes, key=lambda seen: abs(seen - width))
+                self._lookalikes[nearest].append(width)
+                self.by_width[width] = self.by_width[nearest]
 
 
 class VerifierCosts:
@@ -51,11 +62,12 @@ class VerifierCosts:
 
     def __init__(self, verifier: Verifier, fixed: float, per_token: float) -> None:
         self.padding_cost = verifier.padding_cost
-        self._billed_width = verifier.billed_width
+        self._verifier = verifier
         self._fixed = fixed
         self._per_token = per_token
         widest = verifier.billed_width(1, verifier.slots.limits.draft_length + 1)
         self._corrections: dict[int, _Corrections] = defaultdict(lambda: _Corrections(widest))
+        self._by_batch: dict[int, tuple[list[int], _Corrections]] = {}
 
     @classmethod
     def measure(cls, verifier: Verifier) -> "VerifierCosts":
@@ -85,17 +97,26 @@ class VerifierCosts:
         whole = int(width)
         if fraction := width - whole:
             return (1 - fraction) * self.seconds(batch, whole) + fraction * self.seconds(batch, whole + 1)
-        billed = self._billed_width(batch, max(whole, 1))
-        corrections = self._corrections[batch_group(batch)]
+        billed_widths, corrections = self._by_batch.get(batch) or self._add_batch(batch)
+        billed = billed_widths[whole]
         return (self._fixed + self._per_token * batch * billed) * corrections.level * corrections.by_width[billed]
 
     def observe(self, widths: Sequence[int], seconds: float) -> None:
         """Learn from a pass whose rows had these widths."""
         batch = len(widths)
-        width = self.even_width(batch, sum(widths), max(widths))
+        width = widths[0] if batch == 1 else self.even_width(batch, sum(widths), max(widths))
         surprise = math.log(seconds / self.seconds(batch, width) + 1e-9)
-        surprise = min(max(surprise, -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
-        self._corrections[batch_group(batch)].learn(self._billed_width(batch, round(width)), surprise)
+        if abs(surprise) > _LARGEST_SURPRISE:
+            surprise = math.copysign(_LARGEST_SURPRISE, surprise)
+        billed_widths, corrections = self._by_batch[batch]
+        corrections.learn(billed_widths[round(width)], surprise)
+
+    def _add_batch(self, batch: int) -> tuple[list[int], _Corrections]:
+        """What each width is billed as at this batch size, and the corrections that apply."""
+        corrections = self._corrections[batch_group(batch)]
+        widths = range(len(corrections.by_width))
+        self._by_batch[batch] = [self._verifier.billed_width(batch, max(width, 1)) for width in widths], corrections
+        return self._by_batch[batch]
 
 
 class DrafterRecord:
@@ -114,8 +135,9 @@ class DrafterRecord:
 
     def observe_time(self, batch: int, share: float) -> None:
         # The first call is slow, and any may be interrupted, so neither is believed in full.
-        known = self._shares.get(batch_group(batch), min(share, 0.5))
-        self._shares[batch_group(batch)] = known + 0.1 * (min(share, 2 * known) - known)
+        group = batch_group(batch)
+        known = self._shares.get(group) or min(share, 0.5)
+        self._shares[group] = known + 0.1 * (min(share, 2 * known) - known)
 
     def observe_draft(self, chances: Sequence[float], allowed: int) -> None:
         """The positions that were allowed and not drafted count as hopeless."""

@@ -1,19 +1,17 @@
 """One candidate output, with its slot and what the drafters remember about it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.loop.pacing import Pacing
 from specdec.runtime.loop.rules import Rules
 
-
-class Situation(NamedTuple):
-    """What decides the chance that a copied token is right."""
-
-    matched: int  # tokens at the output's end that match the source
-    contested: bool  # whether other places match as well, and go on differently
-    copying: bool  # whether the output has lately followed the source
+# What decides the chance that a copied token is right: how many tokens at the output's end match the source; whether
+# other places match as well, and go on differently; and whether the output has lately followed the source.
+Situation = tuple[int, bool, bool]
 
 
 @dataclass(slots=True)
@@ -30,7 +28,7 @@ class CopyState:
 
 @dataclass(slots=True)
 class NeuralState:
-    extra_ids: list[int]  # the source's tokens that the drafter scores besides its shortlist
+    extra_ids: NDArray[np.int32]  # the source's tokens that the drafter scores besides its shortlist
     cached: int = 0  # positions of the drafter's own cache that hold accepted tokens
 
 

@@ -26,9 +26,11 @@ def fastest_lengths(
     Tokens are added lot by lot, and the plan with the best rate wins. `extra_lots` goes that far beyond it.
     """
     batch = len(drafts)
+    if batch == 1:
+        return [_fastest_lone_length(drafts[0].chances, costs, spent, extra_lots)]
     lengths = [length or 0 for length in given]
     open_rows = [row for row, length in enumerate(given) if length is None]
-    padding_is_cheap = batch > 1 and costs.padding_cost < 1
+    padding_is_cheap = costs.padding_cost < 1
     lots = list(_likeliest_first(drafts, open_rows) if padding_is_cheap else _depth_by_depth(drafts, open_rows))
 
     # Every row gives one token of the verifier's own.
@@ -47,6 +49,20 @@ def fastest_lengths(
         for row in lot.rows:
             lengths[row] += 1
     return lengths
+
+
+def _fastest_lone_length(chances: list[float], costs: VerifierCosts, spent: float, extra: int) -> int:
+    """The same for one row, where a lot is a token. A lone request's steps are short enough for this to matter."""
+    expected = 1.0
+    best_rate = expected / (spent + costs.seconds(1, 1))
+    best = 0
+    for length, chance in enumerate(chances, 1):
+        expected += chance
+        rate = expected / (spent + costs.seconds(1, length + 1))
+        if rate > best_rate:
+            best_rate = rate
+            best = length
+    return min(best + extra, len(chances))
 
 
 def _depth_by_depth(drafts: Sequence[Draft], open_rows: list[int]) -> Iterator[_Lot]:

@@ -1,8 +1,8 @@
 """What a request's draft lengths may depend on. It is set once, from the options, and only the planner reads it."""
 
 import sys
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 from specdec.runtime.options import Options
 
@@ -13,10 +13,15 @@ class Pace(Enum):
     TIMED = auto()  # verify as much as gives the most tokens a second
 
 
-class Pacing(NamedTuple):
+@dataclass(slots=True)
+class Pacing:
     pace: Pace
     longest: int = sys.maxsize
     relaxed: bool = False  # beta is above 1, and so the output depends on what is drafted
+    timed: bool = field(init=False)  # every step asks, and looking up an Enum's member is slow
+
+    def __post_init__(self) -> None:
+        self.timed = self.pace is Pace.TIMED
 
     @classmethod
     def of(cls, options: Options) -> "Pacing":

@@ -9,7 +9,7 @@ from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.loop.lengths import fastest_lengths
 from specdec.runtime.loop.pacing import Pace
 
-# Where a timed draft may stop, as a chance of acceptance.
+# Where a timed draft may stop, as a chance of acceptance. No other may stop early.
 _HOPELESS_COPY = 0.02  # so unlikely a token never pays for its place in a pass
 _NOT_WORTH_A_PASS = 0.3  # of a drafter that takes one for each token
 
@@ -23,7 +23,7 @@ _TRUSTED_MATCH = 2  # tokens; a drafter that reads the source knows better than 
 
 # Estimates go stale unless what they rule out is tried now and then.
 _WIDEN_EVERY = 64  # steps
-_PLAN_EVERY = 16  # steps
+_PLAN_EVERY = 32  # steps
 _RETRY_EVERY = 128  # steps; then a neural drafter that did not pay runs again, since the text may have changed
 _RETRY_ROWS = 12  # for how long, as steps times the batch; its first step is slow if it has a cache to catch up
 
@@ -46,15 +46,18 @@ class Planner:
 
     def draft(self, hypotheses: Sequence[Hypothesis]) -> list[list[int]]:
         """The tokens to verify for each hypothesis."""
-        room = [self.room(hypothesis) for hypothesis in hypotheses]
+        room = list(map(self.room, hypotheses))
         if not any(room) or (self.copier is None and self.neural is None):
             return [[] for _ in hypotheses]
         start = perf_counter()
         drafts = self._copies(hypotheses, room)
         if self.neural is not None:
-            drafts = self._with_neural_drafts(self.neural, hypotheses, room, drafts)
+            self._add_neural_drafts(self.neural, hypotheses, room, drafts)
         lengths = self._verified_lengths(hypotheses, drafts, spent=perf_counter() - start)
-        return [draft.tokens[:length] for draft, length in zip(drafts, lengths, strict=True)]
+        verified = []
+        for slot, length in enumerate(lengths):
+            verified.append(drafts[slot].tokens[:length])
+        return verified
 
     def room(self, hypothesis: Hypothesis) -> int:
         """The longest draft that the bundle, the request and the output's limit allow."""
@@ -64,45 +67,42 @@ class Planner:
     def _copies(self, hypotheses: Sequence[Hypothesis], room: list[int]) -> list[Draft]:
         if self.copier is None:
             return [Draft() for _ in hypotheses]
-        allowances = [
-            _allowance(hypothesis, 0 if self._neural_only(hypothesis) else length, _HOPELESS_COPY)
-            for hypothesis, length in zip(hypotheses, room, strict=True)
-        ]
+        allowances = []
+        for slot, hypothesis in enumerate(hypotheses):
+            pacing = hypothesis.pacing
+            # Relaxed output depends on the drafts, so the choice of drafter may not follow the load or earlier text.
+            neural_only = self.neural and (pacing.relaxed or pacing.longest == self.neural.no_copies_at_length)
+            allowances.append(Allowance(0 if neural_only else room[slot], _HOPELESS_COPY if pacing.timed else 0.0))
         return self.copier.draft(hypotheses, allowances)
 
-    def _neural_only(self, hypothesis: Hypothesis) -> bool:
-        """Relaxed output depends on the drafts, so the choice of drafter may not follow the load or earlier text."""
-        pacing = hypothesis.pacing
-        return self.neural is not None and (pacing.relaxed or pacing.longest == self.neural.no_copies_at_length)
-
-    def _with_neural_drafts(
-        self, neural: NeuralDrafter, hypotheses: Sequence[Hypothesis], room: list[int], copies: list[Draft]
-    ) -> list[Draft]:
-        """Run the neural drafter if any hypothesis wants it, and keep the better draft for each."""
+    def _add_neural_drafts(
+        self, neural: NeuralDrafter, hypotheses: Sequence[Hypothesis], room: list[int], drafts: list[Draft]
+    ) -> None:
+        """Run the neural drafter if any hypothesis wants it. Its draft replaces each copy that is not better."""
         batch = len(hypotheses)
         planned = self._planned_length(neural, batch)
-        wanted = max(self._wanted_length(*each, planned) for each in zip(hypotheses, room, copies, strict=True))
-        if wanted == 0:
-            return copies
+        width = 0  # one pass drafts for every row, so all get as much as the one that wants most
+        for slot, hypothesis in enumerate(hypotheses):
+            wanted = min(room[slot], planned if hypothesis.pacing.timed else neural.longest, neural.longest)
+            copied = sum(drafts[slot].chances)
+            copy_is_enough = copied > _CLEAR_LEAD and copied > self._record.expected_tokens(wanted) + _CLEAR_LEAD
+            if wanted > width and not copy_is_enough:
+                width = wanted
+        if width == 0:
+            return
 
-        # One pass drafts for every row, so all get as much as the one that wants most.
-        width = min(wanted, neural.longest)
-        allowances = [
-            _allowance(hypothesis, min(length, width), _NOT_WORTH_A_PASS)
-            for hypothesis, length in zip(hypotheses, room, strict=True)
-        ]
+        allowances = []
+        for slot, hypothesis in enumerate(hypotheses):
+            allowances.append(Allowance(min(room[slot], width), _NOT_WORTH_A_PASS if hypothesis.pacing.timed else 0.0))
         start = perf_counter()
-        drafts = neural.draft(hypotheses, allowances)
+        guessed = neural.draft(hypotheses, allowances)
         self._record.observe_time(batch, (perf_counter() - start) / self.costs.seconds(batch, width))
         roomiest = room.index(max(room))
-        self._record.observe_draft(drafts[roomiest].chances, allowances[roomiest].length)
-        return [_better(copy, draft) for copy, draft in zip(copies, drafts, strict=True)]
-
-    def _wanted_length(self, hypothesis: Hypothesis, room: int, copy: Draft, planned: int) -> int:
-        """How many tokens one hypothesis wants of the neural drafter."""
-        length = min(room, planned) if hypothesis.pacing.pace is Pace.TIMED else room
-        copy_is_enough = sum(copy.chances) > self._record.expected_tokens(length) + _CLEAR_LEAD
-        return 0 if copy_is_enough else length
+        self._record.observe_draft(guessed[roomiest].chances, allowances[roomiest].length)
+        for slot, copy in enumerate(drafts):
+            trusted = (copy.matched or 0) >= _TRUSTED_MATCH
+            if not (trusted and sum(copy.chances) > sum(guessed[slot].chances)):
+                drafts[slot] = guessed[slot]
 
     def _planned_length(self, neural: NeuralDrafter, batch: int) -> int:
         """How long timed neural drafts are at this batch size; 0 while the drafter does not pay."""
@@ -113,8 +113,7 @@ class Planner:
             if best > 0 and batch == 1:
                 best += _SPARE_POSITIONS
             self._plans[group] = best
-        retrying = self._neural_steps % _RETRY_EVERY < max(_RETRY_ROWS // batch, 1)
-        if self._plans[group] == 0 and retrying:
+        if self._plans[group] == 0 and self._neural_steps % _RETRY_EVERY < max(_RETRY_ROWS // batch, 1):
             return 1
         return self._plans[group]
 
@@ -126,31 +125,19 @@ class Planner:
         return tokens / (drafting + verifying)
 
     def _verified_lengths(self, hypotheses: Sequence[Hypothesis], drafts: list[Draft], spent: float) -> list[int]:
-        lengths = [_untimed_length(*each) for each in zip(hypotheses, drafts, strict=True)]
-        settled = [length for length in lengths if length is not None]
-        if len(settled) == len(lengths):
-            return settled
+        lengths = list(map(_untimed_length, hypotheses, drafts))
+        if None not in lengths:
+            return [length or 0 for length in lengths]
         self._timed_steps += 1
         extra_lots = 1 if self._timed_steps % _WIDEN_EVERY == 0 else 0
         return fastest_lengths(drafts, lengths, self.costs, spent, extra_lots)
 
 
-def _allowance(hypothesis: Hypothesis, length: int, least_chance: float) -> Allowance:
-    """Only a timed draft may stop early."""
-    return Allowance(length, least_chance if hypothesis.pacing.pace is Pace.TIMED else 0.0)
-
-
-def _better(copy: Draft, neural: Draft) -> Draft:
-    trusted = (copy.matched or 0) >= _TRUSTED_MATCH
-    return copy if trusted and sum(copy.chances) > sum(neural.chances) else neural
-
-
 def _untimed_length(hypothesis: Hypothesis, draft: Draft) -> int | None:
     """How much of a draft to verify, or None if that depends on timing."""
-    pace = hypothesis.pacing.pace
-    if pace is Pace.TIMED:
+    if hypothesis.pacing.timed:
         return None
-    if pace is Pace.FIXED:
+    if hypothesis.pacing.pace is Pace.FIXED:
         return len(draft.tokens)
     if draft.matched is not None:  # a copy's chances are learnt from other requests too, so they are not repeatable
         return min(_TOKENS_FOR_EACH_MATCHED * draft.matched, len(draft.tokens))

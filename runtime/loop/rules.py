@@ -31,6 +31,7 @@ class Rules:
                 self._bad_endings.setdefault(len(start), {}).setdefault(tuple(start), []).append(last)
             elif last not in self.end_tokens:  # transformers never bans the end token as a word
                 self._always[last] = BANNED
+        self._notable = self.end_tokens.union(self._always)
         # The length of history beyond which the edits no longer depend on it. Most requests get there at once.
         varies = self._ngram or self._bad_endings or self._penalty != 1.0
         self._fixed_after = math.inf if varies else max(self._min_tokens, self._begin_index + 1)
@@ -61,6 +62,14 @@ class Rules:
         if len(history) > self._fixed_after:
             return [self._always] * (len(draft) + 1)
         return [self.edits([*history, *draft[:count]]) for count in range(len(draft) + 1)]
+
+    def leave_alone(self, history: list[int], draft: Sequence[int]) -> bool:
+        """Whether no rule forces, bans or ends any token of a draft. That is usual, and quick to see."""
+        return (
+            len(history) > self._fixed_after
+            and len(history) + len(draft) <= self.max_tokens
+            and self._notable.isdisjoint(draft)
+        )
 
     def bans(self, history: list[int], token: int) -> bool:
         if token in self._always:

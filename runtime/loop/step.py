@@ -41,15 +41,18 @@ class Loop:
     def _verify(self, drafts: Sequence[list[int]]) -> tuple[list[Row], list[Verdict]]:
         """One pass of the verifier over every slot's last token and draft."""
         start = perf_counter()
-        by_slot = {
-            hypothesis.slot: request.search.row(hypothesis, drafts[hypothesis.slot])
-            for request in self.requests
-            for hypothesis in request.search.hypotheses
-        }
-        rows = [by_slot[slot] for slot in range(len(by_slot))]
+        by_slot = {}
+        for request in self.requests:
+            for hypothesis in request.search.hypotheses:
+                by_slot[hypothesis.slot] = request.search.row(hypothesis, drafts[hypothesis.slot])
+        rows = []
+        widths = []
+        for slot, draft in enumerate(drafts):
+            rows.append(by_slot[slot])
+            widths.append(1 + len(draft))
         verdicts = self.verifier.verify(rows)
         seconds = perf_counter() - start
-        self.planner.costs.observe([len(row.tokens) for row in rows], seconds)
+        self.planner.costs.observe(widths, seconds)
         for request in self.requests:
             request.stats.verify_seconds += seconds
         return rows, verdicts
@@ -87,12 +90,16 @@ class Loop:
     def release_finished(self) -> None:
         """Free the slots of the requests that have ended, failed or been cancelled."""
         leaving = []
-        for request in [request for request in self.requests if request.done]:
+        for request in tuple(self.requests):
+            if not request.done:
+                continue
             self.requests.remove(request)
             leaving += request.search.hypotheses
             if isinstance(request.error, DeviceError):  # a NaN left in a cache would reach the slot's next request
                 for hypothesis in request.search.hypotheses:
                     self.verifier.slots.clear(hypothesis.slot)
+        if not leaving:
+            return
         # From the last slot down, so that no hypothesis is moved only to leave.
         for hypothesis in sorted(leaving, key=lambda hypothesis: hypothesis.slot, reverse=True):
             self._free_slot(hypothesis.slot)

@@ -60,7 +60,7 @@ class Batcher:
             if self._next_deadline <= monotonic():
                 self._expire()
             self.loop.release_finished()
-            if self.queue:
+            if self.loop.free_slots and self.queue:
                 self._admit()
             if self.loop.requests:
                 if self.on_step is not None:

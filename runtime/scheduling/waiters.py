@@ -46,6 +46,8 @@ class Waiters:
     def wake(self) -> None:
         """Wake those whose wait is over."""
         with self._lock:
+            if not self._threads and not self._coroutines:
+                return
             # Over copies, because the garbage collector may drop a stream, and so call this again, at any point.
             for event, ready in list(self._threads.items()):
                 if ready():

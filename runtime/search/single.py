@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 
 from specdec.engines.verifier.contract import Row, Verdict
 from specdec.engines.verifier.logprobs import log_softmax
@@ -28,20 +27,16 @@ class SingleSearch(ABC):
         """The token to follow `row.tokens[index]`."""
 
     def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row:
-        return Row(
-            tokens=[hypothesis.history[-1], *draft],
-            position=hypothesis.position,
-            edits=hypothesis.rules.edits_along(hypothesis.history, draft),
-            wants_logits=self.needs_logits or self._options.logprobs,
-            wants_ranks=self.relaxation is not None,
-        )
+        history = hypothesis.history
+        edits = hypothesis.rules.edits_along(history, draft)
+        wants_logits = self.needs_logits or self._options.logprobs
+        return Row([history[-1], *draft], len(history) - 1, edits, wants_logits, self.relaxation is not None)
 
     def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
         (hypothesis,) = self.hypotheses
         row = rows[hypothesis.slot]
         verdict = verdicts[hypothesis.slot]
-        accepted = accept_draft(row, verdict, hypothesis.rules, partial(self.choose, row, verdict), self.relaxation)
-        tokens = accepted.tokens
+        tokens, accepted = accept_draft(row, verdict, hypothesis.rules, self.choose, self.relaxation)
 
         hypothesis.history += tokens
         hypothesis.state_row = verdict.state_row + len(tokens) - 1
@@ -53,11 +48,12 @@ class SingleSearch(ABC):
         stats = self._stats
         stats.steps += 1
         stats.drafted += len(row.tokens) - 1
-        stats.accepted += len(accepted.drafted)
+        stats.accepted += accepted
         stats.tokens_by_step.append(len(tokens))
-        stats.tokens_per_step = hypothesis.position / stats.steps
+        length = row.position + len(tokens)
+        stats.tokens_per_step = length / stats.steps
 
-        if reason := hypothesis.rules.finish_reason(hypothesis.position, tokens[-1]):
+        if reason := hypothesis.rules.finish_reason(length, tokens[-1]):
             self.outputs = [Output(self.settled_ids(), reason, hypothesis.logprobs if self._options.logprobs else None)]
         return ()
 

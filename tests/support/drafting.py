@@ -46,7 +46,7 @@ def record_guesses(monkeypatch):
     def spy(drafter, hypotheses, allowances):
         rows = guess(drafter, hypotheses, allowances)
         for hypothesis, guesses in zip(hypotheses, rows, strict=True):
-            seen[tuple(hypothesis.source.inputs), hypothesis.position] = [each.token for each in guesses]
+            seen[tuple(hypothesis.source.inputs), hypothesis.position] = list(guesses.tokens)
         return rows
 
     monkeypatch.setattr(GraphDrafter, "guess", spy)

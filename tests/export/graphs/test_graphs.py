@@ -6,7 +6,11 @@ from support import tiny
 from support.graphs import feed, verifier_for
 
 from specdec.export import ExportError, export, write
+from specdec.export.checkpoints.checkpoint import read_checkpoint
+from specdec.export.exporter import write_bundle
 from specdec.export.graphs.calibration import Overflows
+from specdec.export.graphs.targets import TARGETS
+from specdec.export.limits import choose_limits
 
 
 @pytest.mark.parametrize("portable", [False, True], ids=["cpu", "portable"])
@@ -41,14 +45,15 @@ def test_int8_logits_are_close_to_transformers(zoo, kind, portable):
     assert 0 < np.abs(found - expected).mean() < 0.1 * expected.std()
 
 
-def test_int8_matrices_leave_room_for_cpus_that_add_products_in_16_bits(zoo):
-    import onnx
-
-    graph = onnx.load(zoo.bundle("bart", "int8") / "verifier.cpu.onnx").graph
-    names = {node.input[1] for node in graph.node if node.op_type == "MatMulIntegerToFloat"}
-    peaks = [np.abs(onnx.numpy_helper.to_array(t)).max() for t in graph.initializer if t.name in names]
-    assert len(peaks) == 13
-    assert 2 * 255 * int(max(peaks)) < 2**15
+def test_the_native_programs_store_no_weight_again(zoo, tmp_path):
+    checkpoint, sizes = read_checkpoint(str(zoo.folder("bart"))), []
+    limits = choose_limits(checkpoint, None, None, 2, [4])
+    for targets in (TARGETS[:2], TARGETS):
+        folder = tmp_path / str(len(targets))
+        folder.mkdir()
+        sizes.append(write_bundle(checkpoint, folder, "int8", limits, "", targets=targets).files["weights.bin"].size)
+    remainders = checkpoint.model.head.weight.numel() // 2
+    assert remainders < sizes[1] - sizes[0] < remainders + 0.02 * sizes[0]
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp16", 0.01), ("bf16", 0.08)])

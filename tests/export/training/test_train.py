@@ -35,6 +35,16 @@ def test_each_design_learns_and_changes_no_output(lab, kind, design, precision):
     assert sum(map(len, plain)) / sum(result.stats.steps for result in alone) > 3  # copying gets about 1
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and a CUDA build of torch")
+@pytest.mark.parametrize("design", DESIGNS)
+def test_each_design_learns_on_a_gpu(lab, tmp_path, design):
+    train(lab.model("t5-v1.1"), lab.texts, tmp_path / "model.pt", design=design, max_steps=80, device="cuda")
+    with runtime.Decoder(export(tmp_path / "model.pt", tmp_path / "bundle", engines="none"), "cpu") as decoder:
+        results = decoder.generate_batch(UNSEEN, draft_length=8)
+    assert sum(map(len, ids(results))) / sum(result.stats.steps for result in results) > 3
+
+
 def test_the_file_is_plain_versioned_and_names_its_verifier(lab, tmp_path, cli):
     path = lab.drafter("bart", "attached")
     content = torch.load(path, weights_only=True)

@@ -108,6 +108,7 @@ void add_panel(const QuantizedGroup* rows, int groups, const uint8_t* panel, flo
     for (int group = 0; group < groups; ++group) {
         for (int column = 0; column < kPanel; column += kColumns) {
             const uint8_t* weights = panel + panel_bytes(group) + column * kQuad;
+            asm volatile("" ::: "memory");  // or GCC copies the group's activations to the stack, to load them once
             bool starts_a_line = column % kColumnsInALine == 0;
             add_group<Rows>(rows + size_t(group) * kTileRows, weights, totals + column,
                             starts_a_line ? &ahead : nullptr);

@@ -1,0 +1,46 @@
+import importlib.util
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from support import tiny
+
+from specdec.engines.backends import native
+from specdec.export import export
+
+if sanitized := os.environ.get("SPECDEC_SANITIZE"):  # the build that `dev.py sanitize` made, in place of the usual one
+    spec = importlib.util.spec_from_file_location(f"{native.__name__}._native", sanitized)
+    assert spec.name not in sys.modules
+    native._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(native._native)
+
+LIMITS = {"max_source_length": 32, "max_target_length": 24, "max_batch_size": 3, "draft_lengths": [4]}
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The first release's files. Its drafters have learnt their task, and its sizes fill no whole vector."""
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(Path(__file__).parents[3] / "release/format_1.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def drafting(released, pair, tmp_path_factory):
+    """An int8 bundle for each convention of drafter, made once."""
+    root = tmp_path_factory.mktemp("drafting")
+
+    def bundle(design):
+        model, drafter = released / "model", released / f"{design}.pt"
+        if design == "autoregressive":
+            model = drafter = tiny.save(tiny.make_model("bart-scaled"), "bart", root / "model")
+        if design == "block":
+            model, drafter = pair[:2]
+        if not (root / design).exists():
+            export(model, root / design, drafter=drafter, precision="int8", engines="none", **LIMITS)
+        return root / design
+
+    return bundle

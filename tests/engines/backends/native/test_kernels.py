@@ -1,0 +1,57 @@
+"""Every instruction set's kernels against one plain reference, emulated where this CPU lacks the instructions."""
+
+import functools
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.native import need_kernels, need_programs, skip_unless
+
+HERE = Path(__file__).parent / "cpp"
+CPP = Path(__file__).parents[4] / "engines/backends/native/cpp"
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"]
+SIMDE = [*AVX2, "-Wno-psabi", "-include", HERE / "simde_intrinsics.h"]
+ARM = ["-march=armv8.2-a+dotprod"]
+SANITIZED = bool(os.environ.get("SPECDEC_SANITIZE"))
+
+
+@pytest.fixture(scope="module")
+def digest(tmp_path_factory):
+    """Check one instruction set's kernels, and return the digest of their results."""
+
+    @functools.cache
+    def check(name):
+        compiler, runner, flags = "c++", [], []
+        runs_here = name in need_kernels()
+        if SANITIZED:
+            flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+        if not runs_here and (SANITIZED or platform.machine() != "x86_64"):
+            pytest.skip("only x86 emulates the others, and without sanitizers")
+        if name == "avx2":
+            symbol, flags = "kAvx2", flags + AVX2
+        elif name == "avx512-vnni":
+            skip_unless(runs_here or Path("/usr/include/simde").is_dir(), "needs SIMDe")
+            symbol, flags = "kAvx512Vnni", flags + (AVX512 if runs_here and not os.environ.get("SIMDE") else SIMDE)
+        else:
+            symbol, flags = "kArmDot", flags + ARM
+            if not runs_here:
+                compiler, runner = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-cpu", "neoverse-n1"]
+                flags.append("-static")
+        need_programs(compiler, *runner[:1])
+        program = tmp_path_factory.mktemp(name) / "check"
+        sources = HERE / "check_kernels.cpp", CPP / "kernels" / f"{name.replace('-', '_')}.cpp"
+        common = "-std=c++17", "-O1", "-ffp-contract=off", f"-I{CPP}", f"-DKERNELS={symbol}"
+        subprocess.run([compiler, *common, *flags, *sources, "-o", program], check=True)
+        done = subprocess.run([*runner, program], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return check
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512-vnni", "arm-dot"])
+def test_kernels_match_the_reference_and_each_others_bits(digest, name):
+    assert int(digest(name), 16) == int(digest(need_kernels()[-1]), 16) != 0

@@ -1,0 +1,77 @@
+"""Which back end runs a bundle on a CPU, and that a slower one is never taken in silence."""
+
+import platform
+import subprocess
+import sys
+
+import pytest
+from support import tiny
+from support.native import need_kernels, need_programs
+
+from specdec import runtime
+from specdec.engines.backends import choice
+from specdec.engines.backends.native.extension import KERNELS_VARIABLE
+from specdec.export import export
+
+EXTENSION = "specdec.engines.backends.native._native"
+
+
+def chosen(bundle, **options):
+    with runtime.Decoder(bundle, "cpu", **options) as decoder:
+        assert decoder.generate([5, 6], max_new_tokens=3).token_ids
+        return decoder.backend
+
+
+def test_int8_runs_on_kernels_that_are_known_to_be_faster_and_fp32_on_onnx_runtime(zoo, monkeypatch, caplog):
+    int8, fp32 = zoo.bundle("t5", "int8"), zoo.bundle("t5")
+    monkeypatch.setattr(choice, "KNOWN_FASTER", need_kernels())
+    caplog.clear()
+    assert (chosen(int8), chosen(fp32)) == ("native-cpu", "onnxruntime-cpu")
+    assert chosen(int8, backend="onnxruntime-cpu") == "onnxruntime-cpu" and not caplog.text
+    with pytest.raises(runtime.DeviceError, match="--precision int8"):
+        chosen(fp32, backend="native-cpu")
+
+    monkeypatch.setattr(choice, "KNOWN_FASTER", ())
+    assert chosen(int8) == "onnxruntime-cpu" and "not been timed on real hardware" in caplog.text
+    assert chosen(int8, backend="native-cpu") == "native-cpu"
+
+    monkeypatch.setenv(KERNELS_VARIABLE, "mmx")
+    with pytest.raises(runtime.InputError, match=f"name one of: {need_kernels()[0]}"):
+        chosen(int8)
+
+
+def test_without_the_extension_onnx_runtime_runs_the_bundle_and_says_so(zoo, cli, tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, EXTENSION, None)
+        bundle = export(zoo.folder("t5"), tmp_path / "bundle", precision="int8")
+        caplog.clear()
+        assert chosen(bundle) == "onnxruntime-cpu" and "install a C++ compiler" in caplog.text
+        with pytest.raises(runtime.DeviceError, match="was not built"):
+            chosen(bundle, backend="native-cpu")
+        report = cli("doctor", bundle)
+        assert report.status == 0 and "was not built" in report.out and "on onnxruntime-cpu" in report.out
+    need_kernels()
+    assert chosen(bundle, backend="native-cpu") == "native-cpu"  # it was exported whole all the same
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 adds products in 16 bits")
+def test_without_vnni_no_back_end_saturates(tmp_path):
+    need_programs("qemu-x86_64")
+    need_kernels()
+    model = tiny.make_model("t5-v1.1")
+    for name, tensor in model.state_dict().items():
+        if ".wi_" in name or "lm_head" in name:
+            tensor.copy_(tensor.sign() * tensor.std())  # every weight at the last level
+    bundle = export(tiny.save(model, "t5", tmp_path / "model"), tmp_path / "bundle", precision="int8")
+    code = """
+import sys, specdec
+for backend in ("onnxruntime-cpu", "native-cpu"):
+    with specdec.Decoder(sys.argv[1], threads=1, backend=backend) as decoder:
+        print(*decoder.generate([5, 6, 7, 8], target_prefix=[9] * 6, max_new_tokens=6, logprobs=True).logprobs)
+"""
+    command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", code, bundle]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    expected = tiny.logits(model, [5, 6, 7, 8], [0, *[9] * 5]).log_softmax(-1)[:, 9].tolist()
+    found = [list(map(float, line.split())) for line in done.stdout.splitlines()]
+    assert found == [pytest.approx(expected, abs=0.25)] * 2

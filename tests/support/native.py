@@ -1,0 +1,30 @@
+"""What the tests of the native-cpu back end need of this machine. CI has all of it, and skips nothing."""
+
+import os
+import shutil
+
+import pytest
+
+from specdec.engines.backends.native.extension import choose_kernels
+from specdec.engines.errors import DeviceError
+
+
+def skip_unless(present, reason):
+    if not present:
+        (pytest.fail if os.environ.get("SPECDEC_REQUIRE_NATIVE") else pytest.skip)(reason)
+
+
+def need_programs(*names):
+    for name in names:
+        skip_unless(shutil.which(name), f"needs {name}")
+
+
+def need_kernels():
+    """The names of all that run here."""
+    try:
+        choose_kernels()
+    except DeviceError as error:
+        skip_unless(False, str(error))
+    from specdec.engines.backends.native._native import supported_kernels
+
+    return supported_kernels()
