@@ -64,7 +64,9 @@ def lint() -> None:
     run(BIN / "ruff", "check", ".")
     run(BIN / "ruff", "format", "--check", ".")
     run(BIN / "mypy", "-p", "specdec")
-    run(BIN / "clang-format", "--dry-run", "--Werror", *cpp_files(NATIVE), *cpp_files("tests"))
+    run(
+        BIN / "clang-format", "--dry-run", "--Werror", *cpp_files(NATIVE), *cpp_files("tests"), *cpp_files("benchmarks")
+    )
 
 
 def sanitize() -> None:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
+from typing import NamedTuple
 
 from specdec.engines.backends.choice import open_backend
 from specdec.engines.backends.native._native import supported_kernels
@@ -27,6 +28,17 @@ ROUNDS = 5
 SECONDS_A_TURN = 0.15
 
 
+class Pass(NamedTuple):
+    graph: str
+    rows: int
+    width: int
+    run: Callable[[], object]
+
+    @property
+    def label(self) -> str:
+        return f"{self.graph}, {self.rows} x {self.width}"
+
+
 def random_bundle(folder: Path) -> Path:
     import transformers
 
@@ -37,16 +49,16 @@ def random_bundle(folder: Path) -> Path:
     return export(folder / "model", folder / "bundle", precision="int8", engines="none")
 
 
-def passes(verifier: Verifier, source_length: int) -> dict[str, Callable[[], object]]:
-    """By name, over caches that this fills."""
+def passes(verifier: Verifier, source_length: int) -> list[Pass]:
+    """Over caches that this fills."""
     sources = [Source.of_tokens(range(100 + slot, 100 + slot + source_length)) for slot in range(len(verifier.slots))]
     verifier.encode(sources, 0)
     for position in range(0, POSITION, 4):
         verifier.verify([Row([5, 6, 7, 8], position)] * len(sources))
-    found: dict[str, Callable[[], object]] = {f"encoder, {source_length}": partial(verifier.encode, sources[:1], 0)}
+    found = [Pass("encoder", 1, source_length, partial(verifier.encode, sources[:1], 0))]
     for rows, width in STEPS:
         if rows <= len(sources):
-            found[f"verifier, {rows} x {width}"] = partial(verifier.verify, [Row([9] * width, POSITION)] * rows)
+            found.append(Pass("verifier", rows, width, partial(verifier.verify, [Row([9] * width, POSITION)] * rows)))
     return found
 
 
@@ -68,10 +80,10 @@ def compare(bundle: Bundle, threads: int, source_length: int) -> None:
         backends[kernels] = open_backend(bundle, "cpu", "native-cpu", threads, backends["ONNX Runtime"].slots)
     runs = [passes(open_verifier(backend, bundle.manifest.limits), source_length) for backend in backends.values()]
     rows = []
-    for name in runs[0]:
-        rounds = [[milliseconds(each[name]) for each in runs] for _ in range(ROUNDS)]
+    for alike in zip(*runs, strict=True):
+        rounds = [[milliseconds(each.run) for each in alike] for _ in range(ROUNDS)]
         theirs, *ours = map(median, zip(*rounds, strict=True))
-        rows.append([name, f"{theirs:.2f}", *(f"{each:.2f} ({theirs / each:.1f}x)" for each in ours)])
+        rows.append([alike[0].label, f"{theirs:.2f}", *(f"{each:.2f} ({theirs / each:.1f}x)" for each in ours)])
     print(FigureTable([f"ms, {threads} threads", *backends], rows).as_text(), flush=True)
     for backend in backends.values():
         backend.close()

@@ -29,29 +29,21 @@ class _Corrections:
     def __init__(self, widest: int) -> None:
         self.level = 1.0
         self.by_width = [1.0] * (widest + 1)
-        self._passes = [0] * (widest + 1)
-        self._lookalikes: dict[int, list[int]] = {}  # a width that has never run takes after the nearest that has
+        self._passes: dict[int, int] = {}  # by width
+        self._nearest: dict[int, int] = {}  # for each width that has never run, the nearest that has
 
     def learn(self, width: int, surprise: float) -> None:
         """`surprise` is the logarithm of a pass's time over its estimate."""
-        self._passes[width] += 1
-        passes = self._passes[width]
+        passes = self._passes[width] = self._passes.get(width, 0) + 1
         width_rate = max(2 / (5 + passes), _SLOWEST_WIDTH_RATE)  # a width's first passes teach most
         self.level *= math.exp(_LEVEL_RATE * surprise)
         self.by_width[width] *= math.exp(width_rate * surprise)
         if passes == 1:
-            self._find_lookalikes()
+            unseen = range(len(self.by_width)) - self._passes.keys()
+            self._nearest = {each: min(self._passes, key=lambda seen: abs(seen - each)) for each in unseen}
         if passes < _SETTLED_AFTER:
-            for unseen in self._lookalikes[width]:
-                self.by_width[unseen] = self.by_width[width]
-
-    def _find_lookalikes(self) -> None:
-        self._lookalikes = {width: [] for width, passes in enumerate(self._passes) if passes}
-        for width, passes in enumerate(self._passes):
-            if not passes:
-                nearest = min(self._lookalikes, key=lambda seen: abs(seen - width))
-                self._lookalikes[nearest].append(width)
-                self.by_width[width] = self.by_width[nearest]
+            for each, nearest in self._nearest.items():
+                self.by_width[each] = self.by_width[nearest]
 
 
 class VerifierCosts:

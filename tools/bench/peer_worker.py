@@ -7,7 +7,7 @@ import importlib
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -79,10 +79,12 @@ def ctranslate2(job: WorkerJob) -> Decode:
     banned = [*rules["bad_words_ids"], *([token] for token in rules["suppress_tokens"])]
     forced_at_end = 0 if rules["forced_eos_token_id"] == [] else 1  # which CTranslate2's length does not count
 
-    def decode(texts: list[str]) -> list[dict[str, Any]]:
+    def decode(texts: list[str], start: Sequence[int] = ()) -> list[dict[str, Any]]:
+        """Each output is made to begin with `start`, which includes any forced first token."""
+        opening = [tokenizer.id_to_token(token) for token in start or ([] if first is None else [first])]
         results = translator.translate_batch(
             [tokenizer.encode(job["prefix"] + text).tokens for text in texts],
-            target_prefix=None if first is None else [[tokenizer.id_to_token(first)]] * len(texts),
+            target_prefix=[opening] * len(texts) if opening else None,
             beam_size=rules["num_beams"],
             length_penalty=rules.get("length_penalty", 1),
             max_batch_size=job["batch_size"],
@@ -95,7 +97,7 @@ def ctranslate2(job: WorkerJob) -> Decode:
         )
         outputs = [[tokenizer.token_to_id(token) for token in result.hypotheses[0]] for result in results]
         known = ([token for token in ids if token is not None] for ids in outputs)
-        return [{"text": tokenizer.decode(ids), "tokens": len(ids) + 1} for ids in known]
+        return [{"text": tokenizer.decode(ids), "tokens": len(ids) + 1, "ids": ids} for ids in known]
 
     return decode
 

@@ -125,10 +125,10 @@ def compare(
         workers = []
         for system in systems:
             # The tokenizer always comes from "original", since converting the model leaves it behind.
-            job = _job(bundle, system, setup) | {"model": str(location.folder), "original": str(location.folder)}
+            job = worker_job(bundle, system, setup) | {"model": str(location.folder), "original": str(location.folder)}
             if system.library == "ctranslate2":
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                job["model"] = str(_convert(location.folder, job["type"], scratch / "model"))
+                job["model"] = str(convert(location.folder, job["type"], scratch / "model"))
             starts = []
             for _ in range(setup.starts - 1):
                 with ExitStack() as trial:
@@ -148,7 +148,7 @@ def compare(
         return [worker.measurement(setup.batch_size > 1) for worker in workers]
 
 
-def _job(bundle: Bundle, system: System, setup: Setup) -> dict[str, Any]:
+def worker_job(bundle: Bundle, system: System, setup: Setup) -> dict[str, Any]:
     manifest = bundle.manifest
     if manifest.tokenizer is None:
         raise InputError("This bundle has no tokenizer, so it cannot read text. Export it again with --tokenizer.")
@@ -180,7 +180,7 @@ def _job(bundle: Bundle, system: System, setup: Setup) -> dict[str, Any]:
     }
 
 
-def _convert(folder: Path, precision: str, output: Path) -> Path:
+def convert(folder: Path, precision: str, output: Path) -> Path:
     if importlib.util.find_spec("ctranslate2") is None:
         raise MissingExtraError("Comparing with CTranslate2", "bench")
     command = [sys.executable, "-P", "-m", "ctranslate2.converters.transformers", "--model", os.fspath(folder)]

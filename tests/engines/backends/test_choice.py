@@ -1,6 +1,7 @@
 """Which back end runs a bundle on a CPU, and that a slower one is never taken in silence."""
 
 import platform
+import re
 import subprocess
 import sys
 
@@ -24,7 +25,8 @@ def chosen(bundle, **options):
 
 def test_int8_runs_on_kernels_that_are_known_to_be_faster_and_fp32_on_onnx_runtime(zoo, monkeypatch, caplog):
     int8, fp32 = zoo.bundle("t5", "int8"), zoo.bundle("t5")
-    monkeypatch.setattr(choice, "KNOWN_FASTER", need_kernels())
+    kernels = need_kernels()
+    monkeypatch.setattr(choice, "KNOWN_FASTER", kernels)
     caplog.clear()
     assert (chosen(int8), chosen(fp32)) == ("native-cpu", "onnxruntime-cpu")
     assert chosen(int8, backend="onnxruntime-cpu") == "onnxruntime-cpu" and not caplog.text
@@ -36,7 +38,7 @@ def test_int8_runs_on_kernels_that_are_known_to_be_faster_and_fp32_on_onnx_runti
     assert chosen(int8, backend="native-cpu") == "native-cpu"
 
     monkeypatch.setenv(KERNELS_VARIABLE, "mmx")
-    with pytest.raises(runtime.InputError, match=f"name one of: {need_kernels()[0]}"):
+    with pytest.raises(runtime.InputError, match=f"name one of: {kernels[0]}"):
         chosen(int8)
 
 
@@ -49,7 +51,8 @@ def test_without_the_extension_onnx_runtime_runs_the_bundle_and_says_so(zoo, cli
         with pytest.raises(runtime.DeviceError, match="was not built"):
             chosen(bundle, backend="native-cpu")
         report = cli("doctor", bundle)
-        assert report.status == 0 and "was not built" in report.out and "on onnxruntime-cpu" in report.out
+        assert re.search(r"^note +Kernels .*was not built", report.out, re.MULTILINE)
+        assert re.search(r"^ok +onnxruntime-cpu +loads", report.out, re.MULTILINE)
     need_kernels()
     assert chosen(bundle, backend="native-cpu") == "native-cpu"  # it was exported whole all the same
 
@@ -58,9 +61,9 @@ def test_without_the_extension_onnx_runtime_runs_the_bundle_and_says_so(zoo, cli
 def test_without_vnni_no_back_end_saturates(tmp_path):
     need_programs("qemu-x86_64")
     need_kernels()
-    model = tiny.make_model("t5-v1.1")
+    model = tiny.make_model("t5")
     for name, tensor in model.state_dict().items():
-        if ".wi_" in name or "lm_head" in name:
+        if ".wi." in name or ".wo." in name:
             tensor.copy_(tensor.sign() * tensor.std())  # every weight at the last level
     bundle = export(tiny.save(model, "t5", tmp_path / "model"), tmp_path / "bundle", precision="int8")
     code = """
@@ -74,4 +77,4 @@ for backend in ("onnxruntime-cpu", "native-cpu"):
     assert done.returncode == 0, done.stderr
     expected = tiny.logits(model, [5, 6, 7, 8], [0, *[9] * 5]).log_softmax(-1)[:, 9].tolist()
     found = [list(map(float, line.split())) for line in done.stdout.splitlines()]
-    assert found == [pytest.approx(expected, abs=0.25)] * 2
+    assert found == [pytest.approx(expected, abs=0.05)] * 2

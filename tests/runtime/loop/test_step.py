@@ -104,7 +104,9 @@ def test_plain_decoding_does_no_drafter_work(zoo):
 def test_auto_stops_verifying_the_drafts_of_a_hopeless_drafter(zoo, monkeypatch):
     decoder = zoo.decoder("t5")
     planner = loop_of(decoder).planner
-    monkeypatch.setattr(planner.copier, "draft", lambda _, allowed: [Draft([3] * n, [1e-4] * n) for n, _ in allowed])
+    monkeypatch.setattr(
+        planner.copier, "draft", lambda _, allowed: [Draft([3] * a.length, [1e-4] * a.length) for a in allowed]
+    )
     monkeypatch.setattr(planner.costs, "seconds", lambda batch, width: 1 + 0.05 * width)
     stats = decoder.generate(SOURCES[0], max_new_tokens=200, min_new_tokens=200).stats
     assert stats.drafted <= 0.02 * stats.steps

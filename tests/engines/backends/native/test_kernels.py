@@ -23,9 +23,9 @@ def digest(tmp_path_factory):
     """Check one instruction set's kernels, and return the digest of their results."""
 
     @functools.cache
-    def check(name):
+    def check(name, emulated=False):
         compiler, runner, flags = "c++", [], []
-        runs_here = name in need_kernels()
+        runs_here = name in need_kernels() and not emulated
         if SANITIZED:
             flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         if not runs_here and (SANITIZED or platform.machine() != "x86_64"):
@@ -34,7 +34,7 @@ def digest(tmp_path_factory):
             symbol, flags = "kAvx2", flags + AVX2
         elif name == "avx512-vnni":
             skip_unless(runs_here or Path("/usr/include/simde").is_dir(), "needs SIMDe")
-            symbol, flags = "kAvx512Vnni", flags + (AVX512 if runs_here and not os.environ.get("SIMDE") else SIMDE)
+            symbol, flags = "kAvx512Vnni", flags + (AVX512 if runs_here else SIMDE)
         else:
             symbol, flags = "kArmDot", flags + ARM
             if not runs_here:
@@ -52,6 +52,6 @@ def digest(tmp_path_factory):
     return check
 
 
-@pytest.mark.parametrize("name", ["avx2", "avx512-vnni", "arm-dot"])
-def test_kernels_match_the_reference_and_each_others_bits(digest, name):
-    assert int(digest(name), 16) == int(digest(need_kernels()[-1]), 16) != 0
+@pytest.mark.parametrize("kernels", [["avx2"], ["avx512-vnni"], ["avx512-vnni", "emulated"], ["arm-dot"]], ids=" ".join)
+def test_kernels_match_the_reference_and_each_others_bits(digest, kernels):
+    assert int(digest(*kernels), 16) == int(digest(need_kernels()[-1]), 16) != 0

@@ -41,12 +41,16 @@ inline void score_keys(const Attention& tile, int first_key, float* scores, size
     for (int vector = 0; vector < Vectors; ++vector) {
         keys[vector] = keys_of(tile.cache, first_key + vector * kLanes);
     }
+    const size_t next_head = head_block_length(tile.cache.size) * sizeof(uint16_t);
     Floats sums[Queries][Vectors] = {};
     for (int index = 0; index < tile.cache.size; ++index) {
         Floats columns[Vectors];
         UNROLL
         for (int vector = 0; vector < Vectors; ++vector) {
             columns[vector] = load_halves(keys[vector] + index * kBlock);
+            if (tile.cold && vector * kLanes % kBlock == 0) {  // a block has about a line for each channel
+                prefetch(reinterpret_cast<uintptr_t>(keys[vector]) + next_head + index * kCacheLine);
+            }
         }
         UNROLL
         for (int query = 0; query < Queries; ++query) {

@@ -7,7 +7,7 @@ namespace specdec {
 namespace {
 
 constexpr int kStepBytes = kQuad * kPanel;  // of a panel, for one quad of inputs
-constexpr int kPrefetchBytes = 3072;        // how far ahead a single tile asks for its weights
+constexpr int kPrefetchBytes = 8192;        // how far ahead a single tile asks for its weights
 
 // The sums that stay in registers: vectors of outputs, for so many rows.
 constexpr int kSumVectors = 2;
@@ -116,6 +116,15 @@ void add_panel(const QuantizedGroup* rows, int groups, const uint8_t* panel, flo
     }
 }
 
+// A tile's rows lie far apart, so the CPU does not foresee them by itself.
+inline void prefetch_tile(const float* first_row, size_t stride, int rows) {
+    for (int row = 0; row < rows; ++row) {
+        for (size_t byte = 0; byte < kPanel * sizeof(float); byte += kCacheLine) {
+            prefetch(reinterpret_cast<uintptr_t>(first_row + row * stride) + byte);
+        }
+    }
+}
+
 inline void finish(const Product& product, const float* totals, Range rows, int first_column) {
     for (int row = rows.first; row < rows.end; ++row) {
         UNROLL
@@ -152,6 +161,11 @@ void multiply(const Product& shared, Range rows, Range panels) {
             int count = smaller(kTileRows, rows.end - first_row);
             const QuantizedGroup* input = product.input + first_group(first_row, product.groups);
             Lookahead ahead = {reinterpret_cast<uintptr_t>(weights) + distance + tile * bytes_a_tile, step};
+            for (const float* rows_of : {static_cast<const float*>(product.output), product.addend}) {
+                if (rows_of) {
+                    prefetch_tile(rows_of + first_row * product.stride + panel * kPanel, product.stride, count);
+                }
+            }
             alignas(kCacheLine) float totals[kTileRows * kPanel];
             in_even_runs<kSumRows>(count, [&](auto run, int first) {
                 std::memset(totals + first * kPanel, 0, sizeof(float) * run * kPanel);
