@@ -36,7 +36,11 @@ def set_up() -> None:
     wanted = b"".join((ROOT / file).read_bytes() for file in ("pyproject.toml", "setup.py", *cpp_files(NATIVE)))
     if not stamp.exists() or stamp.read_bytes() != wanted:
         venv.create(ROOT / ".venv", with_pip=True)
+        for stale in (ROOT / NATIVE).glob("_native*.so"):
+            stale.unlink()
         run(BIN / "python", "-m", "pip", "install", "--quiet", "--editable", ".[dev]")
+        if not any((ROOT / NATIVE).glob("_native*.so")):
+            print("The native-cpu back end was not built. To see why, run: .venv/bin/python setup.py build_ext")
         stamp.write_bytes(wanted)
 
 
@@ -72,7 +76,7 @@ def lint() -> None:
 def sanitize() -> None:
     built = ROOT / "build" / "sanitized"
     folders = "--build-lib", built, "--build-temp", built / "objects"
-    run(BIN / "python", "setup.py", "--quiet", "build_ext", *folders, SPECDEC_SANITIZE="1")
+    run(BIN / "python", "setup.py", "--quiet", "build_ext", *folders, SPECDEC_SANITIZE="1", SPECDEC_REQUIRE_NATIVE="1")
     (extension,) = (built / "specdec" / NATIVE).glob("_native*.so")
     # Python itself is not built with the sanitizers, so their runtime must be loaded first. It never frees everything.
     libraries = (
@@ -81,7 +85,7 @@ def sanitize() -> None:
     )
     environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
     tests = "-m", "pytest", "--capture=sys", f"tests/{NATIVE}", *sys.argv[2:]
-    run(BIN / "python", "-P", *tests, SPECDEC_SANITIZE=str(extension), **environment)
+    run(BIN / "python", "-P", *tests, SPECDEC_SANITIZED_EXTENSION=str(extension), **environment)
 
 
 def install() -> None:
@@ -92,10 +96,15 @@ def install() -> None:
         run(BIN / "specdec-export", "google-t5/t5-small", "-o", scratch / "bundle", "--precision", "int8")
         run(BIN / "python", "-m", "build", "--quiet", "--outdir", scratch)
         venv.create(scratch / "venv", with_pip=True)
-        for source, backend in ((next(scratch.glob("*.whl")), "native-cpu"), (f"git+{ROOT.as_uri()}", "auto")):
-            run(*pip, "install", "--quiet", source, cwd=scratch, CC="no-compiler", CXX="no-compiler")
-            text = "translate English to German: Good morning."
-            run(python.with_name("specdec"), "run", "bundle", text, "--backend", backend, cwd=scratch)
+        no_compiler = {"CC": "no-compiler", "CXX": "no-compiler", "SPECDEC_REQUIRE_NATIVE": ""}
+        notices = {next(scratch.glob("*.whl")): "with native-cpu", f"git+{ROOT.as_uri()}": "was not built"}
+        for source, notice in notices.items():
+            run(*pip, "install", "--quiet", source, cwd=scratch, **no_compiler)
+            command = python.with_name("specdec"), "run", "bundle", "translate English to German: Good morning."
+            done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+            print(done.stderr + done.stdout, end="", flush=True)
+            if done.returncode or notice not in done.stderr:
+                sys.exit(f"Expected it to succeed, and to say: {notice}")
             run(python, "-m", "specdec", "bench", scratch / "bundle", "-i", "examples/articles.jsonl", "--limit", "1")
             run(*pip, "uninstall", "--quiet", "--yes", "specdec-export", cwd=scratch)
 

@@ -25,7 +25,10 @@ X86 = {
     "avx512_vnni.cpp": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"],
 }
 ARM = {"arm_dot.cpp": ["-march=armv8.2-a+dotprod"]}
-KERNELS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
+KERNELS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
+
+if platform.system() == "Darwin":  # a universal build would compile these kernels for the other architecture too
+    os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
 
 class BuildWithKernels(build_ext):
@@ -52,11 +55,12 @@ FOREIGN = (X86 | ARM).keys() - KERNELS.keys()
 native = Extension(
     "specdec.engines.backends.native._native",
     sources=sorted(file.as_posix() for file in CPP.rglob("*.cpp") if file.name not in FOREIGN),
-    depends=sorted(file.as_posix() for file in CPP.rglob("*.h")),
+    depends=["setup.py", *sorted(file.as_posix() for file in CPP.rglob("*.h"))],
     include_dirs=[pybind11.get_include()],
     extra_compile_args=FLAGS,
     extra_link_args=LINK_FLAGS,
     language="c++",
-    optional=True,
+    optional=not os.environ.get("SPECDEC_REQUIRE_NATIVE"),
 )
-setup(ext_modules=[native], cmdclass={"build_ext": BuildWithKernels})
+if __name__ == "__main__":  # the kernels' tests read the flags from here
+    setup(ext_modules=[native], cmdclass={"build_ext": BuildWithKernels})

@@ -52,7 +52,8 @@ def check_parity(
     slots = min(len(sources), manifest.limits.batch_size)
     for target in targets:
         if reason := target.why_not_here():
-            log.warning("The %s graphs are written, and will first be checked when they load. %s", target.name, reason)
+            unchecked = "graphs are written unchecked. A Decoder still checks their verifier as it loads."
+            log.warning("The %s %s %s", target.name, unchecked, reason)
             continue
         try:
             with closing(open_loop(bundle, target.open_backend(bundle, slots))) as loop:

@@ -12,12 +12,12 @@ from typing import Literal
 from specdec.engines.backends.choice import BACKENDS, CPU_BACKENDS, automatic_cpu_backend, open_backend
 from specdec.engines.backends.gpu.ort_cuda_runner import PROVIDER, REINSTALL
 from specdec.engines.backends.native.backend import NativeBackend
-from specdec.engines.backends.native.extension import choose_kernels
+from specdec.engines.backends.native.extension import KNOWN_FASTER, choose_kernels
 from specdec.engines.backends.ort_session import ort
 from specdec.engines.building import targets
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Driver, Gpu
-from specdec.engines.errors import DeviceError, SpecDecError
+from specdec.engines.errors import DeviceError, InputError, SpecDecError
 from specdec.engines.threads import default_threads
 from specdec.runtime.assembly import open_loop
 
@@ -73,9 +73,14 @@ def _wheels(installed: dict[str, str]) -> Iterator[Finding]:
 
 def _extension() -> Finding:
     try:
-        return Finding("ok", "Kernels", choose_kernels())
-    except SpecDecError as error:
+        kernels = choose_kernels()
+    except InputError as error:
+        return Finding("problem", "Kernels", str(error))
+    except DeviceError as error:
         return Finding("note", "Kernels", f"ONNX Runtime will run int8 bundles, and more slowly. {error}")
+    if kernels not in KNOWN_FASTER:
+        return Finding("note", "Kernels", f"{kernels}, which are used only with --backend {NativeBackend.name}")
+    return Finding("ok", "Kernels", kernels)
 
 
 def _libraries(has_gpu: bool) -> Iterator[Finding]:

@@ -151,7 +151,7 @@ PACKED = Layout(
     token_axes=(1, "tokens"),
 )
 
-# The bits of a row's entry in `wants`. The best token and its score are always given.
+# The bits of a row's entry in `wants`, as verdict.cpp reads them. The best token and its score are always given.
 WANTS_LOGITS = 1
 WANTS_RANKS = 2  # and gaps
 WANTS_TOP = 4  # then its edits apply to log-probabilities, and only in `top_scores`

@@ -91,7 +91,8 @@ def _first_state(source: Source) -> CopyState:
     followers = defaultdict(list)
     for index, token in enumerate(source.copyable[:-1]):
         followers[token].append(index + 1)
-    return CopyState(followers, source.copy_start, situation=(0, False, True))
+    matched, contested, copying = 0, False, True
+    return CopyState(followers, source.copy_start, (matched, contested, copying))
 
 
 def _follow(state: CopyState, source: Sequence[int], token: int) -> None:

@@ -91,16 +91,17 @@ def _within_rules(hypothesis: Hypothesis, guesses: Draft) -> Draft:
     if rules.leave_alone(hypothesis.history, guesses.tokens):
         return guesses
     history = hypothesis.history.copy()
-    chance = earlier = 1.0
+    chance = 1.0
+    previous_joint = 1.0
     draft = Draft()
-    for guess, together in zip(guesses.tokens, guesses.chances, strict=True):
+    for guess, joint in zip(guesses.tokens, guesses.chances, strict=True):
         token = rules.forced(len(history) - 1)
         if token is None:
             token = guess
-            chance *= together / earlier if earlier else 0.0  # a forced token is certain, whatever was guessed there
+            chance *= joint / previous_joint if previous_joint else 0.0  # this guess's own chance
             if rules.bans(history, token):
                 break
-        earlier = together
+        previous_joint = joint
         history.append(token)
         draft.tokens.append(token)
         draft.chances.append(chance)

@@ -100,7 +100,7 @@ class VerifierCosts:
         surprise = math.log(seconds / self.seconds(batch, width) + 1e-9)
         if abs(surprise) > _LARGEST_SURPRISE:
             surprise = math.copysign(_LARGEST_SURPRISE, surprise)
-        billed_widths, corrections = self._by_batch[batch]
+        billed_widths, corrections = self._by_batch.get(batch) or self._add_batch(batch)
         corrections.learn(billed_widths[round(width)], surprise)
 
     def _add_batch(self, batch: int) -> tuple[list[int], _Corrections]:

@@ -26,7 +26,7 @@ def fastest_lengths(
     Tokens are added lot by lot, and the plan with the best rate wins. `extra_lots` goes that far beyond it.
     """
     batch = len(drafts)
-    if batch == 1:
+    if batch == 1 and given[0] is None:
         return [_fastest_lone_length(drafts[0].chances, costs, spent, extra_lots)]
     lengths = [length or 0 for length in given]
     open_rows = [row for row, length in enumerate(given) if length is None]

@@ -9,7 +9,7 @@ from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.loop.lengths import fastest_lengths
 from specdec.runtime.loop.pacing import Pace
 
-# Where a timed draft may stop, as a chance of acceptance. No other may stop early.
+# Where a timed draft may stop, as a chance of acceptance. Untimed drafts never stop early.
 _HOPELESS_COPY = 0.02  # so unlikely a token never pays for its place in a pass
 _NOT_WORTH_A_PASS = 0.3  # of a drafter that takes one for each token
 
@@ -23,7 +23,7 @@ _TRUSTED_MATCH = 2  # tokens; a drafter that reads the source knows better than 
 
 # Estimates go stale unless what they rule out is tried now and then.
 _WIDEN_EVERY = 64  # steps
-_PLAN_EVERY = 32  # steps
+_PLAN_EVERY = 16  # steps
 _RETRY_EVERY = 128  # steps; then a neural drafter that did not pay runs again, since the text may have changed
 _RETRY_ROWS = 12  # for how long, as steps times the batch; its first step is slow if it has a cache to catch up
 

@@ -13,7 +13,9 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec
 from specdec.engines.bundle.programs import Program
 from specdec.engines.bundle.signatures import NATIVE
-from specdec.engines.errors import BundleError, DeviceError
+from specdec.engines.errors import BundleError, DeviceError, InputError
+
+_MOST_THREADS = 1024
 
 
 class NativeBackend:
@@ -28,14 +30,17 @@ class NativeBackend:
                 f"{self.name} runs int8 bundles of format 2 or later, and this one is {manifest.precision}, of format "
                 f"{manifest.format_version}. Export it again with --precision int8, or leave the back end at auto."
             )
+        if threads > _MOST_THREADS:
+            raise InputError(f"Bad option threads={threads}. Expected at most {_MOST_THREADS}.")
         self.kernels = choose_kernels()
         from specdec.engines.backends.native import _native  # which is now known to be there
 
         self._native = _native
+        self._path = bundle.path
         self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(NATIVE_TARGET, NATIVE)
         limits = manifest.limits
         try:
-            programs = {name: _read_program(bundle, graph) for name, graph in self.graphs.items()}
+            programs = {name: self._read_program(bundle, name) for name in self.graphs}
             self._model = _native.Model(
                 {name: (p.tokens, p.widths, p.positions, p.instructions) for name, p in programs.items()},
                 os.fsencode(bundle.checked(manifest.weights)),
@@ -49,17 +54,28 @@ class NativeBackend:
             largest = buffers.largest_axes(limits, self.slots)
             specs = buffers.distinct_buffers(self.graphs.values(), largest)
             self._memory = {name: buffers.host_zeros(spec.nbytes(largest)) for name, spec in specs.items()}
-        except (_native.Fault, msgspec.DecodeError, UnicodeError, OverflowError) as error:
-            raise BundleError(
-                f"The native programs of {bundle.path} are damaged: {error}. If a later release wrote the bundle, "
-                "upgrade specdec-export; otherwise export it again."
-            ) from None
+        except (_native.Fault, msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
+            raise self._damaged(error) from None
         except (MemoryError, OSError, RuntimeError) as error:
             raise DeviceError(
-                f"{self.name} cannot get the memory or the threads for {bundle.path} ({error}). "
+                f"{self.name} cannot get the memory, threads or files for {bundle.path} ({error}). "
                 "Lower max_batch_size or threads."
             ) from None
         self._bind = lru_cache(maxsize=256)(self._bind_anew)
+
+    def _read_program(self, bundle: Bundle, name: str) -> Program:
+        program = msgspec.json.decode(bundle.checked(self.graphs[name].file).read_bytes(), type=Program)
+        declared = bundle.signatures(NATIVE)[name].caches
+        for instruction in program.instructions:
+            if "cache" in instruction and instruction["cache"] not in declared:  # it would not move with its slot
+                raise self._damaged(f"the {name} uses the unknown cache {instruction['cache']!r}")
+        return program
+
+    def _damaged(self, cause: object) -> BundleError:
+        return BundleError(
+            f"The native programs of {self._path} are damaged: {cause!s:.300}. If a later release wrote the bundle, "
+            "upgrade specdec-export; otherwise export it again."
+        )
 
     def round_up(self, axis: str, size: int) -> int:
         return size
@@ -69,9 +85,13 @@ class NativeBackend:
 
     def _bind_anew(self, name: str, sizes: tuple[tuple[str, int], ...], first_slot: int) -> Call:
         axes = dict(sizes)
-        arrays = {spec.name: buffers.view(self._memory[spec.buffer], spec, axes) for spec in self.graphs[name].tensors}
-        bound = self._native.BoundProgram(self._model, name, arrays, first_slot, first_slot + axes["batch"])
+        tensors = self.graphs[name].tensors
         fault = self._native.Fault
+        try:
+            arrays = {spec.name: buffers.view(self._memory[spec.buffer], spec, axes) for spec in tensors}
+            bound = self._native.BoundProgram(self._model, name, arrays, first_slot, first_slot + axes["batch"])
+        except (fault, ValueError) as error:
+            raise self._damaged(error) from None
 
         def run() -> None:
             try:
@@ -86,7 +106,10 @@ class NativeBackend:
         return Call(arrays, run, lambda output, row: arrays[output][row].copy())
 
     def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:
-        self._model.copy_slot(old, new, filled)
+        try:
+            self._model.copy_slot(old, new, filled)
+        except self._native.Fault as error:
+            raise DeviceError(f"A cache slot cannot be copied: {error}.") from None
 
     def clear_slot(self, slot: int) -> None:
         """There is nothing to do: no kernel lets a position past a row's end reach its result, not even a NaN."""
@@ -95,7 +118,3 @@ class NativeBackend:
         self._bind.cache_clear()
         self._memory.clear()
         vars(self).pop("_model", None)
-
-
-def _read_program(bundle: Bundle, graph: GraphSpec) -> Program:
-    return msgspec.json.decode(bundle.checked(graph.file).read_bytes(), type=Program)

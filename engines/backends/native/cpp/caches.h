@@ -35,7 +35,7 @@ public:
     size_t slot_bytes() const { return ceil_div(capacity_, kBlock) * block_length_ * sizeof(uint16_t); }
     // Only while programs load. All who name a layer must agree on its shape.
     Layer layer(int index, HeadShape shape);
-    // Once they have.
+    // Call after every program has loaded.
     void allocate();
     HeadCache head(int slot, const Layer& layer, int head) const;
     // Gives slot `to` the first `length` positions of slot `from`.

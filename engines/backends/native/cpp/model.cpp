@@ -1,10 +1,25 @@
 #include "model.h"
 
+#include <cfenv>
+
 namespace specdec {
 namespace {
 
 constexpr int kMostThreads = 4096;
 constexpr int kMostSlots = 1 << 16;
+
+// The caller may flush denormals or round another way. Its share of a pass must give the workers' bits all the same.
+class DefaultRounding {
+public:
+    DefaultRounding() {
+        std::fegetenv(&callers_);
+        std::fesetenv(FE_DFL_ENV);
+    }
+    ~DefaultRounding() { std::fesetenv(&callers_); }
+
+private:
+    std::fenv_t callers_;
+};
 
 const Kernels& kernels_named(const std::string& name) {
     for (const Kernels* kernels : supported_kernels()) {
@@ -58,6 +73,7 @@ void Model::run(const std::string& program, const Tensors& tensors, Range slots)
     auto found = programs_.find(program);
     require(found != programs_.end(), "there is no such program");
     std::lock_guard lock(mutex_);
+    const DefaultRounding rounding;
     found->second.run(tensors, slots);
 }
 

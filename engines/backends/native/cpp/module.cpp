@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <tuple>
 
 #include "model.h"
@@ -29,11 +30,25 @@ public:
                 tensors_.floats[name] = {static_cast<float*>(view.ptr), size_t(view.size)};
             }
         }
+        require_no_overlap();
     }
 
     void run() const { model_->run(program_, tensors_, slots_); }
 
 private:
+    // Or an operation could overwrite an index that it has already checked.
+    void require_no_overlap() const {
+        std::vector<std::pair<uintptr_t, uintptr_t>> extents;
+        for (const py::buffer_info& view : views_) {
+            const auto start = reinterpret_cast<uintptr_t>(view.ptr);
+            extents.emplace_back(start, start + view.size * view.itemsize);
+        }
+        std::sort(extents.begin(), extents.end());
+        for (size_t index = 1; index < extents.size(); ++index) {
+            require(extents[index - 1].second <= extents[index].first, "two tensors share their memory");
+        }
+    }
+
     std::shared_ptr<Model> model_;
     std::string program_;
     Range slots_;

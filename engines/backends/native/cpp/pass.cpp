@@ -48,14 +48,14 @@ Span<int32_t> Pass::integers(const std::string& name, size_t least) const {
 
 Span<float> Pass::floats(const std::string& name, size_t least) const { return find(tensors_.floats, name, least); }
 
-Rows Pass::read(Value value) const { return values_[value.id]; }
+Matrix Pass::read(Value value) const { return values_[value.id]; }
 
-Rows Pass::read(Value value, int64_t expected_count) const {
+Matrix Pass::read(Value value, int64_t expected_count) const {
     require_within("a value's number of rows", values_[value.id].count, expected_count, expected_count);
     return values_[value.id];
 }
 
-Rows Pass::write(Value value, int64_t count) {
+Matrix Pass::write(Value value, int64_t count) {
     require_within("a value's number of rows", count, 1, kLargestSize);
     // The extra vector lets kernels read past a head's end, and keeps wide rows out of each other's cache sets.
     const size_t stride = round_up(value.width, kGroup) + kBlock;

@@ -33,7 +33,7 @@ struct Value {
     explicit operator bool() const { return id >= 0; }
 };
 
-struct Rows {
+struct Matrix {
     float* data = nullptr;
     int count = 0;
     size_t stride = 0;
@@ -73,9 +73,9 @@ public:
     Span<int32_t> integers(const std::string& name, size_t least = 0) const;
     Span<float> floats(const std::string& name, size_t least = 0) const;
 
-    Rows read(Value value) const;
-    Rows read(Value value, int64_t expected_count) const;
-    Rows write(Value value, int64_t count);
+    Matrix read(Value value) const;
+    Matrix read(Value value, int64_t expected_count) const;
+    Matrix write(Value value, int64_t count);
 
     // Calls `body(row, thread)` for each row: on all threads if `count` rows of `cost` floats are worth it.
     template <class Body>
@@ -95,7 +95,7 @@ private:
     const Tensors& tensors_;
     std::vector<Row> rows_;
     std::vector<int> row_of_token_;
-    std::vector<Rows> values_;
+    std::vector<Matrix> values_;
 };
 
 }  // namespace specdec

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <cfenv>
 #include <chrono>
 #include <utility>
 
@@ -120,6 +121,7 @@ void Pool::work(int thread) {
 }
 
 void Pool::serve(int thread) {
+    std::fesetenv(FE_DFL_ENV);  // and not that of the thread which made this one
     auto has_tasks = [&] { return shares_[thread].has_tasks(); };
     while (!stopping_) {
         bool found = spin_then_yield(has_tasks);

@@ -1,8 +1,8 @@
 // The threads of one model.
 //
 // The caller works too, and never waits for a thread to turn up: each thread starts on its own share of a job's tasks,
-// and then takes what is left of the others'. So a thread that is asleep, or whose core another process has, costs
-// nothing but its help.
+// and then takes what is left of the others'. So a thread that is asleep, or whose core another process has, holds up
+// only a task that it has already begun. Whoever waits gives up its core to any thread that wants it.
 #pragma once
 
 #include <atomic>

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
+#include <system_error>
 
 #include "fault.h"
 
@@ -28,7 +28,7 @@ void interleave(const uint8_t* __restrict rows, size_t stride, uint8_t* __restri
 
 WeightsFile::WeightsFile(const std::string& path) : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
     if (descriptor_ < 0) {
-        throw Fault(std::string("the weights file cannot be opened: ") + std::strerror(errno));
+        throw std::system_error(errno, std::generic_category(), "opening the weights file");
     }
     size_ = lseek(descriptor_, 0, SEEK_END);
 }
@@ -110,7 +110,7 @@ const uint8_t* Weights::matrix(int64_t offset, int inputs, int outputs) {
     const size_t bytes = panel_bytes(ceil_div(inputs, kGroup));
     uint8_t* packed = arena_.take<uint8_t>(panels * bytes);
 
-    // What pads the inputs meets activations of 0, and what pads the outputs has a scale of 0. So it may be anything.
+    // Padding may hold anything: `quantize` gives the extra inputs the level 0, and `floats` pads the scales with 0.
     std::vector<std::vector<uint8_t>> buffers(pool_.threads());
     pool_.run(ceil_div(inputs, kInputsInARead), [&](int task, int thread) {
         const int first = task * kInputsInARead;

@@ -10,7 +10,8 @@ from support import tiny
 from specdec.engines.backends import native
 from specdec.export import export
 
-if sanitized := os.environ.get("SPECDEC_SANITIZE"):  # the build that `dev.py sanitize` made, in place of the usual one
+# The build that `dev.py sanitize` made takes the place of the usual one.
+if sanitized := os.environ.get("SPECDEC_SANITIZED_EXTENSION"):
     spec = importlib.util.spec_from_file_location(f"{native.__name__}._native", sanitized)
     assert spec.name not in sys.modules
     native._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -18,6 +18,7 @@ from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.backends.native.extension import KERNELS_VARIABLE
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.signatures import MOST_TOP
+from specdec.engines.verifier import native
 from specdec.engines.verifier.choice import open_verifier
 from specdec.engines.verifier.contract import Row
 from specdec.engines.verifier.edits import BANNED, apply_edits
@@ -99,15 +100,24 @@ def test_the_heads_remainders_bring_the_best_logits_nearer(tmp_path, monkeypatch
     assert refined < 0.7 * error_of_the_best("rounded")
 
 
-@pytest.mark.parametrize("kind", ["t5", "t5-v1.1", "bart"])
-def test_a_rows_bits_are_the_same_at_any_width_batch_and_thread_count_on_any_kernels(zoo, kind, kernels, monkeypatch):
+@pytest.mark.parametrize("kind", ["t5", "t5-v1.1", "bart", "wide"])
+def test_a_rows_bits_are_the_same_at_any_width_batch_and_thread_count_on_any_kernels(
+    zoo, kind, kernels, monkeypatch, tmp_path
+):
+    if kind == "wide":  # so that threads share each product, by rows and by columns
+        model = tiny.make_model("t5", d_ff=2100, vocab_size=2000, num_layers=1, num_decoder_layers=1)
+        bundle = export(tiny.save(model, "t5", tmp_path / "model"), tmp_path / "bundle", precision="int8")
+        assert_close(model, bundle, [SOURCES[0] * 8], SOURCES[1:2], [5])
+        monkeypatch.setattr(native, "_TOKENS_IN_AN_ENCODING", 30)  # and the sources take two passes
+    else:
+        bundle = zoo.bundle(kind, "int8")
     draw = np.random.default_rng(1)
     source, target, long = (draw.integers(4, tiny.VOCAB, length).tolist() for length in (21, 150, 200))
-    (single,) = feed(native_verifier(zoo.bundle(kind, "int8"), threads=1), [source], [target], [1])
+    (single,) = feed(native_verifier(bundle, threads=1), [source], [target], [1])
     for name in kernels:
         monkeypatch.setenv(KERNELS_VARIABLE, name)
         for threads, width in ((1, 17), (2, 2), (3, 7), (5, 6)):
-            verifier = native_verifier(zoo.bundle(kind, "int8"), threads)
+            verifier = native_verifier(bundle, threads)
             assert verifier.slots.backend.kernels == name
             assert np.array_equal(feed(verifier, [source], [target], [width])[0], single)
             batch = feed(verifier, [long, source, [5]], [long, target, [6]], [13, width, 1])

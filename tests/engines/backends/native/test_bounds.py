@@ -56,6 +56,7 @@ def first(program, op):
         ("linear", {"dropout": 0.1}, "the field dropout is unknown"),
         ("linear", {"op": "convolve"}, "the operation convolve is unknown"),
         ("linear", {"width": None}, "Expected `int | float | str`"),
+        ("attend_output", {"cache": "other"}, "the unknown cache 'other'"),
         ("attend_output", {"heads": 3}, "the width of input is"),
         ("attend_source", {"heads": 1, "head_size": 16}, "give one cache different shapes"),
     ],
@@ -68,6 +69,32 @@ def test_a_wrong_instruction_is_refused_at_load_by_name(drafting, tmp_path, op, 
     with pytest.raises(runtime.BundleError) as refusal:
         decode(folder)
     assert message in str(refusal.value) and "export it again" in str(refusal.value)
+
+
+@pytest.mark.parametrize("key", ["tokens", "widths", "positions"])
+def test_a_program_whose_rows_come_from_the_wrong_tensor_is_refused(drafting, tmp_path, key):
+    folder = shutil.copytree(drafting("heads"), tmp_path / "bundle")
+    rewrite(folder, "encoder.native.json", json.loads((folder / "encoder.native.json").read_text()) | {key: "absent"})
+    with pytest.raises(runtime.DeviceError, match="no tensor absent"):
+        decode(folder)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "change", "message"),
+    [
+        ("scores", {"aliases": "edit_ids"}, "two tensors share their memory"),
+        ("logits", {"shape": ["tokens", 3]}, "the tensor logits is too small"),
+        ("logits", {"shape": ["tokens", -3]}, "are damaged"),
+    ],
+)
+def test_a_manifest_with_a_wrong_tensor_is_refused(drafting, tmp_path, tensor, change, message):
+    folder = shutil.copytree(drafting("heads"), tmp_path / "bundle")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    outputs = manifest["other_graphs"]["native"]["verifier"]["outputs"]
+    next(spec for spec in outputs if spec["name"] == tensor).update(change)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(runtime.SpecDecError, match=message):
+        decode(folder)
 
 
 @pytest.mark.parametrize("design", DESIGNS)
@@ -108,7 +135,8 @@ def test_a_pass_with_any_index_changed_runs_or_is_refused(drafting, monkeypatch,
                 for name in indices if graph not in tried else ():
                     array = call.host[name].reshape(-1)
                     kept = array[-1]
-                    for array[-1] in (-(2**31), -1, 0, kept + 1, 28, 29, 33, 10**6, 2**31 - 1):
+                    for value in (-(2**31), -1, 0, kept + 1, 28, 29, 33, 10**6, 2**31 - 1):
+                        array[-1] = value
                         try:
                             call.run()
                         except runtime.DeviceError:
@@ -138,7 +166,7 @@ def test_edits_slots_and_copies_outside_their_bounds_are_refused(drafting):
             with pytest.raises(runtime.DeviceError, match="slot"):
                 backend.bind("encoder", {"batch": 1, "sources_tokens": 1}, first_slot).run()
         for old, new, length in ((0, 2, 1), (-1, 0, 1), (0, 1, 30), (0, 1, -1)):
-            with pytest.raises(Exception, match="outside 0 to"):
+            with pytest.raises(runtime.DeviceError, match="outside 0 to"):
                 backend.copy_slot(old, new, {"self": length})
 
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -10,12 +11,12 @@ import pytest
 from support.native import need_kernels, need_programs, skip_unless
 
 HERE = Path(__file__).parent / "cpp"
-CPP = Path(__file__).parents[4] / "engines/backends/native/cpp"
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"]
-SIMDE = [*AVX2, "-Wno-psabi", "-include", HERE / "simde_intrinsics.h"]
-ARM = ["-march=armv8.2-a+dotprod"]
-SANITIZED = bool(os.environ.get("SPECDEC_SANITIZE"))
+ROOT = Path(__file__).parents[4]
+BUILD = runpy.run_path(str(ROOT / "setup.py"))
+CPP = ROOT / BUILD["CPP"]
+AVX2, AVX512, ARM = BUILD["X86"]["avx2.cpp"], BUILD["X86"]["avx512_vnni.cpp"], BUILD["ARM"]["arm_dot.cpp"]
+SIMDE = [*AVX2, "-O1", "-Wno-psabi", "-include", HERE / "simde_intrinsics.h"]
+SANITIZED = bool(os.environ.get("SPECDEC_SANITIZED_EXTENSION"))
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,7 @@ def digest(tmp_path_factory):
         compiler, runner, flags = "c++", [], []
         runs_here = name in need_kernels() and not emulated
         if SANITIZED:
-            flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+            flags += ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         if not runs_here and (SANITIZED or platform.machine() != "x86_64"):
             pytest.skip("only x86 emulates the others, and without sanitizers")
         if name == "avx2":
@@ -43,7 +44,7 @@ def digest(tmp_path_factory):
         need_programs(compiler, *runner[:1])
         program = tmp_path_factory.mktemp(name) / "check"
         sources = HERE / "check_kernels.cpp", CPP / "kernels" / f"{name.replace('-', '_')}.cpp"
-        common = "-std=c++17", "-O1", "-ffp-contract=off", f"-I{CPP}", f"-DKERNELS={symbol}"
+        common = *BUILD["FLAGS"], f"-I{CPP}", f"-DKERNELS={symbol}"
         subprocess.run([compiler, *common, *flags, *sources, "-o", program], check=True)
         done = subprocess.run([*runner, program], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr

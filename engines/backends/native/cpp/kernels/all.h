@@ -7,7 +7,8 @@
 //   load_bytes, store_bytes          int8 in memory
 //   dot_start, dot                   adds kQuad products of weights and activations to each lane
 //
-// All of it has internal linkage, so that the linker cannot give one instruction set's code to another.
+// The kernels have internal linkage, so that the linker cannot give one instruction set's code to another. The inline
+// functions that they share with other files are safe only through the order in which setup.py links.
 #pragma once
 
 #include "attention.h"

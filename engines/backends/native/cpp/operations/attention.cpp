@@ -65,7 +65,7 @@ struct AttentionOperation : Operation {
     }
 
     // The caller says what the queries see.
-    Attention queries_of(Rows from, Rows to, int first_token, int count, int head) const {
+    Attention queries_of(Matrix from, Matrix to, int first_token, int count, int head) const {
         Attention attention = {};
         attention.queries = from[first_token] + head * shape.size;
         attention.query_stride = from.stride;
@@ -104,8 +104,8 @@ struct AttendAll : AttentionOperation {
     }
 
     void run(Pass& pass) const override {
-        Rows from = pass.read(input, pass.tokens());
-        Rows to = pass.write(output, pass.tokens());
+        Matrix from = pass.read(input, pass.tokens());
+        Matrix to = pass.write(output, pass.tokens());
         std::vector<int> visible;
         for (const Row& row : pass.rows()) {
             int64_t length = require_within("a row's width", row.width, 1, longest);
@@ -143,8 +143,8 @@ struct AttendOutput : AttentionOperation {
           bias(in, shape.heads, cache.capacity()) {}
 
     void run(Pass& pass) const override {
-        Rows from = pass.read(input, pass.tokens());
-        Rows to = pass.write(output, pass.tokens());
+        Matrix from = pass.read(input, pass.tokens());
+        Matrix to = pass.write(output, pass.tokens());
         for (const Row& row : pass.rows()) {
             int end = require_within("the end of a row", row.position + row.width, 1, cache.capacity());
             cache.will_write(row.slot, {row.position, end});
@@ -198,8 +198,8 @@ struct AttendSource : AttentionOperation {
     }
 
     void run(Pass& pass) const override {
-        Rows from = pass.read(input, pass.tokens());
-        Rows to = pass.write(output, pass.tokens());
+        Matrix from = pass.read(input, pass.tokens());
+        Matrix to = pass.write(output, pass.tokens());
         const std::vector<Readers> all = readers_in(pass);
         for_each_head(pass, int(all.size()), [&](int index, int head, Memory& scratch) {
             const Readers& readers = all[index];
@@ -233,8 +233,8 @@ struct StoreSource : Operation {
           layer(cache.layer(in.integer("layer", 0, kLargestSize), shape)) {}
 
     void run(Pass& pass) const override {
-        Rows key_rows = pass.read(keys, pass.tokens());
-        Rows value_rows = pass.read(values, pass.tokens());
+        Matrix key_rows = pass.read(keys, pass.tokens());
+        Matrix value_rows = pass.read(values, pass.tokens());
         std::vector<int> first_tokens;  // of each block, which is one task
         for (const Row& row : pass.rows()) {
             require_within("a source's length", row.width, 1, cache.capacity());

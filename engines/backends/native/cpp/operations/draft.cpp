@@ -28,10 +28,10 @@ struct ScoreExtras : Operation {
           output(in.output(input.width + extras)) {}
 
     void run(Pass& pass) const override {
-        Rows listed = pass.read(input, pass.tokens());
-        Rows state = pass.read(states, pass.tokens());
-        Rows extra = pass.read(extra_rows, int64_t(pass.batch()) * extras);
-        Rows to = pass.write(output, pass.tokens());
+        Matrix listed = pass.read(input, pass.tokens());
+        Matrix state = pass.read(states, pass.tokens());
+        Matrix extra = pass.read(extra_rows, int64_t(pass.batch()) * extras);
+        Matrix to = pass.write(output, pass.tokens());
         pass.for_each(pass.tokens(), input.width + size_t(extras) * states.width, [&](int token, int) {
             float* logits = std::copy_n(listed[token], input.width, to[token]);
             const int first = pass.row_of_token(token) * extras;
@@ -57,7 +57,7 @@ struct Candidates : Operation {
     }
 
     void run(Pass& pass) const override {
-        Rows logits = extras ? pass.read(input, pass.tokens()) : pass.read(input);
+        Matrix logits = extras ? pass.read(input, pass.tokens()) : pass.read(input);
         const int32_t* extra_ids = extras ? pass.integers("extra_ids", size_t(pass.batch()) * extras).data : nullptr;
         const size_t total = size_t(logits.count) * count;
         Span<int32_t> candidates = pass.integers("candidates", total);
@@ -107,10 +107,10 @@ struct Link : Operation {
 
     void run(Pass& pass) const override {
         const int64_t total = int64_t(pass.tokens()) * count;
-        Rows contexts = pass.read(context, pass.tokens());
-        Rows last_rows = pass.read(last, pass.batch());
-        Rows previous_rows = pass.read(previous, total);
-        Rows following_rows = pass.read(following, total);
+        Matrix contexts = pass.read(context, pass.tokens());
+        Matrix last_rows = pass.read(last, pass.batch());
+        Matrix previous_rows = pass.read(previous, total);
+        Matrix following_rows = pass.read(following, total);
         Span<int32_t> follow = pass.integers("follow", total);
         Span<float> chances = pass.floats("chances", total);
 

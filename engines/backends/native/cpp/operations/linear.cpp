@@ -31,7 +31,7 @@ struct Linear : Operation {
     Value multiplier;
     Value addend;
     Value output;
-    Product layer = {};  // less what depends on the pass
+    Product layer = {};  // the fields that are known at load
 
     explicit Linear(Instruction& in)
         : input(in.input()),
@@ -48,8 +48,8 @@ struct Linear : Operation {
     }
 
     void run(Pass& pass) const override {
-        Rows from = pass.read(input);
-        Rows to = pass.write(output, from.count);
+        Matrix from = pass.read(input);
+        Matrix to = pass.write(output, from.count);
         Product product = layer;
         product.multiplier = multiplier ? pass.read(multiplier, from.count).data : nullptr;
         product.addend = addend ? pass.read(addend, from.count).data : nullptr;
@@ -59,7 +59,7 @@ struct Linear : Operation {
         multiply(pass, product, from.count);
     }
 
-    const QuantizedGroup* quantize(Pass& pass, Rows from) const {
+    const QuantizedGroup* quantize(Pass& pass, Matrix from) const {
         const int tiles = ceil_div(from.count, kTileRows);
         auto* groups = pass.machine.quantized.reserve<QuantizedGroup>(first_group(tiles * kTileRows, layer.groups));
         // By tile, since the rows of one share cache lines.
@@ -91,7 +91,7 @@ struct Linear : Operation {
 // Near ties are decided among those few, and reading their rows costs next to nothing.
 struct Refine : Operation {
     static constexpr int kRefined = 8;
-    static constexpr int kRemainderBits = 4;
+    static constexpr int kRemainderBits = 4;  // as export/graphs/weights.py writes them
 
     Value logits;
     Value states;
@@ -106,8 +106,8 @@ struct Refine : Operation {
                                               in.offset("scales"))) {}
 
     void run(Pass& pass) const override {
-        Rows scores = pass.read(logits);
-        Rows inputs = pass.read(states, scores.count);
+        Matrix scores = pass.read(logits);
+        Matrix inputs = pass.read(states, scores.count);
         std::vector<Scored> best(size_t(scores.count) * kRefined);
         pass.for_each(scores.count, logits.width, [&](int token, int) {
             find_top(pass.kernels, scores[token], logits.width, &best[size_t(token) * kRefined], kRefined);

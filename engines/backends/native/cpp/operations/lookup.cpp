@@ -24,7 +24,7 @@ struct Lookup : Operation {
 
     void run(Pass& pass) const override {
         Span<int32_t> wanted = pass.integers(indices);
-        Rows rows = pass.write(output, wanted.size);
+        Matrix rows = pass.write(output, wanted.size);
         for (int row = 0; row < rows.count; ++row) {
             table.read_row(pass.kernels, wanted[row], rows[row]);
         }
@@ -39,7 +39,7 @@ struct LookupPositions : Operation {
     explicit LookupPositions(Instruction& in) : table(read_table(in)), output(in.output(table.shape().width)) {}
 
     void run(Pass& pass) const override {
-        Rows rows = pass.write(output, pass.tokens());
+        Matrix rows = pass.write(output, pass.tokens());
         for (const Row& row : pass.rows()) {
             for (int index = 0; index < row.width; ++index) {
                 int position = std::min(row.position + index, table.shape().rows - 1);
@@ -57,7 +57,7 @@ struct Save : Operation {
     explicit Save(Instruction& in) : input(in.input()), tensor(in.text("tensor")) {}
 
     void run(Pass& pass) const override {
-        Rows rows = pass.read(input);
+        Matrix rows = pass.read(input);
         Span<float> saved = pass.floats(tensor, size_t(rows.count) * input.width);
         for (int row = 0; row < rows.count; ++row) {
             std::copy_n(rows[row], input.width, &saved[size_t(row) * input.width]);
@@ -77,7 +77,7 @@ struct Restore : Operation {
     void run(Pass& pass) const override {
         Span<float> saved = pass.floats(tensor);
         Span<int32_t> wanted = pass.integers(indices);
-        Rows rows = pass.write(output, wanted.size);
+        Matrix rows = pass.write(output, wanted.size);
         for (int row = 0; row < rows.count; ++row) {
             size_t index = require_within("a saved row", wanted[row], 0, int64_t(saved.size / output.width) - 1);
             std::copy_n(&saved[index * output.width], output.width, rows[row]);
@@ -95,8 +95,8 @@ struct Spread : Operation {
         : input(in.input()), parts(in.integer("parts", 1, input.width)), output(in.output(input.width / parts)) {}
 
     void run(Pass& pass) const override {
-        Rows from = pass.read(input, pass.batch());
-        Rows to = pass.write(output, pass.tokens());
+        Matrix from = pass.read(input, pass.batch());
+        Matrix to = pass.write(output, pass.tokens());
         Span<int32_t> offsets = pass.integers("offsets", pass.tokens());
         for (int token = 0; token < pass.tokens(); ++token) {
             int part = parts == 1 ? 0 : require_within("an offset", offsets[token], 0, parts - 1);
@@ -116,8 +116,8 @@ struct Pick : Operation {
     void run(Pass& pass) const override {
         Span<int32_t> wanted = pass.integers(indices);
         require(wanted.size % pass.batch() == 0, "the rows do not pick equally many tokens");
-        Rows from = pass.read(input, pass.tokens());
-        Rows to = pass.write(output, wanted.size);
+        Matrix from = pass.read(input, pass.tokens());
+        Matrix to = pass.write(output, wanted.size);
         for (int picked = 0; picked < to.count; ++picked) {
             const Row& row = pass.rows()[picked / (to.count / pass.batch())];
             int index = std::min(require_within("a picked token", wanted[picked], 0, kLargestSize), row.width - 1);
@@ -142,10 +142,10 @@ struct Replace : Operation {
           output(in.output(input.width)) {}
 
     void run(Pass& pass) const override {
-        Rows kept = pass.read(input);
-        Rows others = pass.read(replacement, kept.count);
+        Matrix kept = pass.read(input);
+        Matrix others = pass.read(replacement, kept.count);
         Span<int32_t> found = pass.integers(ids, kept.count);
-        Rows to = pass.write(output, kept.count);
+        Matrix to = pass.write(output, kept.count);
         for (int row = 0; row < to.count; ++row) {
             std::copy_n(found[row] == token ? others[row] : kept[row], output.width, to[row]);
         }

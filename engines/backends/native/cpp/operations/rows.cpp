@@ -15,8 +15,8 @@ struct Normalize : Operation {
           output(in.output(input.width)) {}
 
     void run(Pass& pass) const override {
-        Rows from = pass.read(input);
-        Rows to = pass.write(output, from.count);
+        Matrix from = pass.read(input);
+        Matrix to = pass.write(output, from.count);
         pass.for_each(from.count, input.width,
                       [&](int row, int) { pass.kernels.normalize(norm, from[row], input.width, to[row]); });
     }
@@ -31,9 +31,9 @@ struct Add : Operation {
         : input(in.input()), addend(in.input("addend", input.width)), output(in.output(input.width)) {}
 
     void run(Pass& pass) const override {
-        Rows a = pass.read(input);
-        Rows b = pass.read(addend, a.count);
-        Rows to = pass.write(output, a.count);
+        Matrix a = pass.read(input);
+        Matrix b = pass.read(addend, a.count);
+        Matrix to = pass.write(output, a.count);
         pass.for_each(a.count, input.width, [&](int row, int) {
             std::transform(a[row], a[row] + input.width, b[row], to[row], std::plus<float>());
         });
@@ -48,8 +48,8 @@ struct Scale : Operation {
     explicit Scale(Instruction& in) : input(in.input()), factor(in.real("factor")), output(in.output(input.width)) {}
 
     void run(Pass& pass) const override {
-        Rows from = pass.read(input);
-        Rows to = pass.write(output, from.count);
+        Matrix from = pass.read(input);
+        Matrix to = pass.write(output, from.count);
         pass.for_each(from.count, input.width, [&](int row, int) {
             std::transform(from[row], from[row] + input.width, to[row], [by = factor](float x) { return x * by; });
         });

@@ -7,12 +7,12 @@
 namespace specdec {
 namespace {
 
-// The bits of a row's entry in `wants`.
+// The bits of a row's entry in `wants`, as in signatures.py.
 constexpr int kWantsLogits = 1;
 constexpr int kWantsRanks = 2;
 constexpr int kWantsTop = 4;
 
-constexpr float kBanned = 0;
+constexpr float kBanned = 0;  // as in engines/verifier/edits.py
 
 struct Edits {
     const int32_t* tokens;
@@ -77,7 +77,7 @@ struct Verdict : Operation {
     explicit Verdict(Instruction& in) : input(in.input()) {}
 
     void run(Pass& pass) const override {
-        Rows rows = pass.read(input, pass.tokens());
+        Matrix rows = pass.read(input, pass.tokens());
         const VerdictTensors tensors(pass, input.width);
         pass.for_each(pass.tokens(), input.width, [&](int token, int) {
             const Row& row = pass.rows()[pass.row_of_token(token)];

@@ -102,9 +102,16 @@ void check_product(int rows, int inputs, int outputs, Activation activation, boo
     Floats found(addend.size());
     const size_t stride = scales.size();
     auto optional = [&](const Floats& floats) { return extras ? floats.data() : nullptr; };
-    kernels.multiply({quantized.data(), groups, packed.data(), scales.data(), optional(bias), activation,
-                      optional(multiplier), optional(addend), found.data(), stride},
-                     {0, rows}, {0, panels});
+    const Product product = {quantized.data(), groups,     packed.data(),        scales.data(),
+                             optional(bias),   activation, optional(multiplier), optional(addend),
+                             found.data(),     stride};
+    const int split = rows > 2 * kTileRows ? kTileRows : 0;  // as threads would share it
+    for (Range some : {Range{0, split}, Range{split, rows}}) {
+        if (some.first < some.end) {
+            kernels.multiply(product, some, {0, panels / 2});
+            kernels.multiply(product, some, {panels / 2, panels});
+        }
+    }
     for (int row = 0; row < rows; ++row) {
         for (int output = 0; output < outputs; ++output) {
             double sum = reference::dot(rounded[row], weights[output]) * scales[output] + (extras ? bias[output] : 0);
