@@ -13,6 +13,8 @@ from support import fairseq_files, native, tiny, toy
 from specdec import runtime
 from specdec.cli.main import export_main, main
 from specdec.engines.backends.choice import CPU_BACKENDS, GPU_RUNNERS
+from specdec.engines.backends.gpu.ort_cuda_runner import PROVIDER, OrtCudaRunner
+from specdec.engines.backends.ort_session import ort
 from specdec.engines.building import targets
 from specdec.engines.building.build import build_engines
 from specdec.engines.bundle import Bundle
@@ -122,6 +124,8 @@ def open_decoder(request, tmp_path):
             find_gpu()
         except runtime.DeviceError as error:
             pytest.skip(str(error))
+        if name == OrtCudaRunner.name and PROVIDER not in ort.get_available_providers():
+            pytest.skip("this ONNX Runtime has no CUDA provider")
     machine = None if real or name in CPU_BACKENDS else request.getfixturevalue("machine")
 
     def open_(bundle, **options):
