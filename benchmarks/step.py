@@ -3,31 +3,41 @@
 import argparse
 import subprocess
 import sys
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
-from statistics import median
+from statistics import mean, median
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 from specdec import runtime
 from specdec.engines.backends.native import _native
+from specdec.runtime.loop.step import Loop
+from specdec.runtime.scheduling.batcher import Batcher
 from specdec.runtime.text.files import read_lines
 
 ROUNDS = 5
-seconds: Counter[str] = Counter()
-calls: Counter[str] = Counter()
+times: dict[str, list[float]] = defaultdict(list)  # of each call
 
 
-class TimedProgram(_native.BoundProgram):
-    def __init__(self, model: Any, name: str, *arguments: Any) -> None:
-        super().__init__(model, name, *arguments)
-        self.name = name
+def timing(name: str, function: Callable[..., None]) -> Callable[..., None]:
+    record = times[name].append
 
-    def run(self) -> None:
+    def timed_function(*arguments: Any) -> None:
         start = perf_counter()
-        super().run()
-        seconds[self.name] += perf_counter() - start
-        calls[self.name] += 1
+        function(*arguments)
+        record(perf_counter() - start)
+
+    return timed_function
+
+
+def add_timers() -> None:
+    """Around every native pass; around a step, the scheduler's part included; and around the joins within steps."""
+    bind = _native.BoundProgram
+    _native.BoundProgram = lambda model, name, *rest: SimpleNamespace(run=timing(name, bind(model, name, *rest).run))
+    Batcher.step = timing("step", Batcher.step)
+    Loop.join = timing("join", Loop.join)
 
 
 def timed(decoder: runtime.Decoder, texts: list[str]) -> float:
@@ -37,16 +47,19 @@ def timed(decoder: runtime.Decoder, texts: list[str]) -> float:
 
 
 def break_down(decoder: runtime.Decoder, texts: list[str]) -> None:
+    timed(decoder, texts)
     for _ in range(ROUNDS):
-        seconds.clear()
-        calls.clear()
+        for each in times.values():
+            each.clear()
         total = timed(decoder, texts)
-        seconds["Python and the tokenizer"] = total - seconds.total()
-        parts = (
-            f"{name} {1000 * spent / (calls[name] or calls['verifier']):.3f} ms ({spent / total:.0%})"
-            for name, spent in seconds.items()
-        )
-        print(f"{1000 * total / len(texts):.1f} ms a text; each step or pass:", ", ".join(parts), flush=True)
+        steps = len(times["step"])
+        passes = {name: times[name] for name in ("encoder", "verifier", "drafter") if times[name]}
+        parts = [f"{name} {1000 * mean(each):.2f} ms ({sum(each) / total:.0%})" for name, each in passes.items()]
+        in_steps = sum(times["step"]) - sum(times["join"]) - sum(times["verifier"]) - sum(times["drafter"])
+        outside = total - in_steps - sum(map(sum, passes.values()))
+        parts.append(f"Python {1000 * in_steps / steps:.3f} ms a step ({in_steps / total:.0%})")
+        parts.append(f"tokenizer and set-up {1000 * outside / len(texts):.2f} ms a text ({outside / total:.0%})")
+        print(f"{1000 * total / len(texts):.1f} ms a text:", ", ".join(parts), flush=True)
 
 
 def contend() -> None:
@@ -76,7 +89,7 @@ def main() -> None:
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     texts = [line.text for line in read_lines(args.input, limit=args.limit)]
-    _native.BoundProgram = TimedProgram
+    add_timers()
     with runtime.Decoder(
         args.bundle, "cpu", args.threads, backend="native-cpu", max_batch_size=args.batch_size
     ) as decoder:

@@ -74,7 +74,10 @@ class Slots:
         return call
 
     def require_step(self, positions: Sequence[int], width: int) -> None:
-        require("batch", len(positions), len(self._sources))
+        batch = len(positions)
+        if 0 < batch <= len(self._sources) and 0 < width <= self._widest and max(positions) < self.limits.target_length:
+            return  # at once, since every step asks twice
+        require("batch", batch, len(self._sources))
         require("step width", width, self._widest)
         require("target length", max(positions) + 1, self.limits.target_length)
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.loop.contracts import Allowance, Draft
@@ -42,7 +42,11 @@ class CopyDrafter:
     def _draft(self, hypothesis: Hypothesis, allowance: Allowance) -> Draft:
         if not allowance.length:
             return Draft()
-        state = self._catch_up(hypothesis)
+        state = hypothesis.copy_state = hypothesis.copy_state or _first_state(hypothesis.source)
+        # A match that has just ended is still followed up, or its end would never be learnt from.
+        if allowance.only_matches and state.situation[0] < 2 and tuple(hypothesis.history[-2:]) not in state.pairs:
+            return Draft([], [])
+        self._catch_up(hypothesis, state)
         source = hypothesis.source.copyable
         rules = hypothesis.rules
         history = hypothesis.history.copy()
@@ -68,11 +72,8 @@ class CopyDrafter:
                 break
         return draft
 
-    def _catch_up(self, hypothesis: Hypothesis) -> CopyState:
+    def _catch_up(self, hypothesis: Hypothesis, state: CopyState) -> None:
         """Follow the tokens that were output since the last draft, and learn from each."""
-        if hypothesis.copy_state is None:
-            hypothesis.copy_state = _first_state(hypothesis.source)
-        state = hypothesis.copy_state
         source = hypothesis.source.copyable
         for token in hypothesis.history[state.seen + 1 :]:
             if hypothesis.rules.forced(state.seen) is None:
@@ -84,7 +85,6 @@ class CopyDrafter:
                 state.hit_rate += _HIT_RATE_STEP * (hit - state.hit_rate)
                 _follow(state, source, token)
             state.seen += 1
-        return state
 
 
 def _first_state(source: Source) -> CopyState:
@@ -92,7 +92,7 @@ def _first_state(source: Source) -> CopyState:
     for index, token in enumerate(source.copyable[:-1]):
         followers[token].append(index + 1)
     matched, contested, copying = 0, False, True
-    return CopyState(followers, source.copy_start, (matched, contested, copying))
+    return CopyState(followers, set(pairwise(source.copyable)), source.copy_start, (matched, contested, copying))
 
 
 def _follow(state: CopyState, source: Sequence[int], token: int) -> None:

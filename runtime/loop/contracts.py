@@ -15,6 +15,7 @@ class Allowance:
 
     length: int
     least_chance: float = 0.0  # a drafter whose work grows with each token may stop once the chance is below this
+    only_matches: bool = False  # a copy is of use only if the output's last two tokens are in the source
 
 
 @dataclass(slots=True)

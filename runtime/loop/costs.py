@@ -93,6 +93,14 @@ class VerifierCosts:
         billed = billed_widths[whole]
         return (self._fixed + self._per_token * batch * billed) * corrections.level * corrections.by_width[billed]
 
+    def lone_seconds(self, widest: int) -> list[float]:
+        """`seconds` for one row, at each width from 1 to `widest`."""
+        billed_widths, corrections = self._by_batch.get(1) or self._add_batch(1)
+        fixed = self._fixed * corrections.level
+        per_token = self._per_token * corrections.level
+        by_width = corrections.by_width
+        return [(fixed + per_token * billed) * by_width[billed] for billed in billed_widths[1 : widest + 1]]
+
     def observe(self, widths: Sequence[int], seconds: float) -> None:
         """Learn from a pass whose rows had these widths."""
         batch = len(widths)

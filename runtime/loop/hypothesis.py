@@ -19,6 +19,7 @@ class CopyState:
     """Where the output matches the source."""
 
     followers: dict[int, list[int]]  # a token -> the indices in the source that follow it
+    pairs: set[tuple[int, int]]  # of neighbouring tokens in the source
     cursor: int  # the index to copy from
     situation: Situation
     matches: dict[int, int] = field(default_factory=dict)  # the index that follows a match -> its length

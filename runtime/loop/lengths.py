@@ -53,12 +53,13 @@ def fastest_lengths(
 
 def _fastest_lone_length(chances: list[float], costs: VerifierCosts, spent: float, extra: int) -> int:
     """The same for one row, where a lot is a token. A lone request's steps are short enough for this to matter."""
+    seconds = costs.lone_seconds(len(chances) + 1)  # by the draft's length
     expected = 1.0
-    best_rate = expected / (spent + costs.seconds(1, 1))
+    best_rate = expected / (spent + seconds[0])
     best = 0
     for length, chance in enumerate(chances, 1):
         expected += chance
-        rate = expected / (spent + costs.seconds(1, length + 1))
+        rate = expected / (spent + seconds[length])
         if rate > best_rate:
             best_rate = rate
             best = length

@@ -24,6 +24,7 @@ _TRUSTED_MATCH = 2  # tokens; a drafter that reads the source knows better than 
 # Estimates go stale unless what they rule out is tried now and then.
 _WIDEN_EVERY = 64  # steps
 _PLAN_EVERY = 16  # steps
+_TIME_EVERY = 3  # steps, for a neural drafter that pays; timing it has a cost too
 _RETRY_EVERY = 128  # steps; then a neural drafter that did not pay runs again, since the text may have changed
 _RETRY_ROWS = 12  # for how long, as steps times the batch; its first step is slow if it has a cache to catch up
 
@@ -50,9 +51,10 @@ class Planner:
         if not any(room) or (self.copier is None and self.neural is None):
             return [[] for _ in hypotheses]
         start = perf_counter()
-        drafts = self._copies(hypotheses, room)
+        planned = 0 if self.neural is None else self._planned_length(self.neural, len(hypotheses))
+        drafts = self._copies(hypotheses, room, planned)
         if self.neural is not None:
-            self._add_neural_drafts(self.neural, hypotheses, room, drafts)
+            self._add_neural_drafts(self.neural, hypotheses, room, planned, drafts)
         lengths = self._verified_lengths(hypotheses, drafts, spent=perf_counter() - start)
         verified = []
         for slot, length in enumerate(lengths):
@@ -64,7 +66,7 @@ class Planner:
         tokens_left = hypothesis.rules.max_tokens - hypothesis.position
         return min(self._longest, hypothesis.pacing.longest, tokens_left - 1)  # the verifier adds one
 
-    def _copies(self, hypotheses: Sequence[Hypothesis], room: list[int]) -> list[Draft]:
+    def _copies(self, hypotheses: Sequence[Hypothesis], room: list[int], planned: int) -> list[Draft]:
         if self.copier is None:
             return [Draft() for _ in hypotheses]
         allowances = []
@@ -72,15 +74,23 @@ class Planner:
             pacing = hypothesis.pacing
             # Relaxed output depends on the drafts, so the choice of drafter may not follow the load or earlier text.
             neural_only = self.neural and (pacing.relaxed or pacing.longest == self.neural.no_copies_at_length)
-            allowances.append(Allowance(0 if neural_only else room[slot], _HOPELESS_COPY if pacing.timed else 0.0))
+            length = 0 if neural_only else room[slot]
+            if pacing.timed:  # while the neural drafter runs, a copy that is not trusted would be thrown away
+                allowances.append(Allowance(length, _HOPELESS_COPY, planned > 0))
+            else:
+                allowances.append(Allowance(length))
         return self.copier.draft(hypotheses, allowances)
 
     def _add_neural_drafts(
-        self, neural: NeuralDrafter, hypotheses: Sequence[Hypothesis], room: list[int], drafts: list[Draft]
+        self,
+        neural: NeuralDrafter,
+        hypotheses: Sequence[Hypothesis],
+        room: list[int],
+        planned: int,
+        drafts: list[Draft],
     ) -> None:
         """Run the neural drafter if any hypothesis wants it. Its draft replaces each copy that is not better."""
         batch = len(hypotheses)
-        planned = self._planned_length(neural, batch)
         width = 0  # one pass drafts for every row, so all get as much as the one that wants most
         for slot, hypothesis in enumerate(hypotheses):
             wanted = min(room[slot], planned if hypothesis.pacing.timed else neural.longest, neural.longest)
@@ -96,7 +106,8 @@ class Planner:
             allowances.append(Allowance(min(room[slot], width), _NOT_WORTH_A_PASS if hypothesis.pacing.timed else 0.0))
         start = perf_counter()
         guessed = neural.draft(hypotheses, allowances)
-        self._record.observe_time(batch, (perf_counter() - start) / self.costs.seconds(batch, width))
+        if self._neural_steps % _TIME_EVERY == 1 or self._plans[batch_group(batch)] == 0:
+            self._record.observe_time(batch, (perf_counter() - start) / self.costs.seconds(batch, width))
         roomiest = room.index(max(room))
         self._record.observe_draft(guessed[roomiest].chances, allowances[roomiest].length)
         for slot, copy in enumerate(drafts):

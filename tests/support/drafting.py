@@ -66,3 +66,9 @@ def poison_inputs(decoder, monkeypatch):
         return call
 
     monkeypatch.setattr(backend, "bind", poisoned)
+
+
+def fix_costs(monkeypatch, planner, seconds):
+    """Have every verifier pass seem to take `seconds(width)`, whatever it really takes."""
+    monkeypatch.setattr(planner.costs, "seconds", lambda batch, width: seconds(width))
+    monkeypatch.setattr(planner.costs, "lone_seconds", lambda widest: list(map(seconds, range(1, widest + 1))))

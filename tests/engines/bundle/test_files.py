@@ -77,7 +77,10 @@ def flip_a_byte(path):
         (lambda b: (b / "tokenizer.json").unlink(), "tokenizer.json is missing"),
         (lambda b: (b / "weights.bin").write_bytes(b"12345"), "weights.bin is truncated: 5 bytes"),
         (lambda b: flip_a_byte(b / "weights.bin"), "weights.bin is damaged"),
-        (lambda b: flip_a_byte(b / "verifier.cpu.onnx"), "verifier.cpu.onnx is damaged"),
+        (
+            lambda b: [flip_a_byte(file) for file in b.glob("verifier.*.*")],
+            "verifier.(cpu.onnx|native.json) is damaged",
+        ),
         (lambda b: edit_manifest(b, lambda m: m.update(format_version=99, limits=0)), "format 99.*Upgrade"),
         (lambda b: edit_manifest(b, lambda m: m.pop("limits")), "missing required field `limits`"),
         (lambda b: edit_manifest(b, lambda m: m["files"].update({"../x": {"size": 0, "xxh3": ""}})), "outside"),
@@ -133,4 +136,4 @@ def verifier_inputs(manifest):
 def test_a_graph_that_departs_from_its_signature_does_not_load(bundle, change, message):
     edit_manifest(bundle, change)
     with pytest.raises(runtime.BundleError, match=f"{message}.*upgrade"):
-        runtime.Decoder(bundle, "cpu")
+        runtime.Decoder(bundle, backend="onnxruntime-cpu")

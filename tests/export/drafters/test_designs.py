@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from support import tiny, toy
-from support.drafting import loop_of, record_guesses, request_for
+from support.drafting import fix_costs, loop_of, record_guesses, request_for
 from support.toy import UNSEEN, torch_drafts
 
 from specdec import runtime
@@ -25,7 +25,7 @@ def test_under_auto_the_neural_drafter_drafts(lab, monkeypatch, design, batch):
     """With costs at which it pays, whatever this machine's are. Nothing of the toy task can be copied."""
     with runtime.Decoder(lab.bundle("t5-v1.1", design, "int8"), "cpu", max_batch_size=batch) as decoder:
         plain = decoder.generate_batch(UNSEEN, draft_length=0)
-        monkeypatch.setattr(loop_of(decoder).planner.costs, "seconds", lambda batch, width: 100 + width)
+        fix_costs(monkeypatch, loop_of(decoder).planner, lambda width: 100 + width)
         results = decoder.generate_batch(UNSEEN)
     assert ids(results) == ids(plain)
     assert sum(result.stats.steps for result in plain) > 2.5 * sum(result.stats.steps for result in results)
@@ -107,7 +107,7 @@ def test_an_unsure_smaller_model_stops_after_one_pass_even_beside_beams(zoo, tmp
     bundle = export(zoo.folder("t5"), tmp_path / "bundle", drafter=tiny.save(unsure, "t5", tmp_path / "unsure"))
     with runtime.Decoder(bundle, "cpu") as decoder:
         loop, seen = loop_of(decoder), record_guesses(monkeypatch)
-        monkeypatch.setattr(loop.planner.costs, "seconds", lambda batch, width: 100.0)  # so that it is asked for many
+        fix_costs(monkeypatch, loop.planner, lambda width: 100.0)  # so that it is asked for many
         loop.join([request_for(decoder, [5, 6]), request_for(decoder, [7, 8], num_beams=2)])
         loop.step()
     assert len(seen[(5, 6), 0]) == 1

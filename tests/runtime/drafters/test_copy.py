@@ -57,3 +57,13 @@ def test_chances_follow_experience():
     copy(source, source[:150][::-1], drafter=translating)
     assert copy(source, source[20:40], drafter=copying).chances[-1] > 0.9
     assert copy(source, source[20:40][::-1], drafter=translating).chances[0] < 0.05
+
+
+def test_beside_a_neural_drafter_only_a_match_of_two_tokens_is_copied():
+    drafter, options = CopyDrafter(), Options(eos_token_id=1)
+    hypothesis = Hypothesis(Source.of_tokens([4, 5, 6, 7, 8]), Rules(options, 1000), Pacing.of(options), [0])
+    drafts = []
+    for token in (9, 5, 6):
+        hypothesis.history.append(token)
+        drafts += drafter.draft([hypothesis], [Allowance(2, only_matches=True)])
+    assert [draft.tokens for draft in drafts] == [[], [], [7, 8]] and drafts[-1].matched == 2

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny
-from support.drafting import loop_of, request_for, scripted
+from support.drafting import fix_costs, loop_of, request_for, scripted
 
 from specdec import runtime
 from specdec.export import export
@@ -107,7 +107,7 @@ def test_auto_stops_verifying_the_drafts_of_a_hopeless_drafter(zoo, monkeypatch)
     monkeypatch.setattr(
         planner.copier, "draft", lambda _, allowed: [Draft([3] * a.length, [1e-4] * a.length) for a in allowed]
     )
-    monkeypatch.setattr(planner.costs, "seconds", lambda batch, width: 1 + 0.05 * width)
+    fix_costs(monkeypatch, planner, lambda width: 1 + 0.05 * width)
     stats = decoder.generate(SOURCES[0], max_new_tokens=200, min_new_tokens=200).stats
     assert stats.drafted <= 0.02 * stats.steps
 
