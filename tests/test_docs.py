@@ -12,6 +12,7 @@ import pytest
 import transformers
 from support import docs
 from support.drafting import loop_of
+from support.native import need_kernels
 from support.service import KEY, serving
 
 from specdec import runtime
@@ -20,6 +21,7 @@ from specdec.runtime.options import OPTION_TYPES
 
 # The one for Ray Data runs in test_ray.py, which has a cluster.
 EXAMPLES = [example for example in docs.python_examples() if "import ray" not in example.code]
+NATIVE_BENCHMARKS = {"backends.py", "ceiling.py", "step.py"}
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +77,9 @@ def test_a_command_line_parses(line, stop_once_parsed):
     with pytest.raises(Parsed), pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [program, *arguments])
         if program.startswith("benchmarks/"):
+            if program.removeprefix("benchmarks/") in NATIVE_BENCHMARKS:
+                need_kernels()
+            patch.syspath_prepend(docs.ROOT / "benchmarks")  # as Python does for a script
             runpy.run_path(str(docs.ROOT / program), run_name="__main__")
         else:
             {"specdec": main, "specdec-export": export_main}[program]()

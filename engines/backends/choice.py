@@ -99,7 +99,7 @@ def automatic_cpu_backend(manifest: Manifest) -> tuple[str, str | None]:
     try:
         kernels = choose_kernels()
     except DeviceError as error:
-        return CpuBackend.name, f"That is two to three times slower than {NativeBackend.name}. {error}"
+        return CpuBackend.name, f"That is several times slower than {NativeBackend.name}. {error}"
     if kernels not in KNOWN_FASTER:
         return CpuBackend.name, (
             f"The {kernels} kernels of {NativeBackend.name} have not been timed on real hardware. "

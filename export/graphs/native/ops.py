@@ -129,7 +129,7 @@ class NativeOps:
     def _fold(self, x: Operand, step: str, value: str) -> Operand:
         """The result gets a new name, so that a program which still reads `x` is refused at load."""
         if not self._can_fold(x, step):
-            raise NotImplementedError(f"A native program takes an {step} only straight after a linear layer.")
+            raise NotImplementedError(f"A native program takes its {step} only straight after a linear layer.")
         folded = x._replace(name=f"{x.name}.{step}")
         self._instructions[-1] |= {step: value, "output": folded.name}
         return folded
