@@ -54,7 +54,9 @@ def demo() -> None:
 
 
 def test() -> None:
-    run(BIN / "python", "-P", "-m", "pytest", *sys.argv[2:])
+    """Two processes share the tests. torch gets one thread in each, since its idle threads spin."""
+    sharing = "--numprocesses=2", "--dist=worksteal"
+    run(BIN / "python", "-P", "-m", "pytest", *sharing, *sys.argv[2:], OMP_NUM_THREADS="1")
 
 
 def lint() -> None:
