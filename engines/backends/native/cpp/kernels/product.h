@@ -7,7 +7,7 @@ namespace specdec {
 namespace {
 
 constexpr int kStepBytes = kQuad * kPanel;  // of a panel, for one quad of inputs
-constexpr int kPrefetchBytes = 8192;        // how far ahead a single tile asks for its weights
+constexpr int kPrefetchBytes = 8192;        // how far ahead a lone run of rows asks for its weights
 
 // The sums that stay in registers: vectors of outputs, for so many rows.
 constexpr int kSumVectors = 2;
@@ -102,7 +102,7 @@ inline void add_group(const QuantizedGroup* rows, const uint8_t* weights, float*
 
 // `totals` is [Rows][kPanel].
 template <int Rows>
-void add_panel(const QuantizedGroup* rows, int groups, const uint8_t* panel, float* totals, Lookahead ahead) {
+void add_panel(const QuantizedGroup* rows, int groups, const uint8_t* panel, float* totals, Lookahead& ahead) {
     constexpr int kColumns = kSumVectors * kLanes;
     constexpr int kColumnsInALine = kCacheLine / kQuad;
     for (int group = 0; group < groups; ++group) {
@@ -149,18 +149,20 @@ void multiply(const Product& shared, Range rows, Range panels) {
     const Product product = shared;  // a copy, which no store to the output can change
     const size_t bytes = panel_bytes(product.groups);
     const int tiles = ceil_div(rows.end - rows.first, kTileRows);
-    // A lone tile streams through the weights. Several share the fetching of the next panel.
-    const size_t distance = tiles == 1 ? kPrefetchBytes : bytes;
-    const size_t step = ceil_div(kCacheLine, tiles);
-    const size_t bytes_a_tile = bytes / kCacheLine * step;
+    const int last_tile_rows = rows.end - rows.first - (tiles - 1) * kTileRows;
+    // Each run of rows walks the panel once. A lone run streams through the weights. Several share the fetching of the
+    // next panel, so that memory is busy during all of them.
+    const int runs = (tiles - 1) * ceil_div(kTileRows, kSumRows) + ceil_div(last_tile_rows, kSumRows);
+    const size_t distance = runs == 1 ? kPrefetchBytes : bytes;
+    const size_t step = ceil_div(kCacheLine, runs);
 
     for (int panel = panels.first; panel < panels.end; ++panel) {
         const uint8_t* weights = product.weights + panel * bytes;
+        Lookahead ahead = {reinterpret_cast<uintptr_t>(weights) + distance, step};
         for (int tile = 0; tile < tiles; ++tile) {
             int first_row = rows.first + tile * kTileRows;
             int count = smaller(kTileRows, rows.end - first_row);
             const QuantizedGroup* input = product.input + first_group(first_row, product.groups);
-            Lookahead ahead = {reinterpret_cast<uintptr_t>(weights) + distance + tile * bytes_a_tile, step};
             for (const float* rows_of : {static_cast<const float*>(product.output), product.addend}) {
                 if (rows_of) {
                     prefetch_tile(rows_of + first_row * product.stride + panel * kPanel, product.stride, count);
