@@ -35,7 +35,8 @@ def set_up() -> None:
     stamp = ROOT / ".venv" / "installed-from"
     wanted = b"".join((ROOT / file).read_bytes() for file in ("pyproject.toml", "setup.py", *cpp_files(NATIVE)))
     if not stamp.exists() or stamp.read_bytes() != wanted:
-        venv.create(ROOT / ".venv", with_pip=True)
+        if Path(sys.prefix).resolve() != ROOT / ".venv":  # a running Python cannot be written over
+            venv.create(ROOT / ".venv", with_pip=True)
         for stale in (ROOT / NATIVE).glob("_native*.so"):
             stale.unlink()
         run(BIN / "python", "-m", "pip", "install", "--quiet", "--editable", ".[dev]")
