@@ -41,12 +41,14 @@ def add_model_files(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--tokenizer", metavar="NAME", help="a name or folder, if the tokenizer is not beside the model")
     add("--config", metavar="NAME", help="a name, folder or file, if no config.json is beside the weights")
-    add("--base", metavar="MODEL", help="a LoRA adapter's base model, if it is not where the adapter says")
+    add("--revision", metavar="REV", help="a branch, tag or commit of a model on Hugging Face")
+    add("--subfolder", metavar="DIR", help="the folder inside the model's that holds it")
+    add("--base", metavar="MODEL", help="a PEFT adapter's base model, if it is not where the adapter says")
 
 
 def add_model(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name or folder, a LoRA adapter, or a .pt file")
+    add("model", metavar="MODEL", help="a Hugging Face name or folder, a PEFT adapter, or a .pt file")
     add_model_files(parser)
     text = "go without this generation setting of the checkpoint's"
     add("--drop-setting", dest="drop_settings", action="append", default=[], metavar="NAME", help=text)

@@ -33,6 +33,7 @@ def run(args: Namespace) -> int:
     install = _NEXT_LINE.join(dict.fromkeys(map(install_line, manifest.engines)))
     rows = {
         "Model": f"{model.name} ({model.family}, {model.parameters:,} parameters, {model.vocab_size:,} tokens)",
+        **({"Commit": model.commit} if model.commit else {}),
         "Precision": manifest.precision,
         "Drafter": f"{drafter}, draft lengths {', '.join(map(str, limits.draft_lengths))}",
         "Limits": f"{limits.source_length} source tokens, {limits.target_length} new, batch {limits.batch_size}",

@@ -7,13 +7,14 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
 from specdec import __version__
 from specdec.cli import bench, build, doctor, export, info, profile, run, selftest, serve, train, verify
 from specdec.cli.arguments import UsageError
-from specdec.engines.errors import SpecDecError
+from specdec.engines.errors import DISK_FULL, SpecDecError
 
 _COMMANDS = {
     "run": run,
@@ -56,6 +57,8 @@ def export_main(argv: Sequence[str] | None = None) -> int:
 
 def _execute(program: str, command: ModuleType, arguments: list[str]) -> int:
     """Each command is a module with `add_arguments(parser)` and `run(args)`, which returns the exit status."""
+    if sys.stderr is None:  # it was closed, and print would write messages among the results
+        sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
     parser = _Parser(program, command.__doc__)
     command.add_arguments(parser)
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress, only warnings and errors")
@@ -69,7 +72,7 @@ def _execute(program: str, command: ModuleType, arguments: list[str]) -> int:
     handler = logging.StreamHandler(sys.stderr)
     log.setLevel(logging.WARNING if args.quiet else logging.INFO)
     log.addHandler(handler)
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwind, so that partial files are removed
+    previous = {number: signal.signal(number, _unwind) for number in _stop_signals()}
     try:
         return int(command.run(args))
     except UsageError as error:
@@ -78,11 +81,28 @@ def _execute(program: str, command: ModuleType, arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (SpecDecError, OSError) as error:
-        print(f"{program}: error: {error}", file=sys.stderr)
+        print(f"{program}: error: {_explained(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"{program}: interrupted", file=sys.stderr)
         return 130
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handling in previous.items():
+            signal.signal(number, handling)
         log.removeHandler(handler)
+
+
+def _stop_signals() -> list[signal.Signals]:
+    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # not under nohup
+    return [signal.SIGTERM, signal.SIGHUP] if hangs_up else [signal.SIGTERM]
+
+
+def _unwind(number: int, frame: object) -> NoReturn:
+    """Exit by an exception, so that partial files are removed."""
+    sys.exit(128 + number)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        return f"The disk is full ({error}). Free some space, or use another disk: -o for results, TMPDIR for the rest."
+    return str(error)

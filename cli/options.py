@@ -13,6 +13,7 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError
 from specdec.runtime.options import OPTION_TYPES
 from specdec.runtime.resolve import resolve_options
+from specdec.runtime.stored import checked_defaults
 
 
 def add_request_options(parser: ArgumentParser) -> None:
@@ -32,8 +33,10 @@ def add_request_options(parser: ArgumentParser) -> None:
 def request_options(args: Namespace) -> dict[str, Any]:
     """The options that were given, checked against the bundle before it is loaded."""
     options = {name: value for name, value in vars(args).items() if name in OPTION_TYPES}
+    bundle = Bundle.open(args.bundle)
+    checked_defaults(bundle)
     try:
-        resolve_options(Bundle.open(args.bundle).manifest, options)
+        resolve_options(bundle.manifest, options)
     except InputError as error:
         raise UsageError(error) from None
     return options

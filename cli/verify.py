@@ -41,7 +41,8 @@ def run(args: Namespace) -> int:
     same = near = faults = 0
     with open_lines(args.input, args.format) as lines, arguments.open_decoder(args) as decoder:
         allowed = NEAR_TIE[decoder.manifest.precision] if args.max_margin is None else args.max_margin
-        reference = Reference(args.against, tokenizer=args.tokenizer, config=args.config, base=args.base)
+        files = {name: getattr(args, name) for name in ("tokenizer", "config", "base", "revision", "subfolder")}
+        reference = Reference(args.against, decoder.manifest.model.vocab_size, **files)
         comparisons = compare_lines(decoder, reference, islice(lines, args.limit), **options)
         with arguments.progress(args, comparisons, args.limit) as bar:
             for each in bar:

@@ -1,5 +1,9 @@
 """Errors that a user can act on. Each message names the cause and the fix."""
 
+import errno
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 
 class SpecDecError(Exception):
     """The base of every error that this package raises on purpose."""
@@ -38,3 +42,7 @@ class MissingExtraError(SpecDecError):
 
     def __init__(self, work: str, extra: str) -> None:
         super().__init__(f'{work} needs the {extra} extra: pip install "specdec-export[{extra}]"')
+
+
+class NotPicklableError(SpecDecError, TypeError):
+    """A Decoder holds threads and device memory, which no other process can use."""

@@ -1,5 +1,6 @@
 """Export: read the checkpoint, write the graphs, check them against torch, and only then publish the bundle."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
@@ -75,6 +76,8 @@ def export(
         draft_lengths = [*draft_lengths, *neural.draft_lengths]
         check_sizes(draft_lengths)
     limits = choose_limits(checkpoint, max_source_length, max_target_length, max_batch_size, draft_lengths)
+    if max_source_length is None:
+        checkpoint = _with_its_truncation(checkpoint, limits)
     with staged(destination, force) as folder:
         manifest = write_bundle(checkpoint, folder, precision, limits, prefix, neural, copies=drafter != "none")
         del checkpoint, neural  # the builder needs the memory
@@ -120,6 +123,24 @@ def write_bundle(
     manifest = check_parity(checkpoint, neural, Bundle(folder, manifest), targets, sources)
     write_manifest(folder, manifest)
     return manifest
+
+
+def _with_its_truncation(checkpoint: Checkpoint, limits: Limits) -> Checkpoint:
+    """With truncation=True, transformers cuts a source at the tokenizer's own length."""
+    tokenizer = checkpoint.tokenizer
+    if tokenizer is None or (length := tokenizer.model_max_length) is None:
+        return checkpoint
+    if length > limits.source_length and checkpoint.model.encoder.max_length is None:
+        log.warning(
+            "The tokenizer's model_max_length is %d, and this bundle takes %d tokens. For more, pass --max-source-length.",
+            length,
+            limits.source_length,
+        )
+    if length >= limits.source_length:
+        return checkpoint
+    log.info("With truncate, sources are cut at the tokenizer's model_max_length of %d tokens", length)
+    info = replace(tokenizer.info, truncation_length=length)
+    return dataclasses.replace(checkpoint, tokenizer=dataclasses.replace(tokenizer, info=info))
 
 
 def _drafter_kind(checkpoint: Checkpoint, neural: Design | None, copies: bool) -> Literal["none", "copy", "neural"]:

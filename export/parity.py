@@ -16,12 +16,13 @@ from specdec.export.drafters.contract import Design
 from specdec.export.graphs.targets.contract import Target
 from specdec.export.model import eager
 from specdec.export.model.transformer import Transformer
-from specdec.runtime.assembly import make_request, open_loop
+from specdec.runtime.assembly import open_loop
 from specdec.runtime.drafters.graph import GraphDrafter
 from specdec.runtime.loop.contracts import Allowance
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.loop.request import Request
 from specdec.runtime.loop.step import Loop
+from specdec.runtime.requests import make_request
 from specdec.runtime.resolve import resolve_options
 from specdec.runtime.text.languages import any_languages
 

@@ -1,16 +1,16 @@
-"""Put the parts together: a loop from a bundle and a back end, and a request from a source and its options."""
+"""Put the parts together: a loop from a bundle and a back end."""
+
+from functools import partial
 
 from specdec.engines.backends.contract import Backend
 from specdec.engines.backends.gpu.backend import GpuBackend
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Manifest
-from specdec.engines.errors import InputError
 from specdec.engines.verifier.choice import open_verifier
 from specdec.engines.verifier.contract import Verifier
 from specdec.engines.verifier.replay import replay_examples
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.drafters.choice import open_behind, open_copier, open_neural
-from specdec.runtime.loop.contracts import Search
 from specdec.runtime.loop.costs import VerifierCosts
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.loop.pacing import Pace, Pacing
@@ -20,13 +20,7 @@ from specdec.runtime.loop.rules import Rules
 from specdec.runtime.loop.step import Loop
 from specdec.runtime.options import Options
 from specdec.runtime.resolve import resolve_options
-from specdec.runtime.result import Stats
-from specdec.runtime.search.beams import BeamSearch
 from specdec.runtime.search.greedy import GreedySearch
-from specdec.runtime.search.sampling import SamplingSearch
-from specdec.runtime.text.languages import start_token
-from specdec.runtime.text.sources import TextOrIds, read_source, read_target_prefix
-from specdec.runtime.text.tokenizer import Tokenizer
 
 
 def open_loop(bundle: Bundle, backend: Backend, warm_up: bool = False) -> Loop:
@@ -73,26 +67,4 @@ def _try_drafter(manifest: Manifest, verifier: Verifier) -> None:
             Pacing(Pace.FIXED, length),
             history=[manifest.model.start_token],
         )
-        stats = Stats(source_tokens=hypothesis.source.encoded_length)
-        loop.run([Request(hypothesis.source, False, GreedySearch(hypothesis, Options(), stats), stats)])
-
-
-def make_request(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrIds, options: Options) -> Request:
-    source, truncated = read_source(manifest, tokenizer, given, options)
-    start = start_token(manifest, options.target_lang, options.forced_bos_token_id)
-    rules = Rules(options, manifest.limits.target_length, read_target_prefix(manifest, tokenizer, options))
-    forced_count = rules.prompt_length + (0 if rules.forced_last is None else 1)
-    if forced_count > rules.max_tokens:
-        raise InputError(f"target_prefix does not fit in {rules.max_tokens} new tokens. Shorten it, or allow more.")
-
-    hypothesis = Hypothesis(source, rules, Pacing.of(options), history=[start])
-    stats = Stats(source_tokens=source.encoded_length)
-    return Request(source, truncated, _search(hypothesis, options, stats), stats, options.timeout)
-
-
-def _search(hypothesis: Hypothesis, options: Options, stats: Stats) -> Search:
-    if options.num_beams > 1:
-        return BeamSearch(hypothesis, options, stats)
-    if options.do_sample:
-        return SamplingSearch(hypothesis, options, stats)
-    return GreedySearch(hypothesis, options, stats)
+        loop.run([Request(hypothesis.source, partial(GreedySearch, hypothesis, Options()))])

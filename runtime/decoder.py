@@ -1,32 +1,39 @@
 """The Decoder: a bundle, loaded and ready for requests."""
 
-import copy
 import logging
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+from operator import length_hint
+from time import monotonic
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 
 from specdec.engines.backends.choice import first_working
 from specdec.engines.bundle import Bundle
-from specdec.engines.errors import InputError
-from specdec.runtime.assembly import make_request, open_loop
-from specdec.runtime.loop.request import Request
-from specdec.runtime.options import Options
+from specdec.engines.errors import InputError, NotPicklableError, SpecDecError
+from specdec.runtime.assembly import open_loop
+from specdec.runtime.loop.request import Caller, Request, timeout_error
+from specdec.runtime.requests import RequestMaker, result_of
 from specdec.runtime.resolve import resolve_options
-from specdec.runtime.result import Alternative, Result
+from specdec.runtime.result import Result
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
+from specdec.runtime.stored import check_tokenizer, checked_defaults, with_end_token
 from specdec.runtime.streams import AsyncStream, Stream
-from specdec.runtime.text.sources import TextOrIds
+from specdec.runtime.text.sources import TextOrIds, starts_with_prefix
+from specdec.runtime.text.tokenized import Sources, each_source
 from specdec.runtime.text.tokenizer import Tokenizer
 
 log = logging.getLogger("specdec")
 
 # generate_iter reads this many batches ahead, so that slots stay busy while one long output holds up the order.
 _BATCHES_AHEAD = 4
+# Characters or ids, in a source or an option. Up to here preparing a request is quicker than handing it to a thread.
+_LIGHT = 1024
+
+AnyStream = TypeVar("AnyStream", Stream, AsyncStream)
 
 
 class Decoder:
@@ -51,9 +58,9 @@ class Decoder:
     ) -> None:
         if type(max_queue) is not int or max_queue < 0:
             raise InputError(f"Bad option max_queue={max_queue!r}. Expected a whole number from 0.")
-        opened = Bundle.open(bundle)
+        opened = with_end_token(Bundle.open(bundle))
         self.manifest = opened.manifest
-        self._defaults = resolve_options(self.manifest, {})
+        defaults = checked_defaults(opened)
         put_to_work = partial(open_loop, opened, warm_up=warm_up)
         self._loop = first_working(opened, device, backend, threads, max_batch_size, put_to_work)
         running = self._loop.verifier.slots.backend
@@ -62,11 +69,13 @@ class Decoder:
         self.max_batch_size = running.slots
         try:
             self.tokenizer = Tokenizer.of(opened)  # after the graphs, whose loading is the peak in memory
+            check_tokenizer(opened, self.tokenizer, defaults)
         except BaseException:
             self._loop.close()
             raise
         self._scheduler = Scheduler(self._loop, max_queue)
-        self._told_of_beams = False
+        self._default_maker = RequestMaker(self.manifest, self.tokenizer, defaults)
+        self._warned: set[str] = set()
         # A forgotten Decoder frees its GPU memory too.
         weakref.finalize(self, self._scheduler.close, wait=False).atexit = False
 
@@ -82,46 +91,55 @@ class Decoder:
         """What `draft_length="auto"` now expects a verifier pass of `width` tokens a request to take."""
         return self._loop.planner.costs.seconds(batch, width)
 
-    def generate(self, source: TextOrIds, **options: Any) -> Result:
-        """Decode one text, or one list of token ids."""
-        return self._decode([self._request(source, self._options(options))])[0]
+    def require_room(self) -> None:
+        """Raise OverloadedError if a call would now be refused, for a server to ask before it parses a request."""
+        self._scheduler.require_room()
 
-    def generate_batch(self, sources: Iterable[TextOrIds], **options: Any) -> list[Result]:
+    def generate(self, source: TextOrIds, **options: Any) -> Result:
+        """Decode one text, or one source's token ids."""
+        return self._decode([source], options, numbered=False)[0]
+
+    def generate_batch(self, sources: Sources, **options: Any) -> list[Result]:
         """Decode many, and return the results in the order given. Every source is checked before any is decoded."""
-        return self._decode(self._requests(sources, self._options(options)))
+        return self._decode(each_source(sources), options, numbered=True)
 
     async def agenerate(self, source: TextOrIds, **options: Any) -> Result:
         """`generate`, without blocking the event loop. Cancelling the task frees the slot."""
-        return (await self._adecode([self._request(source, self._options(options))]))[0]
+        return (await self._adecode([source], options, numbered=False))[0]
 
-    async def agenerate_batch(self, sources: Iterable[TextOrIds], **options: Any) -> list[Result]:
-        return await self._adecode(self._requests(sources, self._options(options)))
+    async def agenerate_batch(self, sources: Sources, **options: Any) -> list[Result]:
+        return await self._adecode(each_source(sources), options, numbered=True)
 
-    def generate_iter(self, sources: Iterable[TextOrIds], **options: Any) -> Generator[Result, None, None]:
+    @overload
+    def generate_iter(
+        self, sources: Sources, *, return_exceptions: Literal[False] = False, **options: Any
+    ) -> Generator[Result, None, None]: ...
+
+    @overload
+    def generate_iter(
+        self, sources: Sources, *, return_exceptions: bool, **options: Any
+    ) -> Generator[Result | SpecDecError, None, None]: ...
+
+    def generate_iter(
+        self, sources: Sources, *, return_exceptions: bool = False, **options: Any
+    ) -> Generator[Result | SpecDecError, None, None]:
         """Decode any number of sources in bounded memory, and yield the results in order.
 
-        A bad source raises in its turn, after the results before it.
+        A source that fails raises in its turn. With `return_exceptions` its error is yielded, and the rest go on.
         """
-        resolved = self._options(options)
-        requests = (self._request(source, resolved) for source in _several(sources))
-        return self._in_order(requests, 1 if self.max_batch_size == 1 else _BATCHES_AHEAD * self.max_batch_size)
+        return self._in_order(iter(each_source(sources)), self._maker(options), return_exceptions)
 
     def stream(self, source: TextOrIds, **options: Any) -> Stream:
         """Verified text as it comes. The pieces join to `generate(...).text`."""
-        request = self._request(source, self._options(options))
-        self._scheduler.submit([request])
-        return Stream(self._scheduler, request, self.tokenizer, self._result)
+        return self._stream(Stream, source, options)
 
     def astream(self, source: TextOrIds, **options: Any) -> AsyncStream:
-        """`stream`, for `async for`."""
-        request = self._request(source, self._options(options))
-        self._scheduler.submit([request])
-        self._scheduler.run_in_background(request)
-        return AsyncStream(self._scheduler, request, self.tokenizer, self._result)
+        """`stream`, for `async for`. It tokenizes the source before it returns."""
+        return self._stream(AsyncStream, source, options)
 
     def tokenize(self, source: TextOrIds, **options: Any) -> list[int]:
         """The ids that the encoder would read for a source, prefix and special tokens included."""
-        return list(self._request(source, self._options(options)).source.inputs)
+        return list(self._maker(options).even_if_blank(source).source.inputs)
 
     def close(self) -> None:
         """Refuse new requests, finish those that were accepted, and free everything."""
@@ -135,110 +153,147 @@ class Decoder:
     ) -> None:
         self.close()
 
-    def _options(self, given: dict[str, Any]) -> Options:
-        options = resolve_options(self.manifest, given) if given else self._defaults
+    def __copy__(self) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise NotPicklableError(
+            "A Decoder cannot be pickled, since it holds threads and device memory. "
+            "Pass the bundle's path instead, and open a Decoder in each process."
+        )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
+
+    def _maker(self, given: dict[str, Any]) -> RequestMaker:
+        if not given:
+            return self._default_maker
+        options = resolve_options(self.manifest, given)
         if options.num_beams > self.max_batch_size:
             raise InputError(
                 f"num_beams={options.num_beams} needs a slot for each, and this Decoder has {self.max_batch_size}. "
                 "Lower it, or raise max_batch_size."
             )
-        if options.num_beams > 1 and not self._told_of_beams:
-            self._told_of_beams = True
-            log.warning("Beam search runs without speculation, so it is slower than greedy decoding.")
-        return options
+        if options.num_beams > 1:
+            self._warn_once("Beam search runs without speculation, so it is slower than greedy decoding.")
+        return RequestMaker(self.manifest, self.tokenizer, options)
 
-    def _request(self, source: TextOrIds, options: Options) -> Request:
-        return make_request(self.manifest, self.tokenizer, source, options)
+    def _request(self, source: TextOrIds, maker: RequestMaker, caller: Caller) -> Request:
+        request = maker.request(source)
+        request.caller = caller
+        if starts_with_prefix(source, maker.options.prefix):
+            self._warn_once(
+                "A text already starts with the prefix, so the model reads it twice. "
+                'Leave it out of your texts, or pass prefix="" (--prefix "").'
+            )
+        return request
 
-    def _requests(self, sources: Iterable[TextOrIds], options: Options) -> list[Request]:
+    def _prepare(
+        self, sources: Iterable[TextOrIds], options: dict[str, Any], caller: Caller, numbered: bool
+    ) -> list[Request]:
+        """Make a call's requests. If they are `numbered`, an error says which source it is about."""
+        maker = self._maker(options)
         requests = []
-        for index, source in enumerate(_several(sources)):
+        for index, source in enumerate(sources):
             try:
-                requests.append(self._request(source, options))
+                request = self._request(source, maker, caller)
             except InputError as error:
-                raise InputError(f"Source {index}: {error}") from None
+                raise (InputError(f"Source {index}: {error}") if numbered else error) from None
+            request.arrived = caller.arrived
+            requests.append(request)
+            if caller.left:  # a coroutine, which was cancelled while this thread worked for it
+                break
+            if request.deadline <= monotonic():
+                raise timeout_error(request.timeout)
         return requests
 
-    def _decode(self, requests: list[Request]) -> list[Result]:
-        self._scheduler.submit(requests)
+    def _decode(self, sources: Iterable[TextOrIds], options: dict[str, Any], numbered: bool) -> list[Result]:
+        caller = Caller()
         try:
+            self._scheduler.require_room(caller)
+            requests = self._prepare(sources, options, caller, numbered)
+            self._scheduler.submit(caller, requests)
             return [self._wait_for(request) for request in requests]
         finally:
-            for request in requests:
-                self._scheduler.cancel(request)
+            caller.left = True
 
-    async def _adecode(self, requests: list[Request]) -> list[Result]:
+    async def _adecode(self, sources: Iterable[TextOrIds], options: dict[str, Any], numbered: bool) -> list[Result]:
+        from asyncio import sleep, to_thread  # 7 MB that callers without coroutines need not load
+
         async def wait_for(request: Request) -> Result:
             await self._scheduler.until(lambda: request.done)
+            if numbered:
+                await sleep(0)  # many may be done already, and each takes a while to turn into text
             return self._result(request)
 
-        self._scheduler.submit(requests)
+        caller = Caller()
         try:
+            self._scheduler.require_room(caller)
+            sources = list(sources)
+            prepare = partial(self._prepare, sources, options, caller, numbered)
+            is_light = len(sources) == 1 and sum(map(length_hint, (*sources, *options.values()))) <= _LIGHT
+            requests = prepare() if is_light else await to_thread(prepare)
+            self._scheduler.submit(caller, requests)
             for request in requests:
                 self._scheduler.run_in_background(request)
             return [await wait_for(request) for request in requests]
         finally:
-            for request in requests:
-                self._scheduler.cancel(request)
+            caller.left = True
 
-    def _wait_for(self, request: Request) -> Result:
-        self._scheduler.run_until(lambda: request.done)
-        return self._result(request)
-
-    def _in_order(self, requests: Iterable[Request], ahead: int) -> Generator[Result, None, None]:
-        started: deque[Request] = deque()
-        upcoming: Iterator[Request] = iter(requests)
-        call = object()  # under which all the requests take one place in the queue
-        admitted = False
-        bad_source = None
+    def _stream(self, kind: type[AnyStream], source: TextOrIds, options: dict[str, Any]) -> AnyStream:
+        caller = Caller()
         try:
+            self._scheduler.require_room(caller)
+            request = self._request(source, self._maker(options), caller)
+            self._scheduler.submit(caller, [request])
+            if kind is AsyncStream:
+                self._scheduler.run_in_background(request)
+            return kind(self._scheduler, request, self.tokenizer, self._result)
+        except BaseException:
+            caller.left = True
+            raise
+
+    def _in_order(
+        self, sources: Iterator[TextOrIds], maker: RequestMaker, return_exceptions: bool
+    ) -> Generator[Result | SpecDecError, None, None]:
+        ahead = 1 if self.max_batch_size == 1 else _BATCHES_AHEAD * self.max_batch_size
+        started: deque[Request | InputError] = deque()
+        caller = Caller()
+        try:
+            self._scheduler.require_room(caller)
             while True:
-                while len(started) < ahead and bad_source is None:
+                while len(started) < ahead:
                     try:
-                        request = next(upcoming)
+                        request = self._request(next(sources), maker, caller)
                     except StopIteration:
                         break
                     except InputError as error:
-                        bad_source = error
+                        started.append(error)
+                        if not return_exceptions:
+                            sources = iter(())
                     else:
-                        self._scheduler.submit([request], call, admitted)
+                        self._scheduler.submit(caller, [request])
                         started.append(request)
-                        admitted = True
                 if not started:
-                    break
-                yield self._wait_for(started[0])
-                started.popleft()
+                    return
+                outcome = self._outcome(started.popleft())
+                if isinstance(outcome, SpecDecError) and not return_exceptions:
+                    raise outcome
+                yield outcome
         finally:
-            for request in started:
-                self._scheduler.cancel(request)
-        if bad_source is not None:
-            raise bad_source
+            caller.left = True
+
+    def _outcome(self, started: Request | InputError) -> Result | SpecDecError:
+        try:
+            return started if isinstance(started, InputError) else self._wait_for(started)
+        except SpecDecError as error:
+            return error
+
+    def _wait_for(self, request: Request) -> Result:
+        self._scheduler.run_until(lambda: request.done, request.caller)
+        return self._result(request)
 
     def _result(self, request: Request) -> Result:
-        if request.error is not None:
-            raise copy.copy(request.error)  # the stored one's traceback would refer back to the request
-        best, *others = request.search.outputs
-        alternatives = []
-        for other in others:
-            assert other.score is not None
-            text = self._text(other.token_ids)
-            alternatives.append(Alternative(text, other.token_ids, other.finish_reason, other.score, other.logprobs))
-        return Result(
-            text=self._text(best.token_ids),
-            token_ids=best.token_ids,
-            finish_reason=best.finish_reason,
-            truncated=request.truncated,
-            stats=request.stats,
-            logprobs=best.logprobs,
-            score=best.score,
-            alternatives=alternatives,
-        )
-
-    def _text(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids) if self.tokenizer else ""
-
-
-def _several(sources: Iterable[TextOrIds]) -> Iterable[TextOrIds]:
-    if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
-        raise InputError(f"Expected a list of sources, not a {type(sources).__name__}. For one source, use generate.")
-    return sources
+        return result_of(request, self.tokenizer)

@@ -1,16 +1,17 @@
 """The request options, declared once. The command line's flags, their help and the HTTP schema all come from here."""
 
-import difflib
 import math
+import reprlib
 from collections.abc import Mapping
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 import msgspec
-import numpy as np
 from msgspec import Meta
 
 from specdec.engines.bundle.manifest import Positive
 from specdec.engines.errors import InputError
+from specdec.runtime.advice import advice_on
 
 Count = Annotated[int, Meta(ge=0)]
 TokenIds = tuple[Count, ...]
@@ -43,6 +44,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     min_new_tokens: Annotated[Count | None, _about("allow no end token before this many tokens")] = None
     min_length: Annotated[Count, _about("the same, counting the start token")] = 0
     eos_token_id: Annotated[Count | TokenIds, _about("end at any of these ids")] = ()
+    decoder_start_token_id: Annotated[Count | None, _about("start the decoder from this id, which is not output")] = (
+        None
+    )
     forced_bos_token_id: Annotated[Count | None, _about("begin with this id")] = None
     forced_eos_token_id: Annotated[Count | TokenIds, _about("put this id last when the length runs out")] = ()
     no_repeat_ngram_size: Annotated[Count, _about("never repeat this many tokens in a row; 0 for no rule")] = 0
@@ -94,23 +98,23 @@ _EXPECTED = {
 def parse_options(values: Mapping[str, Any]) -> Options:
     """Check each value against its type. One that is None is left at its default."""
     for name in values.keys() - OPTION_TYPES.keys():
-        close = difflib.get_close_matches(name[:80], OPTION_TYPES, n=1, cutoff=0.75)
-        fix = f"Did you mean {close[0]}?" if close else f"The options are: {', '.join(OPTION_TYPES)}."
-        raise InputError(f"Unknown or unsupported option {name:.80}. {fix}")
+        raise InputError(f"Unknown or unsupported option {name:.80}. {advice_on(name[:80], OPTION_TYPES)}")
     return Options(**{name: _convert(name, value) for name, value in values.items() if value is not None})
 
 
 def _convert(name: str, value: Any) -> Any:
-    plain = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    plain = value.tolist() if hasattr(value, "tolist") else value  # a tensor or a scalar of any library
     try:
         return msgspec.convert(plain, OPTION_TYPES[name])
     except msgspec.ValidationError as error:
         expected = f"Expected {_EXPECTED[name]}" if name in _EXPECTED else str(error).replace("`", "")
-        raise InputError(f"Bad option {name}={value!r:.80}. {expected}.") from None
+        raise InputError(f"Bad option {name}={reprlib.repr(value)}. {expected}.") from None
 
 
 def token_ids(value: Any) -> tuple[int, ...]:
     """Every id in an option that holds none, one, a list or lists."""
     if isinstance(value, int):
         return (value,)
-    return tuple(token for item in value or () for token in token_ids(item))
+    if value and not isinstance(value[0], int):
+        return tuple(chain.from_iterable(value))
+    return tuple(value or ())

@@ -1,18 +1,23 @@
 """A request's options for one bundle: its defaults, overridden by the caller's, and checked against its limits."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 import msgspec
 
 from specdec.engines.bundle.manifest import Limits, Manifest
 from specdec.engines.errors import InputError
+from specdec.runtime.option_limits import check_sizes
 from specdec.runtime.options import Options, parse_options, token_ids
 from specdec.runtime.text.languages import language_token
 
 _TOKEN_OPTIONS = (
     "eos_token_id",
+    "decoder_start_token_id",
     "forced_bos_token_id",
     "forced_eos_token_id",
     "suppress_tokens",
@@ -20,16 +25,22 @@ _TOKEN_OPTIONS = (
     "bad_words_ids",
 )
 # Two names for one setting: the caller's replaces the bundle's, whichever each used.
-_REPLACES = {"max_length": "max_new_tokens", "min_length": "min_new_tokens", "forced_bos_token_id": "target_lang"}
+_REPLACES = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
+# By where a model reads its target language: the option that sets the same token.
+_SAME_AS_TARGET_LANG = {"first token": "forced_bos_token_id", "start token": "decoder_start_token_id"}
 
 
 def resolve_options(manifest: Manifest, given: Mapping[str, Any]) -> Options:
     """`None` switches a setting of the bundle's off."""
+    check_sizes(given, manifest.limits)
+    token_option = _SAME_AS_TARGET_LANG.get(manifest.languages.target) if manifest.languages else None
     replaced = {_REPLACES.get(name) for name in given}
+    if token_option in given:
+        replaced.add("target_lang")
     merged = {name: value for name, value in manifest.generation.items() if name not in replaced} | dict(given)
     if "top_k" in given and given["top_k"] is None:  # the one option whose default is not "off"
         merged["top_k"] = 0
-    options = _with_languages(manifest, parse_options(merged), given)
+    options = _with_languages(manifest, parse_options(merged), token_option, given)
     _check_search(options)
     _check_tokens(options, manifest.model.vocab_size, manifest.limits)
     if not options.do_sample:
@@ -42,18 +53,21 @@ def resolve_options(manifest: Manifest, given: Mapping[str, Any]) -> Options:
 def _warn_if_given(given: Mapping[str, Any], names: tuple[str, ...], needs: str) -> None:
     for name in names:
         if given.get(name) is not None:
-            warnings.warn(f"{name} has no effect without {needs}.", stacklevel=5)  # at the Decoder's caller
+            modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+            ours = len(list(takewhile(lambda module: module.startswith("specdec."), modules)))
+            warnings.warn(f"{name} has no effect without {needs}.", stacklevel=ours + 1)
 
 
-def _with_languages(manifest: Manifest, options: Options, given: Mapping[str, Any]) -> Options:
-    languages = manifest.languages
-    language_token(languages, "source_lang", options.source_lang)
-    token = language_token(languages, "target_lang", options.target_lang)
-    if token is None or languages is None or languages.target != "first token":
+def _with_languages(
+    manifest: Manifest, options: Options, token_option: str | None, given: Mapping[str, Any]
+) -> Options:
+    language_token(manifest.languages, "source_lang", options.source_lang)
+    token = language_token(manifest.languages, "target_lang", options.target_lang)
+    if token is None or token_option is None:
         return options
-    if given.get("forced_bos_token_id") not in (None, token):
-        raise InputError("target_lang and forced_bos_token_id both set the first token. Leave one out.")
-    return msgspec.structs.replace(options, forced_bos_token_id=token)
+    if given.get(token_option) not in (None, token):
+        raise InputError(f"target_lang and {token_option} both set the first token. Leave one out.")
+    return msgspec.structs.replace(options, **{token_option: token})
 
 
 def _check_search(options: Options) -> None:
@@ -81,12 +95,12 @@ def _check_tokens(options: Options, vocab_size: int, limits: Limits) -> None:
     for name in _TOKEN_OPTIONS:
         if (largest := max(token_ids(getattr(options, name)), default=0)) >= vocab_size:
             raise InputError(f"{name} holds the token id {largest}, and this model's ids end at {vocab_size - 1}.")
-    forced = token_ids((options.forced_bos_token_id, options.forced_eos_token_id))
+    forced = token_ids(options.forced_bos_token_id) + token_ids(options.forced_eos_token_id)
     if both := set(forced).intersection(options.suppress_tokens):
         raise InputError(f"Token {min(both)} is both forced and in suppress_tokens. Take it out of one of them.")
     if len(set(options.suppress_tokens)) >= vocab_size:
         raise InputError("suppress_tokens holds the whole vocabulary. Leave some tokens allowed.")
-    ruled = {*token_ids((options.suppress_tokens, options.begin_suppress_tokens, options.eos_token_id))}
+    ruled = {*options.suppress_tokens, *options.begin_suppress_tokens, *token_ids(options.eos_token_id)}
     ruled.update(word[-1] for word in options.bad_words_ids)
     if min(len(ruled) + target_limit, vocab_size) > limits.edits:
         raise InputError(

@@ -43,3 +43,4 @@ class Result:
     logprobs: list[float] | None = None  # of each token, from the model itself: before rules and temperature
     score: float | None = None  # beam search's
     alternatives: list[Alternative] = field(default_factory=list)
+    unknown_tokens: int = 0  # of the source: each stands for characters that the vocabulary lacks

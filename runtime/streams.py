@@ -26,7 +26,7 @@ class _StreamBase:
 
     def close(self) -> None:
         self._over = True
-        self._scheduler.cancel(self._request)
+        self._scheduler.cancel(self._request.caller)
 
     __del__ = close
 
@@ -56,7 +56,7 @@ class Stream(_StreamBase):
     def __next__(self) -> str:
         try:
             while not self._over:
-                self._scheduler.run_until(self._moved())
+                self._scheduler.run_until(self._moved(), self._request.caller)
                 if piece := self._new_text():
                     return piece
         except BaseException:

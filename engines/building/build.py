@@ -6,10 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 import uuid
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -23,7 +21,9 @@ from specdec.engines.building.targets import EngineTarget
 from specdec.engines.building.worker import BuildJob
 from specdec.engines.bundle.files import ENGINES, Bundle, describe_file, write_manifest
 from specdec.engines.bundle.manifest import Engine, EngineSet
-from specdec.engines.errors import BundleError, DeviceError
+from specdec.engines.bundle.ownership import ENGINES_LOCK, remove_files, unlisted_engines
+from specdec.engines.errors import DISK_FULL, BundleError, DeviceError
+from specdec.engines.scratch import scratch_folder
 from specdec.engines.user_cache import cache_file
 
 log = logging.getLogger("specdec")
@@ -43,44 +43,38 @@ def build_engines(bundle: Bundle, target: EngineTarget, logs: dict[str, str] | N
         )
     logs = {} if logs is None else logs
     folder = f"{ENGINES}{target.kind}-sm{'-'.join(target.capabilities).replace('.', '')}-{uuid.uuid4().hex[:6]}"
-    try:
-        (bundle.path / folder).mkdir(parents=True)
-    except OSError as error:
-        raise BundleError(f"Cannot write to {bundle.path}: {error.strerror}. Build in a writable copy.") from None
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            graphs = _parsable(bundle, Path(scratch))
-            engines = {}
-            for name in bundle.manifest.graphs:
-                engines[name], logs[name] = _build(bundle, target, name, graphs, f"{folder}/{name}.plan")
+    if not os.access(bundle.path, os.W_OK):
+        raise BundleError(f"Cannot write to {bundle.path}. Build in a writable copy.")
+    with scratch_folder(bundle.path) as plans, scratch_folder() as copies:
+        graphs = _parsable(bundle, copies)
+        (plans / folder).mkdir(parents=True)
+        engines = {}
+        for name in bundle.manifest.graphs:
+            engines[name], logs[name] = _build(bundle, target, name, graphs, plans, f"{folder}/{name}.plan")
         gpu = target.gpu.name if target.gpu else None
         built = EngineSet(target.kind, target.version, target.capabilities, gpu, targets.PLATFORM, engines)
-        add_engines(bundle.path, built)
-    except BaseException:
-        if not any(name.startswith(folder) for name in Bundle.open(bundle.path, with_engines=False).manifest.files):
-            shutil.rmtree(bundle.path / folder, ignore_errors=True)
-            with suppress(OSError):
-                (bundle.path / ENGINES).rmdir()
-        raise
+        add_engines(bundle.path, built, plans)
     return built
 
 
-def add_engines(path: Path, built: EngineSet) -> None:
-    """Enter engines whose files are in place into the manifest."""
+def add_engines(path: Path, built: EngineSet, made_in: Path) -> None:
+    """Move engines into the bundle at `path`, and enter them into its manifest."""
     added = {}
     for engine in built.engines.values():
-        sync(path / engine.file)
-        added[engine.file] = describe_file(path / engine.file)
-    with FileLock(path / ENGINES / ".lock"):  # machines with different GPUs may build into one shared bundle
+        sync(made_in / engine.file)
+        added[engine.file] = describe_file(made_in / engine.file)
+    (path / ENGINES).mkdir(exist_ok=True)
+    with FileLock(path / ENGINES_LOCK):  # machines with different GPUs may build into one shared bundle
         manifest = Bundle.open(path, with_engines=False).manifest
         kept = tuple(each for each in manifest.engines if not _supersedes(built, each))
         dropped = {engine.file for each in manifest.engines if each not in kept for engine in each.engines.values()}
         files = {name: info for name, info in manifest.files.items() if name not in dropped} | added
-        write_manifest(path, replace(manifest, engines=(*kept, built), files=files))
-    for name in dropped & manifest.files.keys():
-        (path / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            (path / name).parent.rmdir()
+        for name in added:
+            (path / name).parent.mkdir(exist_ok=True)
+            shutil.move(made_in / name, path / name)
+        manifest = replace(manifest, engines=(*kept, built), files=files)
+        write_manifest(path, manifest)
+        remove_files(path, {*(dropped - added.keys()), *unlisted_engines(path, manifest)})
 
 
 def _supersedes(new: EngineSet, old: EngineSet) -> bool:
@@ -99,10 +93,10 @@ def _parsable(bundle: Bundle, scratch: Path) -> Path:
     return scratch
 
 
-def _build(bundle: Bundle, target: EngineTarget, name: str, graphs: Path, file: str) -> tuple[Engine, str]:
+def _build(bundle: Bundle, target: EngineTarget, name: str, graphs: Path, plans: Path, file: str) -> tuple[Engine, str]:
     graph = bundle.manifest.graphs[name]
     profiles = profiles_for(graph, bundle.manifest.limits)
-    job = BuildJob(target.kind, target.capabilities, graph, profiles, str(graphs / graph.file), str(bundle.path / file))
+    job = BuildJob(target.kind, target.capabilities, graph, profiles, str(graphs / graph.file), str(plans / file))
     environment = dict(os.environ)
     if target.gpu is not None:
         visible = environment.get("CUDA_VISIBLE_DEVICES")
@@ -117,7 +111,7 @@ def _build(bundle: Bundle, target: EngineTarget, name: str, graphs: Path, file: 
     if status:
         raise DeviceError(f"{target.kind} could not build the {name}: {_explain(target, status, output)}")
     seconds = round(time.monotonic() - start, 1)
-    log.info("  %d profiles, %.0f MB, %.0f s", len(profiles), (bundle.path / file).stat().st_size / 1e6, seconds)
+    log.info("  %d profiles, %.0f MB, %.0f s", len(profiles), (plans / file).stat().st_size / 1e6, seconds)
     scratch = tuple(map(int, re.findall(r"Total Activation Memory: (\d+)", output)))
     return Engine(file, profiles, seconds, scratch if len(scratch) == len(profiles) else ()), output
 
@@ -125,7 +119,9 @@ def _build(bundle: Bundle, target: EngineTarget, name: str, graphs: Path, file: 
 def _explain(target: EngineTarget, status: int, output: str) -> str:
     errors = [line for line in output.splitlines() if line.startswith(("[E]", "[!]"))] or output.splitlines()[-1:]
     reason = "it was killed, probably for want of memory" if status == -9 else " ".join(errors[:2])[:600].rstrip(".")
-    if "memory" in reason.lower():
+    if any(os.strerror(code) in output for code in DISK_FULL):
+        return "the disk is full. Free some space there, or build in a copy of the bundle on another disk."
+    if re.search(r"out ?of ?memory|(insufficient|not enough|want of|allocate)[\w ]* memory|MemoryError", reason, re.I):
         fix = "Free some, or export with a smaller --max-batch-size or --max-source-length."
     elif target.kind == "tensorrt-rtx":
         fix = f"Classic TensorRT may: {targets.ON_THE_GPU}."

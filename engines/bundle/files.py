@@ -9,13 +9,14 @@ import msgspec
 import xxhash
 
 from specdec.engines.atomic import replacing
+from specdec.engines.bundle.consistency import find_contradiction
 from specdec.engines.bundle.manifest import FORMAT, FORMAT_VERSION, FileInfo, GraphSpec, Manifest
 from specdec.engines.bundle.signatures import FIRST_PADDED, PADDED, Layout, Signature, graph_signatures
 from specdec.engines.errors import BundleError
 
 MANIFEST = "manifest.json"
 ENGINES = "engines/"
-_REPAIR = "Copy the bundle again, or export it again."
+REPAIR = "Copy the bundle again, or export it again."
 
 
 class _Header(msgspec.Struct):
@@ -34,8 +35,6 @@ class Bundle:
         folder = Path(path)
         bundle = cls(folder, read_manifest(folder))
         for name, expected in bundle.manifest.files.items():
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise BundleError(f"{folder / MANIFEST} names {name}, which is outside the bundle. {_REPAIR}")
             if name.startswith(ENGINES) and not with_engines:
                 continue
             if not (folder / name).is_file():
@@ -83,7 +82,7 @@ class Bundle:
         return graphs
 
     def _fault(self, name: str, state: str) -> BundleError:
-        repair = _REPAIR
+        repair = REPAIR
         for built in self.manifest.engines:
             if any(engine.file == name for engine in built.engines.values()):
                 target = f"--engines {built.kind} --compute-capability {','.join(built.capabilities)}"
@@ -91,7 +90,8 @@ class Bundle:
         return BundleError(f"{self.path / name} is {state}. {repair}")
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, checked: bool = True) -> Manifest:
+    """Unless it is `checked`, it may have been edited, and is good only for telling which files are the bundle's."""
     if not folder.exists():
         raise BundleError(f"There is no bundle at {folder}. Make one with: specdec-export MODEL -o {folder}")
     if not (folder / MANIFEST).is_file():
@@ -106,9 +106,30 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} has bundle format {header.format_version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade specdec-export, or export the model again with this release."
             )
-        return msgspec.json.decode(text, type=Manifest)
+        manifest = msgspec.json.decode(text, type=Manifest)
     except (msgspec.DecodeError, UnicodeError, OSError) as error:
-        raise BundleError(f"Cannot read {folder / MANIFEST}: {error}. {_REPAIR}") from error
+        raise BundleError(f"Cannot read {folder / MANIFEST}: {error}. {REPAIR}") from error
+    for name in manifest.files:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise BundleError(f"{folder / MANIFEST} names {name}, which is outside the bundle. {REPAIR}")
+    if not checked:
+        return manifest
+    if (manifest.checksum or manifest.format_version >= 4) and manifest.checksum != _checksum(text):
+        raise damaged_manifest(folder, "its checksum differs")
+    if contradiction := find_contradiction(manifest):
+        raise damaged_manifest(folder, contradiction)
+    return manifest
+
+
+def damaged_manifest(folder: Path, finding: str) -> BundleError:
+    return BundleError(f"{folder / MANIFEST} was edited or is damaged: {finding}. {REPAIR}")
+
+
+def _checksum(manifest: bytes) -> str:
+    """Of the values, so that other spacing or line ends do not count as damage."""
+    values = msgspec.json.decode(manifest)
+    values.pop("checksum", None)
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(values, order="sorted"))
 
 
 def describe_file(path: Path) -> FileInfo:
@@ -120,5 +141,6 @@ def describe_file(path: Path) -> FileInfo:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    manifest = msgspec.structs.replace(manifest, checksum=_checksum(msgspec.json.encode(manifest)))
     with replacing(folder / MANIFEST) as file:
         file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")

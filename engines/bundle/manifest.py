@@ -7,7 +7,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 FORMAT = "specdec-bundle"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # The two targets whose graphs have a key of their own in the manifest.
 PORTABLE_TARGET = "portable"
@@ -104,6 +104,9 @@ class ModelInfo(Struct, frozen=True):
     vocab_size: Positive
     start_token: int
     source_vocab_size: Positive | None = None  # only if the source has tokens of its own
+    pad_token: int | None = None  # from format 4 on
+    commit: str | None = None  # on Hugging Face
+    subfolder: str | None = None
 
 
 Scheme = Literal["tokenizers", "sentencepiece", "bytes", "pieces", "subword-nmt", "gpt2"]
@@ -116,6 +119,9 @@ class TokenizerInfo(Struct, frozen=True):
     after: tuple[int, ...]
     clean_up_spaces: bool = False
     split_special_tokens: bool = False
+    unknown: int | None = None  # the token for what the vocabulary lacks; from format 4 on
+    truncation_side: Literal["left", "right"] = "right"
+    truncation_length: Positive | None = None  # if the tokenizer cuts a source shorter than the bundle's limit
 
 
 class Languages(Struct, frozen=True):
@@ -202,6 +208,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     engines: tuple[EngineSet, ...] = ()
     examples: tuple[Example, ...] = ()
     files: dict[str, FileInfo] = {}
+    checksum: str | None = None  # of all the rest; from format 4 on
+
+    @property
+    def truncation_length(self) -> int:
+        """Where `truncate` cuts a source."""
+        return (self.tokenizer and self.tokenizer.truncation_length) or self.limits.source_length
 
     def graphs_for(self, target: str) -> dict[str, GraphSpec]:
         """Empty if the bundle has none for that target."""

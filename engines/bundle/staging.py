@@ -1,55 +1,77 @@
-"""Put a new bundle in place whole, so that a failed export leaves nothing behind and loses nothing."""
+"""Put a new bundle in place whole, so that a failed export leaves nothing behind and loses nothing.
 
-import shutil
-import uuid
+A new folder is renamed into place. One that exists may be a mounted volume or someone's working directory, so it
+stays, and the finished files move into it. If that is cut short, the next export to the folder completes it.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from specdec.engines.atomic import sync
-from specdec.engines.bundle.files import ENGINES, MANIFEST, read_manifest
+from specdec.engines.bundle.files import MANIFEST, read_manifest
+from specdec.engines.bundle.ownership import foreign_names, own_files, remove_files
 from specdec.engines.errors import BundleError
+from specdec.engines.scratch import abandoned_in, scratch_folder
+
+_FINISHED = "finished"  # the staged folder's name, from the moment that its files may start to move
 
 
 def check_destination(destination: Path, force: bool) -> None:
     """Refuse a destination whose content would be lost. `force` replaces a bundle, and nothing else."""
-    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
+    if not destination.exists():
         return
+    if destination.is_dir():
+        for scratch in abandoned_in(destination):
+            _move_in(scratch / _FINISHED, destination)
+        if not any(foreign_names(destination, own=set())):
+            return
     try:
-        manifest = read_manifest(destination)
+        manifest = read_manifest(destination, checked=False)
     except BundleError:
         raise BundleError(
-            f"{destination} already exists and is not a bundle that this release reads, so not even --force "
-            "replaces it. Remove it, or choose another folder with -o."
+            f"{destination} already exists and is neither empty nor a bundle that this release reads, so not even "
+            "--force replaces it. Choose another folder with -o, such as a new one inside it."
         ) from None
     if not force:
         raise BundleError(f"{destination} already exists. Pass --force to replace it, or choose another with -o.")
-    present = {file.relative_to(destination).as_posix() for file in destination.rglob("*") if not file.is_dir()}
-    if foreign := sorted(name for name in present - {MANIFEST, *manifest.files} if not name.startswith(ENGINES)):
-        raise BundleError(f"{destination} holds {foreign[0]}, which is not part of the bundle. Move it away first.")
+    if foreign := next(foreign_names(destination, own_files(destination, manifest)), None):
+        raise BundleError(f"{destination} holds {foreign}, which is not part of the bundle. Move it away first.")
 
 
 @contextmanager
 def staged(destination: Path, force: bool) -> Iterator[Path]:
-    """Yield a new folder beside `destination`, and rename it into place if the block succeeds."""
+    """Yield an empty folder, whose files become `destination`'s if the block succeeds."""
     check_destination(destination, force)
     destination = destination.resolve()
-    stage = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
-    replaced = stage.with_suffix(".replaced")
-    stage.mkdir(parents=True)
-    try:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(destination if destination.exists() else destination.parent, destination.name) as stage:
         yield stage
         for file in stage.rglob("*"):
             if file.is_file():
                 sync(file)
         check_destination(destination, force)  # it may have appeared since
-        if destination.exists():
-            destination.rename(replaced)
-        stage.rename(destination)
-    except BaseException:
-        if replaced.exists() and not destination.exists():
-            replaced.rename(destination)
-        raise
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-    shutil.rmtree(replaced, ignore_errors=True)
+        if not destination.exists():
+            stage.rename(destination)
+            return
+        finished = stage.with_name(_FINISHED)
+        try:
+            stage.rename(finished)
+            _move_in(finished, destination)
+        except BaseException:  # such as Ctrl-C: the old bundle is no longer whole, so the new must become so
+            _move_in(finished, destination)
+            raise
+
+
+def _move_in(finished: Path, destination: Path) -> None:
+    """This may be repeated. The manifest moves last, and until then the old one's checksums refuse the mixture."""
+    if not (finished / MANIFEST).exists():
+        return
+    new = read_manifest(finished, checked=False)
+    if (destination / MANIFEST).exists():
+        old = own_files(destination, read_manifest(destination, checked=False))
+        remove_files(destination, old - {MANIFEST, *new.files})
+    for name in (*new.files, MANIFEST):
+        if (finished / name).exists():
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
+            (finished / name).replace(destination / name)

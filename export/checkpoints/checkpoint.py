@@ -3,17 +3,23 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec import structs
+
 from specdec.engines.bundle.manifest import Languages, ModelInfo
 from specdec.engines.errors import ExportError, InputError
+from specdec.export.checkpoints.adapters import merged_model
+from specdec.export.checkpoints.config import architecture_settings, resolve_config
 from specdec.export.checkpoints.fairseq.file import END, FairseqFile, read_fairseq_file
 from specdec.export.checkpoints.fairseq.models import build_verifier
 from specdec.export.checkpoints.fairseq.text import fairseq_tokenizer
 from specdec.export.checkpoints.families import family_of
+from specdec.export.checkpoints.find_tokenizer import find_tokenizer
 from specdec.export.checkpoints.generation import Generation, read_generation
+from specdec.export.checkpoints.libraries import quiet_transformers
 from specdec.export.checkpoints.load_options import FAIRSEQ_ONLY, LoadOptions
 from specdec.export.checkpoints.locate import Location, locate
 from specdec.export.checkpoints.tensors import Tensors, read_tensors
-from specdec.export.checkpoints.tokenizer import ShippedTokenizer, find_tokenizer, ship_tokenizer
+from specdec.export.checkpoints.tokenizer import ShippedTokenizer, ship_tokenizer
 from specdec.export.model.transformer import Transformer
 from specdec.runtime.text.languages import language_token
 
@@ -42,28 +48,31 @@ def read_checkpoint(name: str, options: LoadOptions | None = None, with_generati
     if flag := next((flag for flag in FAIRSEQ_ONLY if getattr(options, flag)), None):
         raise InputError(f"--{flag.replace('_', '-')} is for fairseq checkpoints, and {name} is not one. Leave it out.")
 
-    config = location.read_config()
-    family = family_of(config)
-    if "quantization_config" in config:
-        raise ExportError(f"{name} is already quantized. Export the original weights with --precision int8.")
+    saved = location.read_config()
+    family = family_of(saved)
+    config = resolve_config(saved, name)
     generation = Generation(0, {})
     if with_generation:
-        generation = read_generation(location.folder, config, family, frozenset(options.drop_settings))
+        generation = read_generation(location.folder, saved, config, frozenset(options.drop_settings))
     if location.adapter is None:
         tensors = Tensors(read_tensors(location.weights))
     else:
-        from specdec.export.checkpoints.pretrained import merged_tensors  # it imports transformers, which takes seconds
-
-        tensors = Tensors(merged_tensors(location))
-    model = family.build(config, tensors)
+        config, merged = merged_model(location, config)
+        tensors = Tensors(merged)
+    model = family.build(architecture_settings(config, saved), tensors)
     tensors.require_all_used(family.ignored)
     if not 0 <= generation.start_token < model.vocab_size:
         raise ExportError(f"decoder_start_token_id={generation.start_token} is outside the vocabulary. Correct it.")
 
-    original = find_tokenizer(location, options)
-    tokenizer = None if original is None else ship_tokenizer(original, model.vocab_size)
+    original = find_tokenizer(location, options, config)
+    with quiet_transformers():
+        tokenizer = None if original is None else ship_tokenizer(original, model.vocab_size)
     generation = _with_languages(generation, tokenizer.languages if tokenizer else None, options)
-    return _assemble(location, config["model_type"], model, generation, tokenizer, config.get("n_positions") or 512)
+    info = _describe(location, saved["model_type"], model, generation, tokenizer)
+    info = structs.replace(
+        info, subfolder=options.subfolder, pad_token=tokenizer.pad_token if tokenizer else config.pad_token_id
+    )
+    return Checkpoint(info, model, generation, tokenizer, model.encoder.max_length or saved.get("n_positions") or 512)
 
 
 def _from_fairseq(location: Location, file: FairseqFile, options: LoadOptions) -> Checkpoint:
@@ -74,7 +83,9 @@ def _from_fairseq(location: Location, file: FairseqFile, options: LoadOptions) -
     model = build_verifier(file)
     length = min(_FAIRSEQ_LENGTH, model.decoder.max_length or _FAIRSEQ_LENGTH)
     generation = Generation(END, {"eos_token_id": END, "max_new_tokens": length})
-    return _assemble(location, "fairseq", model, generation, fairseq_tokenizer(file, model, options), 1024)
+    tokenizer = fairseq_tokenizer(file, model, options)
+    info = structs.replace(_describe(location, "fairseq", model, generation, tokenizer), pad_token=tokenizer.pad_token)
+    return Checkpoint(info, model, generation, tokenizer, model.encoder.max_length or 1024)
 
 
 def _with_languages(generation: Generation, languages: Languages | None, options: LoadOptions) -> Generation:
@@ -87,23 +98,22 @@ def _with_languages(generation: Generation, languages: Languages | None, options
     return replace(generation, defaults=generation.defaults | given)
 
 
-def _assemble(
+def _describe(
     location: Location,
     family: str,
     model: Transformer,
     generation: Generation,
     tokenizer: ShippedTokenizer | None,
-    usual_length: int,
-) -> Checkpoint:
+) -> ModelInfo:
     source_vocab_size = len(model.encoder.tokens.weight)
     has_target_tokens = tokenizer is not None and tokenizer.target_tokens is not None
     shares_tokens = source_vocab_size == model.vocab_size and not has_target_tokens
-    info = ModelInfo(
+    return ModelInfo(
         name=location.name,
         family=family,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         vocab_size=model.vocab_size,
         start_token=generation.start_token,
         source_vocab_size=None if shares_tokens else source_vocab_size,
+        commit=location.commit,
     )
-    return Checkpoint(info, model, generation, tokenizer, model.encoder.max_length or usual_length)

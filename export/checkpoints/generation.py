@@ -1,14 +1,19 @@
 """Sort a checkpoint's generation settings into those we honour, those that cannot matter, and those we refuse."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from specdec.engines.errors import ExportError, InputError
-from specdec.export.checkpoints.families.description import Family
+from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.locate import read_json
 from specdec.runtime.options import parse_options
+
+log = logging.getLogger("specdec")
+
+_SAMPLING = ("temperature", "top_k", "top_p")
 
 HONOURED = (
     "eos_token_id",
@@ -24,7 +29,7 @@ HONOURED = (
     "begin_suppress_tokens",
     "bad_words_ids",
     *("length_penalty", "early_stopping", "renormalize_logits"),
-    *("do_sample", "temperature", "top_k", "top_p"),
+    *("do_sample", *_SAMPLING),
 )
 
 # These say how transformers computes or returns its result, not what the result is.
@@ -34,7 +39,7 @@ _INERT = {
     "low_memory",
     *("compile_config", "disable_compile", "continuous_batching_config", "return_dict_in_generate"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_legacy_cache"),
-    *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_lookbehind", "target_lookbehind", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
 }
 
@@ -53,6 +58,8 @@ _NEUTRAL: dict[str, Any] = {
     "guidance_scale": 1,
     "remove_invalid_values": False,
     "token_healing": False,
+    "is_assistant": False,
+    "use_mtp": False,
     **dict.fromkeys(("exponential_decay_length_penalty", "sequence_bias", "force_words_ids", "constraints"), None),
     **dict.fromkeys(("forced_decoder_ids", "stop_strings", "max_time", "watermarking_config", "dola_layers"), None),
 }
@@ -65,34 +72,84 @@ class Generation:
     beams: int = 1
 
 
-def read_generation(folder: Path, config: Mapping[str, Any], family: Family, dropped: frozenset[str]) -> Generation:
-    """As in transformers, generation_config.json decides alone, and only without it does config.json."""
-    if (folder / "generation_config.json").is_file():
-        settings = read_json(folder / "generation_config.json")
-    else:
-        known = {*HONOURED, "num_beams", *_NEUTRAL, "bos_token_id", "decoder_start_token_id"}
-        settings = {**family.token_defaults, **{name: value for name, value in config.items() if name in known}}
-    if absent := sorted(dropped - settings.keys()):
-        raise ExportError(f"--drop-setting names {', '.join(absent)}, which this checkpoint does not set.")
-    settings = {name: value for name, value in settings.items() if value is not None and name not in dropped}
+def read_generation(folder: Path, saved_config: Mapping[str, Any], config: Any, dropped: frozenset[str]) -> Generation:
+    """`config` is transformers' own. It is asked only where transformers itself would refuse to decode."""
+    file = folder / "generation_config.json"
+    settings = _resolved(file, saved_config, dropped)
+    _refuse_unsupported(settings)
 
+    start = settings.get("decoder_start_token_id", settings.get("bos_token_id"))
+    if start is None:
+        start = _tokens_from_config(config, settings, dropped)
+    if type(start) is not int:
+        raise ExportError(f"The checkpoint's decoder_start_token_id is {start!r}. Set it to one token id.")
+    if settings.get("eos_token_id") in (None, []) and "eos_token_id" not in dropped:
+        usual = "ID" if config.eos_token_id in (None, []) else config.eos_token_id
+        raise ExportError(
+            f"The checkpoint's generation settings have no eos_token_id, so no output would ever end. Add "
+            f'"eos_token_id": {usual} to its {file.name if file.is_file() else "config.json"}. To export it as it '
+            "is, pass --drop-setting eos_token_id."
+        )
+    beams = settings.get("num_beams", 1)
+    return Generation(start, _request_options(settings), beams if type(beams) is int else 1)
+
+
+def _resolved(file: Path, saved_config: Mapping[str, Any], dropped: frozenset[str]) -> dict[str, Any]:
+    """As in transformers, generation_config.json decides alone, and only without it does config.json."""
+    saved = read_json(file) if file.is_file() else saved_config
+    kept = {name: value for name, value in saved.items() if name not in dropped}
+    with quiet_transformers() as transformers:
+        kind = transformers.GenerationConfig
+        try:
+            resolved = (kind.from_dict(kept) if file.is_file() else kind.from_model_config(kept)).to_dict()
+        except Exception as error:
+            raise _not_valid(f"{brief(error)}.") from error
+    settings = {name: value for name, value in resolved.items() if value is not None}
+    if absent := sorted(dropped - saved.keys() - settings.keys() - {"eos_token_id"}):
+        raise ExportError(f"--drop-setting names {', '.join(absent)}, which this checkpoint does not set.")
+    return {name: value for name, value in settings.items() if name not in dropped}
+
+
+def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
     accounted = {*HONOURED, "num_beams", *_INERT}
     refused = [name for name, value in settings.items() if name not in accounted and value != _NEUTRAL.get(name)]
+    if settings.get("cache_implementation") == "quantized":
+        refused.append("cache_implementation")
     if refused:
         raise ExportError(
             f"The checkpoint sets {', '.join(f'{name}={settings[name]!r:.60}' for name in refused)}, which is not "
             f"supported. To decode without it, export with {' '.join(f'--drop-setting {name}' for name in refused)}."
         )
 
-    start = settings.get("decoder_start_token_id", settings.get("bos_token_id", config.get("decoder_start_token_id")))
-    if start is None:
-        start = family.token_defaults.get("decoder_start_token_id", family.token_defaults.get("bos_token_id"))
-    if type(start) is not int:
-        raise ExportError(f"The checkpoint's decoder_start_token_id is {start!r}. Set it to one token id.")
-    defaults = {name: settings[name] for name in HONOURED if name in settings}
-    try:
-        parse_options(defaults)
-    except InputError as error:
-        raise ExportError(f"The checkpoint's generation settings are not valid. {error}") from None
-    beams = settings.get("num_beams", 1)
-    return Generation(start, defaults, beams if type(beams) is int else 1)
+
+def _tokens_from_config(config: Any, settings: dict[str, Any], dropped: frozenset[str]) -> Any:
+    """The start token, for settings that were written without the model's special tokens. The end token is added."""
+    names = "decoder_start_token_id", "bos_token_id", "pad_token_id"  # T5 starts from its padding
+    start = next((token for name in names if (token := getattr(config, name, None)) is not None), None)
+    if "eos_token_id" not in dropped:
+        settings.setdefault("eos_token_id", config.eos_token_id)
+    log.warning(
+        "The generation settings name no start token, so the config's are used: start %s, end %s.",
+        start,
+        settings.get("eos_token_id"),
+    )
+    return start
+
+
+def _request_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    options = {}
+    for name in (name for name in HONOURED if name in settings):
+        try:
+            parse_options({name: settings[name]})
+        except InputError as error:
+            if name in _SAMPLING and not settings.get("do_sample"):  # such as temperature 0, which nothing reads
+                continue
+            raise _not_valid(str(error), name) from None
+        options[name] = settings[name]
+    return options
+
+
+def _not_valid(cause: str, name: str = "NAME") -> ExportError:
+    return ExportError(
+        f"The checkpoint's generation settings are not valid. {cause} Correct that, or pass --drop-setting {name}."
+    )

@@ -17,6 +17,8 @@ class LoadOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     tokenizer: str | None = None
     config: str | None = None
     base: str | None = None  # of an adapter
+    revision: str | None = None  # on Hugging Face
+    subfolder: str | None = None
     drop_settings: tuple[str, ...] = ()
     source_lang: str | None = None
     target_lang: str | None = None

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, with a record of which were used, so that none is dropped silently."""
 
 import json
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +15,8 @@ from specdec.engines.errors import ExportError
 from specdec.export.checkpoints.pickles import SAVE_PROPERLY, load_safely
 from specdec.export.model.transformer import Linear
 
+log = logging.getLogger("specdec")
+
 # In order of preference: safetensors hold no pickle.
 WEIGHT_FILES = (
     "model.safetensors",
@@ -24,7 +27,12 @@ WEIGHT_FILES = (
 )
 
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model", "module")
-_WRAPPERS = ("module.", "model.")  # DataParallel's, and a training class's attribute
+# A tensor that every model has once. What comes before it in its name is a wrapper's, except BART's own "model.".
+_LANDMARK = re.compile(
+    r"(|.*?\.)(encoder\.block\.0\.layer\.0\.layer_norm|(model\.)?encoder\.layers\.0\.self_attn_layer_norm)\.weight"
+)
+# The words in a tensor's name which say that it may take part in generation, and so is more than a spare head.
+_MAY_GENERATE = re.compile(r"(^|\.)(encoder|decoder|shared)\.|lm_head|logits|embed|prompt|prefix|adapter|lora")
 
 
 class Tensors:
@@ -75,12 +83,17 @@ class Tensors:
         """`ignored` holds patterns for the tensors that a family is known not to compute with."""
         patterns = list(ignored)
         left = sorted(name for name in self._unused if not any(re.fullmatch(p, name) for p in patterns))
-        if left:
-            listed = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
+        if suspect := [name for name in left if _MAY_GENERATE.search(name)]:
             raise ExportError(
-                f"The checkpoint has tensors that its architecture does not use: {listed}. Leaving them out could "
-                f"change the output. {self._advice}, or remove them."
+                f"The checkpoint has tensors that its architecture does not use: {_listed(suspect)}. Leaving them "
+                f"out could change the output. {self._advice}, or remove them."
             )
+        if left:
+            log.warning("These tensors are left out, since generation never uses them: %s.", _listed(left))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def shard_names(index: Path) -> list[str]:
@@ -98,9 +111,17 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     shards = [path.parent / name for name in shard_names(path)] if path.name.endswith(".index.json") else [path]
     tensors = {name: tensor for shard in shards for name, tensor in _read_file(shard).items()}
     tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}  # torch.compile's
-    while wrapper := next((each for each in _WRAPPERS if all(name.startswith(each) for name in tensors)), None):
-        tensors = {name.removeprefix(wrapper): tensor for name, tensor in tensors.items()}
-    return tensors
+    wrappers = sorted(found[1] for name in tensors if (found := _LANDMARK.fullmatch(name)))
+    if len(wrappers) > 1:
+        listed = " and ".join(repr(wrapper) for wrapper in wrappers)
+        raise ExportError(f"{path} holds several models, under {listed}. For the one that you want: {SAVE_PROPERLY}")
+    if not any(wrappers):
+        return tensors
+    # What the wrapper holds beside the model must not pass for a part of it.
+    return {
+        name.removeprefix(wrappers[0]) if name.startswith(wrappers[0]) else f"(wrapper).{name}": tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def _read_file(path: Path) -> Mapping[str, Tensor]:
@@ -118,7 +139,21 @@ def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
     for _ in _NESTED_UNDER:
         if not isinstance(content, Mapping) or not content:
             break
-        if all(isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items()):
-            return dict(content)
-        content = next((content[key] for key in _NESTED_UNDER if isinstance(content.get(key), Mapping)), None)
-    raise ExportError(f"{path} is not a state dict, and holds none under {', '.join(_NESTED_UNDER)}. {SAVE_PROPERLY}")
+        tensors = {
+            name: value for name, value in content.items() if isinstance(name, str) and isinstance(value, Tensor)
+        }
+        if len(tensors) == len(content) or _holds_a_model(tensors):
+            return tensors
+        keys = [key for key in _NESTED_UNDER if isinstance(content.get(key), Mapping)][:1]
+        keys = keys or [key for key, value in content.items() if _holds_a_model(value)]
+        if len(keys) > 1:
+            listed = " and ".join(map(repr, keys))
+            raise ExportError(
+                f"{path} holds several models, under {listed}. For the one that you want: {SAVE_PROPERLY}"
+            )
+        content = content[keys[0]] if keys else None
+    raise ExportError(f"{path} is not a state dict, and holds none. {SAVE_PROPERLY}")
+
+
+def _holds_a_model(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(_LANDMARK.fullmatch(str(name)) for name in value)

@@ -1,8 +1,8 @@
-"""Take the tokenizer that transformers would use, in the form that the runtime loads without transformers."""
+"""Put transformers' tokenizer in the form that the runtime loads without transformers."""
 
+import random
 import re
 import tempfile
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,16 +13,17 @@ import msgspec
 
 from specdec.engines.bundle.manifest import Languages, Scheme, TokenizerInfo
 from specdec.engines.errors import ExportError
-from specdec.export.checkpoints.load_options import LoadOptions
-from specdec.export.checkpoints.locate import TOKENIZER_FILES, Location, read_json, small_files
 from specdec.runtime.text.languages import source_marks
 from specdec.runtime.text.subwords import Added, Vocabulary
 from specdec.runtime.text.tokenizer import Tokenizer
 
 VOCABULARY = "vocabulary.json"
 
-_PROBES = ("", "Hello, it 's  me .\tIsn't it?", " 東京 🙂 naïve\u00a0café ", "a </s> b")
-_LANGUAGE_CODE = re.compile(r"[a-z]{2,3}_([A-Z]{2}|[A-Z][a-z]{3})")  # mBART's and NLLB's
+_PROBES = ("", "Hello, it 's  me .\tIsn't it?", " 東京 🙂 naïve\u00a0café ", "a </s> b", "ÉTÉ 2024\nПривет, ﬁne")
+_SPACED = "a . a , a ? a ! a ' a 's a n't"  # what cleaning up would change
+_RANDOM_OUTPUTS = 40
+_NO_LIMIT = 10**9  # transformers writes a far larger model_max_length for none
+_LANGUAGE_CODE = re.compile(r"[a-z]{2,3}_([A-Z]{2}|[A-Z][a-z]{3})")  # mBART's and NLLB's own
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class ShippedTokenizer:
     tokens: Mapping[str, int] = field(default_factory=dict)  # the source's, to compare with a drafter's
     target_tokens: Mapping[str, int] | None = None  # if the output has others
     languages: Languages | None = None
+    pad_token: int | None = None
+    model_max_length: int | None = None  # where transformers cuts a source
 
     def write(self, folder: Path) -> TokenizerInfo:
         for name, content in self.files.items():
@@ -46,41 +49,11 @@ class ShippedTokenizer:
             return Tokenizer(self.write(Path(scratch)), Path(scratch).joinpath)
 
 
-def find_tokenizer(location: Location, options: LoadOptions) -> Any | None:
-    """transformers' tokenizer: the one that was named, or the one beside the adapter, the weights or the config."""
-    folders = [location.adapter, location.weights.parent, location.folder]
-    for folder in filter(None, [small_files(options.tokenizer)] if options.tokenizer else folders):
-        if _has_tokenizer(folder):
-            return _load(folder)
-    if options.tokenizer:
-        raise ExportError(f"{options.tokenizer} holds no tokenizer. Give the name or folder of the model's own.")
-    return None
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    """Without its files, transformers would make up one with an empty vocabulary. Only ByT5's needs none."""
-    settings = folder / "tokenizer_config.json"
-    if any((folder / name).is_file() for name in TOKENIZER_FILES):
-        return True
-    return settings.is_file() and read_json(settings).get("tokenizer_class") == "ByT5Tokenizer"
-
-
-def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer  # takes seconds, so not before the cheap checks have passed
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:
-        reason = " ".join(str(error).split())[:200]
-        raise ExportError(
-            f"Cannot load the tokenizer in {folder} ({reason}). Name another with --tokenizer."
-        ) from error
-
-
 def ship_tokenizer(original: Any, vocab_size: int) -> ShippedTokenizer:
     """The tokenizer as transformers has assembled it, which may differ from what the model's files say."""
     kind = type(original).__name__
+    if getattr(original, "sp_model_kwargs", {}).keys() & {"enable_sampling", "add_bos", "add_eos", "reverse"}:
+        raise ExportError(f"The tokenizer's sp_model_kwargs={original.sp_model_kwargs} are not supported. Remove them.")
     languages = _languages(original)
     before, after = _around(original, languages)
     scheme: Scheme = "tokenizers"
@@ -94,29 +67,37 @@ def ship_tokenizer(original: Any, vocab_size: int) -> ShippedTokenizer:
         name = "tokenizer.json"
         files = {name: original.backend_tokenizer.to_str().encode()}
         # Whether transformers cleans up spaces depends on its version and the tokenizer's kind, so ask it.
-        spaced = original("a .")["input_ids"]
+        spaced = original(_SPACED)["input_ids"]
         decoded = original.decode(spaced, skip_special_tokens=True)
         cleans_up = decoded != original.backend_tokenizer.decode(spaced, skip_special_tokens=True)
     else:
         raise ExportError(f"{kind} is not supported. Name another tokenizer with --tokenizer.")
 
-    info = TokenizerInfo(name, scheme, before, after, cleans_up, bool(original.split_special_tokens))
+    info = TokenizerInfo(
+        name,
+        scheme,
+        before,
+        after,
+        cleans_up,
+        bool(original.split_special_tokens),
+        unknown=original.unk_token_id,
+        truncation_side=original.truncation_side,
+    )
+    longest = int(original.model_max_length) if 0 < original.model_max_length < _NO_LIMIT else None
     target = getattr(original, "target_encoder", None)
-    shipped = ShippedTokenizer(info, files, original.get_vocab(), target, languages)
+    shipped = ShippedTokenizer(info, files, original.get_vocab(), target, languages, original.pad_token_id, longest)
     _compare(shipped, original, vocab_size)
     return shipped
 
 
 def _languages(original: Any) -> Languages | None:
     if type(original).__name__ == "MarianTokenizer":
-        codes = {piece[2:-2]: token for piece, token in original.encoder.items() if re.fullmatch(">>.+<<", piece)}
+        codes = {piece[2:-2]: token for piece, token in original.get_vocab().items() if re.fullmatch(">>.+<<", piece)}
         return Languages(codes, None, "before source") if codes else None
     if not hasattr(original, "src_lang"):
         return None
-    if hasattr(original, "get_lang_id"):
-        codes = dict(original.lang_code_to_id)
-    else:
-        codes = {piece: token for piece, token in original.get_vocab().items() if _LANGUAGE_CODE.fullmatch(piece)}
+    if not (codes := _language_codes(original)):
+        return None
     if original.src_lang not in codes:
         original.src_lang = min(codes)
     leads = original("a")["input_ids"][0] == codes[original.src_lang]
@@ -124,6 +105,23 @@ def _languages(original: Any) -> Languages | None:
     return Languages(
         dict(sorted(codes.items())), "before" if leads else "after", "start token" if starts else "first token"
     )
+
+
+def _language_codes(original: Any) -> dict[str, int]:
+    """transformers takes any token for a code, so a user's own are among the tokens that were added."""
+    roles = {original.bos_token, original.eos_token, original.unk_token, original.pad_token}
+    roles |= {original.mask_token, original.sep_token, original.cls_token}
+    added = {piece: token for piece, token in original.get_added_vocab().items() if piece not in roles}
+    if hasattr(original, "get_lang_id"):  # M2M100, which spells "en" as "__en__"
+        own = {piece[2:-2]: token for piece, token in added.items() if re.fullmatch("__.+__", piece)}
+        return own | dict(original.lang_code_to_id)
+    named = {original.src_lang, original.tgt_lang}
+    usual = {
+        piece: token
+        for piece, token in original.get_vocab().items()
+        if _LANGUAGE_CODE.fullmatch(piece) or piece in named
+    }
+    return usual | added
 
 
 def _around(original: Any, languages: Languages | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -141,17 +139,28 @@ def _around(original: Any, languages: Languages | None) -> tuple[tuple[int, ...]
 
 
 def _compare(shipped: ShippedTokenizer, original: Any, vocab_size: int) -> None:
+    """Whatever setting of the tokenizer's we do not know should show here."""
+
+    def differs(what: str) -> ExportError:
+        return ExportError(
+            f"{type(original).__name__} {what} in a way that a bundle cannot reproduce. "
+            "Check its tokenizer_config.json, or name another tokenizer with --tokenizer."
+        )
+
     before, after = source_marks(shipped.languages, getattr(original, "src_lang", None), None)
-    for text in _PROBES:
+    outputs = []
+    for text in (*_PROBES, _SPACED, " ".join(original.all_special_tokens[:20])):
         ids = original(text)["input_ids"]
-        output_ids = original(text_target=text)["input_ids"] if shipped.target_tokens else ids
-        written = [token for token in output_ids if token < vocab_size]
-        decoded = original.decode(written, skip_special_tokens=True)
-        if [*before, *shipped.loaded.encode(text), *after] != ids or shipped.loaded.decode(written) != decoded:
-            raise ExportError(
-                f"{type(original).__name__} treats {text!r} in a way that a bundle cannot reproduce. "
-                "Name another tokenizer with --tokenizer."
-            )
+        if [*before, *shipped.loaded.encode(text), *after] != ids:
+            raise differs(f"reads {text!r:.80}")
+        outputs.append(original(text_target=text)["input_ids"] if shipped.target_tokens else ids)
+    draw = random.Random(0)
+    known = range(min(vocab_size, len(shipped.target_tokens or original)))
+    outputs += [draw.choices(known, k=8) for _ in range(_RANDOM_OUTPUTS)]
+    for ids in outputs:
+        written = [token for token in ids if token < vocab_size]
+        if shipped.loaded.decode(written) != (text := original.decode(written, skip_special_tokens=True)):
+            raise differs(f"writes {text!r:.80}")
 
 
 def _vocabulary(original: Any, vocab_size: int, details: dict[str, Any]) -> Vocabulary:

@@ -1,5 +1,6 @@
 """A trained drafter's model.pt: tensors and plain values only, so that it loads with weights_only=True."""
 
+import io
 import os
 import zipfile
 from collections.abc import Mapping
@@ -63,8 +64,14 @@ def own_tensors(drafter: TrainedDesign) -> dict[str, torch.Tensor]:
 
 
 def save_drafter(path: Path, description: DrafterFile, drafter: TrainedDesign) -> None:
+    save_tensors(path, msgspec.to_builtins(description) | {"tensors": own_tensors(drafter)})
+
+
+def save_tensors(path: Path, content: object) -> None:
+    serialized = io.BytesIO()  # given the file, torch would report a full disk as a fault of its own
+    torch.save(content, serialized)
     with replacing(path) as file:
-        torch.save(msgspec.to_builtins(description) | {"tensors": own_tensors(drafter)}, file)
+        file.write(serialized.getbuffer())
 
 
 def read_drafter_file(path: Path) -> tuple[DrafterFile, dict[str, torch.Tensor]] | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from specdec.export.graphs.builder import Graph, Value
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.weights import Weight, WeightFile
-from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Table
+from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Padding, Table
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -59,6 +59,16 @@ class OnnxOps:
         g = self.enter(table)
         stored = self.weights.table(table.weight)
         return g.cast(g.op("Gather", self._dequantized(stored, self.narrow, axis=0), indices), "float32")
+
+    def lookup_around(self, padding: Padding, table: Table, ids: Value, positions: Value) -> Value:
+        g = self.enter(table)
+        zero, one = g.constant(0, "int32"), g.constant(1, "int32")
+        is_padding = g.op("Equal", ids, g.constant(padding.token, "int32"), dtype="bool")
+        is_text = g.op("Where", is_padding, zero, one, dtype="int32")
+        if padding.skipped:
+            texts_before = g.op("CumSum", is_text, one, exclusive=1)
+            positions = g.op("Min", texts_before, g.constant(len(table.weight) - 1, "int32"))
+        return self.multiply(self.lookup(table, positions), g.unsqueeze(is_text, 2))
 
     def _dequantized(self, stored: Weight, dtype: str, axis: int) -> Value:
         """TensorRT takes int8 weights only straight into DequantizeLinear."""

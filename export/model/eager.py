@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Stack, Table, Transformer
+from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Padding, Stack, Table, Transformer
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -21,6 +21,12 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class TorchOps:
     def lookup(self, table: Table, indices: Tensor) -> Tensor:
         return functional.embedding(indices, table.weight)
+
+    def lookup_around(self, padding: Padding, table: Table, ids: Tensor, positions: Tensor) -> Tensor:
+        is_text = ids != padding.token
+        if padding.skipped:
+            positions = (is_text.cumsum(dim=1) - 1).clamp(0, len(table.weight) - 1)
+        return self.lookup(table, positions) * is_text[..., None]
 
     def linear(self, layer: Linear, x: Tensor) -> Tensor:
         return functional.linear(x, layer.weight, layer.bias)

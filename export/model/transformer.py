@@ -5,7 +5,7 @@ nodes for some back end. Attention is passed in as a function, because where key
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, Protocol, TypeVar, cast
+from typing import Literal, NamedTuple, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -43,8 +43,16 @@ class Norm(nn.Module):
         self.epsilon = epsilon
 
 
+class Padding(NamedTuple):
+    """A token that gets zeros in place of a position."""
+
+    token: int
+    skipped: bool  # in counting the positions of the tokens after it
+
+
 class Ops(Protocol[T]):
     def lookup(self, table: Table, indices: T) -> T: ...
+    def lookup_around(self, padding: Padding, table: Table, ids: T, positions: T) -> T: ...
     def linear(self, layer: Linear, x: T) -> T: ...
     def norm(self, layer: Norm, x: T) -> T: ...
     def activate(self, kind: Activation, x: T) -> T: ...
@@ -139,6 +147,7 @@ class Stack(nn.Module):
         self.tokens = tokens
         self.token_scale = token_scale
         self.positions = positions  # row i belongs to the token at index i
+        self.padding: Padding | None = None
         self.first_norm = first_norm
         self.layers = nn.ModuleList(layers)
         self.last_norm = last_norm
@@ -154,7 +163,9 @@ class Stack(nn.Module):
         x = ops.lookup(self.tokens, ids)
         if self.token_scale != 1.0:
             x = ops.multiply(x, self.token_scale)
-        if self.positions is not None:
+        if self.positions is not None and self.padding is not None:
+            x = ops.add(x, ops.lookup_around(self.padding, self.positions, ids, positions))
+        elif self.positions is not None:
             x = ops.add(x, ops.lookup(self.positions, positions))
         return x if self.first_norm is None else ops.norm(self.first_norm, x)
 

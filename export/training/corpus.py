@@ -125,6 +125,12 @@ class Corpus:
         """The training pairs without end, in batches of like length. The order is the same in every run."""
         draw = random.Random(0)
         held = {tuple(source) for source, _ in islice(self, self.held_out)}
+        if all(tuple(source) in held for source, _ in self):
+            raise InputError(
+                f"All {self.count} texts have the same tokens as the first {self.held_out}, which are held out, so "
+                "none is left to learn from. Check that the model's vocabulary has their script, and that the prefix "
+                "leaves room for them."
+            )
         while True:
             pairs = (pair for pair in self if tuple(pair[0]) not in held)
             while pool := list(islice(pairs, _POOL)):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from specdec.engines.atomic import replacing
 from specdec.engines.errors import InputError
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters import file as drafter_file
@@ -125,8 +124,7 @@ class TrainingRun:
             "tensors": drafter_file.own_tensors(learner.drafter),
             **learner.state(),
         }
-        with replacing(self._state_path) as file:
-            torch.save(state, file)
+        drafter_file.save_tensors(self._state_path, state)
         minutes = round(spent.in_all / 60, 2)
         current = msgspec.structs.replace(description, minutes=minutes, tokens_per_step=round(score, 3))
         drafter_file.save_drafter(self._output, current, learner.drafter)

@@ -4,8 +4,6 @@ import logging
 import math
 import os
 import shutil
-import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,6 +16,7 @@ from filelock import FileLock, Timeout
 from specdec.engines.backends.choice import gpu_index
 from specdec.engines.bundle.files import describe_file
 from specdec.engines.errors import DeviceError, InputError
+from specdec.engines.scratch import scratch_folder
 from specdec.engines.threads import default_threads
 from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
@@ -32,7 +31,7 @@ from specdec.export.training.corpus import Corpus, check_text
 from specdec.export.training.learner import Learner
 from specdec.export.training.run import TimeSpent, TrainingRun, resume_path
 from specdec.runtime import Decoder
-from specdec.runtime.text.files import Format
+from specdec.runtime.text.files import Format, standard_input
 
 log = logging.getLogger("specdec")
 
@@ -155,9 +154,9 @@ def _as_file(name: str) -> Iterator[str]:
     if name != "-" and not Path(name).is_fifo():
         yield name
         return
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        with Path(scratch, "input").open("wb") as copy:
-            shutil.copyfileobj(sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb")), copy)
+    with scratch_folder() as scratch, ExitStack() as stack:
+        with (scratch / "input").open("wb") as copy:
+            shutil.copyfileobj(standard_input() if name == "-" else stack.enter_context(Path(name).open("rb")), copy)
         yield copy.name
 
 
@@ -166,8 +165,8 @@ def _teacher(checkpoint: Checkpoint, prefix: str, device: torch.device) -> Itera
     """The verifier in int8: several times faster than torch, and under the very rules that its bundle will have."""
     on_gpu = device.type == "cuda"
     limits = choose_limits(checkpoint, source=None, target=None, batch=32, draft_lengths=[16])
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         targets = TARGETS if on_gpu else [CpuTarget(), NativeTarget()]
-        write_bundle(checkpoint, Path(scratch), "int8", limits, prefix, targets=targets)
+        write_bundle(checkpoint, scratch, "int8", limits, prefix, targets=targets)
         with Decoder(scratch, "auto" if on_gpu else "cpu") as decoder:
             yield decoder

@@ -21,14 +21,16 @@ class Rules:
         self._min_tokens = options.min_tokens
         self._ngram = options.no_repeat_ngram_size
         self._penalty = options.repetition_penalty
-        self._begin_tokens = options.begin_suppress_tokens
+        self._begin_tokens = frozenset(options.begin_suppress_tokens)
         self._begin_index = len(self._opening)
 
         self._always = dict.fromkeys(options.suppress_tokens, BANNED)
-        self._bad_endings: dict[int, dict[tuple[int, ...], list[int]]] = {}  # by the length of what precedes them
+        self._bad_endings: dict[tuple[int, ...], set[int]] = {}  # the start of a bad word -> its last tokens
+        self._start_lengths: dict[int, set[int]] = {}  # of those starts, by their own last token
         for *start, last in options.bad_words_ids:
             if start:
-                self._bad_endings.setdefault(len(start), {}).setdefault(tuple(start), []).append(last)
+                self._bad_endings.setdefault(tuple(start), set()).add(last)
+                self._start_lengths.setdefault(start[-1], set()).add(len(start))
             elif last not in self.end_tokens:  # transformers never bans the end token as a word
                 self._always[last] = BANNED
         self._notable = self.end_tokens.union(self._always)
@@ -88,8 +90,8 @@ class Rules:
             yield from self.end_tokens
         if index == self._begin_index:
             yield from self._begin_tokens
-        for length, endings in self._bad_endings.items():
-            yield from endings.get(tuple(history[-length:]), ())
+        for length in self._start_lengths.get(history[-1], ()):
+            yield from self._bad_endings.get(tuple(history[-length:]), ())
         if self._ngram:
             yield from _repeats(history, self._ngram)
 

@@ -93,17 +93,17 @@ class Loop:
 
     def release_finished(self) -> None:
         """Free the slots of the requests that have ended, failed or been cancelled."""
+        if finished := [request for request in self.requests if request.done]:
+            self.release(finished)
+
+    def release(self, requests: Sequence[Request]) -> None:
         leaving = []
-        for request in tuple(self.requests):
-            if not request.done:
-                continue
+        for request in requests:
             self.requests.remove(request)
             leaving += request.search.hypotheses
             if isinstance(request.error, DeviceError):  # a NaN left in a cache would reach the slot's next request
                 for hypothesis in request.search.hypotheses:
                     self.verifier.slots.clear(hypothesis.slot)
-        if not leaving:
-            return
         # From the last slot down, so that no hypothesis is moved only to leave.
         for hypothesis in sorted(leaving, key=lambda hypothesis: hypothesis.slot, reverse=True):
             self._free_slot(hypothesis.slot)

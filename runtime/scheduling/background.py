@@ -1,44 +1,31 @@
-"""A coroutine may not block, so one background thread waits for the coroutines' requests in their place."""
+"""One thread runs steps in the place of those who may not: coroutines, and at times the main thread."""
 
 import threading
-from collections import deque
 from collections.abc import Callable
+from queue import SimpleQueue
 
-from specdec.runtime.loop.request import Request
 from specdec.runtime.scheduling.waiters import Ready
 
 
 class BackgroundThread:
-    """It starts with the first request, so a program without coroutines never has it."""
+    """It starts when it is first needed, so most programs without coroutines never have it."""
 
-    def __init__(self, lock: threading.RLock, run_until: Callable[[Ready], None]) -> None:
-        self._lock = lock
+    def __init__(self, run_until: Callable[[Ready], None]) -> None:
         self._run_until = run_until
-        self._requests: deque[Request] = deque()
-        self._thread: threading.Thread | None = None
-        self._has_work = threading.Event()
-        self._stopped = False
+        self._goals: SimpleQueue[Ready | None] = SimpleQueue()
+        self._started = False
 
-    def add(self, request: Request) -> None:
-        with self._lock:
-            self._requests.append(request)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="specdec", daemon=True)
-                self._thread.start()
-        self._has_work.set()
+    def run_until(self, ready: Ready) -> None:
+        """Returns at once."""
+        self._goals.put(ready)
+        if not self._started:  # a race or a Ctrl-C may start a second, which only takes turns with the first
+            threading.Thread(target=self._work, name="specdec", daemon=True).start()
+            self._started = True
 
     def stop(self) -> None:
-        self._stopped = True
-        self._has_work.set()
+        self._goals.put(None)
 
     def _work(self) -> None:
-        while not self._stopped:
-            self._has_work.wait()
-            self._has_work.clear()
-            self._run_until(self._all_done)
-
-    def _all_done(self) -> bool:
-        with self._lock:
-            while self._requests and self._requests[0].done:
-                self._requests.popleft()
-            return not self._requests
+        while (ready := self._goals.get()) is not None:
+            self._run_until(ready)
+        self.stop()  # for that second

@@ -4,11 +4,12 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
-from time import monotonic
+from time import monotonic, perf_counter
 
-from specdec.engines.errors import DeviceError, OverloadedError, RequestTimeoutError, SpecDecError
-from specdec.runtime.loop.request import Request
+from specdec.engines.errors import DeviceError, OverloadedError, SpecDecError
+from specdec.runtime.loop.request import Caller, Request, timeout_error
 from specdec.runtime.loop.step import Loop
+from specdec.runtime.scheduling.admission import Admission
 from specdec.runtime.scheduling.queue import RequestQueue
 from specdec.runtime.scheduling.waiters import Waiters
 
@@ -16,63 +17,74 @@ log = logging.getLogger("specdec")
 
 _FAILURES_IN_A_ROW = 3  # after which the back end counts as broken
 
+# Source tokens that may be encoded before a step besides the first request's: enough to keep the device busy.
+_CPU_TOKEN_BUDGET = 256
+_GPU_TOKEN_BUDGET = 2048
+
 
 class Batcher:
-    """Only the thread whose turn it is may call `step` and `close`. For the rest, hold the lock."""
+    """Only the thread whose turn it is may call `step` and `close`. To change anything else, hold the lock."""
 
     def __init__(self, loop: Loop, max_queue: int, lock: threading.RLock, waiters: Waiters) -> None:
+        slots = loop.verifier.slots
         self.loop = loop
+        self.on_cpu = slots.backend.device == "cpu"
         self.queue = RequestQueue()
         self.on_step: Callable[[int], object] | None = None
+        self._admission = Admission(self.queue, len(slots), _CPU_TOKEN_BUDGET if self.on_cpu else _GPU_TOKEN_BUDGET)
         self._max_queue = max_queue
         self._lock = lock
         self._waiters = waiters
         self._joining: list[Request] = []  # being encoded: out of the queue, and not yet in the loop
         self._next_deadline = math.inf
         self._failures = 0
+        self._in_a_step = False  # still true at the next step if Ctrl-C cut this one short
 
     @property
     def healthy(self) -> bool:
         return self._failures < _FAILURES_IN_A_ROW
 
-    @property
-    def idle(self) -> bool:
-        return not self.queue and not self.loop.requests
+    def serves_only(self, caller: Caller | None) -> bool:
+        """Whether no other call has a request that is unfinished."""
+        if self.queue and self.queue.has_other_than(caller):
+            return False
+        return all(request.caller is caller or request.done for request in self._in_flight())
 
     def slots_in_use(self) -> int:
-        return sum(request.slots_needed for request in {*self._joining, *self.loop.requests} if not request.done)
+        return sum(request.slots_needed for request in set(self._in_flight()) if not request.done)
 
     def require_room(self) -> None:
         """Calls for which a slot is free do not count as waiting."""
         if len(self.queue) < self._max_queue:
             return
-        self.queue.drop_cancelled()
+        self.queue.drop_finished()
         free_slots = len(self.loop.verifier.slots) - self.slots_in_use()
         if len(self.queue) >= self._max_queue + free_slots:
             raise OverloadedError(f"The queue is full, with {self._max_queue} waiting. Try again, or raise max_queue.")
 
-    def add(self, call: object, requests: Sequence[Request]) -> None:
-        self.queue.add(call, requests)
-        self._next_deadline = min(self._next_deadline, *map(_deadline, requests))
+    def add(self, caller: Caller, requests: Sequence[Request]) -> None:
+        unfinished = [request for request in requests if not request.done]
+        for request in unfinished:
+            caller.source_tokens += request.source.encoded_length
+            self._next_deadline = min(self._next_deadline, request.deadline)
+        self.queue.add(caller, unfinished)
+        caller.preparing = False
 
-    def step(self) -> None:
+    def step(self, only_for: Caller | None = None) -> None:
+        """With `only_for`, no other call's request joins."""
+        if self._in_a_step:
+            self._fail_those_in_flight("A step was interrupted.")
+        self._in_a_step = True
         try:
-            if self._next_deadline <= monotonic():
-                self._expire()
-            self.loop.release_finished()
-            if self.loop.free_slots and self.queue:
-                self._admit()
-            if self.loop.requests:
-                if self.on_step is not None:
-                    self.on_step(len(self.loop.hypotheses))
-                self.loop.step()
-                self._failures = 0
-        except BaseException as error:
-            self._fail_those_in_flight(error)
-            if not isinstance(error, Exception):  # such as Ctrl-C
-                raise
-        finally:
-            self._waiters.wake()
+            self._step(only_for)
+        except Exception as error:
+            foreseen = isinstance(error, SpecDecError)
+            cause = str(error) if foreseen else f"A step failed: {error!r}"
+            self._failures += 1
+            self._fail_those_in_flight(cause)
+            log.error("The requests in flight have failed. %s", cause, exc_info=None if foreseen else error)
+        self._in_a_step = False
+        self._waiters.wake()
 
     def close(self) -> None:
         """Fail whatever is unfinished, and free the back end."""
@@ -80,44 +92,73 @@ class Batcher:
             for request in self._unfinished():
                 request.fail(SpecDecError("The Decoder was closed mid-request."))
             self.queue.clear()
-            self._waiters.wake()
             self.loop.close()
 
-    def _admit(self) -> None:
+    def _step(self, only_for: Caller | None) -> None:
+        self._drop_those_that_are_over()
+        if self.queue and (joined := self._admit(only_for)):
+            self._drop_those_that_are_over()  # encoding takes a while
+            if self._is_filling_the_batch(joined[0].caller):
+                return
+        if self.loop.requests:
+            if self.on_step is not None:
+                self.on_step(len(self.loop.hypotheses))
+            start = perf_counter()
+            self.loop.step()
+            self._admission.count_step(perf_counter() - start)
+            self._failures = 0
+
+    def _admit(self, only_for: Caller | None) -> list[Request]:
         with self._lock:
-            self._joining = self.queue.take(self.loop.free_slots)
-        for request in self._joining:
+            if only_for is not None and self.queue.has_other_than(only_for):
+                return []
+            joining, evicted = self._admission.admit(self.loop.requests)
+            self._joining = joining
+            for request in evicted:
+                self.queue.put_back(request)
+        self.loop.release(evicted)
+        for request in evicted:
+            request.restart()
+        for request in joining:
             request.stats.queue_seconds = monotonic() - request.arrived
-        if self._joining:
-            self.loop.join(self._joining)
+        if joining:
+            self.loop.join(joining)
+            self._admission.count_encoding(joining[0].stats.encode_seconds)
             self._joining = []
+        return joining
+
+    def _is_filling_the_batch(self, caller: Caller) -> bool:
+        """A call that is alone keeps nobody waiting, and its steps are cheapest once the batch is full."""
+        with self._lock:
+            has_more = bool(caller.waiting) and caller.waiting[0].slots_needed <= self.loop.free_slots
+            return has_more and self.serves_only(caller)
+
+    def _drop_those_that_are_over(self) -> None:
+        if self._next_deadline <= monotonic():
+            self._expire()
+        self.loop.release_finished()
 
     def _expire(self) -> None:
         with self._lock:
             now = monotonic()
-            self._next_deadline = math.inf
+            next_deadline = math.inf
             for request in self._unfinished():
-                if _deadline(request) <= now:
-                    request.fail(RequestTimeoutError(f"The request passed its timeout of {request.timeout} s."))
+                if request.deadline <= now:
+                    request.fail(timeout_error(request.timeout))
                 else:
-                    self._next_deadline = min(self._next_deadline, _deadline(request))
+                    next_deadline = min(next_deadline, request.deadline)
+            self._next_deadline = next_deadline
         self._waiters.wake()
 
-    def _fail_those_in_flight(self, error: BaseException) -> None:
+    def _fail_those_in_flight(self, cause: str) -> None:
         """The caches may be half written, so no request in them can go on."""
-        foreseen = isinstance(error, SpecDecError)
-        cause = str(error) if foreseen else f"A step failed: {error!r}"
-        for request in (*self.loop.requests, *self._joining):
+        for request in self._in_flight():
             request.fail(DeviceError(cause))
         self.loop.abandon()
         self._joining = []
-        if isinstance(error, Exception):
-            self._failures += 1
-            log.error("The requests in flight have failed. %s", cause, exc_info=None if foreseen else error)
+
+    def _in_flight(self) -> list[Request]:
+        return self._joining + self.loop.requests
 
     def _unfinished(self) -> list[Request]:
-        return [request for request in (*self.loop.requests, *self.queue) if not request.done]
-
-
-def _deadline(request: Request) -> float:
-    return request.arrived + (request.timeout or math.inf)
+        return [request for request in (*self._in_flight(), *self.queue) if not request.done]

@@ -1,49 +1,63 @@
-"""The requests that wait for slots. Calls take turns, so that a large batch does not hold up a lone request."""
+"""The calls that wait for slots, in the order of their turns. admission.py decides who gets one."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 
-from specdec.runtime.loop.request import Request
+from specdec.runtime.loop.request import Caller, Request
 
 
 class RequestQueue:
-    """Not thread-safe: the scheduler's lock guards it."""
+    """The scheduler's lock guards every change."""
 
     def __init__(self) -> None:
-        self._calls: dict[object, deque[Request]] = {}  # the one whose turn is next comes first
+        self._callers: dict[Caller, None] = {}  # an ordered set
 
     def __len__(self) -> int:
-        """Calls, of which some may have been cancelled."""
-        return len(self._calls)
+        """Calls, of which some may be over."""
+        return len(self._callers)
 
     def __iter__(self) -> Iterator[Request]:
-        return (request for requests in self._calls.values() for request in requests)
+        return (request for caller in list(self._callers) for request in list(caller.waiting))
 
     def live_calls(self) -> int:
-        return sum(not requests[-1].done for requests in self._calls.values())
+        return sum(map(_is_live, list(self._callers)))
 
-    def add(self, call: object, requests: Sequence[Request]) -> None:
-        self._calls.setdefault(call, deque()).extend(requests)
+    def has_other_than(self, caller: Caller | None) -> bool:
+        """Whether another call has requests waiting."""
+        return any(each is not caller and each.waiting and not each.left for each in list(self._callers))
 
-    def drop_cancelled(self) -> None:
-        self._calls = {call: requests for call, requests in self._calls.items() if not requests[-1].done}
+    def add(self, caller: Caller, requests: Sequence[Request] = ()) -> None:
+        self._callers.setdefault(caller)
+        caller.waiting.extend(requests)
 
-    def take(self, free_slots: int) -> list[Request]:
-        """One request from each call in turn, until the next does not fit."""
-        taken = []
-        while self._calls:
-            call, requests = next(iter(self._calls.items()))
-            request = requests[0]
-            if not request.done:
-                if request.slots_needed > free_slots:
-                    break
-                free_slots -= request.slots_needed
-                taken.append(request)
-            requests.popleft()
-            del self._calls[call]
-            if requests:
-                self._calls[call] = requests  # at the back
-        return taken
+    def put_back(self, request: Request) -> None:
+        self._callers.setdefault(request.caller)
+        request.caller.waiting.appendleft(request)
+
+    def drop_finished(self) -> None:
+        for caller in list(self._callers):
+            while caller.waiting and caller.waiting[0].done:
+                caller.waiting.popleft()
+            if not _is_live(caller):
+                del self._callers[caller]
+
+    def in_turn(self) -> list[Caller]:
+        """Those with a request to start."""
+        self.drop_finished()
+        return [caller for caller in self._callers if caller.waiting]
+
+    def take(self, caller: Caller) -> Request:
+        """Its first request. If it has more, it goes to the back."""
+        request = caller.waiting.popleft()
+        del self._callers[caller]
+        if caller.waiting:
+            self._callers[caller] = None
+        return request
 
     def clear(self) -> None:
-        self._calls.clear()
+        for caller in self._callers:
+            caller.waiting.clear()
+        self._callers.clear()
+
+
+def _is_live(caller: Caller) -> bool:
+    return not caller.left and (caller.preparing or any(not request.done for request in caller.waiting))

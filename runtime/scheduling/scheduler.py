@@ -1,4 +1,9 @@
-"""One loop, shared among threads and coroutines, from the first request until it is closed."""
+"""One loop, shared among threads and coroutines, from the first request until it is closed.
+
+Ctrl-C can stop the main thread anywhere, and a step that is cut short spoils every request in it. So that thread runs
+steps only while they hold nothing but its own call, and otherwise sleeps while the background thread runs them.
+On a GPU it runs none, since a driver's graphs and buffers cannot be left half made.
+"""
 
 import os
 import threading
@@ -6,11 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from specdec.engines.errors import DeviceError, SpecDecError
-from specdec.runtime.loop.request import Request
+from specdec.runtime.loop.request import Caller, Request
 from specdec.runtime.loop.step import Loop
 from specdec.runtime.scheduling.background import BackgroundThread
 from specdec.runtime.scheduling.batcher import Batcher
-from specdec.runtime.scheduling.turns import Turns
+from specdec.runtime.scheduling.forks import never_free_in_a_child
+from specdec.runtime.scheduling.turns import Turn, Turns
 from specdec.runtime.scheduling.waiters import Ready, Waiters
 
 
@@ -26,14 +32,17 @@ class Scheduler:
         self._waiters = Waiters(self._lock)
         self._turns = Turns(self._lock, self._waiters)
         self._batcher = Batcher(loop, max_queue, self._lock, self._waiters)
-        self._background = BackgroundThread(self._lock, self.run_until)
+        self._background = BackgroundThread(self._step_until)
         self._process = os.getpid()
         self._closing = False  # no more requests are accepted
         self._shut_down_after_turn = False
         self._closed = False
+        never_free_in_a_child(self)
 
     @property
     def status(self) -> Status:
+        if self._forked:  # a thread that is gone may hold the lock
+            return Status(0, 0, healthy=False)
         with self._lock:
             healthy = self._batcher.healthy and not self._closing
             return Status(self._batcher.slots_in_use(), self._batcher.queue.live_calls(), healthy)
@@ -41,39 +50,50 @@ class Scheduler:
     def watch_steps(self, observer: Callable[[int], object] | None) -> None:
         self._batcher.on_step = observer
 
-    def submit(self, requests: Sequence[Request], call: object = None, admitted: bool = False) -> None:
-        """Queue one call's requests, which take one place together. A call that was `admitted` is never refused."""
-        if self._forked:
-            raise DeviceError("This Decoder was opened before a fork, which its threads do not survive. Open it after.")
+    def require_room(self, caller: Caller | None = None) -> None:
+        """Raise unless one more call may wait. A `caller` takes that place, before it prepares its requests."""
+        self._require_own_process()
         with self._lock:
-            if self._closing:
-                raise SpecDecError("This Decoder is closed. Open a new one.")
-            if not admitted:
-                self._batcher.require_room()
-            if requests:
-                self._batcher.add(call or requests[0], requests)
+            self._require_open()
+            self._batcher.require_room()
+            if caller is not None:
+                self._batcher.queue.add(caller)
 
-    def cancel(self, request: Request) -> None:
-        """Stop work on a request. Its slot is free for the next step."""
-        if not request.done and not self._forked:
-            request.fail(SpecDecError("The request was cancelled."))
+    def submit(self, caller: Caller, requests: Sequence[Request]) -> None:
+        self._require_own_process()
+        with self._lock:
+            self._require_open()
+            self._batcher.add(caller, requests)
+
+    def cancel(self, caller: Caller) -> None:
+        """Stop work on a call that another thread may be waiting for. Its slots are free for the next step."""
+        caller.left = True
+        if not self._forked:
             self._waiters.wake()
 
-    def run_until(self, ready: Ready) -> None:
+    def run_until(self, ready: Ready, caller: Caller | None) -> None:
         """Run steps, or sleep while another thread does."""
-        if self._turns.take_unless(ready):
-            try:
-                while not ready():
-                    self._batcher.step()
-            finally:
-                self._end_turn()
+        self._require_own_process()
+        if ready():
+            return
+        if self._turns.is_mine:
+            raise SpecDecError("A step's observer or a signal handler cannot wait for its Decoder. Use another thread.")
+        if threading.current_thread() is not threading.main_thread():
+            self._step_until(ready)
+            return
+        if caller is not None and self._batcher.on_cpu:
+            self._step_until(lambda: ready() or not self._batcher.serves_only(caller), only_for=caller)
+        if not ready():
+            self._background.run_until(ready)
+            self._waiters.sleep_until(ready)
 
     def run_in_background(self, request: Request) -> None:
         """See a submitted request to its end, with no thread of the caller's."""
-        self._background.add(request)
+        self._background.run_until(lambda: request.done)
 
     async def until(self, ready: Ready) -> None:
         """Wait for something that the steps of a request in the background bring about."""
+        self._require_own_process()
         await self._waiters.until(ready)
 
     def close(self, wait: bool = True) -> None:
@@ -82,34 +102,53 @@ class Scheduler:
             return
         with self._lock:
             self._closing = True
-            has_turn = self._turns.try_take()
-            # A signal handler may have interrupted this very thread's turn, and would then wait for itself.
-            if not has_turn and (not wait or self._turns.is_mine):
-                self._shut_down_after_turn = True
-                return
-        if has_turn or self._turns.take_unless(lambda: self._closed):
+        # A signal handler may have interrupted this very thread's turn, and would then wait for itself.
+        if wait and not self._turns.is_mine:
+            self.run_until(self._is_idle, caller=None)
+            self._shut_down(wait=True)
+        else:
             self._shut_down_after_turn = True
-            self._end_turn()
+            self._shut_down(wait=False)
 
     @property
     def _forked(self) -> bool:
         return os.getpid() != self._process
 
-    def _end_turn(self) -> None:
-        with self._lock:
-            if self._closed or not self._shut_down_after_turn:
-                self._turns.release()
-                return
-        self._shut_down()
+    def _require_own_process(self) -> None:
+        if self._forked:
+            raise DeviceError("This Decoder was opened before a fork, which its threads do not survive. Open it after.")
 
-    def _shut_down(self) -> None:
+    def _require_open(self) -> None:
+        if self._closing:
+            raise SpecDecError("This Decoder is closed. Open a new one.")
+
+    def _is_idle(self) -> bool:
+        with self._lock:
+            return self._batcher.serves_only(None)
+
+    def _step_until(self, ready: Ready, only_for: Caller | None = None) -> None:
+        turn = Turn()
         try:
-            while not self._batcher.idle:
-                self._batcher.step()
+            if self._turns.take_unless(turn, ready):
+                while not ready():
+                    self._batcher.step(only_for)
         finally:
-            try:
-                self._batcher.close()
-            finally:
-                self._closed = True
+            turn.over = True
+            self._waiters.wake()
+            if self._shut_down_after_turn:
+                self._shut_down(wait=False)
+
+    def _shut_down(self, wait: bool) -> None:
+        """Without `wait`, it is left to the thread whose turn it is, if there is one."""
+        turn = Turn()
+        try:
+            has_turn = self._turns.take_unless(turn, lambda: self._closed) if wait else self._turns.try_take(turn)
+            if has_turn and not self._closed:
+                while not self._is_idle():
+                    self._batcher.step()
                 self._background.stop()
-                self._turns.release()
+                self._closed = True
+                self._batcher.close()
+        finally:
+            turn.over = True
+            self._waiters.wake()

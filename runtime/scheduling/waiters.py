@@ -1,69 +1,70 @@
-"""The threads and coroutines that are asleep until a step brings about what they wait for."""
+"""The threads and coroutines that are asleep until a step brings about what they wait for.
+
+Threads sleep on a SimpleQueue, which is written in C. Ctrl-C inside a threading.Event can leave its lock held.
+"""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from asyncio import Future
 
 Ready = Callable[[], bool]
+Alarm = Callable[[], object]
+
+_LONGEST_SLEEP = 0.25  # seconds; Ctrl-C may have stopped the thread that was about to wake this one
 
 
 class Waiters:
     def __init__(self, lock: threading.RLock) -> None:
         self._lock = lock
-        self._threads: dict[threading.Event, Ready] = {}
-        self._coroutines: dict[Future[None], Ready] = {}
+        self._alarms: dict[Alarm, Ready] = {}
 
-    @contextmanager
-    def alarm(self, ready: Ready) -> Iterator[threading.Event]:
-        """An event for a thread to sleep on. It is set by the first `wake` at which `ready()` holds."""
-        event = threading.Event()
-        with self._lock:
-            self._threads[event] = ready
-        try:
-            yield event
-        finally:
-            with self._lock:
-                self._threads.pop(event, None)
+    def sleep_until(self, ready: Ready) -> None:
+        bell: SimpleQueue[None] = SimpleQueue()
+        alarm = partial(bell.put, None)
+        while self._set_unless(ready, alarm):
+            with suppress(Empty):
+                bell.get(timeout=_LONGEST_SLEEP)
 
     async def until(self, ready: Ready) -> None:
         from asyncio import get_running_loop  # 7 MB that callers without coroutines need not load
 
-        with self._lock:
-            if ready():
-                return
-            future: Future[None] = get_running_loop().create_future()
-            self._coroutines[future] = ready
+        future: Future[None] = get_running_loop().create_future()
+        alarm = partial(_resolve_soon, future)
         try:
-            await future
+            if self._set_unless(ready, alarm):
+                await future
         finally:
-            with self._lock:
-                self._coroutines.pop(future, None)
+            self._alarms.pop(alarm, None)
 
     def wake(self) -> None:
         """Wake those whose wait is over."""
         with self._lock:
-            if not self._threads and not self._coroutines:
-                return
-            # Over copies, because the garbage collector may drop a stream, and so call this again, at any point.
-            for event, ready in list(self._threads.items()):
+            # Over a copy, because the garbage collector may drop a stream, and so call this again, at any point.
+            waiting = self._alarms.copy()
+            for alarm, ready in waiting.items():
                 if ready():
-                    event.set()
-            for future, ready in list(self._coroutines.items()):
-                if ready():
-                    self._coroutines.pop(future, None)
-                    with suppress(RuntimeError):  # its event loop has been closed
-                        future.get_loop().call_soon_threadsafe(_resolve, future)
+                    alarm()
+                    self._alarms.pop(alarm, None)
 
-    def wake_every_thread(self) -> None:
+    def _set_unless(self, ready: Ready, alarm: Alarm) -> bool:
         with self._lock:
-            for event in list(self._threads):
-                event.set()
+            if ready():
+                self._alarms.pop(alarm, None)
+                return False
+            self._alarms[alarm] = ready
+            return True
 
 
-def _resolve(future: "Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)
+def _resolve_soon(future: "Future[None]") -> None:
+    def resolve() -> None:
+        if not future.done():
+            future.set_result(None)
+
+    with suppress(RuntimeError):  # its event loop has been closed
+        future.get_loop().call_soon_threadsafe(resolve)

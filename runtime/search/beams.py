@@ -40,8 +40,8 @@ class BeamSearch:
         self._stats = stats
         self._totals = {self.hypotheses[0]: 0.0}  # of the live beams; the others only hold their slots
         self._finished: list[_Finished] = []  # the best first
-        # So many that enough go on even if every end token is among them.
-        self._candidate_count = max(2, 1 + len(self._rules.end_tokens)) * options.num_beams
+        # For each beam: so many that enough go on, even if every end token is among them.
+        self._top_count = options.num_beams + max(options.num_beams, len(self._rules.end_tokens))
 
     def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row:
         """The likeliest few tokens are enough, or the log-probability of one that is forced."""
@@ -49,7 +49,7 @@ class BeamSearch:
         position = hypothesis.position
         if (forced := self._rules.forced(position)) is not None:
             return Row(history[-1:], position, wants_logits=True, forced={0: forced}, enough_top=1)
-        wanted = TopWanted(self._candidate_count, self._rules.edits(history), self._options.renormalize_logits)
+        wanted = TopWanted(self._top_count, self._rules.edits(history), self._options.renormalize_logits)
         return Row(history[-1:], position, top=wanted)
 
     def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
@@ -57,18 +57,23 @@ class BeamSearch:
         beam_count = len(self.hypotheses)
         length = self.hypotheses[0].position + 1
         running = []
-        for rank, candidate in enumerate(self._best_candidates(verdicts)):
-            reason = self._rules.finish_reason(length, candidate.history[-1])
+        for rank, (total, beam, token, logprob) in enumerate(self._extensions(verdicts)):
+            reason = self._rules.finish_reason(length, token)
+            if reason is not None and rank >= beam_count:
+                continue
+            candidate = _Candidate(total, beam, [*beam.history, token], [*beam.logprobs, logprob])
             if reason is None:
                 running.append(candidate)
-            elif rank < beam_count:
-                self._finished.append(_Finished(self._score(candidate.total, length), candidate, reason))
+            else:
+                self._finished.append(_Finished(self._score(total, length), candidate, reason))
+            if len(running) == beam_count:
+                break
         self._finished.sort(key=lambda finished: -finished.score)
         del self._finished[beam_count:]
         self._stats.steps += 1
 
         if running and self._may_improve(running[0].total, length):
-            return self._continue_with(running[:beam_count])
+            return self._continue_with(running)
         self._finish()
         return ()
 
@@ -76,8 +81,8 @@ class BeamSearch:
         """Any beam may yet win."""
         return []
 
-    def _best_candidates(self, verdicts: Sequence[Verdict]) -> list[_Candidate]:
-        """Best first."""
+    def _extensions(self, verdicts: Sequence[Verdict]) -> list[tuple[float, Hypothesis, int, float]]:
+        """Best first: each one's total, its beam, its token, and that token's log-probability."""
         extensions = [
             (total + gain, beam, token, logprob)
             for beam, total in self._totals.items()
@@ -85,10 +90,7 @@ class BeamSearch:
             if gain > -math.inf
         ]
         extensions.sort(key=itemgetter(0), reverse=True)
-        return [
-            _Candidate(total, beam, [*beam.history, token], [*beam.logprobs, logprob])
-            for total, beam, token, logprob in extensions[: self._candidate_count]
-        ]
+        return extensions
 
     def _next_tokens(self, beam: Hypothesis, verdict: Verdict) -> Sequence[TopToken]:
         if not math.isfinite(verdict.scores[0]):

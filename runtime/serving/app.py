@@ -1,9 +1,11 @@
 """The routes, as a FastAPI application over a Decoder that is already warm."""
 
+import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -11,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from specdec import __version__
-from specdec.runtime import Decoder, Result, SpecDecError
+from specdec.runtime import Decoder, InputError, Result, SpecDecError
 from specdec.runtime.serving import transport
 from specdec.runtime.serving.completions import Completion, CompletionRequest, parse_completion
 from specdec.runtime.serving.generate import ApiCall, GenerateRequest, parse_generate
@@ -21,6 +23,11 @@ from specdec.runtime.streams import AsyncStream
 
 KEY_VARIABLE = "SPECDEC_API_KEY"
 MAX_BODY_BYTES = 1 << 20
+
+_LIGHT_BYTES = 2048  # of a body; up to here, working on the event loop is quicker than handing over to a thread
+_USUAL_BEAMS = 16  # which one request may have even if they take every slot
+
+T = TypeVar("T")
 
 
 def create_app(decoder: Decoder, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES) -> FastAPI:
@@ -84,16 +91,24 @@ class _Answerer:
 
     async def answer(self, request: Request, parse: Callable[[dict[str, Any]], ApiCall]) -> Response:
         arrived = perf_counter()
-        body = await transport.read_json(request, self._max_body_bytes)
+        body = await transport.read_body(request, self._max_body_bytes)
         with self._metrics.counting_failures():
-            call = parse(body)
-            if call.streams:
-                pieces = self._decoder.astream(call.sources[0], **call.options)
-                return transport.event_stream(self._events(call, pieces, arrived), release=pieces.aclose)
+            self._decoder.require_room()
+            call, pieces = await _run(partial(self._start, body, parse), heavy=len(body) > _LIGHT_BYTES)
+        if pieces is not None:
+            return transport.event_stream(self._events(call, pieces, arrived), release=pieces.aclose)
         results = await transport.while_connected(request.receive, self._decode(call))
         for result in results:
             self._metrics.count(result, arrived)
-        return transport.json_response(call.whole(results))
+        return await _run(lambda: transport.json_response(call.whole(results)), heavy=_is_heavy(results))
+
+    def _start(self, body: bytearray, parse: Callable[[dict[str, Any]], ApiCall]) -> tuple[ApiCall, AsyncStream | None]:
+        """The parsed call, and if it streams, its stream."""
+        call = parse(transport.parse_json(body))
+        slots = self._decoder.max_batch_size
+        if slots > _USUAL_BEAMS and call.options.get("num_beams") == slots:
+            raise InputError(f"num_beams={slots} would leave no slot for other clients. The limit is {slots - 1}.")
+        return call, self._decoder.astream(call.sources[0], **call.options) if call.streams else None
 
     async def _decode(self, call: ApiCall) -> list[Result]:
         with self._metrics.counting_failures():
@@ -112,5 +127,14 @@ class _Answerer:
             return
         assert pieces.result is not None
         self._metrics.count(pieces.result, arrived)
-        for event in call.ending(pieces.result):
+        for event in await _run(partial(call.ending, pieces.result), heavy=_is_heavy([pieces.result])):
             yield event
+
+
+def _is_heavy(results: list[Result]) -> bool:
+    """Whether wording them takes a while. With log-probabilities, each token's own text may be worked out."""
+    return len(results) > 1 or results[0].logprobs is not None
+
+
+async def _run(work: Callable[[], T], heavy: bool) -> T:
+    return await asyncio.to_thread(work) if heavy else work()

@@ -54,5 +54,7 @@ class GenerateRequest(msgspec.Struct):
 
 
 def parse_generate(body: dict[str, Any]) -> ApiCall:
+    if isinstance(texts := body.get("text"), list) and texts and isinstance(texts[0], str | list):
+        raise InputError('"text" is one source. Send a request for each, or the list as "prompt" to /v1/completions.')
     fields, options = split_body(body, GenerateRequest)
     return ApiCall([fields.text], options, fields.stream)

@@ -67,7 +67,7 @@ def key_check(key: str) -> Callable[..., Awaitable[None]]:
     return check
 
 
-async def read_json(request: Request, most_bytes: int) -> dict[str, Any]:
+async def read_body(request: Request, most_bytes: int) -> bytearray:
     too_large = HTTPException(413, f"The body is over this server's limit of {most_bytes:,} bytes. Send less.")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared[:30]) > most_bytes:
@@ -77,6 +77,10 @@ async def read_json(request: Request, most_bytes: int) -> dict[str, Any]:
         body += chunk
         if len(body) > most_bytes:
             raise too_large
+    return body
+
+
+def parse_json(body: bytearray) -> dict[str, Any]:
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

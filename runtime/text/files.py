@@ -3,21 +3,36 @@
 import codecs
 import io
 import json
+import logging
 import re
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TextIO, cast
+from typing import Any, BinaryIO, Literal, NamedTuple, TextIO, cast
 
 from specdec.engines.errors import InputError
+from specdec.runtime.text.sources import is_blank
+
+log = logging.getLogger("specdec")
 
 Format = Literal["auto", "text", "jsonl"]
 
 _LONGEST_LINE = 1 << 24  # characters; far beyond any model's limit, so that one endless line cannot fill memory
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
+_JSON_START = re.compile(r'\s*((\[\s*)?\{\s*"[^"]*"\s*:|[\[{\s]+$|\[\s*".*"\s*\]\s*$)')
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
+
+# By their first bytes, the files for which "save it as UTF-8" would be no help.
+_NOT_TEXT = {
+    b"\x1f\x8b": "compressed with gzip. Decompress it first: gzip -dc FILE | specdec ... -i -",
+    b"BZh91AY": "compressed with bzip2. Decompress it first: bzip2 -dc FILE | specdec ... -i -",
+    b"\xfd7zXZ": "compressed with xz. Decompress it first: xz -dc FILE | specdec ... -i -",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it first: zstd -dc FILE | specdec ... -i -",
+    b"PK\x03\x04": "a zip archive or an office document. Unpack it, or export its text with a text on each line",
+    b"PAR1\x15": "a Parquet table. Export its texts as JSON Lines",
+    b"%PDF-": "a PDF. Extract its text, with a text on each line",
+}
 
 # What cannot be decoded becomes a lone surrogate, so that its line can be named.
 codecs.register_error("specdec-mark", lambda error: ("\udc80", cast(UnicodeDecodeError, error).end))
@@ -34,23 +49,39 @@ def open_lines(path: str, kind: Format = "auto") -> Iterator[Iterator[Line]]:
     """The lines of a file, or of standard input for "-". A bad line raises InputError in its turn."""
     if kind == "auto" and Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json"):
         kind = "jsonl"
+    if kind == "auto" and Path(path).suffix.lower() in (".csv", ".tsv"):
+        log.warning(
+            "%s is read as a text a line, and not as a CSV table: its header and every column are decoded. "
+            "Save the one column as a file of its own. To silence this, pass --format text.",
+            path,
+        )
+    name = "standard input" if path == "-" else path
     with ExitStack() as stack:
         if path == "-":
-            raw: Any = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)  # which gives a pipe's lines as they come
+            raw: Any = getattr(standard_input(), "raw", sys.stdin.buffer)  # which gives a pipe's lines as they come
         else:
             try:
                 raw = stack.enter_context(Path(path).open("rb", buffering=0))
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-        lines = stack.enter_context(closing(_decode(raw)))
-        yield _parse(lines, "standard input" if path == "-" else path, kind)
+        lines = stack.enter_context(closing(_decode(raw, name)))
+        yield _parse(lines, name, kind)
 
 
-def _decode(raw: io.RawIOBase) -> Generator[str, None, None]:
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise InputError("Standard input is closed. Name a file with -i.")
+    return sys.stdin.buffer
+
+
+def _decode(raw: io.RawIOBase, name: str) -> Generator[str, None, None]:
     """Nothing is read until the first line is asked for, so a model loads while its user types."""
     with ExitStack() as stack:
         buffered = io.BufferedReader(raw)
         stack.callback(buffered.detach)  # left attached, the wrappers would close standard input
+        for start, problem in _NOT_TEXT.items():
+            if buffered.peek().startswith(start):
+                raise InputError(f"{name} is {problem}.")
         text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek()), "specdec-mark", newline="\n")
         stack.callback(text.detach)
         yield from _split(text)
@@ -80,7 +111,7 @@ def _parse(lines: Iterator[str], name: str, kind: Format) -> Iterator[Line]:
             raise InputError(f"{place}: the line is over {_LONGEST_LINE:,} characters long. Put one text on each line.")
         if _UNDECODED.search(line):
             raise InputError(f"{place}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
-        if not line.strip():
+        if is_blank(line):
             yield Line(place, "")
             continue
         if kind == "auto":
@@ -90,6 +121,8 @@ def _parse(lines: Iterator[str], name: str, kind: Format) -> Iterator[Line]:
 
 def _record(place: str, line: str) -> Line:
     expected = 'Each line must be like {"text": "..."}; for plain text, pass --format text.'
+    if line.lstrip().startswith("[") or line.strip() == "{":
+        raise InputError(f"{place}: this is a JSON array, or JSON over several lines. {expected}")
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -97,7 +130,7 @@ def _record(place: str, line: str) -> Line:
     if not isinstance(record, dict) or not isinstance(text := record.get("text"), str):
         raise InputError(f'{place}: there is no "text" string. {expected}')
     reference = record.get("reference")
-    return Line(place, text if text.strip() else "", reference if isinstance(reference, str) else None)
+    return Line(place, "" if is_blank(text) else text, reference if isinstance(reference, str) else None)
 
 
 def read_lines(path: str, kind: Format = "auto", limit: int | None = None) -> list[Line]:

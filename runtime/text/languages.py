@@ -4,6 +4,7 @@ import difflib
 
 from specdec.engines.bundle.manifest import Languages, Manifest
 from specdec.engines.errors import InputError
+from specdec.runtime.options import Options
 
 
 def language_token(languages: Languages | None, option: str, code: str | None) -> int | None:
@@ -32,15 +33,16 @@ def source_marks(languages: Languages | None, source: str | None, target: str | 
     return ([languages.codes[source]], []) if languages.source == "before" else ([], [languages.codes[source]])
 
 
-def start_token(manifest: Manifest, target: str | None, forced_first: int | None) -> int:
+def start_token(manifest: Manifest, options: Options) -> int:
     """What the decoder starts from, once it is certain that the model will know which language to write."""
     languages = manifest.languages
-    start = manifest.model.start_token
+    given = options.decoder_start_token_id
+    start = manifest.model.start_token if given is None else given
     if languages is None or languages.target == "before source":
         return start
-    if languages.target == "start token" and target is not None:
-        return languages.codes[target]
-    if forced_first is None and start not in languages.codes.values():
+    if languages.target == "start token" and given is not None:
+        return given
+    if options.forced_bos_token_id is None and start not in languages.codes.values():
         raise _missing(languages, "target_lang")
     return start
 

@@ -1,30 +1,47 @@
 """Turn what the caller gave into a source for the encoder, or say what is wrong with it."""
 
-from collections.abc import Sequence
-from numbers import Integral
-from typing import NamedTuple
-
-import numpy as np
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
 from specdec.engines.verifier.slots import Source
-from specdec.runtime.options import Options
+from specdec.runtime.options import Options, token_ids
 from specdec.runtime.text.languages import source_marks
+from specdec.runtime.text.tokenized import read_ids, without_padding
 from specdec.runtime.text.tokenizer import Tokenizer
 
-TextOrIds = str | Sequence[int]
+
+class _Tensor(Protocol):
+    def tolist(self) -> Any: ...
+
+
+TextOrIds = str | Sequence[int] | _Tensor | Mapping[str, Any]  # the last is what a tokenizer returns
 
 # No text averages this many characters a token. Beyond it nothing is tokenized, which for 100 MB would take minutes.
 _CHARACTERS_A_TOKEN = 64
 _FEWEST_CHARACTERS = 4096
 
+# Spaces, control characters, and marks that have no width.
+_BLANK = re.compile(r"[\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]*+")
+
 
 class _Tokens(NamedTuple):
     ids: list[int]
-    leading: int  # how many come before the text itself: special tokens, a language code and the prefix
-    trailing: int  # and after it. These survive truncation
+    leading: int  # special tokens and a language code before the text; they survive truncation
+    trailing: int  # and after it
+    prefix_length: int = 0
     truncated: bool = False
+
+
+def is_blank(text: str) -> bool:
+    return _BLANK.fullmatch(text) is not None
+
+
+def starts_with_prefix(source: TextOrIds, prefix: str) -> bool:
+    words = prefix.strip().lower()
+    return bool(words) and isinstance(source, str) and source[: len(prefix) + 8].lstrip().lower().startswith(words)
 
 
 def read_source(
@@ -33,19 +50,18 @@ def read_source(
     """The source, and whether it was cut."""
     limit = manifest.limits.source_length
     if isinstance(given, str):
-        ids, leading, trailing, truncated = _from_text(manifest, tokenizer, given, options)
+        tokens = _from_text(manifest, tokenizer, given, options)
     else:
-        ids, leading, trailing, truncated = _from_ids(manifest, tokenizer, given, options)
+        tokens = _from_ids(manifest, tokenizer, given, options)
+    if options.truncate:
+        tokens = _cut(manifest, tokens)
+    if len(tokens.ids) > limit:
+        raise _too_long(f"{len(tokens.ids)} tokens,", limit)
+    ids = _with_inner_padding_settled(manifest, tokenizer, tokens.ids)
     if not ids:
         raise InputError("The source has no tokens. Give some text, or at least the end token.")
-    if len(ids) > limit:
-        if not options.truncate:
-            raise _too_long(f"{len(ids)} tokens,", limit)
-        kept_at_end = min(trailing, limit)
-        ids = ids[: limit - kept_at_end] + ids[len(ids) - kept_at_end :]
-        truncated = True
     _check_ids("The source", ids, manifest.model.source_vocab_size or manifest.model.vocab_size)
-    return Source.of_tokens(ids, copy_start=leading), truncated
+    return Source.of_tokens(ids, copy_start=tokens.leading + tokens.prefix_length), tokens.truncated
 
 
 def _from_text(manifest: Manifest, tokenizer: Tokenizer | None, given: str, options: Options) -> _Tokens:
@@ -56,32 +72,81 @@ def _from_text(manifest: Manifest, tokenizer: Tokenizer | None, given: str, opti
         raise _too_long(f"{characters:,} characters, far", limit)
     before, after = source_marks(manifest.languages, options.source_lang, options.target_lang)
     tokenizer = _required(tokenizer)
-    text = (options.prefix + given[:most])[:most]
-    leading = len(before) + tokenizer.leading
-    if options.prefix:
-        leading += tokenizer.prefix_length(options.prefix[:most])
-    ids = [*before, *tokenizer.encode(text), *after]
-    return _Tokens(ids, leading, tokenizer.trailing + len(after), truncated=characters > most)
+    if _cuts_the_start(manifest):
+        text = (options.prefix + given[-most:])[-most:]
+    else:
+        text = (options.prefix + given[:most])[:most]
+    return _Tokens(
+        [*before, *tokenizer.encode(text), *after],
+        leading=len(before) + tokenizer.leading,
+        trailing=tokenizer.trailing + len(after),
+        prefix_length=tokenizer.prefix_length(options.prefix[:most]) if options.prefix else 0,
+        truncated=characters > most,
+    )
 
 
-def _from_ids(manifest: Manifest, tokenizer: Tokenizer | None, given: Sequence[int], options: Options) -> _Tokens:
-    """Ids are taken as they are, and assumed to have the special tokens that text would get."""
-    leading, trailing = (tokenizer.leading, tokenizer.trailing) if tokenizer else (0, 1)
+def _from_ids(manifest: Manifest, tokenizer: Tokenizer | None, given: object, options: Options) -> _Tokens:
+    """Ids lose their padding, and are assumed to have the special tokens that text would get."""
+    before: list[int | None] = [*manifest.tokenizer.before] if manifest.tokenizer else []
+    after: list[int | None] = [*manifest.tokenizer.after] if manifest.tokenizer else []
+    if manifest.tokenizer is None:
+        after.append(min(token_ids(options.eos_token_id), default=None))
     code_goes = manifest.languages.source if manifest.languages else None
     if code_goes == "before":
-        leading += 1
+        before.insert(0, None)
     elif code_goes == "after":
-        trailing += 1
-    return _Tokens(_as_ids(given, manifest.limits.source_length, trailing, options.truncate), leading, trailing)
+        after.append(None)
+    ids, masked = read_ids(given)
+    if not masked:
+        first = before[0] if before else None
+        last = after[-1] if after else None
+        ids = without_padding(ids, _padding_token(manifest, tokenizer), first, last)
+    return _Tokens(ids, len(before), len(after))
+
+
+def _padding_token(manifest: Manifest, tokenizer: Tokenizer | None) -> int | None:
+    model = manifest.model
+    if manifest.format_version >= 4:
+        return model.pad_token
+    # Earlier formats do not say, so go by its name, or by the family's custom.
+    if tokenizer is not None:
+        return tokenizer.first_known("<pad>", "[PAD]")
+    return {"marian": model.start_token, "bart": 1, "mbart": 1, "m2m_100": 1, "fairseq": 1}.get(model.family, 0)
+
+
+def _with_inner_padding_settled(manifest: Manifest, tokenizer: Tokenizer | None, ids: list[int]) -> list[int]:
+    """A text may spell out the padding token, and two families give that no position."""
+    family = manifest.model.family
+    if family not in ("fairseq", "m2m_100") or (padding := _padding_token(manifest, tokenizer)) not in ids:
+        return ids
+    if family == "fairseq":  # it hides the token from attention too, which is the same as leaving it out
+        return [token for token in ids if token != padding]
+    if manifest.format_version < 4:
+        raise InputError("The source holds the padding token, which this bundle would misread. Export it again.")
+    return ids
+
+
+def _cuts_the_start(manifest: Manifest) -> bool:
+    return manifest.tokenizer is not None and manifest.tokenizer.truncation_side == "left"
+
+
+def _cut(manifest: Manifest, tokens: _Tokens) -> _Tokens:
+    length = manifest.truncation_length
+    ids = tokens.ids
+    if len(ids) <= length:
+        return tokens
+    if _cuts_the_start(manifest):
+        kept_at_start = min(tokens.leading, length)
+        tokens = tokens._replace(prefix_length=0)
+    else:
+        kept_at_start = max(length - tokens.trailing, 0)
+    return tokens._replace(ids=ids[:kept_at_start] + ids[len(ids) - (length - kept_at_start) :], truncated=True)
 
 
 def read_target_prefix(manifest: Manifest, tokenizer: Tokenizer | None, options: Options) -> Sequence[int]:
     prefix = options.target_prefix
-    limit = manifest.limits.target_length
     if not prefix:
         return ()
-    if len(prefix) > _most_characters(limit):
-        raise InputError(f"target_prefix is far over this bundle's limit of {limit} new tokens. Shorten it.")
     ids = _required(tokenizer).encode_target(prefix) if isinstance(prefix, str) else prefix
     _check_ids("target_prefix", ids, manifest.model.vocab_size)
     return ids
@@ -108,18 +173,3 @@ def _check_ids(what: str, ids: Sequence[int], vocab_size: int) -> None:
     if ids and (min(ids) < 0 or max(ids) >= vocab_size):
         bad = min(ids) if min(ids) < 0 else max(ids)
         raise InputError(f"{what} holds token id {bad}, and this model knows only 0 to {vocab_size - 1}. Remove it.")
-
-
-def _as_ids(source: object, limit: int, trailing: int, truncate: bool) -> list[int]:
-    """The ids, less those of a long source that cutting it would drop unread."""
-    if isinstance(source, list | tuple) or (isinstance(source, np.ndarray) and source.ndim == 1):
-        long = len(source) > limit + trailing + 1
-        if long and not truncate and isinstance(source[0], Integral):
-            raise _too_long(f"{len(source)} tokens,", limit)
-        items = [*source[: limit + 1], *source[len(source) - trailing :]] if long else source
-        if all(isinstance(item, Integral) and not isinstance(item, bool) for item in items):
-            return [int(item) for item in items]
-    raise InputError(
-        f"A source is a str or a list of token ids, not this {type(source).__name__}. "
-        "For several sources, use generate_batch."
-    )

@@ -167,3 +167,7 @@ class Subwords:
     def decode(self, ids: Sequence[int], finished: bool) -> str:
         pieces = (self._vocabulary.pieces[token] for token in ids if token < len(self._vocabulary.pieces))
         return self._scheme.join([piece for piece in pieces if piece is not None], finished)
+
+    def id_of(self, piece: str) -> int | None:
+        added = self._vocabulary.added.get(piece)
+        return self._vocabulary.source.get(piece) if added is None else added.id

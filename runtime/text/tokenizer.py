@@ -18,6 +18,8 @@ _TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're
 _OPENING_CHARACTERS = frozenset(" 'nvr")
 _LONGEST_OPENING = 4
 
+_LONG_TEXT = 4096  # characters
+
 
 class _Scheme(Protocol):
     """Neither direction has special tokens."""
@@ -25,6 +27,8 @@ class _Scheme(Protocol):
     def encode(self, text: str, target: bool) -> list[int]: ...
 
     def decode(self, ids: Sequence[int], finished: bool) -> str: ...
+
+    def id_of(self, piece: str) -> int | None: ...
 
 
 class _Library:
@@ -35,10 +39,16 @@ class _Library:
         self._inner.encode_special_tokens = info.split_special_tokens
 
     def encode(self, text: str, target: bool) -> list[int]:
+        if len(text) > _LONG_TEXT:  # this way lets other threads run meanwhile, but is slower to start
+            return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self._inner.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Sequence[int], finished: bool) -> str:
         return str(self._inner.decode(list(ids), skip_special_tokens=True))
+
+    def id_of(self, piece: str) -> int | None:
+        token: int | None = self._inner.token_to_id(piece)
+        return token
 
 
 class Tokenizer:
@@ -54,6 +64,7 @@ class Tokenizer:
         self._scheme = scheme
         self.leading = len(info.before)  # special tokens around a source
         self.trailing = len(info.after)
+        self.unknown = self.first_known("<unk>", "[UNK]") if info.unknown is None else info.unknown
         self.prefix_length = lru_cache(maxsize=16)(lambda prefix: len(scheme.encode(prefix.rstrip(), target=False)))
 
     @classmethod
@@ -66,6 +77,10 @@ class Tokenizer:
         except Exception as error:  # the libraries raise the base class
             fix = 'pip install --upgrade "tokenizers<1"'
             raise BundleError(f"Cannot load the tokenizer of {bundle.path}: {error}. Run: {fix}") from error
+
+    def first_known(self, *pieces: str) -> int | None:
+        """The id of the first of `pieces` that the source's vocabulary has."""
+        return next((token for piece in pieces if (token := self._scheme.id_of(piece)) is not None), None)
 
     def encode(self, text: str) -> list[int]:
         info = self._info

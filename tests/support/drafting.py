@@ -25,7 +25,7 @@ def loop_of(decoder):
 
 
 def request_for(decoder, source, **options):
-    return decoder._request(source, decoder._options(options))
+    return decoder._maker(options).request(source)
 
 
 @contextmanager

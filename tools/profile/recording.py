@@ -20,7 +20,8 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import EngineSet, Profile
 from specdec.engines.errors import InputError
 from specdec.engines.verifier.replay import TOLERANCE
-from specdec.runtime.assembly import make_request, open_loop
+from specdec.runtime.assembly import open_loop
+from specdec.runtime.requests import make_request
 from specdec.runtime.resolve import resolve_options
 from specdec.runtime.text.languages import any_languages
 from specdec.runtime.text.sources import TextOrIds

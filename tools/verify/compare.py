@@ -40,10 +40,11 @@ def compare_lines(
     settings = options | {"max_new_tokens": resolved.max_tokens(manifest.limits.target_length)}
     languages = {"source_lang": resolved.source_lang, "target_lang": resolved.target_lang}
     settings |= languages | {"do_sample": resolved.do_sample}
+    length = manifest.truncation_length if resolved.truncate else manifest.limits.source_length
     ours, theirs = tee(lines)
     for result, line in zip(decode_lines(decoder, ours, **options), theirs, strict=True):
         if result is not None:
-            source = reference.encode(resolved.prefix + line.text, manifest.limits.source_length, **languages)
+            source = reference.encode(resolved.prefix + line.text, length, **languages)
             if source != decoder.tokenize(line.text, **options):
                 yield Comparison(line.place, "the tokenizers give different ids", math.inf)
             else:

@@ -5,28 +5,26 @@ from typing import Any
 
 import torch
 
-from specdec.engines.errors import ExportError, InputError
-from specdec.export.checkpoints.fairseq.file import read_fairseq_file
-from specdec.export.checkpoints.families import family_of
+from specdec.engines.errors import ExportError, InputError, SpecDecError
 from specdec.export.checkpoints.generation import HONOURED
+from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.load_options import LoadOptions
-from specdec.export.checkpoints.locate import locate
-from specdec.export.checkpoints.pretrained import load_pretrained
-from specdec.export.checkpoints.tokenizer import find_tokenizer
 from specdec.export.drafters.file import follow_drafter
+from specdec.tools.verify.loading import load_as_a_user
 
 
 class Reference:
-    def __init__(self, name: str, **load_options: Any) -> None:
+    def __init__(self, name: str, vocab_size: int | None = None, **load_options: Any) -> None:
         name, options = follow_drafter(name, LoadOptions.of(load_options))
-        location = locate(name, options)
-        if read_fairseq_file(location.weights):
-            raise ExportError(f"transformers cannot run {name}, a fairseq checkpoint. Compare with fairseq's output.")
-        family_of(location.read_config())
-        self.tokenizer: Any = find_tokenizer(location, options)
-        if self.tokenizer is None:
-            raise ExportError(f"{name} has no tokenizer beside it. Name the model's own with --tokenizer.")
-        self.model = load_pretrained(location)
+        try:
+            with quiet_transformers():
+                self.model, self.tokenizer = load_as_a_user(name, options, vocab_size)
+        except SpecDecError:
+            raise
+        except Exception as error:
+            raise ExportError(
+                f"transformers cannot load {name} ({brief(error)}). Give it the flags that it was exported with."
+            ) from error
 
     def encode(
         self, text: str, limit: int, source_lang: str | None = None, target_lang: str | None = None
@@ -45,17 +43,26 @@ class Reference:
         """The ids, each position's scores after the rules, and with beams the output's own score."""
         if options.get("do_sample") or options.get("target_prefix"):
             raise InputError("Sampling and target_prefix cannot be compared with transformers. Leave them out.")
-        given = {name: value for name, value in options.items() if name in (*HONOURED, "num_beams")}
+        given = {
+            name: value for name, value in options.items() if name in (*HONOURED, "num_beams", "decoder_start_token_id")
+        }
         if options.get("source_lang") and (code := options.get("target_lang")):
             token = getattr(self.tokenizer, "get_lang_id", self.tokenizer.convert_tokens_to_ids)(code)
             starts = type(self.tokenizer).__name__ == "MBartTokenizer"
             given["decoder_start_token_id" if starts else "forced_bos_token_id"] = token
-        output = self.model.generate(
-            input_ids=torch.tensor([source]),
-            attention_mask=torch.ones(1, len(source), dtype=torch.long),
-            **{"num_beams": 1, **given, "do_sample": False},
-            output_scores=True,
-            return_dict_in_generate=True,
-        )
+        try:
+            with quiet_transformers():
+                output = self.model.generate(
+                    input_ids=torch.tensor([source]),
+                    attention_mask=torch.ones(1, len(source), dtype=torch.long),
+                    **{"num_beams": 1, **given, "do_sample": False},
+                    output_scores=True,
+                    return_dict_in_generate=True,
+                )
+        except ValueError as error:
+            raise ExportError(
+                f"transformers refuses to decode ({brief(error)}). Give what it lacks as a flag, such as "
+                "--decoder-start-token-id and --eos-token-id."
+            ) from error
         score = float(output.sequences_scores[0]) if "sequences_scores" in output else None
         return output.sequences[0, 1:].tolist(), [scores[0] for scores in output.scores], score

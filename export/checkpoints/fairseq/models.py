@@ -1,5 +1,6 @@
 """fairseq's `transformer` and BART as verifiers, and the SpecDec authors' `block` drafter."""
 
+import logging
 import re
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,14 @@ from specdec.export.checkpoints.families.bart import Architecture, Sizes, build_
 from specdec.export.checkpoints.tensors import Tensors
 from specdec.export.model.transformer import Linear, Stack, Table, Transformer
 
+log = logging.getLogger("specdec")
+
 _VERIFIERS = re.compile(r"transformer(_(tiny|base|iwslt\w+|wmt\w+|vaswani\w+))?|bart_(base|large)")
+# fairseq's other models, of which some have a transformer's very tensors.
+_OTHER_MODELS = re.compile(
+    r"_lm|nonautoregressive|levenshtein|insertion|cmlm|nacrf|multilingual|mbart|pointer|monotonic|linformer|lstm|conv"
+)
+_LANDMARK = "decoder.layers.0.encoder_attn.q_proj.weight"
 _UNSUPPORTED = (
     *("no_token_positional_embeddings", "no_cross_attention", "cross_self_attention", "adaptive_softmax_cutoff"),
     *("adaptive_input", "quant_noise_pq", "quant_noise_scalar", "layer_wise_attention", "base_layers"),
@@ -27,14 +35,21 @@ def build_verifier(file: FairseqFile) -> Transformer:
     architecture = file.options["arch"]
     if architecture == "block":
         raise ExportError(f"{file.path} is a drafter. Run: specdec-export VERIFIER.pt --drafter {file.path}")
-    if not _VERIFIERS.fullmatch(architecture):
+    is_known = _VERIFIERS.fullmatch(architecture)
+    if not is_known and (_OTHER_MODELS.search(architecture) or _LANDMARK not in file.tensors):
         raise ExportError(
             f"{file.path} has the fairseq architecture {architecture!r}, which is not supported. Supported: "
-            "transformer and its named sizes, bart_base and bart_large; and as a drafter, block."
+            "transformer under any name, bart_base and bart_large; and as a drafter, block."
         )
     tensors = Tensors(file.tensors, "options")
     model, ignored = _build(file, tensors, is_drafter=False)
     tensors.require_all_used(ignored)
+    if not is_known:
+        log.warning(
+            "The architecture %r is read as fairseq's transformer, whose tensors and options it has. If it has code "
+            "of its own, and not just sizes, the output will differ.",
+            architecture,
+        )
     return model
 
 

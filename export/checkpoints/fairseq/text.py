@@ -10,7 +10,7 @@ import tokenizers
 
 from specdec.engines.bundle.manifest import Scheme, TokenizerInfo
 from specdec.engines.errors import ExportError, InputError, SpecDecError
-from specdec.export.checkpoints.fairseq.file import END, START, UNKNOWN, FairseqFile
+from specdec.export.checkpoints.fairseq.file import END, PADDING, START, UNKNOWN, FairseqFile
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import small_files
 from specdec.export.checkpoints.tokenizer import VOCABULARY, ShippedTokenizer
@@ -48,8 +48,10 @@ def fairseq_tokenizer(file: FairseqFile, model: Transformer, options: LoadOption
         moses=moses,
     )
     files = {VOCABULARY: msgspec.json.encode(vocabulary)} | ({} if content is None else {"subwords.model": content})
-    info = TokenizerInfo(VOCABULARY, scheme, (START,) if file.options.get("prepend_bos") else (), (END,))
-    shipped = ShippedTokenizer(info, files, known, vocabulary.target)
+    info = TokenizerInfo(
+        VOCABULARY, scheme, (START,) if file.options.get("prepend_bos") else (), (END,), unknown=UNKNOWN
+    )
+    shipped = ShippedTokenizer(info, files, known, vocabulary.target, pad_token=PADDING)
     if content is None:
         log.warning("No subword scheme was given, so the bundle takes text that is already split into pieces.")
     else:

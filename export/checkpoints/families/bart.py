@@ -24,9 +24,13 @@ def learned(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
 
 
 def fairseq_sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
+    return sinusoids_from(POSITION_OFFSET, count, width)
+
+
+def sinusoids_from(first: int, count: int, width: int) -> Tensor:
     """Sines and then cosines, not interleaved. In float32, as they were in training."""
     rates = torch.exp(torch.arange(width // 2) * -(math.log(10000) / (width // 2 - 1)))
-    angles = torch.arange(POSITION_OFFSET, count + POSITION_OFFSET)[:, None] * rates
+    angles = torch.arange(first, first + count)[:, None] * rates
     return torch.cat([angles.sin(), angles.cos(), torch.zeros(count, width % 2)], dim=1)
 
 
@@ -90,18 +94,18 @@ def build_stack(tensors: Tensors, root: str, tokens: Table, architecture: Archit
 
 
 class BartConfig(msgspec.Struct):
-    vocab_size: Positive = 50265
-    d_model: Positive = 1024
-    encoder_layers: Positive = 12
-    decoder_layers: Positive = 12
-    encoder_attention_heads: Positive = 16
-    decoder_attention_heads: Positive = 16
-    encoder_ffn_dim: Positive = 4096
-    decoder_ffn_dim: Positive = 4096
-    max_position_embeddings: Positive = 1024
-    activation_function: str = "gelu"
-    scale_embedding: bool = False
-    tie_word_embeddings: bool = True
+    vocab_size: Positive
+    d_model: Positive
+    encoder_layers: Positive
+    decoder_layers: Positive
+    encoder_attention_heads: Positive
+    decoder_attention_heads: Positive
+    encoder_ffn_dim: Positive
+    decoder_ffn_dim: Positive
+    max_position_embeddings: Positive
+    activation_function: str
+    scale_embedding: bool | None
+    tie_word_embeddings: bool
 
     def __post_init__(self) -> None:
         if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
@@ -115,11 +119,11 @@ class BartConfig(msgspec.Struct):
     def sizes(self, side: str) -> Sizes:
         layers, heads, hidden = (getattr(self, f"{side}_{name}") for name in ("layers", "attention_heads", "ffn_dim"))
         return Sizes(
-            layers, heads, hidden, self.max_position_embeddings, self.activation_function, self.scale_embedding
+            layers, heads, hidden, self.max_position_embeddings, self.activation_function, bool(self.scale_embedding)
         )
 
 
-def bart_like(schema: type[BartConfig], architecture: Architecture, **token_defaults: int) -> Family:
+def bart_like(architecture: Architecture, schema: type[BartConfig] = BartConfig) -> Family:
     def build(settings: Mapping[str, Any], tensors: Tensors) -> Transformer:
         config = parse_config(settings, schema)
         root = "model." if any(name.startswith("model.") for name in tensors.names) else ""  # bart-base has no head
@@ -139,18 +143,8 @@ def bart_like(schema: type[BartConfig], architecture: Architecture, **token_defa
         )
 
     # fairseq's format marker, and a cache of sinusoids.
-    return Family(build, (r"(model\.)?(en|de)coder\.(version|embed_positions\.weights)",), token_defaults)
+    return Family(build, (r"(model\.)?(en|de)coder\.(version|embed_positions\.weights)",))
 
 
-BART = bart_like(
-    BartConfig,
-    Architecture(learned, norm_first=False, embedding_norm=True, last_norm=False),
-    decoder_start_token_id=2,
-    eos_token_id=2,
-)
-MBART = bart_like(
-    BartConfig,
-    Architecture(learned, norm_first=True, embedding_norm=True, last_norm=True),
-    bos_token_id=0,
-    eos_token_id=2,
-)
+BART = bart_like(Architecture(learned, norm_first=False, embedding_norm=True, last_norm=False))
+MBART = bart_like(Architecture(learned, norm_first=True, embedding_norm=True, last_norm=True))

@@ -1,7 +1,7 @@
 """What a family must say about itself."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
@@ -27,9 +27,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True)
 class Family:
-    build: Callable[[Mapping[str, Any], Tensors], Transformer]
+    build: Callable[[Mapping[str, Any], Tensors], Transformer]  # from the config as transformers has resolved it
     ignored: tuple[str, ...] = ()  # patterns for tensors that checkpoints hold and the model does not compute with
-    token_defaults: Mapping[str, int] = field(default_factory=dict)  # what transformers assumes if a config is silent
 
 
 def parse_config(config: Mapping[str, Any], schema: type[Config]) -> Config:

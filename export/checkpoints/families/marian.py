@@ -9,13 +9,12 @@ from specdec.export.checkpoints.tensors import Tensors
 
 
 class MarianConfig(BartConfig):
-    vocab_size: Positive = 58101
-    decoder_vocab_size: Positive | None = None
-    share_encoder_decoder_embeddings: bool = True
+    decoder_vocab_size: Positive
+    share_encoder_decoder_embeddings: bool
 
     @property
     def own_target_size(self) -> int | None:
-        return None if self.share_encoder_decoder_embeddings else self.decoder_vocab_size or self.vocab_size
+        return None if self.share_encoder_decoder_embeddings else self.decoder_vocab_size
 
 
 def _sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
@@ -26,15 +25,5 @@ def _sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
     return torch.cat([angles.sin(), angles[:, : width // 2].cos()], dim=1).float()
 
 
-MARIAN = bart_like(
-    MarianConfig,
-    Architecture(_sinusoids, norm_first=False, embedding_norm=False, last_norm=False),
-    decoder_start_token_id=58100,
-    eos_token_id=0,
-)
-PEGASUS = bart_like(
-    BartConfig,
-    Architecture(_sinusoids, norm_first=True, embedding_norm=False, last_norm=True),
-    decoder_start_token_id=0,
-    eos_token_id=1,
-)
+MARIAN = bart_like(Architecture(_sinusoids, norm_first=False, embedding_norm=False, last_norm=False), MarianConfig)
+PEGASUS = bart_like(Architecture(_sinusoids, norm_first=True, embedding_norm=False, last_norm=True))

@@ -14,45 +14,35 @@ from specdec.export.model.transformer import Attention, FeedForward, Layer, Line
 
 
 class T5Config(msgspec.Struct):
-    vocab_size: Positive = 32128
-    d_model: Positive = 512
-    d_kv: Positive = 64
-    d_ff: Positive = 2048
-    num_heads: Positive = 8
-    num_layers: Positive = 6
-    num_decoder_layers: Positive | None = None
-    relative_attention_num_buckets: Positive = 32
-    relative_attention_max_distance: Positive = 128
-    layer_norm_epsilon: float = 1e-6
-    feed_forward_proj: str = "relu"
-    dense_act_fn: str | None = None
-    tie_word_embeddings: bool | None = None
+    vocab_size: Positive
+    d_model: Positive
+    d_kv: Positive
+    d_ff: Positive
+    num_heads: Positive
+    num_layers: Positive
+    num_decoder_layers: Positive
+    relative_attention_num_buckets: Positive
+    relative_attention_max_distance: Positive
+    layer_norm_epsilon: float
+    is_gated_act: bool
+    dense_act_fn: str
+    tie_word_embeddings: bool
     scale_decoder_outputs: bool | None = None
     biases_every_layer: ClassVar[bool] = False  # or all layers share the first one's distance bias
 
     @property
     def scales_output(self) -> bool:
-        """Only the original T5 does. Old configs tell by tying; transformers 5 always saves tied, and adds a key."""
-        if self.scale_decoder_outputs is None:
-            return self.tie_word_embeddings is not False
-        return self.scale_decoder_outputs
+        """Only the original T5 does. Where transformers has no key for it, it tells by tying."""
+        return self.tie_word_embeddings if self.scale_decoder_outputs is None else self.scale_decoder_outputs
 
 
-class _Multilingual(T5Config):
-    vocab_size: Positive = 250112
-    d_ff: Positive = 1024
-    num_heads: Positive = 6
-    num_layers: Positive = 8
-    feed_forward_proj: str = "gated-gelu"
-
-
-class MT5Config(_Multilingual):
+class MT5Config(T5Config):
     @property
     def scales_output(self) -> bool:
         return False
 
 
-class UMT5Config(_Multilingual):
+class UMT5Config(T5Config):
     biases_every_layer: ClassVar[bool] = True
 
 
@@ -74,9 +64,8 @@ def _stack(config: T5Config, tensors: Tensors, side: str, tokens: Table, depth: 
     width = config.d_model
     heads = config.num_heads
     inner = heads * config.d_kv
-    gated = config.feed_forward_proj.startswith("gated-")
-    implied = "gelu_new" if config.feed_forward_proj == "gated-gelu" else config.feed_forward_proj.split("-")[-1]
-    activation = activation_named(config.dense_act_fn or implied)
+    gated = config.is_gated_act
+    activation = activation_named(config.dense_act_fn)
 
     def norm(name: str, scale: float = 1.0) -> Norm:
         return Norm(tensors.take(f"{name}.weight", width) * scale, None, config.layer_norm_epsilon)
@@ -115,13 +104,13 @@ def _stack(config: T5Config, tensors: Tensors, side: str, tokens: Table, depth: 
 
 
 def _build(config: T5Config, tensors: Tensors) -> Transformer:
-    if config.tie_word_embeddings is False and "lm_head.weight" not in tensors.names:
+    if not config.tie_word_embeddings and "lm_head.weight" not in tensors.names:
         tensors.take("lm_head.weight")  # raises: the shared matrix in its place would give nonsense
     users = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
     source, target, head = tensors.embeddings("shared.weight", users, config.vocab_size, config.d_model)
     return Transformer(
         _stack(config, tensors, "encoder", Table(source), config.num_layers),
-        _stack(config, tensors, "decoder", Table(target), config.num_decoder_layers or config.num_layers),
+        _stack(config, tensors, "decoder", Table(target), config.num_decoder_layers),
         Linear(head),
     )
 
@@ -132,7 +121,7 @@ def _family(schema: type[T5Config]) -> Family:
 
     # The first T5 checkpoints carry a cross-attention bias that was never used.
     ignored = (r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",)
-    return Family(build, ignored, {"decoder_start_token_id": 0, "eos_token_id": 1})
+    return Family(build, ignored)
 
 
 T5 = _family(T5Config)

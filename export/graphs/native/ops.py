@@ -16,7 +16,7 @@ from specdec.engines.bundle.programs import Instruction, Program
 from specdec.engines.bundle.signatures import Signature
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.weights import Weight, WeightFile
-from specdec.export.model.transformer import Activation, Linear, Norm, Table
+from specdec.export.model.transformer import Activation, Linear, Norm, Padding, Table
 
 _STORE_STEPS = ("activation", "multiplier", "addend")  # in the order in which a linear layer applies them
 
@@ -72,6 +72,12 @@ class NativeOps:
         if indices is TOKEN_POSITIONS:
             return self.compute("lookup_positions", width, table=values, scales=scales, rows=rows, width=width)
         return self.compute("lookup", width, table=values, scales=scales, rows=rows, width=width, indices=indices)
+
+    def lookup_around(self, padding: Padding, table: Table, ids: Operand, positions: Operand) -> Operand:
+        assert positions is TOKEN_POSITIONS
+        rows = self.lookup(table, positions)
+        self._instructions[-1] |= {"ids": ids.name, "padding": padding.token, "skips_padding": int(padding.skipped)}
+        return rows
 
     def linear(self, layer: Linear, x: Operand) -> Operand:
         width = len(layer.weight)

@@ -6,6 +6,7 @@ import shutil
 import onnx
 import pytest
 from support import tiny
+from support.manifests import write_with_checksum
 
 from specdec import runtime
 from specdec.export import export
@@ -19,7 +20,7 @@ def bundle(zoo, tmp_path):
 def edit_manifest(bundle, change):
     manifest = json.loads((bundle / "manifest.json").read_text())
     change(manifest)
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    write_with_checksum(bundle, manifest)
 
 
 def output(path):

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from support.manifests import write_with_checksum
+
 from specdec import runtime
 
 
@@ -55,6 +57,6 @@ def open_decoder(bundle, **options):
     with tempfile.TemporaryDirectory(dir=bundle.parent) as copy:
         for name in manifest["files"]:
             os.link(bundle / name, Path(copy, name))
-        Path(copy, "manifest.json").write_text(json.dumps(manifest))
+        write_with_checksum(Path(copy), manifest)
         with runtime.Decoder(copy, "cuda", backend="onnxruntime-cuda", **options) as decoder:
             yield decoder

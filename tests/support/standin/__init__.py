@@ -44,7 +44,7 @@ class Machine:
             engines[name] = Engine(f"{folder}/{name}.plan", profiles, 0.0, scratch)
             (path / engines[name].file).write_text(folder + name)
         version = version or self.tensorrt[kind].__version__
-        add_engines(path, EngineSet(kind, version, (capability,), None, targets.PLATFORM, engines))
+        add_engines(path, EngineSet(kind, version, (capability,), None, targets.PLATFORM, engines), made_in=path)
         self.learn_engines(path)
 
     def learn_engines(self, path):

@@ -10,6 +10,7 @@ import onnx
 import pytest
 from support import tiny
 from support.drafting import loop_of, scripted
+from support.manifests import write_with_checksum
 
 from specdec import runtime
 from specdec.engines.backends.choice import GPU_RUNNERS
@@ -302,7 +303,7 @@ def test_an_engine_that_would_copy_a_cache_does_not_load(bundle, machine):
     (bundle / "verifier.onnx").write_bytes(graph.SerializeToString())
     manifest = json.loads((bundle / "manifest.json").read_text())
     manifest["files"]["verifier.onnx"]["size"] = (bundle / "verifier.onnx").stat().st_size
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    write_with_checksum(bundle, manifest)
     machine.add_engines(bundle, "tensorrt")
     with pytest.raises(runtime.DeviceError, match=r"does not update self\.key\.0 in place"):
         runtime.Decoder(bundle, backend="tensorrt")

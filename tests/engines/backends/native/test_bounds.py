@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from support import toy
 from support.drafting import loop_of
 from support.graphs import encode
+from support.manifests import write_with_checksum
 from support.native import need_kernels
 
 from specdec import runtime
@@ -92,7 +93,7 @@ def test_a_manifest_with_a_wrong_tensor_is_refused(drafting, tmp_path, tensor, c
     manifest = json.loads((folder / "manifest.json").read_text())
     outputs = manifest["other_graphs"]["native"]["verifier"]["outputs"]
     next(spec for spec in outputs if spec["name"] == tensor).update(change)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    write_with_checksum(folder, manifest)
     with pytest.raises(runtime.SpecDecError, match=message):
         decode(folder)
 

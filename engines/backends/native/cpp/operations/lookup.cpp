@@ -32,18 +32,34 @@ struct Lookup : Operation {
 };
 
 // A table's row for each token's position. A position past its end, which only a draft can have, takes the last.
+// Where the tensor `ids` holds `padding` the row is zeros, and with `skips_padding` that token takes up no position.
 struct LookupPositions : Operation {
     Table& table;
     Value output;
+    std::string ids;
+    int padding = 0;
+    bool skips_padding = false;
 
-    explicit LookupPositions(Instruction& in) : table(read_table(in)), output(in.output(table.shape().width)) {}
+    explicit LookupPositions(Instruction& in) : table(read_table(in)), output(in.output(table.shape().width)) {
+        if (in.has("ids")) {
+            ids = in.text("ids");
+            padding = in.integer("padding", 0, kLargestSize);
+            skips_padding = in.integer("skips_padding", 0, 1);
+        }
+    }
 
     void run(Pass& pass) const override {
         Matrix rows = pass.write(output, pass.tokens());
+        const int32_t* tokens = ids.empty() ? nullptr : pass.integers(ids, pass.tokens()).data;
         for (const Row& row : pass.rows()) {
-            for (int index = 0; index < row.width; ++index) {
-                int position = std::min(row.position + index, table.shape().rows - 1);
-                table.read_row(pass.kernels, position, rows[row.first_token + index]);
+            int position = row.position;
+            for (int token = row.first_token; token < row.first_token + row.width; ++token) {
+                if (tokens && tokens[token] == padding) {
+                    std::fill_n(rows[token], output.width, 0.0f);
+                    position += skips_padding ? 0 : 1;
+                } else {
+                    table.read_row(pass.kernels, std::min(position++, table.shape().rows - 1), rows[token]);
+                }
             }
         }
     }

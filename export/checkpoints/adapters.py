@@ -1,0 +1,121 @@
+"""Merge a PEFT adapter into its base model, and make sure that this changes nothing that it computes."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from specdec.engines.errors import ExportError, MissingExtraError
+from specdec.export.checkpoints.libraries import brief, quiet_transformers
+from specdec.export.checkpoints.locate import ADAPTER, ADAPTER_WEIGHTS, Location, read_json
+from specdec.export.checkpoints.pickles import load_safely
+from specdec.export.checkpoints.tensors import read_tensors
+
+_TOLERANCE = 0.002  # of the outputs' spread
+
+
+def merged_model(location: Location, config: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The config, whose vocabulary may have been resized, and the weights with the adapter's changes added in."""
+    folder = location.adapter
+    assert folder is not None
+    refuse_imports(read_json(folder / ADAPTER), str(folder))
+    with quiet_transformers() as transformers:
+        model = _load_base(transformers, location, config)
+        if (rows := _saved_vocabulary(folder)) not in (None, len(model.get_input_embeddings().weight)):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        adapted = _with_adapter(model, folder)
+        before = _outputs(model)
+        merged = _merged(adapted, folder)
+        after = _outputs(merged)
+    for part, expected in before.items():
+        if not (after[part] - expected).abs().max() <= _TOLERANCE * expected.std():
+            raise ExportError(
+                f"PEFT's merge of {folder} changes the model's {part}, so no bundle can follow the adapter. "
+                "Train it without adapting tied embeddings, or put them in modules_to_save."
+            )
+    return merged.config, dict(merged.state_dict())
+
+
+def refuse_imports(settings: dict[str, Any], name: str) -> None:
+    if settings.get("megatron_config"):
+        raise ExportError(f"{name} sets megatron_config, with which PEFT imports a module that it names. Remove it.")
+
+
+def _load_base(transformers: Any, location: Location, config: Any) -> Any:
+    kind = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
+    tensors = read_tensors(location.weights)
+    try:
+        model, report = kind.from_pretrained(
+            None, config=copy.deepcopy(config), state_dict=tensors, dtype=torch.float32, output_loading_info=True
+        )
+    except Exception as error:
+        raise ExportError(f"transformers cannot load {location.name} ({brief(error)}). Check its files.") from error
+    if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
+        raise ExportError(f"The base model has no tensor {missing[0]}. Name a whole one with --base MODEL.")
+    return model.eval()
+
+
+def _saved_vocabulary(folder: Path) -> int | None:
+    """The rows of the embeddings that the adapter carries, as it does if they were resized."""
+    file = next(folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file())
+    try:
+        tensors = safetensors.torch.load_file(file) if file.suffix == ".safetensors" else load_safely(file)
+    except safetensors.SafetensorError as error:
+        raise ExportError(f"{file} is damaged or is not a checkpoint. Download or copy it again.") from error
+    for module in ("shared", "embed_tokens", "lm_head"):
+        for name, tensor in tensors.items():
+            if name.replace(".token_adapter", "").replace(".base_layer", "").endswith(f".{module}.weight"):
+                return len(tensor)
+    return None
+
+
+def _with_adapter(model: Any, folder: Path) -> Any:
+    try:
+        import peft
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("Merging an adapter", "export") from error
+    try:
+        settings = peft.PeftConfig.from_pretrained(str(folder))
+        if settings.is_prompt_learning:
+            raise _cannot_merge(folder, f"{peft.PeftType(settings.peft_type).value} adds inputs, and changes no weight")
+        adapted = peft.PeftModel(model, settings)
+        outcome = adapted.load_adapter(str(folder), "default", torch_device="cpu")
+    except ExportError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"PEFT cannot apply {folder} ({brief(error)}). Check its base model: --base MODEL."
+        ) from error
+    if unmatched := [*outcome.missing_keys, *outcome.unexpected_keys]:
+        raise ExportError(f"{folder} does not fit its base model, at {unmatched[0]}. Name the right one with --base.")
+    return adapted.eval()
+
+
+def _merged(adapted: Any, folder: Path) -> Any:
+    # Merging into a tied matrix would change its other users too, which the adapter did not do in training.
+    for name, module in adapted.named_modules():
+        if isinstance(module, torch.nn.Embedding) or (isinstance(module, torch.nn.Linear) and "lm_head" in name):
+            module.weight = torch.nn.Parameter(module.weight.detach().clone())
+    try:
+        return adapted.merge_and_unload(safe_merge=True)
+    except Exception as error:
+        raise _cannot_merge(folder, brief(error)) from error
+
+
+def _cannot_merge(folder: Path, cause: str) -> ExportError:
+    return ExportError(f"PEFT cannot merge {folder} ({cause}). Use a kind of adapter that it can, such as LoRA.")
+
+
+@torch.no_grad()
+def _outputs(model: Any) -> dict[str, Tensor]:
+    """Some logits, and every embedding, since an adapter may change only a few."""
+    encoder, decoder = model.get_encoder(), model.get_decoder()
+    source_ids, target_ids = (torch.arange(len(stack.embed_tokens.weight)) for stack in (encoder, decoder))
+    return {
+        "logits": model(input_ids=source_ids[None, 4:12], decoder_input_ids=target_ids[None, 4:12]).logits,
+        "source embeddings": encoder.embed_tokens(source_ids),
+        "output embeddings": decoder.embed_tokens(target_ids),
+    }
