@@ -132,7 +132,7 @@ def _with_its_truncation(checkpoint: Checkpoint, limits: Limits) -> Checkpoint:
         return checkpoint
     if length > limits.source_length and checkpoint.model.encoder.max_length is None:
         log.warning(
-            "The tokenizer's model_max_length is %d, and this bundle takes %d tokens. For more, pass --max-source-length.",
+            "The tokenizer's model_max_length is %d, and this bundle takes %d. For more, pass --max-source-length.",
             length,
             limits.source_length,
         )

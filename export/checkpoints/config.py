@@ -24,7 +24,7 @@ def resolve_config(saved: Mapping[str, Any], name: str) -> Any:
             )
     if saved.get("auto_map"):
         log.warning(
-            "The checkpoint names code of its own in auto_map. That is never run: the bundle follows transformers' own %s.",
+            "The checkpoint's auto_map names code of its own. That is never run: the bundle follows transformers' %s.",
             saved["model_type"],
         )
     with quiet_transformers() as transformers:

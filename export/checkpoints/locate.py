@@ -174,7 +174,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ExportError(
             f"{model} is not a local file or folder, and Hugging Face did not supply it ({reason}). "
-            f"Check the name{', --revision' if revision else ''} and the connection, and set HF_TOKEN for a private model."
+            f"Check the name{', --revision' if revision else ''} and the connection. A private model needs HF_TOKEN."
         ) from error
 
 
