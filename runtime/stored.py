@@ -46,8 +46,11 @@ def check_tokenizer(bundle: Bundle, tokenizer: Tokenizer | None, defaults: Optio
     if manifest.checksum or tokenizer is None or (manifest.tokenizer and manifest.tokenizer.scheme == "pieces"):
         return
     languages = manifest.languages
-    code = defaults.source_lang or (english(languages) if languages else None)
-    before, after = source_marks(languages, code, defaults.target_lang)
+    for code, token in languages.codes.items() if languages else ():
+        if token != tokenizer.first_known(f"__{code}__", f">>{code}<<", code):
+            raise damaged_manifest(bundle.path, f"its tokenizer has another token for the language {code}")
+    source_lang = defaults.source_lang or (english(languages) if languages else None)
+    before, after = source_marks(languages, source_lang, defaults.target_lang)
     vocab_size = manifest.model.source_vocab_size or manifest.model.vocab_size
     ids = [*before, *tokenizer.encode(defaults.prefix + _FIRST_EXAMPLE), *after]
     known = [token for token in ids if token < vocab_size]

@@ -9,8 +9,9 @@ import numpy as np
 
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.backends.ort_session import bind_session, open_session, run_session, session_options
+from specdec.engines.backends.ort_session import bind_session, misdescribed_tensor, open_session, run_session, session_options
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import damaged_manifest
 from specdec.engines.bundle.manifest import CPU_TARGET, GraphSpec
 from specdec.engines.bundle.signatures import PACKED, cache_kind
 from specdec.engines.errors import BundleError
@@ -30,6 +31,15 @@ class CpuBackend:
         manifest = bundle.manifest
         self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(self.target, self.layout)
         self._signatures = bundle.signatures(self.layout)
+        weights = bundle.checked(manifest.weights)
+        self._sessions = {
+            name: self._open_session(bundle.checked(graph.file), weights, threads)
+            for name, graph in self.graphs.items()
+        }
+        for name, session in self._sessions.items():
+            if tensor := misdescribed_tensor(session, self.graphs[name]):
+                raise damaged_manifest(bundle.path, f"it misdescribes {tensor} of {self.graphs[name].file}")
+
         specs = buffers.distinct_buffers(self.graphs.values(), buffers.largest_axes(manifest.limits, 1))
         caches = {name: spec for name, spec in specs.items() if spec.role == "cache"}
         self.slots = slots or buffers.affordable_slots(manifest.limits, sum(map(buffers.slot_bytes, caches.values())))
@@ -38,11 +48,6 @@ class CpuBackend:
         self._memory = {name: buffers.host_zeros(spec.nbytes(largest)) for name, spec in specs.items()}
         self._addresses = {name: memory.ctypes.data for name, memory in self._memory.items()}
         self._caches = {name: buffers.view(self._memory[name], spec, largest) for name, spec in caches.items()}
-        weights = bundle.checked(manifest.weights)
-        self._sessions = {
-            name: self._open_session(bundle.checked(graph.file), weights, threads)
-            for name, graph in self.graphs.items()
-        }
         self._weights = weights.open("rb", buffering=0)
         self._rows_held: dict[str, tuple[int, bytes]] = {}  # by buffer: the table, and the ids that were read
         self._bind = lru_cache(maxsize=256)(self._bind_anew)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from specdec.engines.bundle.manifest import CPU_TARGET, PORTABLE_TARGET, Manifest
+from specdec.engines.bundle.manifest import CPU_TARGET, PORTABLE_TARGET, GraphSpec, Limits, Manifest
+from specdec.engines.bundle.signatures import cache_kind
 
 
 def find_contradiction(manifest: Manifest) -> str | None:
@@ -14,6 +15,8 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
         yield f"there is no format {manifest.format_version}"
     if (manifest.drafter == "neural") != (manifest.neural_drafter is not None):
         yield "drafter and neural_drafter disagree"
+    if manifest.neural_drafter is not None and manifest.neural_drafter.block > manifest.limits.draft_length:
+        yield "its drafter's block is longer than its draft lengths"
     if manifest.precision in ("fp32", "int8") and not manifest.cpu_graphs:
         yield f"it has no cpu_graphs, which every {manifest.precision} bundle has"
     if manifest.checksum is None and not manifest.examples:
@@ -25,6 +28,8 @@ def _contradictions(manifest: Manifest) -> Iterator[str]:
             yield "an example is longer than its limits"
     yield from (f"{name} is not among its files" for name in _named_files(manifest) if name not in manifest.files)
     yield from _tokens_outside_the_vocabulary(manifest)
+    for graph in (*manifest.graphs.values(), *manifest.cpu_graphs.values()):
+        yield from _misdescribed_caches(graph, manifest.limits)
 
 
 def _named_files(manifest: Manifest) -> Iterator[str]:
@@ -50,3 +55,16 @@ def _tokens_outside_the_vocabulary(manifest: Manifest) -> Iterator[str]:
     for name, (ids, size) in tokens.items():
         if not all(0 <= token < size for token in ids):
             yield f"{name} is outside the vocabulary"
+
+
+def _misdescribed_caches(graph: GraphSpec, limits: Limits) -> Iterator[str]:
+    shapes = {spec.name: spec.shape for spec in graph.inputs if spec.role == "cache"}
+    for name, shape in shapes.items():
+        match shape:
+            case (str(), int(heads), int(capacity), int(head_size)):
+                if capacity != limits.cache_capacity(cache_kind(name), heads * head_size):
+                    yield f"{name} was made for other limits"
+    for spec in graph.outputs:
+        updated = spec.name.removesuffix(".out")
+        if updated in shapes and (spec.role, spec.aliases, spec.shape) != ("cache", updated, shapes[updated]):
+            yield f"{spec.name} is not its input's memory"

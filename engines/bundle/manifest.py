@@ -1,5 +1,6 @@
 """The schema of a bundle's manifest.json. docs/bundle.md describes it for readers."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -95,6 +96,14 @@ class Limits(Struct, frozen=True):
     def state_rows(self) -> int:
         """In a buffer of the verifier's states: one for each token of the largest step, and one of zeros."""
         return self.batch_size * (self.draft_length + 1) + 1
+
+    def cache_capacity(self, kind: str, values_a_token: int) -> int:
+        """Room for the longest sequence and for a whole step after it, so that no write can pass the end."""
+        longest = self.target_length if kind.endswith("self") else self.source_length
+        needed = longest + self.draft_length + 1
+        # TensorRT wants each slot to start on 256 bytes, which is 128 values of the narrowest type.
+        multiple = max(128 // math.gcd(128, values_a_token), 8)
+        return multiple * math.ceil(needed / multiple)
 
 
 class ModelInfo(Struct, frozen=True):

@@ -24,9 +24,10 @@ def merged_model(location: Location, config: Any) -> tuple[Any, dict[str, Tensor
     refuse_imports(read_json(folder / ADAPTER), str(folder))
     with quiet_transformers() as transformers:
         model = _load_base(transformers, location, config)
-        if (rows := _saved_vocabulary(folder)) not in (None, len(model.get_input_embeddings().weight)):
+        saved = _read_adapter(folder)
+        if (rows := _saved_vocabulary(saved)) not in (None, len(model.get_input_embeddings().weight)):
             model.resize_token_embeddings(rows, mean_resizing=False)
-        adapted = _with_adapter(model, folder)
+        adapted = _with_adapter(model, folder, saved)
         before = _outputs(model)
         merged = _merged(adapted, folder)
         after = _outputs(merged)
@@ -58,21 +59,24 @@ def _load_base(transformers: Any, location: Location, config: Any) -> Any:
     return model.eval()
 
 
-def _saved_vocabulary(folder: Path) -> int | None:
-    """The rows of the embeddings that the adapter carries, as it does if they were resized."""
+def _read_adapter(folder: Path) -> dict[str, Tensor]:
     file = next(folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file())
     try:
-        tensors = safetensors.torch.load_file(file) if file.suffix == ".safetensors" else load_safely(file)
+        return safetensors.torch.load_file(file) if file.suffix == ".safetensors" else dict(load_safely(file))
     except safetensors.SafetensorError as error:
         raise ExportError(f"{file} is damaged or is not a checkpoint. Download or copy it again.") from error
+
+
+def _saved_vocabulary(saved: dict[str, Tensor]) -> int | None:
+    """The rows of the embeddings that the adapter carries, as it does if they were resized."""
     for module in ("shared", "embed_tokens", "lm_head"):
-        for name, tensor in tensors.items():
+        for name, tensor in saved.items():
             if name.replace(".token_adapter", "").replace(".base_layer", "").endswith(f".{module}.weight"):
                 return len(tensor)
     return None
 
 
-def _with_adapter(model: Any, folder: Path) -> Any:
+def _with_adapter(model: Any, folder: Path, saved: dict[str, Tensor]) -> Any:
     try:
         import peft
     except ModuleNotFoundError as error:
@@ -89,13 +93,25 @@ def _with_adapter(model: Any, folder: Path) -> Any:
         raise ExportError(
             f"PEFT cannot apply {folder} ({brief(error)}). Check its base model: --base MODEL."
         ) from error
-    if unmatched := [*outcome.missing_keys, *outcome.unexpected_keys]:
-        raise ExportError(f"{folder} does not fit its base model, at {unmatched[0]}. Name the right one with --base.")
+    # PEFT saves a tied or resized matrix under several names, and reads only one of them.
+    unread = [name for name in outcome.unexpected_keys if not _holds(adapted, saved.get(name.replace(".default", "")))]
+    if unmatched := [*outcome.missing_keys, *unread]:
+        raise ExportError(
+            f"{folder} does not fit its base model, at {unmatched[0]}. Name the right one with --base. If PEFT too "
+            "warns of that key as it loads, save the trained model's merge_and_unload(), and export that."
+        )
     return adapted.eval()
+
+
+def _holds(model: Any, tensor: Tensor | None) -> bool:
+    return tensor is not None and any(torch.equal(each, tensor.to(each.dtype)) for each in model.parameters())
 
 
 def _merged(adapted: Any, folder: Path) -> Any:
     # Merging into a tied matrix would change its other users too, which the adapter did not do in training.
+    for stack in (adapted.get_encoder(), adapted.get_decoder()):
+        if isinstance(stack.embed_tokens, torch.nn.Embedding):  # after resizing, both are the one module
+            stack.embed_tokens = copy.deepcopy(stack.embed_tokens)
     for name, module in adapted.named_modules():
         if isinstance(module, torch.nn.Embedding) or (isinstance(module, torch.nn.Linear) and "lm_head" in name):
             module.weight = torch.nn.Parameter(module.weight.detach().clone())

@@ -47,6 +47,7 @@ def _load(folder: Path, config: Any) -> Any | None:
             if not _has_files(folder):
                 return None
             raise ExportError(
-                f"Cannot load the tokenizer in {folder} ({brief(error)}). Name another with --tokenizer."
+                f"Cannot load the tokenizer in {folder} ({brief(error)}). Check its files and its tokenizer_class, "
+                "or name another with --tokenizer."
             ) from error
     return tokenizer if has_vocabulary(tokenizer) else None

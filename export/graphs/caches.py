@@ -1,27 +1,17 @@
 """Parts that all targets share: cache inputs, and the positions of a step's tokens."""
 
-import math
-
 from specdec.engines.bundle.manifest import Limits
 from specdec.export.graphs.builder import Graph, Value
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.model.transformer import Attention, Stack, Transformer
 
 
-def capacity(limits: Limits, kind: str, attention: Attention) -> int:
-    """Room for the longest sequence and for a whole step after it, so that no write can pass the end."""
-    longest = limits.target_length if kind.endswith("self") else limits.source_length
-    needed = longest + limits.draft_length + 1
-    # TensorRT wants each slot to start on 256 bytes, which is 128 values of the narrowest type.
-    multiple = max(128 // math.gcd(128, attention.heads * attention.head_size), 8)
-    return multiple * math.ceil(needed / multiple)
-
-
 def cache_inputs(
     ops: OnnxOps, limits: Limits, kind: str, index: int, attention: Attention, rows: str = "batch"
 ) -> list[Value]:
     """One layer's keys and values: [batch, heads, capacity, head size]."""
-    shape: list[int | str] = [rows, attention.heads, capacity(limits, kind, attention), attention.head_size]
+    capacity = limits.cache_capacity(kind, attention.heads * attention.head_size)
+    shape: list[int | str] = [rows, attention.heads, capacity, attention.head_size]
     dtype = ops.type_of(attention)
     return [ops.graph.cache(f"{kind}.{part}.{index}", dtype, shape) for part in ("key", "value")]
 

@@ -20,6 +20,7 @@ _FAILURES_IN_A_ROW = 3  # after which the back end counts as broken
 # Source tokens that may be encoded before a step besides the first request's: enough to keep the device busy.
 _CPU_TOKEN_BUDGET = 256
 _GPU_TOKEN_BUDGET = 2048
+_FILLING_TURNS = 4  # of encoding, which a call that is alone may have in a row
 
 
 class Batcher:
@@ -38,6 +39,7 @@ class Batcher:
         self._joining: list[Request] = []  # being encoded: out of the queue, and not yet in the loop
         self._next_deadline = math.inf
         self._failures = 0
+        self._turns_without_a_step = 0
         self._in_a_step = False  # still true at the next step if Ctrl-C cut this one short
 
     @property
@@ -98,8 +100,10 @@ class Batcher:
         self._drop_those_that_are_over()
         if self.queue and (joined := self._admit(only_for)):
             self._drop_those_that_are_over()  # encoding takes a while
-            if self._is_filling_the_batch(joined[0].caller):
+            self._turns_without_a_step += 1
+            if self._turns_without_a_step < _FILLING_TURNS and self._is_filling_the_batch(joined[0].caller):
                 return
+        self._turns_without_a_step = 0
         if self.loop.requests:
             if self.on_step is not None:
                 self.on_step(len(self.loop.hypotheses))

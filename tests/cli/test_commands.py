@@ -1,7 +1,11 @@
 """The commands, and the files that they read."""
 
+import bz2
+import gzip
 import json
+import lzma
 import re
+import shlex
 import subprocess
 import sys
 import threading
@@ -165,3 +169,57 @@ def test_none_switches_a_bundles_setting_off(zoo, cli):
 def test_a_timeout_names_its_line(bundle, cli):
     done = cli("run", bundle, "--timeout", "1e-9", stdin=b"\nsome text\n")
     assert done.status == 1 and "line 2: The request passed its timeout" in done.err
+
+
+def test_characters_that_the_vocabulary_lacks_are_reported(bundle, cli):
+    done = cli("run", bundle, "--json", "-q", *SHORT, stdin="fine\n\nЖ a Ж\n🙂\n".encode())
+    assert [json.loads(line)["unknown_tokens"] for line in done.out.splitlines()] == [0, 0, 2, 1]
+    assert re.search(r"vocabulary lacks.*: 2 \(the first is number 3", done.err)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (gzip.compress(b"text\n"), "compressed with gzip. Decompress it"),
+        (bz2.compress(b"text\n"), "compressed with bzip2"),
+        (lzma.compress(b"text\n"), "compressed with xz"),
+        (json.dumps([{"text": "a"}]).encode(), "JSON array"),
+        (json.dumps([{"text": "a"}], indent=1).encode(), "JSON array"),
+        (json.dumps(["a", "b"]).encode(), "JSON array"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_is_not_lines_of_text_is_named_for_what_it_is(bundle, cli, content, message):
+    done = cli("run", bundle, stdin=content)
+    assert (done.status, done.out) == (1, "") and message in done.err and "UTF-8" not in done.err
+
+
+def test_a_csv_file_is_not_read_as_prose_without_a_word(bundle, cli, tmp_path):
+    (tmp_path / "table.csv").write_text("id,text\n1,a coat\n")
+    command = "run", bundle, "-i", tmp_path / "table.csv", *SHORT
+    assert "not as a CSV table" in cli(*command, "-q").err
+    assert "CSV" not in cli(*command, "--format", "text").err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sh and /dev/full")
+@pytest.mark.parametrize(
+    ("rest", "status", "message"),
+    [
+        ("-i in >> in", 2, "goes to the input"),
+        ("< in >> in", 2, "goes to the input"),
+        ("-o in < in", 2, "is the input"),
+        ("<&-", 1, "Standard input is closed"),
+        ("-i in >&-", 2, "standard output is closed"),
+        ("-i in -o out <&- >&-", 0, ""),
+        ("-i in 2>&- > out", 0, ""),
+        ("-i in -o /dev/full", 1, "The disk is full"),
+    ],
+)
+def test_redirections_lose_nothing_and_give_no_traceback(bundle, expected, tmp_path, rest, status, message):
+    (tmp_path / "in").write_text(TEXTS[4] + "\n")
+    command = shlex.join(map(str, [sys.executable, "-P", "-m", "specdec", "run", bundle, *SHORT]))
+    done = subprocess.run(f"{command} {rest}", shell=True, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == status and message in done.stderr and "Traceback" not in done.stderr
+    assert (tmp_path / "in").read_text() == TEXTS[4] + "\n"
+    if status == 0:
+        assert (tmp_path / "out").read_text() == expected[4] + "\n"

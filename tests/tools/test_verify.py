@@ -9,6 +9,7 @@ import torch
 from support import tiny
 
 from specdec.export import export
+from specdec.export.checkpoints import checkpoint
 
 TEXTS = ["First line é.", "", "東京 \u2028 third\x0cline", "   ", "The last."]
 SHORT = ("--max-new-tokens", 8, "--no-repeat-ngram-size", 1)
@@ -64,3 +65,10 @@ def test_a_gpu_is_used_if_there_is_one_and_never_emulated_if_it_was_asked_for(zo
     machine.driver.count = 0
     assert "by emulation" in verify(cli, bundle, model).out
     assert "no cuda:0" in verify(cli, bundle, model, "--device", "cuda").err
+
+
+def test_verify_does_not_share_exports_reading_of_a_checkpoint(zoo, cli, tmp_path, monkeypatch):
+    settings = checkpoint.architecture_settings
+    monkeypatch.setattr(checkpoint, "architecture_settings", lambda *given: settings(*given) | {"scale_embedding": True})
+    done = verify(cli, export(zoo.folder("bart"), tmp_path / "bundle"), zoo.folder("bart"))
+    assert done.status == 1 and "FAIL" in done.out

@@ -138,3 +138,29 @@ def test_a_graph_that_departs_from_its_signature_does_not_load(bundle, change, m
     edit_manifest(bundle, change)
     with pytest.raises(runtime.BundleError, match=f"{message}.*upgrade"):
         runtime.Decoder(bundle, backend="onnxruntime-cpu")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda manifest: manifest["generation"].update(eos_token_id=2),
+        lambda manifest: manifest["generation"].pop("eos_token_id"),
+        lambda manifest: manifest["limits"].update(source_length=351),
+        lambda manifest: manifest["tokenizer"].update(clean_up_spaces=not manifest["tokenizer"]["clean_up_spaces"]),
+        lambda manifest: manifest.pop("checksum"),
+        lambda manifest: manifest.update(format_version=3),
+    ],
+)
+def test_any_edit_of_a_manifests_values_is_refused(bundle, change):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    change(manifest)
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(runtime.BundleError, match="was edited or is damaged"):
+        runtime.Decoder(bundle, "cpu")
+
+
+def test_a_manifest_that_was_only_saved_again_still_opens(bundle):
+    expected, manifest = output(bundle), json.loads((bundle / "manifest.json").read_text())
+    text = json.dumps(manifest, indent=4, sort_keys=True).replace("\n", "\r\n")
+    (bundle / "manifest.json").write_bytes(text.encode("utf-8-sig"))
+    assert output(bundle) == expected

@@ -8,6 +8,7 @@ import sys
 import pytest
 import sacremoses
 import sentencepiece
+import torch
 from subword_nmt.apply_bpe import BPE
 from support import fairseq_files as files
 from support import tiny
@@ -146,3 +147,12 @@ def test_a_trained_drafter_remembers_how_its_verifier_was_read(tmp_path, monkeyp
     train(path, "texts", "out/model.pt", max_steps=2, device="cpu", bpe_codes="codes")
     monkeypatch.chdir(tmp_path / "model")
     assert Bundle.open(export("../out/model.pt", "bundle")).manifest.tokenizer.scheme == "subword-nmt"
+
+
+def test_a_size_under_the_users_own_name_loads_and_padding_in_a_source_is_hidden(tmp_path, caplog):
+    model, path = files.make_model("m2m100"), checkpoint(tmp_path / "model", "m2m100", arch="transformer_4x")
+    source = torch.tensor([[9, 1, 1, 30, 1, 40, 2]])
+    expected = model.generate(source, attention_mask=(source != 1).long(), **RULES)[0, 1:].tolist()
+    with runtime.Decoder(export(path, tmp_path / "bundle"), "cpu") as decoder:
+        assert decoder.generate(source, **RULES).token_ids == expected
+    assert "transformer_4x" in caplog.text

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from support import tiny
 from support.drafting import loop_of, scripted
@@ -155,3 +156,41 @@ def test_engines_build(zoo, tmp_path, cli, auto_engines, kind):
     done = cli("export", zoo.folder(kind), "-o", tmp_path / "bundle", *flags)
     assert done.status == 0, done.err
     assert set(Bundle.open(tmp_path / "bundle").manifest.engines[0].engines) == {"encoder", "verifier", "ranking"}
+
+
+def test_a_users_own_language_codes_may_have_any_shape(zoo, tmp_path):
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", *"▁abcdefghijklmnopqrstuvwxyz"]
+    vocab, codes = {piece: index for index, piece in enumerate(pieces)}, ["en", "<Plattdüütsch>", "zh-Hant-TW"]
+    original = transformers.NllbTokenizer(vocab=vocab, merges=[], extra_special_tokens=codes, src_lang="en")
+    zoo.model("nllb").save_pretrained(tmp_path / "model")
+    original.save_pretrained(tmp_path / "model")
+    with runtime.Decoder(export(tmp_path / "model", tmp_path / "bundle"), "cpu") as decoder:
+        assert set(decoder.manifest.languages.codes) == set(codes)
+        result = decoder.generate("the rain", source_lang=codes[1], target_lang=codes[2], max_new_tokens=6)
+    original.src_lang, first = codes[1], original.convert_tokens_to_ids(codes[2])
+    source = original("the rain")["input_ids"]
+    assert result.token_ids == tiny.greedy(zoo.model("nllb"), source, forced_bos_token_id=first, max_new_tokens=6)
+
+
+def test_forcing_a_first_token_keeps_marians_default_language(zoo, tmp_path):
+    with runtime.Decoder(export(zoo.folder("marian"), tmp_path / "bundle", target_lang="deu"), "cpu") as decoder:
+        expected = tiny.make_tokenizer("marian")(">>deu<< the rain")["input_ids"]
+        assert decoder.tokenize("the rain", forced_bos_token_id=9) == expected
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_nllb_counts_positions_past_padding_as_transformers_does(zoo, open_decoder, precision):
+    source, target = [9, 1, 1, 1, 30, 1, 40, 50, 2], [7, 1, 1, 20, 1, 30]
+    decoder, model = open_decoder(zoo.bundle("nllb", precision)), zoo.model("nllb")
+    options = {"forced_bos_token_id": target[0], "target_prefix": target[1:], "max_new_tokens": len(target)}
+    found = decoder.generate(source, logprobs=True, **options).logprobs
+    output = model.generate(
+        torch.tensor([source]),
+        attention_mask=torch.ones(1, len(source), dtype=torch.long),
+        prefix_allowed_tokens_fn=lambda _, ids: [target[len(ids) - 1]],
+        max_new_tokens=len(target),
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    expected = [float(row[0].log_softmax(-1)[token]) for row, token in zip(output.logits, target, strict=True)]
+    assert found == pytest.approx(expected, abs=1e-3 if precision == "fp32" else 0.06)

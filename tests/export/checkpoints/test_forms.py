@@ -191,3 +191,25 @@ def test_a_checkpoint_that_would_run_code_is_refused(zoo, tmp_path):
     with pytest.raises(ExportError, match=r"would run code.*state_dict\(\)"):
         export(folder / "model.pt", tmp_path / "bundle")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("kind", ["t5-v1.1", "bart"])
+@pytest.mark.parametrize("wrapper", ["summarizer.", "net.backbone.", "pretrained_model.model."])
+def test_a_wrapper_of_any_name_is_taken_off_and_its_own_head_left_out(zoo, tmp_path, caplog, kind, wrapper):
+    state = {wrapper + name: tensor for name, tensor in zoo.model(kind).state_dict().items()}
+    torch.save({"state_dict": state | {"v_head.summary.weight": torch.ones(1, 4)}}, tmp_path / "last.ckpt")
+    assert_same_output(zoo.model(kind), tmp_path / "last.ckpt", tmp_path, config=zoo.folder(kind))
+    assert "generation never uses them: (wrapper).v_head.summary.weight" in caplog.text
+
+
+def test_a_head_that_generation_never_uses_is_left_out_with_a_notice(zoo, tmp_path, caplog):
+    folder = altered(zoo, "bart", tmp_path, {"classification_head.dense.weight": torch.ones(2, 2)})
+    assert_same_output(zoo.model("bart"), folder, tmp_path)
+    assert "generation never uses them: classification_head.dense.weight" in caplog.text
+
+
+def test_a_file_with_two_models_is_refused_with_both_names(zoo, tmp_path):
+    state = zoo.model("t5").state_dict()
+    torch.save({f"{role}.{name}": state[name] for role in ("student", "teacher") for name in state}, tmp_path / "a.pt")
+    with pytest.raises(ExportError, match=r"several models, under 'student\.' and 'teacher\.'"):
+        export(tmp_path / "a.pt", tmp_path / "bundle", config=zoo.folder("t5"))

@@ -142,3 +142,10 @@ def test_held_out_text_is_never_trained_on(lab):
     held = {tuple(source) for source, _ in islice(pairs, pairs.held_out)}
     trained = {tuple(source) for batch in islice(pairs.batches(320), 100) for source, _ in batch}
     assert len(held) > 30 and len(trained) > 250 and not held & trained
+
+
+def test_texts_that_all_have_the_same_tokens_are_refused(lab, cli, tmp_path):
+    texts = "\n".join(chr(0x4E00 + number) for number in range(300))  # each is one unknown token
+    command = "train", lab.model("t5-v1.1"), "-i", "-", "-o", tmp_path / "model.pt", "--max-steps", 2, "--device", "cpu"
+    done = cli(*command, stdin=texts.encode())
+    assert done.status == 1 and "none is left to learn from" in done.err

@@ -15,6 +15,7 @@ from support import docs
 from support.service import TEXT, events, eventually
 
 from specdec import runtime
+from specdec.runtime.search.greedy import GreedySearch
 
 # Read when Ray is imported. Without cluster mode, it binds to loopback only.
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -120,3 +121,21 @@ def test_the_docs_examples_for_ray_run(zoo, cluster, tmp_path, monkeypatch):
 def test_an_unknown_argument_is_named():
     with pytest.raises(runtime.InputError, match=r"replicas.*The arguments are"):
         ray_serve.app({"bundle": "b", "replicas": "2"})
+
+
+def test_a_row_that_times_out_or_overflows_fails_alone(zoo, monkeypatch):
+    late = ray_data.Generate(str(zoo.bundle("t5-v1.1")), timeout=1e-9)({"text": [TEXT, "", None]})
+    assert ["timeout" in late["error"][0], late["error"][1], "is a str" in late["error"][2]] == [True, "", True]
+
+    generate, accept = ray_data.Generate(str(zoo.bundle("t5-v1.1")), max_new_tokens=4), GreedySearch.accept
+
+    def overflowing(search, rows, verdicts):
+        (hypothesis,) = search.hypotheses
+        if hypothesis.source.encoded_length == 2:
+            raise runtime.DeviceError("The logits are not finite.")
+        return accept(search, rows, verdicts)
+
+    expected = generate({"text": [TEXT]})["output"][0]
+    monkeypatch.setattr(GreedySearch, "accept", overflowing)
+    rows = generate({"text": [TEXT, "a", TEXT]})
+    assert (rows["output"], rows["error"]) == ([expected, "", expected], ["", "The logits are not finite.", ""])

@@ -21,6 +21,7 @@ from sse_starlette.sse import AppStatus
 from support.drafting import loop_of
 from support.service import KEY, TEXT, events, eventually, serving
 
+from specdec.export import export
 from specdec.runtime.options import OPTION_TYPES
 
 LONG = {"min_new_tokens": 250, "no_repeat_ngram_size": 2, "draft_length": 0}
@@ -102,13 +103,14 @@ def test_the_openai_client_works(service):
         (b"[" * 40_000, 400, "JSON object"),
         (b"{}", 400, "missing required field text"),
         (b'{"text": "a", "self": 1}', 400, "Unknown option self"),
-        (b'{"text": "a", "max_tokens": 5, "stream": true}', 400, "Did you mean max_new_tokens"),
+        (b'{"text": "a", "max_tokens": 5, "stream": true}', 400, "Use max_new_tokens"),
         (json.dumps({"text": "a " * 900}).encode(), 400, "limit of 350"),
+        (b'{"text": ["a", "b"]}', 400, 'the list as "prompt" to /v1/completions'),
         (b'{"text": "a", "timeout": 1e-9}', 408, "timeout"),
         (b" " * 50_001, 413, "50,000 bytes"),
         ([b" " * 9000] * 6, 413, "50,000 bytes"),  # in chunks, with no length declared
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_request_gets_its_cause(service, body, status, cause):
     response = service.http.post("/generate", content=iter(body) if isinstance(body, list) else body)
@@ -231,3 +233,46 @@ def test_the_command_listens_on_loopback_and_finishes_its_requests_on_sigterm(zo
             assert process.wait(120) == 0
         finally:
             process.kill()
+
+
+def test_blank_text_gives_an_empty_answer_on_every_route(service):
+    assert service.http.post("/generate", json={"text": " "}).json()["token_ids"] == []
+    (event,) = events(service.http.post("/generate", json={"text": "", "stream": True}))
+    assert event["result"]["text"] == ""
+    answer = service.http.post("/v1/completions", json={"prompt": ["", TEXT], "max_tokens": 5, "logprobs": 0}).json()
+    assert [bool(choice["text"]) for choice in answer["choices"]] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/generate", {"text": "a " * 9000, "truncate": True}),
+        ("/generate", {"text": "a " * 9000, "truncate": True, "stream": True}),
+        ("/generate", {"text": "a", "bad_words_ids": [[5, 6]] * 3000}),
+        ("/v1/completions", {"prompt": ["a", "b"]}),
+    ],
+    ids=range(4),
+)
+def test_health_answers_while_a_heavy_request_is_prepared(service, monkeypatch, route, body):
+    encode, answers = service.decoder.tokenizer.encode, []
+
+    def ask_for_health_first(text):  # on the event loop, this would wait for itself
+        answers.append(service.http.get("/health", timeout=30).status_code)
+        return encode(text)
+
+    monkeypatch.setattr(service.decoder.tokenizer, "encode", ask_for_health_first)
+    assert service.http.post(route, json=body | {"max_new_tokens": 2}).is_success
+    assert set(answers) == {200}
+
+
+def test_a_full_queue_is_noticed_before_a_body_is_parsed(held):
+    streams = [held.decoder.stream(TEXT) for _ in range(3)]
+    assert held.http.post("/generate", content=b"{").status_code == 503
+    for stream in streams:
+        stream.close()
+
+
+def test_no_client_may_take_every_slot_of_a_large_batch_for_its_beams(zoo, tmp_path):
+    with serving(export(zoo.folder("t5"), tmp_path / "bundle", max_batch_size=17)) as large:
+        answers = [large.http.post("/generate", json={"text": "a", "num_beams": n, "max_length": 3}) for n in (16, 17)]
+    assert [answer.status_code for answer in answers] == [200, 400] and "The limit is 16" in answers[1].text

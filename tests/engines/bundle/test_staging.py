@@ -1,0 +1,125 @@
+"""Writing a bundle's folder: what is replaced, what is never deleted, and what is swept up after a kill."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from specdec import runtime
+from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import read_manifest
+from specdec.engines.bundle.staging import check_destination, staged
+from specdec.engines.scratch import scratch_folder
+from specdec.export import export
+from specdec.export.training.train import train
+
+KILLED = """
+import os, sys
+from pathlib import Path
+from specdec.engines.scratch import scratch_folder
+
+with scratch_folder(Path(sys.argv[1]), "anything") as folder:
+    (folder / "half of it").write_text("...")
+    os._exit(0)
+"""
+
+
+def killed_while_writing_in(folder):
+    subprocess.run([sys.executable, "-P", "-c", KILLED, folder], check=True)
+    assert hidden(folder)
+
+
+def hidden(folder):
+    return list(folder.rglob("*.partial"))
+
+
+def replace_with(new, destination):
+    with staged(destination, force=True) as stage:
+        shutil.copytree(new, stage, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def bundle(zoo, tmp_path):
+    return shutil.copytree(zoo.bundle("t5", "int8"), tmp_path / "bundle")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["engines/mine.plan", "engines/mine/encoder.plan", "engines/tensorrt-sm89-abcdef/notes", ".git/HEAD", ".x.partial"],
+)
+def test_force_deletes_nothing_of_the_users_at_any_depth(zoo, bundle, name):
+    (bundle / name).parent.mkdir(parents=True, exist_ok=True)
+    (bundle / name).write_text("mine")
+    with pytest.raises(runtime.BundleError, match="not part of the bundle. Move it away"):
+        replace_with(zoo.bundle("bart"), bundle)
+    assert (bundle / name).read_text() == "mine" and Bundle.open(bundle).manifest.model.family == "t5"
+
+
+def test_force_replaces_our_own_engines_and_an_edited_manifest(zoo, bundle, machine):
+    machine.add_engines(bundle, "tensorrt")
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    (bundle / "manifest.json").write_text(json.dumps(manifest | {"precision": "fp16"}))
+    replace_with(zoo.bundle("bart"), bundle)
+    assert sorted(os.listdir(bundle)) == sorted(os.listdir(zoo.bundle("bart")))
+
+
+def test_a_folder_that_exists_is_filled_and_never_renamed(zoo, tmp_path, monkeypatch, cli):
+    """As a mounted volume must be."""
+    (tmp_path / "volume/lost+found").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "volume")
+    folder, parent = Path().stat().st_ino, tmp_path.stat().st_mtime_ns
+    for kind, flags in (("t5", ()), ("bart", ("--force",))):
+        assert cli("export", zoo.folder(kind), "-o", ".", *flags).status == 0
+        assert Bundle.open(".").manifest.model.family == kind
+    assert ((tmp_path / "volume").stat().st_ino, tmp_path.stat().st_mtime_ns) == (folder, parent)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+@pytest.mark.parametrize("moves", [1, 3, 7])
+def test_a_kill_among_the_moves_gives_no_mixture_and_the_next_export_completes_it(zoo, bundle, moves):
+    new = zoo.bundle("bart")
+    if (child := os.fork()) == 0:
+        left, move = iter(range(moves)), Path.replace
+        Path.replace = lambda *paths: os._exit(7) if next(left, None) is None else move(*paths)
+        try:
+            replace_with(new, bundle)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    with pytest.raises(runtime.BundleError):
+        runtime.Decoder(bundle, "cpu")
+    check_destination(bundle, force=True)
+    assert Bundle.open(bundle).manifest == read_manifest(new)
+
+
+def test_export_sweeps_up_after_a_kill_but_not_after_a_live_process(zoo, tmp_path):
+    (tmp_path / "existing").mkdir()
+    with scratch_folder(tmp_path) as in_use:
+        for folder, destination in ((tmp_path, "new"), (tmp_path / "existing", "existing")):
+            killed_while_writing_in(folder)
+            export(zoo.folder("t5"), tmp_path / destination)
+        assert hidden(tmp_path) == [in_use.parent]
+
+
+def test_adding_engines_sweeps_up_after_a_killed_build(bundle, machine):
+    killed_while_writing_in(bundle)
+    unlisted = bundle / "engines/tensorrt-sm89-abcdef/encoder.plan"
+    unlisted.parent.mkdir(parents=True)
+    unlisted.write_text("moved in, and never entered")
+    machine.add_engines(bundle, "tensorrt")
+    assert not hidden(bundle) and not unlisted.parent.exists()
+
+
+def test_training_sweeps_up_after_a_kill(lab, tmp_path, monkeypatch):
+    for folder in (tmp_path / "temporary", tmp_path / "out"):
+        folder.mkdir()
+        killed_while_writing_in(folder)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    train(lab.model("bart"), lab.texts, tmp_path / "out/model.pt", max_steps=1, device="cpu")
+    assert not hidden(tmp_path)
