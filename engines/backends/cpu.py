@@ -9,7 +9,13 @@ import numpy as np
 
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.backends.ort_session import bind_session, misdescribed_tensor, open_session, run_session, session_options
+from specdec.engines.backends.ort_session import (
+    bind_session,
+    misdescribed_tensor,
+    open_session,
+    run_session,
+    session_options,
+)
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import damaged_manifest
 from specdec.engines.bundle.manifest import CPU_TARGET, GraphSpec

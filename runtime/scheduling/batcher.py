@@ -24,7 +24,7 @@ _FILLING_TURNS = 4  # of encoding, which a call that is alone may have in a row
 
 
 class Batcher:
-    """Only the thread whose turn it is may call `step` and `close`. To change anything else, hold the lock."""
+    """Only the thread whose turn it is may step or close. To change anything else, hold the lock."""
 
     def __init__(self, loop: Loop, max_queue: int, lock: threading.RLock, waiters: Waiters) -> None:
         slots = loop.verifier.slots
@@ -87,6 +87,15 @@ class Batcher:
             log.error("The requests in flight have failed. %s", cause, exc_info=None if foreseen else error)
         self._in_a_step = False
         self._waiters.wake()
+
+    def step_in_background(self) -> None:
+        """No caller is above this thread, so what is no Exception, such as SystemExit, goes to those in flight."""
+        try:
+            self.step()
+        except BaseException as error:
+            for request in self._in_flight():
+                request.fail(error)
+            self._waiters.wake()
 
     def close(self) -> None:
         """Fail whatever is unfinished, and free the back end."""

@@ -8,6 +8,7 @@ On a GPU it runs none, since a driver's graphs and buffers cannot be left half m
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from specdec.engines.errors import DeviceError, SpecDecError
@@ -32,7 +33,7 @@ class Scheduler:
         self._waiters = Waiters(self._lock)
         self._turns = Turns(self._lock, self._waiters)
         self._batcher = Batcher(loop, max_queue, self._lock, self._waiters)
-        self._background = BackgroundThread(self._step_until)
+        self._background = BackgroundThread(partial(self._step_until, step=self._batcher.step_in_background))
         self._process = os.getpid()
         self._closing = False  # no more requests are accepted
         self._shut_down_after_turn = False
@@ -79,10 +80,11 @@ class Scheduler:
         if self._turns.is_mine:
             raise SpecDecError("A step's observer or a signal handler cannot wait for its Decoder. Use another thread.")
         if threading.current_thread() is not threading.main_thread():
-            self._step_until(ready)
+            self._step_until(ready, self._batcher.step)
             return
         if caller is not None and self._batcher.on_cpu:
-            self._step_until(lambda: ready() or not self._batcher.serves_only(caller), only_for=caller)
+            own_step = partial(self._batcher.step, only_for=caller)
+            self._step_until(lambda: ready() or not self._batcher.serves_only(caller), own_step)
         if not ready():
             self._background.run_until(ready)
             self._waiters.sleep_until(ready)
@@ -126,12 +128,12 @@ class Scheduler:
         with self._lock:
             return self._batcher.serves_only(None)
 
-    def _step_until(self, ready: Ready, only_for: Caller | None = None) -> None:
+    def _step_until(self, ready: Ready, step: Callable[[], None]) -> None:
         turn = Turn()
         try:
             if self._turns.take_unless(turn, ready):
                 while not ready():
-                    self._batcher.step(only_for)
+                    step()
         finally:
             turn.over = True
             self._waiters.wake()

@@ -69,6 +69,8 @@ def test_a_gpu_is_used_if_there_is_one_and_never_emulated_if_it_was_asked_for(zo
 
 def test_verify_does_not_share_exports_reading_of_a_checkpoint(zoo, cli, tmp_path, monkeypatch):
     settings = checkpoint.architecture_settings
-    monkeypatch.setattr(checkpoint, "architecture_settings", lambda *given: settings(*given) | {"scale_embedding": True})
+    monkeypatch.setattr(
+        checkpoint, "architecture_settings", lambda *given: settings(*given) | {"scale_embedding": True}
+    )
     done = verify(cli, export(zoo.folder("bart"), tmp_path / "bundle"), zoo.folder("bart"))
     assert done.status == 1 and "FAIL" in done.out

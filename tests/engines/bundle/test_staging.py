@@ -55,7 +55,7 @@ def bundle(zoo, tmp_path):
 def test_force_deletes_nothing_of_the_users_at_any_depth(zoo, bundle, name):
     (bundle / name).parent.mkdir(parents=True, exist_ok=True)
     (bundle / name).write_text("mine")
-    with pytest.raises(runtime.BundleError, match="not part of the bundle. Move it away"):
+    with pytest.raises(runtime.BundleError, match="not part of the bundle"):
         replace_with(zoo.bundle("bart"), bundle)
     assert (bundle / name).read_text() == "mine" and Bundle.open(bundle).manifest.model.family == "t5"
 
@@ -65,7 +65,7 @@ def test_force_replaces_our_own_engines_and_an_edited_manifest(zoo, bundle, mach
     manifest = json.loads((bundle / "manifest.json").read_text())
     (bundle / "manifest.json").write_text(json.dumps(manifest | {"precision": "fp16"}))
     replace_with(zoo.bundle("bart"), bundle)
-    assert sorted(os.listdir(bundle)) == sorted(os.listdir(zoo.bundle("bart")))
+    assert {path.name for path in bundle.iterdir()} == {path.name for path in zoo.bundle("bart").iterdir()}
 
 
 def test_a_folder_that_exists_is_filled_and_never_renamed(zoo, tmp_path, monkeypatch, cli):

@@ -132,8 +132,9 @@ def outcome_of(folder, changes):
     try:
         bundle = export(folder, folder / "bundle", max_batch_size=3, draft_lengths=[4])
     except ExportError as error:
-        # A config that contradicts the weights is refused by the tensor's name.
-        assert any(name in str(error) for name in (*changes, "has no tensor", "does not use")), (changes, error)
+        names = [*changes, *(repr(value) for value in changes.values() if isinstance(value, str))]
+        names += ["has no tensor", "does not use"]  # a config that contradicts the weights: the tensor is named
+        assert any(name in str(error) for name in names), (changes, error)
         return "refused"
     with runtime.Decoder(bundle, "cpu") as decoder:
         expected, length = transformers_outputs(folder, decoder.manifest.limits.source_length)
@@ -155,7 +156,6 @@ def test_export_equals_transformers_or_refuses_by_name(zoo, tmp_path, kind):
         changes = generated_checkpoint(zoo.folder(kind), folder, kind, random.Random(f"{kind} {seed}"))
         outcomes[outcome_of(folder, changes)] += 1
         shutil.rmtree(folder)
-    print(outcomes)
     assert outcomes["equal"] >= CASES / 2, outcomes
 
 

@@ -117,6 +117,9 @@ def test_endless_small_requests_do_not_starve_beams(decoder, work):
 def test_a_full_queue_refuses_before_anything_is_tokenized_or_parsed(zoo, monkeypatch):
     with runtime.Decoder(zoo.bundle("t5"), "cpu", max_batch_size=1, max_queue=0) as decoder, decoder.stream("a"):
         monkeypatch.setattr(decoder.tokenizer, "encode", None)
-        for call in (decoder.generate_batch, lambda *given, **more: asyncio.run(decoder.agenerate_batch(*given, **more))):
+        for call in (
+            decoder.generate_batch,
+            lambda *given, **more: asyncio.run(decoder.agenerate_batch(*given, **more)),
+        ):
             with pytest.raises(runtime.OverloadedError):
                 call(["a"], beta=0)

@@ -1,5 +1,6 @@
 """Ctrl-C, forks and pickling."""
 
+import asyncio
 import copy
 import itertools
 import os
@@ -113,6 +114,19 @@ def test_a_real_signal_ends_the_main_threads_request_alone(decoder):
             signal.signal(signal.SIGINT, previous)
             interrupted.set()
         assert others[0].result().token_ids == expected
+
+
+def test_an_exit_on_the_background_thread_reaches_its_caller_and_wedges_nothing(decoder):
+    async def exit_status():
+        try:
+            await decoder.agenerate(SOURCE, **BRIEF)
+        except SystemExit as stop:
+            return stop.code
+
+    decoder.watch_steps(lambda size: sys.exit(7))
+    assert asyncio.run(exit_status()) == 7
+    decoder.watch_steps(None)
+    assert asyncio.run(exit_status()) is None
 
 
 FORKING = """
