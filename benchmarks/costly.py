@@ -51,6 +51,7 @@ def costliest_loads(decoder: runtime.Decoder, texts: list[str]) -> list[Load]:
         many("long prompts, the longest outputs", {}),
         many("prompts, every rule at its limit", {"prompt": ["Hello."] * PROMPTS} | rules),
         many("long prompts, the widest drafts, logprobs", repeating | {"logprobs": 0}),
+        many("long prompts, the widest drafts, relaxed", repeating | {"beta": 5}),
         many("long prompts, sampled from all tokens, the widest drafts", repeating | sampling),
         many(f"long prompts, {slots - 1} beams, the most end tokens", beams | ends),
         Load(f"{slots} clients, long sources, one token each", "/generate", {"text": long, "max_new_tokens": 1}, slots),

@@ -103,7 +103,10 @@ def _resolved(file: Path, saved_config: Mapping[str, Any], dropped: frozenset[st
         try:
             resolved = (kind.from_dict(kept) if file.is_file() else kind.from_model_config(kept)).to_dict()
         except Exception as error:
-            raise _not_valid(f"{brief(error)}.") from error
+            if file.is_file():  # correcting a setting that we lack would be no help
+                _refuse_unsupported({name: value for name, value in kept.items() if value is not None})
+            named = next((name for name in kept if f"`{name}`" in str(error)), "NAME")
+            raise _not_valid(f"{brief(error)}.", named) from error
     settings = {name: value for name, value in resolved.items() if value is not None}
     if absent := sorted(dropped - saved.keys() - settings.keys() - {"eos_token_id"}):
         raise ExportError(f"--drop-setting names {', '.join(absent)}, which this checkpoint does not set.")
@@ -149,7 +152,7 @@ def _request_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _not_valid(cause: str, name: str = "NAME") -> ExportError:
+def _not_valid(cause: str, name: str) -> ExportError:
     return ExportError(
         f"The checkpoint's generation settings are not valid. {cause} Correct that, or pass --drop-setting {name}."
     )

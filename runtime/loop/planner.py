@@ -30,6 +30,8 @@ _RETRY_ROWS = 12  # for how long, as steps times the batch; its first step is sl
 
 _SPARE_POSITIONS = 2  # beyond the best fixed length, for the steps in which a lone request's drafter is sure
 
+_MOST_DRAWS = 128  # drafted tokens in a step, if all rows are sampled; the host draws each from a whole row of logits
+
 
 class Planner:
     def __init__(
@@ -54,6 +56,11 @@ class Planner:
     def draft(self, hypotheses: Sequence[Hypothesis]) -> list[list[int]]:
         """The tokens to verify for each hypothesis."""
         room = list(map(self.room, hypotheses))
+        if sum(room) > _MOST_DRAWS:
+            share = max(_MOST_DRAWS // len(room), 1)
+            room = [
+                min(room[slot], share) if each.pacing.sampled else room[slot] for slot, each in enumerate(hypotheses)
+            ]
         if not any(room) or (self.copier is None and self.neural is None):
             return [[] for _ in hypotheses]
         # What ran behind the last pass was drafting for this step.

@@ -22,27 +22,33 @@ class Loop:
         self.planner = planner
         self.requests: list[Request] = []
         self.hypotheses: list[Hypothesis] = []  # those of the requests, by slot
+        self.front = 0  # so many of the first slots may step while the others rest
 
-    def step(self) -> None:
-        drafts = self._draft()
-        rows, verdicts = self._verify(drafts)
-        self._accept(rows, verdicts)
+    def step(self, front_only: bool = False) -> None:
+        requests = self.requests
+        hypotheses = self.hypotheses
+        if front_only:
+            requests = [request for request in requests if request.search.hypotheses[0].slot < self.front]
+            hypotheses = hypotheses[: self.front]
+        drafts = self._draft(requests, hypotheses)
+        rows, verdicts = self._verify(requests, drafts)
+        self._accept(requests, rows, verdicts)
         self.release_finished()
 
-    def _draft(self) -> list[list[int]]:
+    def _draft(self, requests: Sequence[Request], hypotheses: Sequence[Hypothesis]) -> list[list[int]]:
         """The drafted tokens for each slot, which may be none."""
         start = perf_counter()
-        drafts = self.planner.draft(self.hypotheses)
+        drafts = self.planner.draft(hypotheses)
         seconds = perf_counter() - start
-        for request in self.requests:
+        for request in requests:
             request.stats.draft_seconds += seconds
         return drafts
 
-    def _verify(self, drafts: Sequence[list[int]]) -> tuple[list[Row], list[Verdict]]:
+    def _verify(self, requests: Sequence[Request], drafts: Sequence[list[int]]) -> tuple[list[Row], list[Verdict]]:
         """One pass of the verifier over every slot's last token and draft."""
         start = perf_counter()
         by_slot = {}
-        for request in self.requests:
+        for request in requests:
             for hypothesis in request.search.hypotheses:
                 by_slot[hypothesis.slot] = request.search.row(hypothesis, drafts[hypothesis.slot])
         rows = []
@@ -54,16 +60,16 @@ class Loop:
         seconds = perf_counter() - start
         if (behind := self.planner.behind) is not None:
             seconds -= behind.seconds
-            for request in self.requests:
+            for request in requests:
                 request.stats.draft_seconds += behind.seconds
         self.planner.costs.observe(widths, seconds)
-        for request in self.requests:
+        for request in requests:
             request.stats.verify_seconds += seconds
         return rows, verdicts
 
-    def _accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> None:
+    def _accept(self, requests: Sequence[Request], rows: Sequence[Row], verdicts: Sequence[Verdict]) -> None:
         """Each search takes the tokens that stand. A rejected token needs no undoing: the next pass overwrites it."""
-        for request in self.requests:
+        for request in requests:
             try:
                 forks = request.search.accept(rows, verdicts)
             except SpecDecError as error:
@@ -78,11 +84,8 @@ class Loop:
 
     def join(self, requests: Sequence[Request]) -> None:
         """Encode the requests' sources, and give each of their hypotheses a slot."""
-        start = perf_counter()
-        self.verifier.encode([request.source for request in requests], len(self.hypotheses))
-        seconds = perf_counter() - start
+        self._encode(requests, len(self.hypotheses))
         for request in requests:
-            request.stats.encode_seconds = seconds
             self._take_slot(request.search.hypotheses[0])
         for request in requests:
             first, *others = request.search.hypotheses
@@ -90,6 +93,27 @@ class Loop:
                 self._take_slot(hypothesis)
                 self.verifier.slots.copy(first.slot, hypothesis.slot, position=0)
         self.requests += requests
+
+    def join_in_front(self, requests: Sequence[Request]) -> None:
+        """`join`, for requests without beams. The hypotheses in their way move to the back."""
+        end = self.front + len(requests)
+        displaced = self.hypotheses[self.front : end]
+        self.hypotheses[self.front : end] = [request.search.hypotheses[0] for request in requests]
+        for hypothesis in displaced:
+            self.hypotheses.append(hypothesis)
+            self._move(hypothesis, len(self.hypotheses) - 1)
+        for slot in range(self.front, end):
+            self.hypotheses[slot].slot = slot
+        self._encode(requests, self.front)
+        self.front = end
+        self.requests += requests
+
+    def _encode(self, requests: Sequence[Request], first_slot: int) -> None:
+        start = perf_counter()
+        self.verifier.encode([request.source for request in requests], first_slot)
+        seconds = perf_counter() - start
+        for request in requests:
+            request.stats.encode_seconds = seconds
 
     def release_finished(self) -> None:
         """Free the slots of the requests that have ended, failed or been cancelled."""
@@ -114,11 +138,19 @@ class Loop:
 
     def _free_slot(self, slot: int) -> None:
         """The last hypothesis moves in, so that no pass computes an empty row."""
+        if slot < self.front:  # the front stays whole: its own last moves in first
+            self.front -= 1
+            self._move(self.hypotheses[self.front], slot)
+            slot = self.front
         last = self.hypotheses.pop()
-        if last.slot != slot:
-            self.verifier.slots.copy(last.slot, slot, last.position)
-            last.slot = slot
-            self.hypotheses[slot] = last
+        if slot < len(self.hypotheses):
+            self._move(last, slot)
+
+    def _move(self, hypothesis: Hypothesis, slot: int) -> None:
+        if hypothesis.slot != slot:
+            self.verifier.slots.copy(hypothesis.slot, slot, hypothesis.position)
+            hypothesis.slot = slot
+            self.hypotheses[slot] = hypothesis
 
     def run(self, requests: Sequence[Request]) -> None:
         """Decode requests without beams to their end, on a loop that nobody shares. A request's error is raised."""
@@ -136,6 +168,7 @@ class Loop:
         """Forget every request, without touching the caches."""
         self.requests.clear()
         self.hypotheses.clear()
+        self.front = 0
 
     def close(self) -> None:
         self.abandon()

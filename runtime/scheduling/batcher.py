@@ -10,6 +10,7 @@ from specdec.engines.errors import DeviceError, OverloadedError, SpecDecError
 from specdec.runtime.loop.request import Caller, Request, timeout_error
 from specdec.runtime.loop.step import Loop
 from specdec.runtime.scheduling.admission import Admission
+from specdec.runtime.scheduling.fast_lane import FastLane
 from specdec.runtime.scheduling.queue import RequestQueue
 from specdec.runtime.scheduling.waiters import Waiters
 
@@ -33,6 +34,7 @@ class Batcher:
         self.queue = RequestQueue()
         self.on_step: Callable[[int], object] | None = None
         self._admission = Admission(self.queue, len(slots), _CPU_TOKEN_BUDGET if self.on_cpu else _GPU_TOKEN_BUDGET)
+        self._fast_lane = FastLane(loop, is_open=self.on_cpu)
         self._max_queue = max_queue
         self._lock = lock
         self._waiters = waiters
@@ -114,11 +116,14 @@ class Batcher:
                 return
         self._turns_without_a_step = 0
         if self.loop.requests:
+            front_only = self._fast_lane.has_the_next_step()
             if self.on_step is not None:
-                self.on_step(len(self.loop.hypotheses))
+                self.on_step(self.loop.front if front_only else len(self.loop.hypotheses))
             start = perf_counter()
-            self.loop.step()
-            self._admission.count_step(perf_counter() - start)
+            self.loop.step(front_only)
+            seconds = perf_counter() - start
+            self._admission.count_step(seconds)
+            self._fast_lane.count_step(seconds, front_only)
             self._failures = 0
 
     def _admit(self, only_for: Caller | None) -> list[Request]:
@@ -135,8 +140,9 @@ class Batcher:
         for request in joining:
             request.stats.queue_seconds = monotonic() - request.arrived
         if joining:
-            self.loop.join(joining)
-            self._admission.count_encoding(joining[0].stats.encode_seconds)
+            start = perf_counter()
+            self._fast_lane.join(joining)
+            self._admission.count_encoding(perf_counter() - start)
             self._joining = []
         return joining
 

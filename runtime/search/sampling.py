@@ -55,10 +55,17 @@ def draw(logits: Array, options: Options, number: float) -> int:
     tokens = np.flatnonzero(logits >= threshold)
     weights = np.exp((logits[tokens].astype(np.float64) - float(logits.max())) / options.temperature)
     if options.top_p < 1:
-        rising = np.argsort(weights)
-        totals = np.cumsum(weights[rising])
-        in_tail = totals <= (1 - options.top_p) * totals[-1]
-        in_tail[-1] = False  # the likeliest token always stays
-        weights[rising[in_tail]] = 0
+        _drop_tail(weights, 1 - options.top_p)
     totals = np.cumsum(weights)
     return int(tokens[np.searchsorted(totals, (1 - number) * totals[-1])])
+
+
+def _drop_tail(weights: Array, share: float) -> None:
+    """Zero the smallest weights, up to that share of the total. The largest always stays."""
+    rising = np.sort(weights)  # several times quicker than argsort
+    totals = np.cumsum(rising)
+    count = min(int(np.searchsorted(totals, share * totals[-1], side="right")), len(weights) - 1)
+    smaller = weights < rising[count]
+    tied = np.flatnonzero(weights == rising[count])[: count - np.count_nonzero(smaller)]
+    weights[smaller] = 0
+    weights[tied] = 0

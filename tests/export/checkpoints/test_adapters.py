@@ -50,7 +50,7 @@ def test_an_adapter_gives_pefts_output_and_verify_agrees(zoo, tmp_path, cli, nam
     kind, settings, vocab_size = KINDS[name]
     model = adapted(zoo, kind, tmp_path / "adapter", settings, vocab_size)
     rules = {"max_new_tokens": 10, "no_repeat_ngram_size": 1}
-    sources = [*SOURCES, [9, vocab_size - 1, 1]] if vocab_size else SOURCES
+    sources = [*SOURCES, [9, vocab_size - 1, 9]] if vocab_size else SOURCES
     expected = [tiny.greedy(model, source, **rules) for source in sources]
     assert expected[:3] != [tiny.greedy(zoo.model(kind), source, **rules) for source in SOURCES]
     with runtime.Decoder(export(tmp_path / "adapter", tmp_path / "bundle"), "cpu") as decoder:

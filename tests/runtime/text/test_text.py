@@ -42,7 +42,7 @@ def test_a_stream_comes_in_pieces_that_join_to_the_result(zoo, kind):
         options = {"max_new_tokens": 40, "min_new_tokens": 40, "no_repeat_ngram_size": 1}
         pieces = list(decoder.stream(text, **options))
         assert "".join(pieces) == decoder.generate(text, **options).text
-        assert len(pieces) > 5
+        assert len(pieces) > 5 if text.strip() else pieces == []
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support import tiny, toy
-from support.drafting import loop_of, record_guesses
+from support.drafting import loop_of, record_guesses, request_for
 
 from specdec import runtime
 from specdec.engines.backends.choice import GPU_RUNNERS
@@ -110,7 +110,7 @@ def test_a_request_that_joins_costs_no_drafter_pass_unless_its_output_depends_on
         alone = decoder.generate(toy.UNSEEN[1], **options)
         loop = loop_of(decoder)
         first, second = (
-            decoder._request(text, decoder._options(each))
+            request_for(decoder, text, **each)
             for text, each in ((toy.UNSEEN[0], loop_options), (toy.UNSEEN[1], options))
         )
         loop.join([first])
