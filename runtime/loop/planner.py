@@ -58,9 +58,9 @@ class Planner:
         room = list(map(self.room, hypotheses))
         if sum(room) > _MOST_DRAWS:
             share = max(_MOST_DRAWS // len(room), 1)
-            room = [
-                min(room[slot], share) if each.pacing.sampled else room[slot] for slot, each in enumerate(hypotheses)
-            ]
+            for slot, hypothesis in enumerate(hypotheses):
+                if hypothesis.pacing.sampled:
+                    room[slot] = min(room[slot], share)
         if not any(room) or (self.copier is None and self.neural is None):
             return [[] for _ in hypotheses]
         # What ran behind the last pass was drafting for this step.

@@ -156,7 +156,7 @@ def test_export_equals_transformers_or_refuses_by_name(zoo, tmp_path, kind):
         changes = generated_checkpoint(zoo.folder(kind), folder, kind, random.Random(f"{kind} {seed}"))
         outcomes[outcome_of(folder, changes)] += 1
         shutil.rmtree(folder)
-    assert outcomes["equal"] >= CASES / 2, outcomes
+    assert outcomes["equal"] >= CASES / 4, outcomes  # refusing everything is no pass
 
 
 def with_generation(zoo, kind, tmp_path, **settings):

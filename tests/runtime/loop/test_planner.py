@@ -124,3 +124,10 @@ def test_a_relaxed_request_never_copies_in_place_of_a_neural_draft():
     planner = Planner(costs_of(1e3, 1.0), 16, copier=FakeDrafter(1.0, matched=8), neural=FakeDrafter(0.5))
     assert len(planner.draft([hypothesis()])[0]) == 16 and not planner.neural.allowances
     assert len(planner.draft([hypothesis(beta=2)])[0]) == 3  # the neural draft's chances down to a tenth
+
+
+def test_sampled_requests_draft_less_in_a_large_batch():
+    planner = Planner(costs_of(1e3, 1.0), 16, copier=FakeDrafter(1.0, matched=8), neural=None)
+    for pairs, expected in ((4, [16, 16]), (16, [4, 16])):
+        batch = [hypothesis(do_sample=sampled, draft_length=16) for _ in range(pairs) for sampled in (True, False)]
+        assert list(map(len, planner.draft(batch))) == expected * pairs
