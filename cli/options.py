@@ -11,9 +11,9 @@ from msgspec import inspect
 from specdec.cli.arguments import UsageError, numbers
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError
+from specdec.runtime.manifest_checks import checked_defaults
 from specdec.runtime.options import OPTION_TYPES
 from specdec.runtime.resolve import resolve_options
-from specdec.runtime.stored import checked_defaults
 
 
 def add_request_options(parser: ArgumentParser) -> None:

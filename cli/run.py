@@ -54,9 +54,8 @@ def run(args: Namespace) -> int:
         out = sys.stdout if args.output in (None, "-") else None
         cut = stopped = 0
         with_unknown = first_unknown = 0
-        for number, result in enumerate(
-            results, 1
-        ):  # a file is opened at the first result, so that an early error leaves the old one
+        for number, result in enumerate(results, 1):
+            # A file is opened at the first result, so that an early error leaves the old one.
             out = out or stack.enter_context(Path(args.output).open("w", encoding="utf-8", newline="\n"))
             if args.trace and result is not None:
                 result.text = _marked(trace(decoder, result), out.isatty() and not os.environ.get("NO_COLOR"))

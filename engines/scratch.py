@@ -3,12 +3,14 @@
 import re
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _LOCK = "specdec.lock"
+_SECONDS_TO_LOCK = 60  # a younger folder with no work in it may be about to take its lock
 _NAME = re.compile(r"\.(.*)\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 
@@ -18,12 +20,13 @@ def scratch_folder(parent: Path | None = None, label: str = "specdec") -> Iterat
     from filelock import FileLock  # it loads asyncio, which reading a bundle does not need
 
     parent = Path(tempfile.gettempdir()) if parent is None else parent
-    for folder in abandoned_in(parent, label):
-        shutil.rmtree(folder, ignore_errors=True)
+    _sweep(parent, label)
     holder = parent / f".{label}.{uuid.uuid4().hex[:8]}.partial"
     holder.mkdir(mode=0o700)
     try:
-        with FileLock(holder / _LOCK):
+        with ExitStack() as held:
+            with suppress(OSError, NotImplementedError):  # a file system without locks, where nothing is swept either
+                held.enter_context(FileLock(holder / _LOCK))
             (holder / "work").mkdir()
             yield holder / "work"
     finally:
@@ -38,12 +41,17 @@ def is_scratch(path: Path, label: str | None = None) -> bool:
     return found[1] == label or (path / _LOCK).exists() or not any(path.iterdir())
 
 
-def abandoned_in(parent: Path, label: str | None = None) -> Iterator[Path]:
-    """The scratch folders whose process has died. Each is locked until the next is asked for."""
+def _sweep(parent: Path, label: str) -> None:
+    """Remove the scratch folders whose process has died."""
     from filelock import FileLock
 
     for folder in list(parent.glob(".*.partial")):
-        with suppress(OSError):  # it is in use, or another user's
-            if is_scratch(folder, label):
+        with suppress(OSError, NotImplementedError):  # it is in use, or another user's
+            if is_scratch(folder, label) and not _may_be_starting(folder):
                 with FileLock(folder / _LOCK, timeout=0):
-                    yield folder
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _may_be_starting(folder: Path) -> bool:
+    has_work = any(path.name != _LOCK for path in folder.iterdir())
+    return not has_work and time.time() - folder.stat().st_mtime < _SECONDS_TO_LOCK

@@ -22,7 +22,7 @@ from specdec.runtime.loop.contracts import Allowance
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.loop.request import Request
 from specdec.runtime.loop.step import Loop
-from specdec.runtime.requests import make_request
+from specdec.runtime.request_maker import make_request
 from specdec.runtime.resolve import resolve_options
 from specdec.runtime.text.languages import any_languages
 

@@ -4,15 +4,15 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 
 _CUT = "To cut long sources, pass truncate=True. Their limit is set at export, with --max-source-length."
-_FROM_TOKENIZER = "Pass the tokenizer's whole output as the source instead."
 
 # The names of transformers, CTranslate2 and OpenAI that people bring along.
 _ELSEWHERE = {
     **dict.fromkeys(
-        ("pad_token_id", "padding"), "Leave it out: padding is dropped from sources, and outputs have none."
+        ("pad_token_id", "padding", "attention_mask"),
+        "Leave it out: padding is dropped from sources, and outputs have none.",
     ),
     **dict.fromkeys(("max_input_length", "max_source_length", "truncation"), _CUT),
-    **dict.fromkeys(("input_ids", "attention_mask"), _FROM_TOKENIZER),
+    "input_ids": "Pass the ids as the source, in place of a text.",
     **dict.fromkeys(("max_tokens", "max_decoding_length"), "Use max_new_tokens."),
     **dict.fromkeys(("min_tokens", "min_decoding_length"), "Use min_new_tokens."),
     "bos_token_id": "Use decoder_start_token_id to start the decoder, or forced_bos_token_id to begin the output.",

@@ -4,7 +4,7 @@ import logging
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from operator import length_hint
 from time import monotonic
@@ -16,11 +16,11 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError, NotPicklableError, SpecDecError
 from specdec.runtime.assembly import open_loop
 from specdec.runtime.loop.request import Caller, Request, timeout_error
-from specdec.runtime.requests import RequestMaker, result_of
+from specdec.runtime.manifest_checks import check_tokenizer, checked_defaults, with_end_token
+from specdec.runtime.request_maker import RequestMaker, result_of
 from specdec.runtime.resolve import resolve_options
 from specdec.runtime.result import Result
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
-from specdec.runtime.stored import check_tokenizer, checked_defaults, with_end_token
 from specdec.runtime.streams import AsyncStream, Stream
 from specdec.runtime.text.sources import TextOrIds, starts_with_prefix
 from specdec.runtime.text.tokenized import Sources, each_source
@@ -101,14 +101,14 @@ class Decoder:
 
     def generate_batch(self, sources: Sources, **options: Any) -> list[Result]:
         """Decode many, and return the results in the order given. Every source is checked before any is decoded."""
-        return self._decode(each_source(sources), options, numbered=True)
+        return self._decode(sources, options, numbered=True)
 
     async def agenerate(self, source: TextOrIds, **options: Any) -> Result:
         """`generate`, without blocking the event loop. Cancelling the task frees the slot."""
         return (await self._adecode([source], options, numbered=False))[0]
 
     async def agenerate_batch(self, sources: Sources, **options: Any) -> list[Result]:
-        return await self._adecode(each_source(sources), options, numbered=True)
+        return await self._adecode(sources, options, numbered=True)
 
     @overload
     def generate_iter(
@@ -139,7 +139,7 @@ class Decoder:
 
     def tokenize(self, source: TextOrIds, **options: Any) -> list[int]:
         """The ids that the encoder would read for a source, prefix and special tokens included."""
-        return list(self._maker(options).even_if_blank(source).source.inputs)
+        return list(self._maker(options).read(source).source.inputs)
 
     def close(self) -> None:
         """Refuse new requests, finish those that were accepted, and free everything."""
@@ -190,36 +190,34 @@ class Decoder:
             )
         return request
 
-    def _prepare(
-        self, sources: Iterable[TextOrIds], options: dict[str, Any], caller: Caller, numbered: bool
-    ) -> list[Request]:
+    def _prepare(self, sources: Sources, options: dict[str, Any], caller: Caller, numbered: bool) -> list[Request]:
         """Make a call's requests. If they are `numbered`, an error says which source it is about."""
         maker = self._maker(options)
         requests = []
-        for index, source in enumerate(sources):
+        for index, source in enumerate(each_source(sources)):
             try:
                 request = self._request(source, maker, caller)
             except InputError as error:
                 raise (InputError(f"Source {index}: {error}") if numbered else error) from None
             request.arrived = caller.arrived
             requests.append(request)
-            if caller.left:  # a coroutine, which was cancelled while this thread worked for it
+            if caller.has_left:  # a coroutine, which was cancelled while this thread worked for it
                 break
             if request.deadline <= monotonic():
                 raise timeout_error(request.timeout)
         return requests
 
-    def _decode(self, sources: Iterable[TextOrIds], options: dict[str, Any], numbered: bool) -> list[Result]:
+    def _decode(self, sources: Sources, options: dict[str, Any], numbered: bool) -> list[Result]:
         caller = Caller()
         try:
-            self._scheduler.require_room(caller)
+            self._scheduler.reserve(caller)
             requests = self._prepare(sources, options, caller, numbered)
             self._scheduler.submit(caller, requests)
             return [self._wait_for(request) for request in requests]
         finally:
-            caller.left = True
+            caller.has_left = True
 
-    async def _adecode(self, sources: Iterable[TextOrIds], options: dict[str, Any], numbered: bool) -> list[Result]:
+    async def _adecode(self, sources: Sources, options: dict[str, Any], numbered: bool) -> list[Result]:
         from asyncio import sleep, to_thread  # 7 MB that callers without coroutines need not load
 
         async def wait_for(request: Request) -> Result:
@@ -230,29 +228,27 @@ class Decoder:
 
         caller = Caller()
         try:
-            self._scheduler.require_room(caller)
-            sources = list(sources)
+            self._scheduler.reserve(caller)
             prepare = partial(self._prepare, sources, options, caller, numbered)
-            is_light = len(sources) == 1 and sum(map(length_hint, (*sources, *options.values()))) <= _LIGHT
-            requests = prepare() if is_light else await to_thread(prepare)
+            requests = prepare() if not numbered and _is_light(sources, options) else await to_thread(prepare)
             self._scheduler.submit(caller, requests)
             for request in requests:
                 self._scheduler.run_in_background(request)
             return [await wait_for(request) for request in requests]
         finally:
-            caller.left = True
+            caller.has_left = True
 
     def _stream(self, kind: type[AnyStream], source: TextOrIds, options: dict[str, Any]) -> AnyStream:
         caller = Caller()
         try:
-            self._scheduler.require_room(caller)
+            self._scheduler.reserve(caller)
             request = self._request(source, self._maker(options), caller)
             self._scheduler.submit(caller, [request])
             if kind is AsyncStream:
                 self._scheduler.run_in_background(request)
             return kind(self._scheduler, request, self.tokenizer, self._result)
         except BaseException:
-            caller.left = True
+            caller.has_left = True
             raise
 
     def _in_order(
@@ -262,7 +258,7 @@ class Decoder:
         started: deque[Request | InputError] = deque()
         caller = Caller()
         try:
-            self._scheduler.require_room(caller)
+            self._scheduler.reserve(caller)
             while True:
                 while len(started) < ahead:
                     try:
@@ -283,7 +279,7 @@ class Decoder:
                     raise outcome
                 yield outcome
         finally:
-            caller.left = True
+            caller.has_left = True
 
     def _outcome(self, started: Request | InputError) -> Result | SpecDecError:
         try:
@@ -297,3 +293,8 @@ class Decoder:
 
     def _result(self, request: Request) -> Result:
         return result_of(request, self.tokenizer)
+
+
+def _is_light(sources: Sources, options: dict[str, Any]) -> bool:
+    (source,) = sources
+    return isinstance(source, str | list) and sum(map(length_hint, (source, *options.values()))) <= _LIGHT

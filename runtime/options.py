@@ -44,9 +44,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     min_new_tokens: Annotated[Count | None, _about("allow no end token before this many tokens")] = None
     min_length: Annotated[Count, _about("the same, counting the start token")] = 0
     eos_token_id: Annotated[Count | TokenIds, _about("end at any of these ids")] = ()
-    decoder_start_token_id: Annotated[Count | None, _about("start the decoder from this id, which is not output")] = (
-        None
-    )
+    decoder_start_token_id: Annotated[Count | None, _about("start the decoder from this id")] = None
     forced_bos_token_id: Annotated[Count | None, _about("begin with this id")] = None
     forced_eos_token_id: Annotated[Count | TokenIds, _about("put this id last when the length runs out")] = ()
     no_repeat_ngram_size: Annotated[Count, _about("never repeat this many tokens in a row; 0 for no rule")] = 0

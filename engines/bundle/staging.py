@@ -4,6 +4,7 @@ A new folder is renamed into place. One that exists may be a mounted volume or s
 stays, and the finished files move into it. If that is cut short, the next export to the folder completes it.
 """
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +13,9 @@ from specdec.engines.atomic import sync
 from specdec.engines.bundle.files import MANIFEST, read_manifest
 from specdec.engines.bundle.ownership import foreign_names, own_files, remove_files
 from specdec.engines.errors import BundleError
-from specdec.engines.scratch import abandoned_in, scratch_folder
+from specdec.engines.scratch import scratch_folder
 
-_FINISHED = "finished"  # the staged folder's name, from the moment that its files may start to move
+_FINISHED = ".specdec-finished"  # in the destination: a whole bundle, whose files may have started to move
 
 
 def check_destination(destination: Path, force: bool) -> None:
@@ -22,8 +23,7 @@ def check_destination(destination: Path, force: bool) -> None:
     if not destination.exists():
         return
     if destination.is_dir():
-        for scratch in abandoned_in(destination):
-            _move_in(scratch / _FINISHED, destination)
+        _move_in(destination)
         if not any(foreign_names(destination, own=set())):
             return
     try:
@@ -54,24 +54,24 @@ def staged(destination: Path, force: bool) -> Iterator[Path]:
         if not destination.exists():
             stage.rename(destination)
             return
-        finished = stage.with_name(_FINISHED)
         try:
-            stage.rename(finished)
-            _move_in(finished, destination)
+            stage.rename(destination / _FINISHED)
+            _move_in(destination)
         except BaseException:  # such as Ctrl-C: the old bundle is no longer whole, so the new must become so
-            _move_in(finished, destination)
+            _move_in(destination)
             raise
 
 
-def _move_in(finished: Path, destination: Path) -> None:
+def _move_in(destination: Path) -> None:
     """This may be repeated. The manifest moves last, and until then the old one's checksums refuse the mixture."""
-    if not (finished / MANIFEST).exists():
-        return
-    new = read_manifest(finished, checked=False)
-    if (destination / MANIFEST).exists():
-        old = own_files(destination, read_manifest(destination, checked=False))
-        remove_files(destination, old - {MANIFEST, *new.files})
-    for name in (*new.files, MANIFEST):
-        if (finished / name).exists():
-            (destination / name).parent.mkdir(parents=True, exist_ok=True)
-            (finished / name).replace(destination / name)
+    finished = destination / _FINISHED
+    if (finished / MANIFEST).exists():
+        new = read_manifest(finished, checked=False)
+        if (destination / MANIFEST).exists():
+            old = own_files(destination, read_manifest(destination, checked=False))
+            remove_files(destination, old - {MANIFEST, *new.files})
+        for name in (*new.files, MANIFEST):
+            if (finished / name).exists():
+                (destination / name).parent.mkdir(parents=True, exist_ok=True)
+                (finished / name).replace(destination / name)
+    shutil.rmtree(finished, ignore_errors=True)

@@ -89,7 +89,11 @@ class Tensors:
                 f"out could change the output. {self._advice}, or remove them."
             )
         if left:
-            log.warning("These tensors are left out, since generation never uses them: %s.", _listed(left))
+            log.warning(
+                "These tensors are left out, since transformers' generation never uses them: %s. If code of your own "
+                "feeds them to the model, its output differs from the bundle's.",
+                _listed(left),
+            )
 
 
 def _listed(names: list[str]) -> str:

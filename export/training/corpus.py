@@ -86,7 +86,7 @@ class Corpus:
             try:
                 for result in decoder.generate_iter(tokenized(), do_sample=False):
                     source = sources.pop(0)
-                    output = result.token_ids[:_LONGEST_OUTPUT]
+                    output = result.token_ids[:_LONGEST_OUTPUT] or source[-1:]  # a text with no tokens just ends
                     record = array("i", [len(source), len(output), *source, *output]).tobytes()
                     file.write(record)
                     self.count += 1

@@ -20,7 +20,7 @@ class Caller:
     waiting: deque["Request"] = field(default_factory=deque)  # for slots
     source_tokens: int = 0  # of all that it has submitted
     preparing: bool = True  # it holds its place, and has submitted nothing yet
-    left: bool = False  # which cancels all its requests in one assignment, so that no Ctrl-C can come between
+    has_left: bool = False  # which cancels all its requests in one assignment, so that no Ctrl-C can come between
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +60,7 @@ class Request:
 
     @property
     def done(self) -> bool:
-        return self.error is not None or self.caller.left or bool(self.search.outputs)
+        return self.error is not None or self.caller.has_left or bool(self.search.outputs)
 
     def fail(self, error: BaseException) -> None:
         if not self.done:

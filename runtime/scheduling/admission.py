@@ -28,7 +28,7 @@ class Admission:
         self._queue = queue
         self._slots = slots
         self._token_budget = token_budget
-        self._owed_to_steps = 0.0  # seconds
+        self._owed_to_steps = 0.0  # seconds for which steps must run, to have had as long as the last encoding
 
     def count_encoding(self, seconds: float) -> None:
         if self._owed_to_steps <= 0:  # added up, the small calls' own encoding could shut a large call out
@@ -49,18 +49,18 @@ class Admission:
             return admitted
 
         line = self._line_up(held)
-        largest_call = self._largest_call(running)
+        allowed_call_size = self._allowed_call_size(running)
         budget = self._token_budget
         passed_over = None  # the request whose turn it is, if it cannot join
-        longest_overtaking = math.inf  # in steps
+        allowed_steps = math.inf  # in steps
         while line:
             caller = line.popleft()
             request = caller.waiting[0]
-            tokens = request.source.encoded_length if admitted.joining else 0
+            tokens = request.source.encoded_length if admitted.joining else 0  # the first is outside the budget
             may_join = (
                 tokens <= budget
-                and caller.source_tokens <= largest_call
-                and request.most_steps_left <= longest_overtaking
+                and caller.source_tokens <= allowed_call_size
+                and request.most_steps_left <= allowed_steps
             )
             if may_join and request.slots_needed > free and not held[caller]:
                 for evicted in _to_evict(staying, held, request.slots_needed, free):
@@ -78,7 +78,7 @@ class Admission:
                     line.append(caller)
             elif passed_over is None and not admitted.joining:
                 passed_over = request
-                longest_overtaking = self._longest_overtaking(request, running, free)
+                allowed_steps = self._allowed_steps(request, running, free)
         return admitted
 
     def _line_up(self, held: Counter[Caller]) -> deque[Caller]:
@@ -86,13 +86,13 @@ class Admission:
         others = sorted(callers[1:], key=lambda caller: (caller in held, caller.waiting[0].source.encoded_length))
         return deque([*callers[:1], *others])
 
-    def _largest_call(self, running: Sequence[Request]) -> float:
+    def _allowed_call_size(self, running: Sequence[Request]) -> float:
         """In source tokens, of those that may have a source encoded now."""
         if self._owed_to_steps <= 0 or not running:
             return math.inf
         return _FAR_SMALLER * min(request.caller.source_tokens for request in running)
 
-    def _longest_overtaking(self, waiting: Request, running: Sequence[Request], free: int) -> float:
+    def _allowed_steps(self, waiting: Request, running: Sequence[Request], free: int) -> float:
         """Any request may overtake, until only overtakers are in the way. Then it must end no later than they may."""
         overtakers = [request for request in running if request.overtook]
         if not free < waiting.slots_needed <= free + sum(request.slots_needed for request in overtakers):

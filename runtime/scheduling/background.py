@@ -15,7 +15,7 @@ class BackgroundThread:
         self._goals: SimpleQueue[Ready | None] = SimpleQueue()
         self._started = False
 
-    def run_until(self, ready: Ready) -> None:
+    def work_towards(self, ready: Ready) -> None:
         """Returns at once."""
         self._goals.put(ready)
         if not self._started:  # a race or a Ctrl-C may start a second, which only takes turns with the first

@@ -23,7 +23,7 @@ class RequestQueue:
 
     def has_other_than(self, caller: Caller | None) -> bool:
         """Whether another call has requests waiting."""
-        return any(each is not caller and each.waiting and not each.left for each in list(self._callers))
+        return any(each is not caller and each.waiting and not each.has_left for each in list(self._callers))
 
     def add(self, caller: Caller, requests: Sequence[Request] = ()) -> None:
         self._callers.setdefault(caller)
@@ -60,4 +60,4 @@ class RequestQueue:
 
 
 def _is_live(caller: Caller) -> bool:
-    return not caller.left and (caller.preparing or any(not request.done for request in caller.waiting))
+    return not caller.has_left and (caller.preparing or any(not request.done for request in caller.waiting))

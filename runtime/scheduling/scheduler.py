@@ -51,14 +51,19 @@ class Scheduler:
     def watch_steps(self, observer: Callable[[int], object] | None) -> None:
         self._batcher.on_step = observer
 
-    def require_room(self, caller: Caller | None = None) -> None:
-        """Raise unless one more call may wait. A `caller` takes that place, before it prepares its requests."""
+    def require_room(self) -> None:
+        """Raise unless one more call may wait."""
         self._require_own_process()
         with self._lock:
             self._require_open()
             self._batcher.require_room()
-            if caller is not None:
-                self._batcher.queue.add(caller)
+
+    def reserve(self, caller: Caller) -> None:
+        """Take a place in the queue, before the work of preparing requests."""
+        self._require_own_process()
+        with self._lock:
+            self.require_room()
+            self._batcher.queue.add(caller)
 
     def submit(self, caller: Caller, requests: Sequence[Request]) -> None:
         self._require_own_process()
@@ -68,7 +73,7 @@ class Scheduler:
 
     def cancel(self, caller: Caller) -> None:
         """Stop work on a call that another thread may be waiting for. Its slots are free for the next step."""
-        caller.left = True
+        caller.has_left = True
         if not self._forked:
             self._waiters.wake()
 
@@ -86,12 +91,12 @@ class Scheduler:
             own_step = partial(self._batcher.step, only_for=caller)
             self._step_until(lambda: ready() or not self._batcher.serves_only(caller), own_step)
         if not ready():
-            self._background.run_until(ready)
+            self._background.work_towards(ready)
             self._waiters.sleep_until(ready)
 
     def run_in_background(self, request: Request) -> None:
         """See a submitted request to its end, with no thread of the caller's."""
-        self._background.run_until(lambda: request.done)
+        self._background.work_towards(lambda: request.done)
 
     async def until(self, ready: Ready) -> None:
         """Wait for something that the steps of a request in the background bring about."""

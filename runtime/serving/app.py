@@ -106,8 +106,9 @@ class _Answerer:
         """The parsed call, and if it streams, its stream."""
         call = parse(transport.parse_json(body))
         slots = self._decoder.max_batch_size
-        if slots > _USUAL_BEAMS and call.options.get("num_beams") == slots:
-            raise InputError(f"num_beams={slots} would leave no slot for other clients. The limit is {slots - 1}.")
+        beams = call.options.get("num_beams")
+        if slots > _USUAL_BEAMS and isinstance(beams, int) and beams >= slots:
+            raise InputError(f"num_beams={beams} would leave no slot for other clients. The limit is {slots - 1}.")
         return call, self._decoder.astream(call.sources[0], **call.options) if call.streams else None
 
     async def _decode(self, call: ApiCall) -> list[Result]:

@@ -20,15 +20,17 @@ log = logging.getLogger("specdec")
 Format = Literal["auto", "text", "jsonl"]
 
 _LONGEST_LINE = 1 << 24  # characters; far beyond any model's limit, so that one endless line cannot fill memory
-_JSON_START = re.compile(r'\s*((\[\s*)?\{\s*"[^"]*"\s*:|[\[{\s]+$|\[\s*".*"\s*\]\s*$)')
+_STRING = r'\s*+"(?:[^"\\]|\\.)*+"\s*+'
+# An object, alone or in an array; an opening bracket on a line of its own; or a whole array of strings.
+_JSON_START = re.compile(rf"\s*+((\[\s*)?\{{{_STRING}:|[\[{{\s]+$|\[{_STRING}(,{_STRING})*+\]\s*$)")
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 
 # By their first bytes, the files for which "save it as UTF-8" would be no help.
 _NOT_TEXT = {
     b"\x1f\x8b": "compressed with gzip. Decompress it first: gzip -dc FILE | specdec ... -i -",
-    b"BZh91AY": "compressed with bzip2. Decompress it first: bzip2 -dc FILE | specdec ... -i -",
+    b"BZh[1-9]1AY": "compressed with bzip2. Decompress it first: bzip2 -dc FILE | specdec ... -i -",
     b"\xfd7zXZ": "compressed with xz. Decompress it first: xz -dc FILE | specdec ... -i -",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it first: zstd -dc FILE | specdec ... -i -",
+    b"[(]\xb5/\xfd": "compressed with zstd. Decompress it first: zstd -dc FILE | specdec ... -i -",
     b"PK\x03\x04": "a zip archive or an office document. Unpack it, or export its text with a text on each line",
     b"PAR1\x15": "a Parquet table. Export its texts as JSON Lines",
     b"%PDF-": "a PDF. Extract its text, with a text on each line",
@@ -79,10 +81,11 @@ def _decode(raw: io.RawIOBase, name: str) -> Generator[str, None, None]:
     with ExitStack() as stack:
         buffered = io.BufferedReader(raw)
         stack.callback(buffered.detach)  # left attached, the wrappers would close standard input
-        for start, problem in _NOT_TEXT.items():
-            if buffered.peek().startswith(start):
+        start = buffered.peek()  # once: at a terminal, each would wait for its own Ctrl-D
+        for pattern, problem in _NOT_TEXT.items():
+            if re.match(pattern, start):
                 raise InputError(f"{name} is {problem}.")
-        text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek()), "specdec-mark", newline="\n")
+        text = io.TextIOWrapper(buffered, json.detect_encoding(start), "specdec-mark", newline="\n")
         stack.callback(text.detach)
         yield from _split(text)
 

@@ -33,6 +33,15 @@ class _Tokens(NamedTuple):
     trailing: int  # and after it
     prefix_length: int = 0
     truncated: bool = False
+    dropped: int = 0  # characters that left no token
+    blank: bool = False
+
+
+class ReadSource(NamedTuple):
+    source: Source
+    truncated: bool
+    unknown_tokens: int
+    blank: bool  # nothing of the caller's text is among its tokens
 
 
 def is_blank(text: str) -> bool:
@@ -44,10 +53,7 @@ def starts_with_prefix(source: TextOrIds, prefix: str) -> bool:
     return bool(words) and isinstance(source, str) and source[: len(prefix) + 8].lstrip().lower().startswith(words)
 
 
-def read_source(
-    manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrIds, options: Options
-) -> tuple[Source, bool]:
-    """The source, and whether it was cut."""
+def read_source(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrIds, options: Options) -> ReadSource:
     limit = manifest.limits.source_length
     if isinstance(given, str):
         tokens = _from_text(manifest, tokenizer, given, options)
@@ -59,9 +65,11 @@ def read_source(
         raise _too_long(f"{len(tokens.ids)} tokens,", limit)
     ids = _with_inner_padding_settled(manifest, tokenizer, tokens.ids)
     if not ids:
-        raise InputError("The source has no tokens. Give some text, or at least the end token.")
+        raise InputError("The source has no tokens. Give a text, or its token ids.")
     _check_ids("The source", ids, manifest.model.source_vocab_size or manifest.model.vocab_size)
-    return Source.of_tokens(ids, copy_start=tokens.leading + tokens.prefix_length), tokens.truncated
+    source = Source.of_tokens(ids, copy_start=tokens.leading + tokens.prefix_length)
+    unknown = ids.count(tokenizer.unknown) if tokenizer and tokenizer.unknown is not None else 0
+    return ReadSource(source, tokens.truncated, unknown + tokens.dropped, tokens.blank)
 
 
 def _from_text(manifest: Manifest, tokenizer: Tokenizer | None, given: str, options: Options) -> _Tokens:
@@ -73,15 +81,22 @@ def _from_text(manifest: Manifest, tokenizer: Tokenizer | None, given: str, opti
     before, after = source_marks(manifest.languages, options.source_lang, options.target_lang)
     tokenizer = _required(tokenizer)
     if _cuts_the_start(manifest):
-        text = (options.prefix + given[-most:])[-most:]
+        given = given[-most:]
+        text = (options.prefix + given)[-most:]
     else:
-        text = (options.prefix + given[:most])[:most]
+        given = given[:most]
+        text = (options.prefix + given)[:most]
+    ids = tokenizer.encode(text)
+    visible = set() if given.isascii() else {character for character in set(given) if not is_blank(character)}
+    dropped = {character for character in visible if tokenizer.drops(character)}
     return _Tokens(
-        [*before, *tokenizer.encode(text), *after],
+        [*before, *ids, *after],
         leading=len(before) + tokenizer.leading,
         trailing=tokenizer.trailing + len(after),
         prefix_length=tokenizer.prefix_length(options.prefix[:most]) if options.prefix else 0,
         truncated=characters > most,
+        dropped=sum(character in dropped for character in given) if dropped else 0,
+        blank=bool(dropped) and dropped == visible,
     )
 
 
@@ -101,7 +116,9 @@ def _from_ids(manifest: Manifest, tokenizer: Tokenizer | None, given: object, op
         first = before[0] if before else None
         last = after[-1] if after else None
         ids = without_padding(ids, _padding_token(manifest, tokenizer), first, last)
-    return _Tokens(ids, len(before), len(after))
+    frame = before + after  # all that a tokenizer makes of an empty text; None stands for a language code
+    only_frame = len(ids) == len(frame) and all(each in (token, None) for token, each in zip(ids, frame, strict=True))
+    return _Tokens(ids, len(before), len(after), blank=only_frame and tokenizer is not None)
 
 
 def _padding_token(manifest: Manifest, tokenizer: Tokenizer | None) -> int | None:

@@ -43,9 +43,9 @@ def read_ids(source: Any) -> GivenIds:
             raise TypeError
         ids = list(map(operator.index, row))
     except TypeError:
+        fix = "For one source's ids, use generate" if isinstance(row, int) else "For several, use generate_batch"
         raise InputError(
-            f"A source is a str or a list of token ids, not this {type(source).__name__}. "
-            "For several sources, use generate_batch."
+            f"A source is a str or a list of token ids, not this {type(source).__name__}. {fix}."
         ) from None
     if mask is None:
         return GivenIds(ids, masked=False)

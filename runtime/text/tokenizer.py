@@ -66,6 +66,9 @@ class Tokenizer:
         self.trailing = len(info.after)
         self.unknown = self.first_known("<unk>", "[UNK]") if info.unknown is None else info.unknown
         self.prefix_length = lru_cache(maxsize=16)(lambda prefix: len(scheme.encode(prefix.rstrip(), target=False)))
+        nothing = [scheme.encode(blank, target=False) for blank in ("", " ")]
+        # Whether a character leaves no token at all, not even the unknown one.
+        self.drops = lru_cache(maxsize=1 << 14)(lambda character: scheme.encode(_checked(character), False) in nothing)
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Tokenizer | None":

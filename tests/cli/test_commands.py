@@ -181,13 +181,14 @@ def test_characters_that_the_vocabulary_lacks_are_reported(bundle, cli):
     ("content", "message"),
     [
         (gzip.compress(b"text\n"), "compressed with gzip. Decompress it"),
-        (bz2.compress(b"text\n"), "compressed with bzip2"),
+        (bz2.compress(b"text\n", 1), "compressed with bzip2"),
         (lzma.compress(b"text\n"), "compressed with xz"),
+        (b"\x28\xb5\x2f\xfd\x00", "compressed with zstd"),
         (json.dumps([{"text": "a"}]).encode(), "JSON array"),
         (json.dumps([{"text": "a"}], indent=1).encode(), "JSON array"),
         (json.dumps(["a", "b"]).encode(), "JSON array"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_is_not_lines_of_text_is_named_for_what_it_is(bundle, cli, content, message):
     done = cli("run", bundle, stdin=content)

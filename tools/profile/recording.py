@@ -21,7 +21,7 @@ from specdec.engines.bundle.manifest import EngineSet, Profile
 from specdec.engines.errors import InputError
 from specdec.engines.verifier.replay import TOLERANCE
 from specdec.runtime.assembly import open_loop
-from specdec.runtime.requests import make_request
+from specdec.runtime.request_maker import make_request
 from specdec.runtime.resolve import resolve_options
 from specdec.runtime.text.languages import any_languages
 from specdec.runtime.text.sources import TextOrIds

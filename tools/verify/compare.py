@@ -43,7 +43,7 @@ def compare_lines(
     length = manifest.truncation_length if resolved.truncate else manifest.limits.source_length
     ours, theirs = tee(lines)
     for result, line in zip(decode_lines(decoder, ours, **options), theirs, strict=True):
-        if result is not None:
+        if result is not None and result.token_ids:  # of nothing, transformers would invent a sentence
             source = reference.encode(resolved.prefix + line.text, length, **languages)
             if source != decoder.tokenize(line.text, **options):
                 yield Comparison(line.place, "the tokenizers give different ids", math.inf)

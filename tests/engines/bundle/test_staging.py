@@ -1,5 +1,6 @@
 """Writing a bundle's folder: what is replaced, what is never deleted, and what is swept up after a kill."""
 
+import errno
 import json
 import os
 import shutil
@@ -123,3 +124,30 @@ def test_training_sweeps_up_after_a_kill(lab, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     train(lab.model("bart"), lab.texts, tmp_path / "out/model.pt", max_steps=1, device="cpu")
     assert not hidden(tmp_path)
+
+
+def test_moves_that_keep_failing_lose_nothing(zoo, bundle, monkeypatch):
+    move = Path.replace
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Path, "replace", lambda old, new: 1 / 0 if new == bundle / "weights.bin" else move(old, new))
+        replace_with(zoo.bundle("bart"), bundle)
+    check_destination(bundle, force=True)
+    assert Bundle.open(bundle).manifest == read_manifest(zoo.bundle("bart"))
+
+
+def test_a_folder_that_is_about_to_be_locked_is_not_swept(tmp_path):
+    starting, stale = (tmp_path / f".specdec.0000000{digit}.partial" for digit in (1, 2))
+    starting.mkdir()
+    stale.mkdir()
+    os.utime(stale, (0, 0))
+    with scratch_folder(tmp_path):
+        assert starting.exists() and not stale.exists()
+
+
+def test_a_file_system_without_locks_is_written_to_all_the_same(zoo, bundle, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    replace_with(zoo.bundle("bart"), bundle)
+    assert Bundle.open(bundle).manifest.model.family == "bart" and not hidden(bundle)

@@ -50,3 +50,16 @@ def test_the_limit_is_on_a_line_and_not_on_the_file(tmp_path, monkeypatch, endin
         with files.open_lines(str(tmp_path / "in")) as lines:
             found.extend(line.text for line in lines)
     assert found == texts
+
+
+@pytest.mark.parametrize("line", ['["Hello," he said. "Bye"]', "[music] {laughs}", '{"unquoted" text}'])
+def test_text_that_only_looks_like_json_is_text(tmp_path, line):
+    (tmp_path / "in").write_text(line)
+    assert [each.text for each in files.read_lines(str(tmp_path / "in"))] == [line]
+
+
+def test_the_end_of_input_is_not_asked_for_again_and_again(monkeypatch):
+    """At a terminal, each time takes a Ctrl-D."""
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BufferedReader(Pipe([b"", b"", b"typed later\n"]))))
+    with files.open_lines("-") as lines:
+        assert list(lines) == []

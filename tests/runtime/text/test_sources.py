@@ -105,3 +105,23 @@ def test_a_text_that_starts_with_the_prefix_is_warned_of_once(zoo, caplog):
 def test_with_return_exceptions_a_bad_source_yields_its_error_and_the_rest_go_on(zoo):
     first, bad, last = zoo.decoder("t5").generate_iter(["a", [], "a"], return_exceptions=True, **SHORT)
     assert isinstance(bad, runtime.InputError) and first.token_ids == last.token_ids
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart", "nllb"])
+def test_the_ids_of_an_empty_text_give_an_empty_result(zoo, kind):
+    languages = {"target_lang": "fra_Latn"} if kind == "nllb" else {}
+    results = zoo.decoder(kind).generate_batch(tiny.make_tokenizer(kind)(["a", ""], padding=True), **SHORT, **languages)
+    assert [bool(each) for each in ids(results)] == [True, False]
+
+
+def test_characters_that_the_tokenizer_drops_are_counted_too(zoo):
+    """SentencePiece's normalizer removes the mark that stands for badly decoded bytes."""
+    assert tiny.make_tokenizer("marian")("a \ufffd b").input_ids == tiny.make_tokenizer("marian")("a b").input_ids
+    some, only = zoo.decoder("marian").generate_batch(["é \ufffd b\ufffd\u200b", " \ufffd"], prefix="a ", **SHORT)
+    assert (some.unknown_tokens, only.unknown_tokens) == (2, 1)
+    assert some.token_ids and not only.token_ids
+
+
+def test_a_batch_that_is_one_sources_ids_is_sent_to_generate(zoo):
+    with pytest.raises(runtime.InputError, match=r"not this int.*use generate\."):
+        zoo.decoder("t5").generate_batch([5, 6, 1])

@@ -17,7 +17,7 @@ from specdec.runtime.search.beams import BeamSearch
 from specdec.runtime.search.greedy import GreedySearch
 from specdec.runtime.search.sampling import SamplingSearch
 from specdec.runtime.text.languages import start_token
-from specdec.runtime.text.sources import TextOrIds, is_blank, read_source, read_target_prefix
+from specdec.runtime.text.sources import ReadSource, TextOrIds, is_blank, read_source, read_target_prefix
 from specdec.runtime.text.tokenizer import Tokenizer
 
 
@@ -31,17 +31,23 @@ class RequestMaker:
 
     def request(self, given: TextOrIds) -> Request:
         """That of a blank text is finished already. Given nothing to read, a model would invent a sentence."""
-        if not (isinstance(given, str) and is_blank(given)):
-            return self.even_if_blank(given)
+        if isinstance(given, str) and is_blank(given):
+            return self._finished_empty(unknown_tokens=0)
+        read = self.read(given)
+        return self._finished_empty(read.unknown_tokens) if read.blank else self.to_decode(read)
+
+    def read(self, given: TextOrIds) -> ReadSource:
+        return read_source(self._manifest, self._tokenizer, given, self.options)
+
+    def to_decode(self, read: ReadSource) -> Request:
+        new_search = partial(self._search, read.source)
+        return Request(read.source, new_search, read.truncated, read.unknown_tokens, self.options.timeout)
+
+    def _finished_empty(self, unknown_tokens: int) -> Request:
         nothing = Source.of_tokens([])
-        request = Request(nothing, partial(self._search, nothing))
+        request = Request(nothing, partial(self._search, nothing), unknown_tokens=unknown_tokens)
         request.search.outputs = [Output([], "eos", [] if self.options.logprobs else None)]
         return request
-
-    def even_if_blank(self, given: TextOrIds) -> Request:
-        source, truncated = read_source(self._manifest, self._tokenizer, given, self.options)
-        unknown_tokens = source.inputs.count(self._tokenizer.unknown) if self._tokenizer else 0
-        return Request(source, partial(self._search, source), truncated, unknown_tokens, self.options.timeout)
 
     @cached_property
     def _rules(self) -> Rules:
@@ -65,7 +71,8 @@ class RequestMaker:
 
 def make_request(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrIds, options: Options) -> Request:
     """For a loop that no Decoder runs."""
-    return RequestMaker(manifest, tokenizer, options).even_if_blank(given)
+    maker = RequestMaker(manifest, tokenizer, options)
+    return maker.to_decode(maker.read(given))
 
 
 def result_of(request: Request, tokenizer: Tokenizer | None) -> Result:
