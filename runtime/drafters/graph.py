@@ -29,6 +29,9 @@ class GraphDrafter(ABC):
     def draft(self, hypotheses: Sequence[Hypothesis], allowances: Sequence[Allowance]) -> list[Draft]:
         return list(map(_within_rules, hypotheses, self.guess(hypotheses, allowances)))
 
+    def keep_states(self, hypotheses: Sequence[Hypothesis]) -> None:  # noqa: B027
+        """Most designs read none."""
+
     def guess(self, hypotheses: Sequence[Hypothesis], allowances: Sequence[Allowance]) -> list[Draft]:
         """What the graph itself proposes for each hypothesis, before the rules have their say."""
         states = []

@@ -23,6 +23,18 @@ class HeadsDrafter(GraphDrafter):
     """One pass over the state that produced the last token."""
 
     ran_behind: _RanBehind | None = None  # its pass behind the verifier's last, until the guesses are taken
+    _states: tuple[str, ...] = ("states.final",)
+
+    def keep_states(self, hypotheses: Sequence[Hypothesis]) -> None:
+        """Each moves to the first row that the slots before its own cannot fill, however wide their drafts."""
+        slots = self._verifier.slots
+        old_rows = [hypothesis.state_row for hypothesis in hypotheses]
+        new_rows = [hypothesis.slot * (slots.limits.draft_length + 1) for hypothesis in hypotheses]
+        host = slots.bind_step("drafter", positions=[0], width=1).host
+        for name in self._states:
+            host[name][new_rows] = host[name][old_rows]
+        for hypothesis, row in zip(hypotheses, new_rows, strict=True):
+            hypothesis.state_row = row
 
     def _run(
         self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], length: int, allowances: Sequence[Allowance]
@@ -67,6 +79,8 @@ class HeadsDrafter(GraphDrafter):
 
 class AttachedDrafter(HeadsDrafter):
     """The same, but it is also given the last token, and attends to the verifier's caches."""
+
+    _states = ("states.final", "states.middle")
 
     def _bind(self, hypotheses: Sequence[Hypothesis], positions: Sequence[int], length: int) -> Call:
         call = self._verifier.bind_drafter(positions, length)

@@ -34,6 +34,9 @@ class NeuralDrafter(Drafter, Protocol):
     longest: int  # the most tokens that it can draft
     no_copies_at_length: int | None  # a fixed draft length at which no copy may take the place of its draft
 
+    def keep_states(self, hypotheses: Sequence[Hypothesis]) -> None:
+        """Save what it reads of the verifier's last pass from a pass over only the first slots. Only on a CPU."""
+
 
 class DrafterBehind(Protocol):
     """A neural drafter that can run on the device behind the verifier, so that a step waits for the device once."""

@@ -28,6 +28,8 @@ class Loop:
         requests = self.requests
         hypotheses = self.hypotheses
         if front_only:
+            if self.planner.neural is not None:
+                self.planner.neural.keep_states(hypotheses)
             requests = [request for request in requests if request.search.hypotheses[0].slot < self.front]
             hypotheses = hypotheses[: self.front]
         drafts = self._draft(requests, hypotheses)

@@ -30,9 +30,6 @@ class FastLane:
         loop = self._loop
         if not 0 < loop.front < len(loop.hypotheses) or self._spent_since >= self._whole_step:
             return False
-        # A drafter may read the states of the last pass. After a rest it drafts worse, which relaxed output would show.
-        if loop.planner.neural is not None and any(each.pacing.relaxed for each in loop.hypotheses[loop.front :]):
-            return False
         return self._whole_step > _FAR_SLOWER * loop.planner.costs.seconds(loop.front, 1)
 
     def count_step(self, seconds: float, front_only: bool) -> None:

@@ -11,6 +11,7 @@ from specdec.runtime.scheduling import batcher
 
 LONG = [*range(5, 205), 1]
 SHORT = [5, 6, 1]
+RELAXED = {"beta": 200, "draft_length": 4}  # its output is nearly whatever was drafted
 
 
 def lasting(steps):
@@ -43,14 +44,14 @@ def test_a_short_request_gets_half_the_time_only_if_the_batch_is_far_slower(zoo,
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
-@pytest.mark.parametrize("design", ["attached", "independent"])
+@pytest.mark.parametrize("design", toy.DESIGNS)
 def test_however_requests_join_rest_and_leave_their_outputs_stay_the_same(lab, design, precision):
     draw = random.Random(0)
     with runtime.Decoder(lab.bundle("bart", design, precision), "cpu") as decoder:
         loop, started = loop_of(decoder), []
         for _ in range(150):
             length = draw.randint(1, 24)
-            options = draw.choice([{"draft_length": 3}, {"draft_length": 0}, {"num_beams": 2}])
+            options = draw.choice([{"draft_length": 3}, {"draft_length": 0}, {"num_beams": 2}, RELAXED, RELAXED])
             call = draw.choice(toy.UNSEEN), options | {"max_new_tokens": length, "min_new_tokens": length}
             request = request_for(decoder, call[0], **call[1])
             if request.slots_needed <= loop.free_slots:
@@ -62,13 +63,3 @@ def test_however_requests_join_rest_and_leave_their_outputs_stay_the_same(lab, d
         assert len(started) > 30 and loop.front == 0
         for request, (text, options) in started:
             assert request.search.outputs[0].token_ids == decoder.generate(text, **options).token_ids
-
-
-def test_a_relaxed_request_with_a_neural_drafter_never_rests(lab, monkeypatch):
-    with runtime.Decoder(lab.bundle("bart", "attached", "int8"), "cpu") as decoder:
-        sizes = seem_to_take(monkeypatch, decoder, lambda batch: 1 if batch == 1 else 100)
-        relaxed = decoder.generate_iter(["", *["a b " * 15] * 3], beta=2, draft_length=1)
-        next(relaxed)
-        for _ in range(2):
-            decoder.generate("a?", **lasting(3))
-        assert min(sizes) > 1
