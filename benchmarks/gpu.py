@@ -42,11 +42,16 @@ def planned(bundle: Path, source: int, position: int) -> tuple[int, int, list[in
     return *moved, [device_memory(manifest, engines, batch).total for batch in (BATCH, 8, 1)]
 
 
+def zeros(length: int) -> dict[str, list[int]]:
+    """The null driver writes zeros, so this source is copied from. Without the mask, T5's would all be padding."""
+    return {"input_ids": [0] * length, "attention_mask": [1] * length}
+
+
 def allocated(bundle: str, batch: int) -> int:
     """On ONNX Runtime, once the longest sources and outputs have been decoded."""
     with journal.open_decoder(bundle, max_batch_size=batch) as decoder:
         limits = decoder.manifest.limits
-        sources = [[0] * limits.source_length] * batch
+        sources = [zeros(limits.source_length)] * batch
         decoder.generate_batch(sources, max_new_tokens=limits.target_length, draft_length=16, no_repeat_ngram_size=0)
         return sum(size for kind, size in journal.held(journal.take()).values() if kind == "allocate")
 
@@ -74,7 +79,7 @@ def mixed_traffic(bundle: str) -> dict[str, int]:
                 clients = draw.choice([1, 2, 3, 6, 12, 24, 32])
                 draft_length = draw.choice([0, 4, 8, 16])
             while len(loop.requests) < clients:
-                source = [0] * min(5 + int(draw.lognormvariate(3.5, 1)), 512)
+                source = zeros(min(5 + int(draw.lognormvariate(3.5, 1)), 512))
                 tokens = min(5 + int(draw.lognormvariate(3.5, 0.8)), 200)
                 loop.join([request_for(decoder, source, max_new_tokens=tokens, draft_length=draft_length)])
             loop.step()

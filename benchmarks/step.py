@@ -38,6 +38,7 @@ def add_timers() -> None:
     _native.BoundProgram = lambda model, name, *rest: SimpleNamespace(run=timing(name, bind(model, name, *rest).run))
     Batcher.step = timing("step", Batcher.step)
     Loop.join = timing("join", Loop.join)
+    Loop.join_in_front = timing("join", Loop.join_in_front)
 
 
 def timed(decoder: runtime.Decoder, texts: list[str]) -> float:

@@ -39,6 +39,7 @@ class Batcher:
         self._lock = lock
         self._waiters = waiters
         self._joining: list[Request] = []  # being encoded: out of the queue, and not yet in the loop
+        self._sole_caller: Caller | None = None  # until another submits a request
         self._next_deadline = math.inf
         self._failures = 0
         self._turns_without_a_step = 0
@@ -50,9 +51,14 @@ class Batcher:
 
     def serves_only(self, caller: Caller | None) -> bool:
         """Whether no other call has a request that is unfinished."""
-        if self.queue and self.queue.has_other_than(caller):
-            return False
-        return all(request.caller is caller or request.done for request in self._in_flight())
+        if caller is not None and caller is self._sole_caller:  # at once, since a lone request asks before every step
+            return True
+        with self._lock:
+            is_sole = all(request.caller is caller or request.done for request in self._in_flight())
+            is_sole = is_sole and not self.queue.has_other_than(caller)
+            if is_sole:
+                self._sole_caller = caller
+            return is_sole
 
     def slots_in_use(self) -> int:
         return sum(request.slots_needed for request in set(self._in_flight()) if not request.done)
@@ -67,6 +73,8 @@ class Batcher:
             raise OverloadedError(f"The queue is full, with {self._max_queue} waiting. Try again, or raise max_queue.")
 
     def add(self, caller: Caller, requests: Sequence[Request]) -> None:
+        if caller is not self._sole_caller:
+            self._sole_caller = None
         unfinished = [request for request in requests if not request.done]
         for request in unfinished:
             caller.source_tokens += request.source.encoded_length

@@ -88,7 +88,7 @@ class Scheduler:
             self._step_until(ready, self._batcher.step)
             return
         if caller is not None and self._batcher.on_cpu:
-            own_step = partial(self._batcher.step, only_for=caller)
+            own_step = partial(self._batcher.step, caller)
             self._step_until(lambda: ready() or not self._batcher.serves_only(caller), own_step)
         if not ready():
             self._background.work_towards(ready)
@@ -130,8 +130,7 @@ class Scheduler:
             raise SpecDecError("This Decoder is closed. Open a new one.")
 
     def _is_idle(self) -> bool:
-        with self._lock:
-            return self._batcher.serves_only(None)
+        return self._batcher.serves_only(None)
 
     def _step_until(self, ready: Ready, step: Callable[[], None]) -> None:
         turn = Turn()

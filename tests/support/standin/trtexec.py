@@ -5,8 +5,6 @@ import math
 import sys
 from pathlib import Path
 
-import onnx
-
 from specdec.engines.building.profiles import corner
 from specdec.engines.bundle.files import read_manifest
 from specdec.engines.bundle.manifest import ITEM_BYTES
@@ -49,6 +47,8 @@ def main():
         else:
             options[name] = value
     if "onnx" in options:
+        import onnx  # most of this script's time, and most calls do not need it
+
         inputs = onnx.load(options["onnx"], load_external_data=False).graph.input
         sizes = {
             each.name: onnx.helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type).itemsize for each in inputs
