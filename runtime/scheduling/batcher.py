@@ -34,7 +34,7 @@ class Batcher:
         self.queue = RequestQueue()
         self.on_step: Callable[[int], object] | None = None
         self._admission = Admission(self.queue, len(slots), _CPU_TOKEN_BUDGET if self.on_cpu else _GPU_TOKEN_BUDGET)
-        self._fast_lane = FastLane(loop, is_open=self.on_cpu)
+        self._fast_lane = FastLane(loop)
         self._max_queue = max_queue
         self._lock = lock
         self._waiters = waiters

@@ -35,7 +35,7 @@ class Page(HTMLParser):
 def test_bench_reports_both_ways(zoo, cli, monkeypatch):
     """On a clock that only steps move. Forced tokens are drafted and accepted, so 8 of them take 2 steps, not 8."""
     steps, step = [], Loop.step
-    monkeypatch.setattr(Loop, "step", lambda loop: steps.append(step(loop)))
+    monkeypatch.setattr(Loop, "step", lambda *arguments: steps.append(step(*arguments)))
     monkeypatch.setattr(race, "perf_counter", lambda: float(len(steps)))
     flags = "-i", "-", "--draft-length", 3, "--target-prefix", "abcdefg", "--max-new-tokens", 8
     report = json.loads(cli("bench", zoo.bundle("bart"), *flags, "--json", stdin=b"one\n\ntwo\nthree\n").out)

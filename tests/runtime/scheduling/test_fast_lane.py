@@ -63,3 +63,12 @@ def test_however_requests_join_rest_and_leave_their_outputs_stay_the_same(lab, d
         assert len(started) > 30 and loop.front == 0
         for request, (text, options) in started:
             assert request.search.outputs[0].token_ids == decoder.generate(text, **options).token_ids
+
+
+def test_an_emulated_gpu_has_no_lane(lab, monkeypatch):
+    with runtime.Decoder(lab.bundle("bart", "attached", "fp32"), backend="emulated") as decoder:
+        sizes = seem_to_take(monkeypatch, decoder, lambda batch: 1 if batch == 1 else 100)
+        batch = decoder.generate_iter(["", *["a b " * 15] * 3], draft_length=1)
+        next(batch)
+        decoder.generate("a?", **lasting(3))
+        assert min(sizes) > 1
