@@ -52,7 +52,11 @@ def metrics(service):
     return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 
 
-def test_generate_gives_the_decoders_result_whole_or_streamed(service):
+def test_generate_gives_the_decoders_result_whole_or_streamed(service, monkeypatch):
+    verifier = loop_of(service.decoder).verifier
+    verify = verifier.verify
+    # A tiny model can outrun the event loop, which then sends several steps' text as one piece.
+    monkeypatch.setattr(verifier, "verify", lambda rows: time.sleep(0.03) or verify(rows))
     options = {"max_new_tokens": 20, "no_repeat_ngram_size": 1, "logprobs": True}
     expected = service.decoder.generate(TEXT, **options)
     whole = service.http.post("/generate", json={"text": TEXT, **options}).json()
