@@ -36,7 +36,7 @@ def set_up() -> None:
     wanted = b"".join((ROOT / file).read_bytes() for file in ("pyproject.toml", "setup.py", *cpp_files(NATIVE)))
     if not stamp.exists() or stamp.read_bytes() != wanted:
         if Path(sys.prefix).resolve() != ROOT / ".venv":  # a running Python cannot be written over
-            venv.create(ROOT / ".venv", with_pip=True)
+            venv.create(ROOT / ".venv", with_pip=True, upgrade_deps=True)  # a recent pip resolves twice as fast
         for stale in (ROOT / NATIVE).glob("_native*.so"):
             stale.unlink()
         run(BIN / "python", "-m", "pip", "install", "--quiet", "--editable", ".[dev]")

@@ -16,8 +16,8 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fv
 LINK_FLAGS = ["-pthread"]
 if os.environ.get("SPECDEC_SANITIZE"):
     SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    FLAGS += [*SANITIZERS, "-O1", "-g1", "-fno-wrapv", "-DSPECDEC_SANITIZED"]
-    FLAGS += ["-Wno-maybe-uninitialized"]  # at -O1, GCC 12 warns of its own AVX-512 header
+    FLAGS += [*SANITIZERS, "-Og", "-g1", "-fno-wrapv", "-DSPECDEC_SANITIZED"]
+    FLAGS += ["-Wno-maybe-uninitialized"]  # at -Og, GCC 12 warns of its own AVX-512 header
     LINK_FLAGS += SANITIZERS
 
 # Only these files may use newer instructions. The rest runs on any CPU, and picks among them.

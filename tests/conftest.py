@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 import transformers
+from filelock import FileLock
 from support import fairseq_files, native, tiny, toy
 
 from specdec import runtime
@@ -29,21 +30,34 @@ transformers.logging.disable_progress_bar()
 
 
 @pytest.fixture(scope="session")
-def zoo(tmp_path_factory):
+def made_once(tmp_path_factory, worker_id):
+    """`made_once(name, make)` gives a path that `make(path)` has written, in whichever test process asked first."""
+    own = tmp_path_factory.getbasetemp()
+    root = (own if worker_id == "master" else own.parent) / "made-once"
+    root.mkdir(exist_ok=True)
+
+    def once(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / name).exists():
+                make(root / name)
+        return root / name
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def zoo(made_once):
     """Tiny models, their folders, bundles and decoders by kind, each made once. Tests must not change them."""
-    root = tmp_path_factory.mktemp("zoo")
     model = functools.cache(tiny.make_model)
-
-    @functools.cache
-    def folder(kind):
-        return tiny.save(model(kind), kind, root / kind)
-
     decoders = {}
 
+    def folder(kind):
+        return made_once(kind, lambda path: tiny.save(model(kind), kind, path))
+
     def bundle(kind, precision="fp32"):
-        path = root / f"{kind}-{precision}"
         limits = {"max_source_length": 350, "max_target_length": 340, "max_batch_size": 6}
-        return path if path.exists() else export(folder(kind), path, precision=precision, engines="none", **limits)
+        make = functools.partial(export, folder(kind), precision=precision, engines="none", **limits)
+        return made_once(f"{kind}-{precision}", make)
 
     def decoder(kind, precision="fp32"):
         if (kind, precision) not in decoders:
@@ -54,29 +68,25 @@ def zoo(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def lab(tmp_path_factory):
+def lab(made_once):
     """Models that have learnt the toy task, with trained drafters and their bundles, each made once."""
-    root = tmp_path_factory.mktemp("lab")
-    (root / "texts").write_text("\n".join(toy.TEXTS))
-    model = functools.cache(lambda kind: toy.toy_model(kind, root / kind))
+    texts = made_once("toy-texts", lambda path: path.write_text("\n".join(toy.TEXTS)))
 
-    @functools.cache
+    def model(kind):
+        return made_once(f"toy-{kind}", functools.partial(toy.toy_model, kind))
+
     def drafter(kind, design):
-        path = root / f"{kind}-{design}.pt"
-        train(model(kind), root / "texts", path, design=design, max_steps=80, data=root / f"{kind}.data", device="cpu")
-        return path
+        verifier = model(kind)
+        data = verifier.with_name(f"{kind}.data")
+        make = functools.partial(train, verifier, texts, design=design, max_steps=80, data=data, device="cpu")
+        with FileLock(f"{data}.lock"):  # the designs share their distilled data
+            return made_once(f"toy-{kind}-{design}.pt", make)
 
-    @functools.cache
     def bundle(kind, design, precision):
-        return export(
-            drafter(kind, design),
-            root / f"{kind}-{design}-{precision}",
-            precision=precision,
-            engines="none",
-            **toy.LIMITS,
-        )
+        make = functools.partial(export, drafter(kind, design), precision=precision, engines="none", **toy.LIMITS)
+        return made_once(f"toy-{kind}-{design}-{precision}", make)
 
-    return SimpleNamespace(texts=root / "texts", model=model, drafter=drafter, bundle=bundle)
+    return SimpleNamespace(texts=texts, model=model, drafter=drafter, bundle=bundle)
 
 
 @pytest.fixture(scope="session")
@@ -85,11 +95,9 @@ def pair(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def designs(zoo, lab, pair, tmp_path_factory):
+def designs(zoo, lab, pair, made_once):
     """A bundle with each design of drafter, by design and precision, each made once."""
-    root = tmp_path_factory.mktemp("designs")
 
-    @functools.cache
     def bundle(design, precision):
         if design in toy.DESIGNS:
             model = drafter = lab.drafter("t5-v1.1", design)
@@ -99,9 +107,8 @@ def designs(zoo, lab, pair, tmp_path_factory):
             model = zoo.folder("bart")
             drafter = model if design == "autoregressive" else design
         limits = toy.LIMITS | {"draft_lengths": [4]}
-        return export(
-            model, root / f"{design}-{precision}", drafter=drafter, precision=precision, engines="none", **limits
-        )
+        make = functools.partial(export, model, drafter=drafter, precision=precision, engines="none", **limits)
+        return made_once(f"design-{design}-{precision}", make)
 
     return bundle
 

@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[4]
 BUILD = runpy.run_path(str(ROOT / "setup.py"))
 CPP = ROOT / BUILD["CPP"]
 AVX2, AVX512, ARM = BUILD["X86"]["avx2.cpp"], BUILD["X86"]["avx512_vnni.cpp"], BUILD["ARM"]["arm_dot.cpp"]
-SIMDE = [*AVX2, "-O1", "-Wno-psabi", "-include", HERE / "simde_intrinsics.h"]
+# Optimizing SIMDe or a sanitizer's checks takes up to a minute, and the program runs for under a second without.
+SIMDE = [*AVX2, "-O0", "-Wno-psabi", "-include", HERE / "simde_intrinsics.h"]
 SANITIZED = bool(os.environ.get("SPECDEC_SANITIZED_EXTENSION"))
 
 
@@ -28,7 +29,7 @@ def digest(tmp_path_factory):
         compiler, runner, flags = "c++", [], []
         runs_here = name in need_kernels() and not emulated
         if SANITIZED:
-            flags += ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+            flags += ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         if not runs_here and (SANITIZED or platform.machine() != "x86_64"):
             pytest.skip("only x86 emulates the others, and without sanitizers")
         if name == "avx2":
