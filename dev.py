@@ -1,5 +1,6 @@
 """Set up .venv and run a task in it. Needs only Python.
 
+python dev.py set_up       only set up
 python dev.py demo         export t5-small, summarize the sample articles, and measure the gain
 python dev.py test [ARGS]  run the tests; ARGS go to pytest
 python dev.py lint         run ruff, mypy and clang-format
@@ -113,7 +114,7 @@ def install() -> None:
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (demo, test, lint, install, sanitize)}
+    tasks = {task.__name__: task for task in (set_up, demo, test, lint, install, sanitize)}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
     if sys.version_info < (3, 11):  # noqa: UP036 (this file runs before anything has checked)

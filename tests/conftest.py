@@ -1,4 +1,5 @@
 import functools
+import gc
 import io
 import shutil
 import sys
@@ -27,6 +28,11 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    """The checks for leaks each collect garbage. Spare them the walk through all that the imports have made."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -111,6 +117,13 @@ def designs(zoo, lab, pair, made_once):
         return made_once(f"design-{design}-{precision}", make)
 
     return bundle
+
+
+@pytest.fixture(scope="session")
+def t5_small(made_once):
+    """The real model's bundle, from English to German. A test that uses it needs the mark `hub`."""
+    make = functools.partial(export, "google-t5/t5-small", prefix="translate English to German: ", engines="none")
+    return made_once("t5-small", make)
 
 
 @pytest.fixture(autouse=True)

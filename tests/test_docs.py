@@ -107,14 +107,13 @@ def test_a_curl_command_gets_an_answer(line, bundles):
 
 
 @pytest.mark.hub
-def test_the_worked_step_is_what_t5_small_does(tmp_path, monkeypatch):
+def test_the_worked_step_is_what_t5_small_does(t5_small, monkeypatch):
     page = (docs.ROOT / "docs/method.md").read_text(encoding="utf-8")
     row, best = (
         re.findall("`(.*?)`", line) for line in re.findall(r"^\| The (?:row|verifier's).*", page, re.MULTILINE)
     )
-    bundle = export("google-t5/t5-small", tmp_path / "t5", prefix="translate English to German: ", engines="none")
     passes = []
-    with runtime.Decoder(bundle, "cpu") as decoder:
+    with runtime.Decoder(t5_small, "cpu") as decoder:
         verifier = loop_of(decoder).verifier
         verify = verifier.verify
         monkeypatch.setattr(verifier, "verify", lambda rows: passes.append((rows, verify(rows))) or passes[-1][1])

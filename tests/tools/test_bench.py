@@ -8,7 +8,6 @@ from support import tiny
 from support.drafting import scripted
 
 from specdec.cli.run import _marked
-from specdec.export import export
 from specdec.runtime.loop.step import Loop
 from specdec.runtime.trace import trace
 from specdec.tools.bench import race
@@ -50,11 +49,11 @@ def test_bench_reports_both_ways(zoo, cli, monkeypatch):
 
 
 @pytest.mark.hub
-def test_bench_runs_the_peers_with_the_same_settings(tmp_path, cli):
+def test_bench_runs_the_peers_with_the_same_settings(t5_small, cli):
     pytest.importorskip("ctranslate2")
     name, settings = "google-t5/t5-small", ("--min-new-tokens", 20, "--max-new-tokens", 20, "--device", "cpu")
-    bundle = export(name, tmp_path / "bundle", prefix="translate English to German: ")
-    done = cli("bench", bundle, "-i", "-", "--against", name, "--json", *settings, stdin=b"Good morning.\nThank you.\n")
+    texts = b"Good morning.\nThank you.\n"
+    done = cli("bench", t5_small, "-i", "-", "--against", name, "--json", *settings, stdin=texts)
     report = json.loads(done.out)
     tokens = {system["system"]: system["tokens"] for system in report["systems"]}
     assert tokens == {"ctranslate2": 42, "transformers": 40, "plain": 40, "speculative": 40}

@@ -148,6 +148,7 @@ def test_a_file_system_without_locks_is_written_to_all_the_same(zoo, bundle, mon
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
+    other = zoo.bundle("bart")
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
-    replace_with(zoo.bundle("bart"), bundle)
+    replace_with(other, bundle)
     assert Bundle.open(bundle).manifest.model.family == "bart" and not hidden(bundle)

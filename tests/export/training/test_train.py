@@ -48,7 +48,7 @@ def test_each_design_learns_on_a_gpu(lab, tmp_path, design):
 def test_the_file_is_plain_versioned_and_names_its_verifier(lab, tmp_path, cli):
     path = lab.drafter("bart", "attached")
     content = torch.load(path, weights_only=True)
-    assert (content["format_version"], content["verifier"]["name"]) == (1, "bart")
+    assert (content["format_version"], content["verifier"]["name"]) == (1, "toy-bart")
     assert cli("export", lab.model("bart"), "--drafter", path, "-o", tmp_path / "both").status == 0
     assert cli("verify", tmp_path / "both", "--against", path, "-i", lab.texts, "--limit", 2).status == 0
     for change, message in (
