@@ -7,7 +7,7 @@ import pytest
 
 from specdec.engines.cuda import Cuda
 from specdec.engines.verifier.slots import Slots
-from specdec.tools.selftest import bundles, models, run
+from specdec.tools.selftest import bundles, run
 
 DESIGNS = ["attached", "heads", "independent", "autoregressive", "block", "copy"]
 
@@ -32,7 +32,6 @@ def one_specimen(machine, monkeypatch):
 
 def test_on_the_cpu_every_design_runs_on_every_back_end_and_steps_are_timed(selftest, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr(models, "T5_SMALL", models.T5_SMALL._replace(layers=1))  # the other five add only time
     done = selftest("--device", "cpu")
     assert done.status == 0 and done.report["finished"] and not done.named("failed"), done.out
     passed = done.named("passed")
