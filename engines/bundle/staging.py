@@ -13,7 +13,7 @@ from specdec.engines.atomic import sync
 from specdec.engines.bundle.files import MANIFEST, read_manifest
 from specdec.engines.bundle.ownership import foreign_names, own_files, remove_files
 from specdec.engines.errors import BundleError
-from specdec.engines.scratch import scratch_folder
+from specdec.engines.scratch import scratch_folder, sweep
 
 _FINISHED = ".specdec-finished"  # in the destination: a whole bundle, whose files may have started to move
 
@@ -45,6 +45,8 @@ def staged(destination: Path, force: bool) -> Iterator[Path]:
     check_destination(destination, force)
     destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
+    if destination.exists():
+        sweep(destination.parent, destination.name)  # where an export worked before the destination was there
     with scratch_folder(destination if destination.exists() else destination.parent, destination.name) as stage:
         yield stage
         for file in stage.rglob("*"):

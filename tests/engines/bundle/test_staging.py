@@ -1,6 +1,7 @@
 """Writing a bundle's folder: what is replaced, what is never deleted, and what is swept up after a kill."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -106,6 +107,42 @@ def test_export_sweeps_up_after_a_kill_but_not_after_a_live_process(zoo, tmp_pat
             killed_while_writing_in(folder)
             export(zoo.folder("t5"), tmp_path / destination)
         assert hidden(tmp_path) == [in_use.parent]
+
+
+def killed_after_changes(number, new, destination):
+    """Write a bundle in a child that dies after it has moved or removed `number` paths. False if it got through."""
+    if (child := os.fork()) == 0:
+        left = iter(range(number))
+
+        def die(event, _):
+            if event in ("os.rename", "os.remove", "os.rmdir") and next(left, None) is None:
+                os._exit(7)
+
+        try:
+            sys.addaudithook(die)
+            replace_with(new, destination)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, 7)
+    return status == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+@pytest.mark.parametrize("exists", [False, True])
+def test_export_sweeps_up_after_a_kill_at_any_move_or_removal(zoo, tmp_path, exists):
+    new = zoo.bundle("bart")
+    for number in itertools.count():
+        destination = tmp_path / str(number) / "bundle"
+        (destination if exists else destination.parent).mkdir(parents=True)
+        if not killed_after_changes(number, new, destination):
+            break
+        assert hidden(destination.parent)
+        replace_with(new, destination)
+        assert not hidden(destination.parent)
+    assert number >= 2
 
 
 def test_adding_engines_sweeps_up_after_a_killed_build(bundle, machine):
