@@ -12,6 +12,7 @@ from specdec.export.drafters.batch import Batch, attend_blocks, delayed
 from specdec.export.drafters.native_outputs import emit_head
 from specdec.export.drafters.outputs import write_head
 from specdec.export.drafters.trained import (
+    DrafterConfig,
     TrainedDesign,
     at_anchors,
     channel_sizes,
@@ -37,6 +38,11 @@ class AttachedDesign(TrainedDesign):
     convention = "attached"
     has_link = True
     states_layer: int  # the first of the verifier's layers that it copies
+
+    @classmethod
+    def default_config(cls, design: str, verifier: Transformer, extras: int) -> DrafterConfig:
+        """For the same time a pass, more layers gain more than wider ones: each reads another of the caches."""
+        return DrafterConfig(design, extras, layers=3, hidden=512)
 
     def add_layers(self, verifier: Transformer) -> None:
         depth = len(verifier.decoder.layers)
@@ -73,8 +79,14 @@ class AttachedDesign(TrainedDesign):
             return eager.attend(attention, q, keys, values, batch.source.visible)
 
         mixed = self._mixed_input(ops, delayed(trace.final), delayed(trace.entering[first]), batch.last)
-        x = mixed[:, :, None] + self.masks.weight[:length]
+        x = mixed[:, :, None] + ops.cast(self.masks.weight)[:length]
         return self.decoder.forward(ops, x.flatten(1, 2), attend, attend_cross)
+
+    def trim(self, batch: Batch) -> None:
+        trace = batch.trace
+        for layer in range(self.states_layer):
+            trace.self_cache[layer] = trace.cross_cache[layer] = ()
+        del trace.entering[self.states_layer + 1 :]
 
     def write_graph(self, target: GraphTarget, ops: OnnxOps, limits: Limits) -> None:
         g = ops.graph

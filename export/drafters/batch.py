@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from specdec.export.model import eager
 from specdec.export.model.transformer import Attention, Transformer
@@ -18,6 +17,7 @@ from specdec.export.model.transformer import Attention, Transformer
 Pair = tuple[Sequence[int], Sequence[int]]  # a source, and the verifier's output for it
 
 NO_TOKEN = -1
+_ROUND_SOURCE = 4
 
 
 @dataclass
@@ -30,19 +30,25 @@ class Batch:
     trace: eager.Trace
 
 
-def run_verifier(model: Transformer, pairs: Sequence[Pair], start_token: int) -> Batch:
+def run_verifier(
+    model: Transformer, pairs: Sequence[Pair], start_token: int, ops: eager.TorchOps = eager.TORCH, anchors: int = 0
+) -> Batch:
+    """With `anchors`, the outputs are padded to so many, and the sources to a round length."""
     device = model.head.weight.device
 
-    def padded(rows: list[Sequence[int]], value: int) -> Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(device)
+    def padded(rows: list[Sequence[int]], length: int, value: int) -> Tensor:
+        return torch.tensor([[*row, *[value] * (length - len(row))] for row in rows], device=device)
 
-    ids = padded([source for source, _ in pairs], 0)
-    targets = padded([output for _, output in pairs], NO_TOKEN)
-    lengths = torch.tensor([len(source) for source, _ in pairs], device=device)
+    sources = [source for source, _ in pairs]
+    outputs = [output for _, output in pairs]
+    longest = max(map(len, sources))
+    ids = padded(sources, longest + (-longest % _ROUND_SOURCE if anchors else 0), 0)
+    targets = padded(outputs, anchors or max(map(len, outputs)), NO_TOKEN)
+    lengths = torch.tensor([len(source) for source in sources], device=device)
     last = functional.pad(targets[:, :-1].clamp(min=0), (1, 0), value=start_token)
     with torch.no_grad():
-        source = eager.encode(model, ids, lengths)
-        return Batch(ids, lengths, last, targets, source, eager.trace(model, source, last))
+        source = eager.encode(model, ids, lengths, ops)
+        return Batch(ids, lengths, last, targets, source, eager.trace(model, source, last, ops))
 
 
 def ahead(x: Tensor, length: int, fill: int = 0) -> Tensor:
@@ -62,12 +68,12 @@ def attend_blocks(attention: Attention, qkv: Tensor, length: int, cached: Sequen
     A position sees the cache below its anchor, and its own block up to itself. With no `cached` keys and values,
     the cache is what the first position of each earlier block wrote.
     """
-    q, k, v = qkv.unflatten(1, (-1, length)).unflatten(-1, (3, attention.heads, -1)).permute(3, 0, 4, 1, 2, 5)
+    q, k, v = (eager.by_head(attention, x).unflatten(2, (-1, length)) for x in qkv.chunk(3, dim=-1))
     anchors = q.shape[2]  # q, k, v: [batch, heads, anchors, length, size]
     if cached is None:
         keys, values = k[:, :, :, 0], v[:, :, :, 0]
     else:
-        keys, values = (x.unflatten(-1, (attention.heads, -1)).transpose(1, 2) for x in cached)
+        keys, values = (eager.by_head(attention, x) for x in cached)
     anchor = torch.arange(anchors, device=q.device)[:, None, None]
     offset = torch.arange(length, device=q.device)
     places = torch.cat([anchor.view(-1).expand(anchors, 1, -1), anchor + offset], dim=2)  # [anchors, 1, keys]
@@ -80,6 +86,5 @@ def attend_blocks(attention: Attention, qkv: Tensor, length: int, cached: Sequen
     past = (q.flatten(2, 3) @ keys.mT).unflatten(2, (anchors, length))
     bias = eager.distance_bias(attention, distances)
     scores = torch.cat([past, q @ k.mT], dim=-1) + torch.where(visible, 0.0 if bias is None else bias, -torch.inf)
-    weights = scores.softmax(dim=-1).to(v.dtype)
-    context: Tensor = weights[..., :anchors].flatten(2, 3) @ values + (weights[..., anchors:] @ v).flatten(2, 3)
-    return context.transpose(1, 2).flatten(2)
+    on_cache, on_block = scores.softmax(dim=-1).split([anchors, length], dim=-1)
+    return eager.side_by_side(on_cache.flatten(2, 3) @ values + (on_block @ v).flatten(2, 3), qkv.dtype)

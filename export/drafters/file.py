@@ -13,12 +13,13 @@ import xxhash
 from specdec.engines.atomic import replacing
 from specdec.engines.errors import ExportError
 from specdec.export.checkpoints.load_options import LoadOptions
+from specdec.export.checkpoints.tokenizer import ShippedTokenizer
 from specdec.export.drafters.designs import TRAINED
 from specdec.export.drafters.trained import DrafterConfig, TrainedDesign
 from specdec.export.model.transformer import Transformer
 
 FORMAT = "specdec-drafter"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _STORED_MODULES = {"input_norm": "gauge", "input_norms": "gauges"}  # the format's names, where ours differ
 
@@ -28,6 +29,7 @@ class VerifierInfo(msgspec.Struct, frozen=True):
     local: bool
     fingerprint: str
     options: LoadOptions = msgspec.field(default_factory=LoadOptions, name="reading")  # with paths from that folder too
+    tokens: str | None = None  # a fingerprint of its token map; from format 2 on
 
 
 class DrafterFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,6 +40,10 @@ class DrafterFile(msgspec.Struct, frozen=True, kw_only=True):
     prefix: str
     minutes: float  # of training, distillation included
     tokens_per_step: float  # on held-out text
+    # From format 2 on:
+    copy_tokens_per_step: float | None = None  # the copy drafter's, on the same text
+    minutes_allowed: float | None = None  # that the run was given
+    updates: int | None = None  # those of the drafters that it started from included
 
 
 def fingerprint(model: Transformer) -> str:
@@ -48,9 +54,9 @@ def fingerprint(model: Transformer) -> str:
     return digest.hexdigest()
 
 
-def _unshared(drafter: TrainedDesign) -> dict[str, torch.Tensor]:
-    trained = {name: parameter for name, parameter in drafter.named_parameters() if parameter.requires_grad}
-    return trained | dict(drafter.named_buffers())
+def tokens_fingerprint(tokenizer: ShippedTokenizer) -> str:
+    maps = [dict(tokenizer.tokens), dict(tokenizer.target_tokens or {})]
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(maps, order="sorted"))
 
 
 def _stored_name(name: str) -> str:
@@ -60,7 +66,7 @@ def _stored_name(name: str) -> str:
 
 def own_tensors(drafter: TrainedDesign) -> dict[str, torch.Tensor]:
     """What it does not share with the verifier, under the file's names."""
-    return {_stored_name(name): tensor.detach().cpu() for name, tensor in _unshared(drafter).items()}
+    return {_stored_name(name): tensor.detach().cpu() for name, tensor in drafter.own_tensors().items()}
 
 
 def save_drafter(path: Path, description: DrafterFile, drafter: TrainedDesign) -> None:
@@ -84,10 +90,10 @@ def read_drafter_file(path: Path) -> tuple[DrafterFile, dict[str, torch.Tensor]]
         return None
     if not isinstance(content, dict) or not isinstance(content.get("format"), str) or content["format"] != FORMAT:
         return None
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise ExportError(
-            f"{path} has drafter format {content.get('format_version')}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade specdec-export."
+            f"{path} has drafter format {content.get('format_version')}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade specdec-export."
         )
     try:
         return msgspec.convert(content, DrafterFile), dict(content["tensors"])
@@ -126,5 +132,5 @@ def restore(
     found_shapes = {name: tensor.shape for name, tensor in tensors.items()}
     if found_shapes != expected_shapes or not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise damaged
-    drafter.load_state_dict({name: tensors[_stored_name(name)] for name in _unshared(drafter)}, strict=False)
+    drafter.load_state_dict({name: tensors[_stored_name(name)] for name in drafter.own_tensors()}, strict=False)
     return drafter

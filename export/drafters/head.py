@@ -14,12 +14,16 @@ from specdec.export.model.transformer import Linear, Table, Transformer
 
 _CANDIDATES = 12  # at each position, for the link to choose among
 LARGEST_LINK_SCORE = 30.0  # in a graph, which takes its exponential
-_SOFT_SHARE = 0.5  # of the target that is the verifier's whole distribution; the rest is its choice
+_TAUGHT = 8  # of the verifier's likeliest tokens at each position
+_SOFT_SHARE = 0.8  # of the target that is the verifier's distribution over those; the rest is its choice
+_COLUMNS_IN_A_GROUP = 16
 
 
 class Evaluation(NamedTuple):
-    loss: Tensor
-    right: Tensor  # [batch, anchors, length]: whether a position's draft is right if those before it are
+    """Both are [batch, anchors, length]."""
+
+    losses: Tensor
+    right: Tensor  # whether a position's draft is right if those before it are
 
 
 class Link(nn.Module):
@@ -48,10 +52,12 @@ class Link(nn.Module):
         return self._tables
 
     def forward(self, context: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
-        """`previous` [n, width] and `candidates` [n, count, width] are rows of the verifier's head."""
-        hidden = functional.relu(context + self.standardized(previous) @ self.previous.T)
-        wanted = hidden @ self.following / self.deviation
-        return (candidates * wanted[:, None]).sum(dim=-1) - (wanted @ self.mean)[:, None]
+        """`previous` [..., width] and `candidates` [..., count, width] are rows of the verifier's head."""
+        dtype = context.dtype
+        hidden = functional.relu(context + self.standardized(previous).to(dtype) @ self.previous.to(dtype).T)
+        wanted = hidden @ self.following.to(dtype) / self.deviation
+        scores = (wanted.to(dtype)[..., None, :] @ candidates.mT).squeeze(-2)
+        return scores - (wanted @ self.mean)[..., None]
 
 
 class DraftHead(nn.Module):
@@ -82,33 +88,33 @@ class DraftHead(nn.Module):
 
     def logits(self, states: Tensor, extra_ids: Tensor, ops: eager.TorchOps = eager.TORCH) -> Tensor:
         """[batch, positions, width] -> [batch, positions, shortlist + extras]"""
-        extra = states @ self.vocabulary.weight[extra_ids].mT + self.extra_bias
-        return torch.cat([ops.linear(self.common, states), extra], dim=-1)
+        extra = states.float() @ self.vocabulary.weight[extra_ids].mT + self.extra_bias
+        return torch.cat([ops.linear(self.common, states), extra.to(states.dtype)], dim=-1)
 
-    def evaluate(self, states: Tensor, batch: Batch, weights: Tensor) -> Evaluation:
-        """`states` is [batch, anchors * length, width], and `weights` says how much each draft position counts."""
-        length = len(weights)
-        table = self.vocabulary.weight
+    def evaluate(self, states: Tensor, batch: Batch, ops: eager.TorchOps) -> Evaluation:
+        """`states` is [batch, anchors * length, width]."""
+        length = states.shape[1] // batch.last.shape[1]
         extra_ids = self.extra_ids(batch)
         tokens = self._tokens_by_column(extra_ids)
         targets = ahead(batch.targets, length, NO_TOKEN)
-        wanted = ahead(self._wanted_distribution(batch, tokens), length).flatten(1, 2)
-        log_chances = self.logits(states, extra_ids).float().log_softmax(dim=-1)
-        loss = -torch.linalg.vecdot(wanted, log_chances)
+        log_chances = self.logits(states, extra_ids, ops).log_softmax(dim=-1)
+        taught, shares = (ahead(x, length).flatten(1, 2) for x in self._wanted_distribution(batch, extra_ids, ops))
+        losses = -(shares * log_chances.gather(2, taught)).sum(dim=-1)
 
-        top, columns = log_chances.detach().topk(self.candidate_count)
-        candidates = tokens.gather(1, columns.flatten(1)).view_as(columns)
+        top, columns = _top(log_chances.detach(), self.candidate_count)
+        candidates = _tokens_in(columns, tokens)
         hits = candidates == targets.flatten(1)[..., None]
         if self.link is not None:  # it learns to pick the right candidate, or that none is
-            context = eager.TORCH.linear(self.link.context, states).flatten(0, 1)
-            previous = table[ahead(batch.last, length).flatten()]
-            elsewhere = (1 - top.exp().sum(dim=-1, keepdim=True)).clamp(min=1e-6).log()
-            top = top + self.link(context, previous, table[candidates.flatten(0, 1)]).view_as(top)
+            table = ops.cast(self.vocabulary.weight)
+            previous = functional.embedding(ahead(batch.last, length).flatten(1), table)
+            elsewhere = (1 - top.exp().sum(dim=-1, keepdim=True)).clamp(min=1e-3).log()
+            context = ops.linear(self.link.context, states)
+            top = top + self.link(context, previous, functional.embedding(candidates, table))
             answer = torch.where(hits.any(dim=-1), hits.int().argmax(dim=-1), hits.shape[-1])
-            loss = loss + functional.cross_entropy(torch.cat([top, elsewhere], dim=-1).mT, answer, reduction="none")
-        right = hits.gather(2, top.argmax(dim=-1, keepdim=True)).view_as(targets)
-        weight = (weights * (targets != NO_TOKEN)).flatten(1)
-        return Evaluation((loss * weight).sum() / weight.sum(), right)
+            choices = torch.cat([top, elsewhere], dim=-1).log_softmax(dim=-1)
+            losses = losses - choices.gather(2, answer[..., None]).squeeze(-1)
+        right = hits.gather(2, top.argmax(dim=-1, keepdim=True))
+        return Evaluation(losses.view_as(targets), right.view_as(targets))
 
     def margins(self, states: Tensor, batch: Batch, last_token: int, draft: Sequence[int]) -> list[float]:
         """For one source's `states`, [1, len(draft), width]: how far each drafted token is below this head's choice."""
@@ -131,13 +137,32 @@ class DraftHead(nn.Module):
         return torch.cat([self.shortlist.expand(len(extra_ids), -1), extra_ids], dim=1)
 
     @torch.no_grad()
-    def _wanted_distribution(self, batch: Batch, tokens: Tensor) -> Tensor:
-        """[batch, anchors, columns]: the verifier's own distribution, mixed with its choice."""
-        logits = batch.trace.final @ self.vocabulary.weight[tokens].mT + self.verifier_bias[tokens][:, None]
-        soft = logits.float().softmax(-1)
-        chosen = (tokens[:, None] == batch.targets[..., None]).float()
-        hard = chosen / chosen.sum(-1, keepdim=True).clamp(min=1)
+    def _wanted_distribution(self, batch: Batch, extra_ids: Tensor, ops: eager.TorchOps) -> tuple[Tensor, Tensor]:
+        """The verifier's own distribution mixed with its choice, as columns and their shares: [batch, anchors, few]."""
+        final = batch.trace.final
+        tokens = self._tokens_by_column(extra_ids)
+        listed = final @ ops.cast(self.common.weight).T
+        extra = final.float() @ self.vocabulary.weight[extra_ids].mT
+        logits = torch.cat([listed, extra], dim=-1) + self.verifier_bias[tokens][:, None]
+        top, columns = _top(logits, min(_TAUGHT, logits.shape[-1]))
+        has_column, chosen = (tokens[:, None] == batch.targets[..., None]).max(dim=-1, keepdim=True)
         # Where a generation rule overrode the verifier's favourite, its distribution would mislead.
-        overridden = chosen.gather(2, soft.argmax(dim=-1, keepdim=True)) == 0
-        has_column = chosen.amax(dim=-1, keepdim=True)
-        return torch.lerp(soft, hard, has_column * torch.where(overridden, 1.0, 1 - _SOFT_SHARE))
+        overridden = _tokens_in(columns[..., :1], tokens) != batch.targets[..., None]
+        hard = has_column * torch.where(overridden, 1.0, 1 - _SOFT_SHARE)
+        return torch.cat([columns, chosen], dim=-1), torch.cat([(1 - hard) * top.softmax(dim=-1), hard], dim=-1)
+
+
+def _tokens_in(columns: Tensor, tokens: Tensor) -> Tensor:
+    return tokens.gather(1, columns.flatten(1)).view_as(columns)
+
+
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, in float32 and several times quicker: the best lie in the groups of columns whose maxima are best."""
+    groups = math.ceil(scores.shape[-1] / _COLUMNS_IN_A_GROUP)
+    if missing := groups * _COLUMNS_IN_A_GROUP - scores.shape[-1]:
+        scores = functional.pad(scores, (0, missing), value=-math.inf)
+    maxima = scores.unflatten(-1, (_COLUMNS_IN_A_GROUP, groups)).amax(dim=-2)
+    best_groups = maxima.topk(min(count, groups), sorted=False).indices
+    columns = (best_groups[..., None] + groups * torch.arange(_COLUMNS_IN_A_GROUP, device=scores.device)).flatten(-2)
+    top, places = scores.gather(-1, columns).topk(count)
+    return top.float(), columns.gather(-1, places)

@@ -41,13 +41,15 @@ class IndependentDesign(TrainedDesign):
     def _embed(self, ops: Ops[T], ids: T, offsets: T, positions: T) -> T:
         return ops.add(self.model.decoder.embed(ops, ids, positions), ops.lookup(self.masks, offsets))
 
-    def states(
-        self, batch: Batch, length: int, ops: eager.TorchOps = eager.TORCH, revealed: Tensor | None = None
+    def states(self, batch: Batch, length: int, ops: eager.TorchOps = eager.TORCH) -> Tensor:
+        return self._decode(batch, eager.encode(self.model, batch.source_ids, batch.source_lengths, ops), length, ops)
+
+    def _decode(
+        self, batch: Batch, source: eager.Encoded, length: int, ops: eager.TorchOps, revealed: Tensor | None = None
     ) -> Tensor:
         """`revealed` is [batch, anchors, length]: the masks that show their true token."""
         decoder = self.model.decoder
         device = batch.last.device
-        source = eager.encode(self.model, batch.source_ids, batch.source_lengths, ops)
         cross = [pair for _, pair in self.model.source_keys_values(ops, source.states)]
 
         def attend(_: int, attention: Attention, qkv: Tensor) -> Tensor:
@@ -66,13 +68,14 @@ class IndependentDesign(TrainedDesign):
         x = self._embed(ops, ids.flatten(1), offsets.flatten(1), positions.flatten(1))
         return decoder.forward(ops, x, attend, attend_cross)
 
-    def loss(self, batch: Batch, weights: Tensor, progress: float) -> Tensor:
+    def loss(self, batch: Batch, length: int, progress: float, ops: eager.TorchOps = eager.TORCH) -> Tensor:
         """With glancing: a first pass counts each block's wrong guesses, and a share of as many masks is revealed."""
+        source = eager.encode(self.model, batch.source_ids, batch.source_lengths, ops)
         with torch.no_grad():
-            wrong = ~self.evaluate(batch, weights).right
+            wrong = ~self.head.evaluate(self._decode(batch, source, length, ops), batch, ops).right
         share = _FIRST_GLANCE + (_LAST_GLANCE - _FIRST_GLANCE) * progress
         revealed = torch.rand(wrong.shape, device=wrong.device) < share * wrong.float().mean(dim=-1, keepdim=True)
-        return self.head.evaluate(self.states(batch, len(weights), revealed=revealed), batch, weights).loss
+        return self._loss_of(self._decode(batch, source, length, ops, revealed), batch, ops)
 
     def initialize(self, verifier: Transformer, batches: Sequence[Batch]) -> dict[Tensor, float]:
         embedded = at_anchors(batches, lambda batch: batch.trace.entering[0])

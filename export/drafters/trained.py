@@ -7,9 +7,10 @@ from copy import deepcopy
 import msgspec
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from specdec.engines.bundle.manifest import Limits, NeuralDrafterInfo, Positive
-from specdec.export.drafters.batch import NO_TOKEN, Batch, run_verifier
+from specdec.export.drafters.batch import NO_TOKEN, Batch, ahead, run_verifier
 from specdec.export.drafters.contract import Design
 from specdec.export.drafters.head import DraftHead, Evaluation
 from specdec.export.graphs.builder import Graph, Value
@@ -17,6 +18,8 @@ from specdec.export.model import eager
 from specdec.export.model.transformer import Norm, Stack, Transformer
 
 _CALIBRATED_LENGTH = 3
+_STATES_WEIGHT = 8.0
+_AFTER_A_MISS = 0.1  # how much a draft position counts in the loss
 
 
 class DrafterConfig(msgspec.Struct, frozen=True):
@@ -42,6 +45,10 @@ class TrainedDesign(Design):
         for parameter in self.parameters():
             parameter.requires_grad_(parameter not in frozen)
 
+    @classmethod
+    def default_config(cls, design: str, verifier: Transformer, extras: int) -> DrafterConfig:
+        return DrafterConfig(design, extras)
+
     @abstractmethod
     def add_layers(self, verifier: Transformer) -> None:
         """Make the design's own modules."""
@@ -65,13 +72,48 @@ class TrainedDesign(Design):
             sizes[head.link.following] = 10 * float(channel_sizes(head.link.following).mean())
         return sizes
 
-    def evaluate(self, batch: Batch, weights: Tensor) -> Evaluation:
-        """Draft at every anchor. `weights` says how much each draft position counts, and so how many there are."""
-        return self.head.evaluate(self.states(batch, len(weights)), batch, weights)
+    def adopt(self, other: "TrainedDesign") -> None:
+        """Take all that a drafter of the same design and sizes has learnt. The shortlists may differ."""
+        assert self.head.common.bias is not None and other.head.common.bias is not None
+        theirs = other.own_tensors()
+        for name, tensor in self.own_tensors().items():
+            if name not in ("head.shortlist", "head.common.bias"):
+                tensor.copy_(theirs[name])
+        biases = self.head.verifier_bias.cpu().clone()
+        biases[other.head.shortlist] = other.head.common.bias
+        self.head.common.bias.copy_(biases[self.head.shortlist.cpu()])
 
-    def loss(self, batch: Batch, weights: Tensor, progress: float) -> Tensor:
+    def own_tensors(self) -> dict[str, Tensor]:
+        """What it does not share with the verifier."""
+        trained = {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+        return trained | dict(self.named_buffers())
+
+    def trim(self, batch: Batch) -> None:
+        """Free what this design does not read of the verifier's pass, so that several batches can be kept."""
+        batch.trace = eager.Trace(batch.trace.final, [], [], [])
+
+    def evaluate(self, batch: Batch, length: int, ops: eager.TorchOps = eager.TORCH) -> Evaluation:
+        """Draft `length` positions at every anchor."""
+        return self.head.evaluate(self.states(batch, length, ops), batch, ops)
+
+    def loss(self, batch: Batch, length: int, progress: float, ops: eager.TorchOps = eager.TORCH) -> Tensor:
         """`progress` runs from 0 to 1 over the training."""
-        return self.evaluate(batch, weights).loss
+        return self._loss_of(self.states(batch, length, ops), batch, ops)
+
+    def _loss_of(self, states: Tensor, batch: Batch, ops: eager.TorchOps) -> Tensor:
+        """Besides the tokens, it learns the verifier's own states, as in EAGLE (Li et al. 2024): they tell far more."""
+        losses, right = self.head.evaluate(states, batch, ops)
+        length = right.shape[-1]
+        final = batch.trace.final
+        unit = (1 / channel_sizes(final[batch.targets != NO_TOKEN])).to(final.dtype)
+        wanted = ahead(final * unit, length)
+        misses = functional.smooth_l1_loss((states * unit).view(wanted.shape), wanted, reduction="none")
+        losses = losses + _STATES_WEIGHT * misses.mean(dim=-1)
+
+        # A position is of use only if those before it are right.
+        reached = torch.where(right, 1.0, _AFTER_A_MISS)[..., :-1].cumprod(dim=-1)
+        weights = functional.pad(reached, (1, 0), value=1.0) * (ahead(batch.targets, length, NO_TOKEN) != NO_TOKEN)
+        return (losses * weights).sum() / weights.sum()
 
     def describe(self, limits: Limits) -> NeuralDrafterInfo:
         longest = min(self.config.block, limits.draft_length)

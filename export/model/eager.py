@@ -19,6 +19,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class TorchOps:
+    def cast(self, weight: Tensor) -> Tensor:
+        """In the type that these ops compute in."""
+        return weight
+
     def lookup(self, table: Table, indices: Tensor) -> Tensor:
         return functional.embedding(indices, table.weight)
 
@@ -85,10 +89,22 @@ def attend(
     attention: Attention, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, distances: Tensor | None = None
 ) -> Tensor:
     """q, k, v: [batch, length, heads * size]. `distances`: [queries, keys], key position minus query position."""
-    q, k, v = (x.unflatten(-1, (attention.heads, -1)).transpose(1, 2) for x in (q, k, v))
+    queries, keys, values = (by_head(attention, x) for x in (q, k, v))
     bias = None if distances is None else distance_bias(attention, distances)
     mask = visible if bias is None else torch.where(visible, bias, -torch.inf)
-    return functional.scaled_dot_product_attention(q, k, v, mask, scale=attention.scale).transpose(1, 2).flatten(2)
+    context = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=attention.scale)
+    return side_by_side(context, q.dtype)
+
+
+def by_head(attention: Attention, x: Tensor) -> Tensor:
+    """[batch, heads, length, size], in float32: attention's products are too small and too varied for bfloat16."""
+    split = x.unflatten(-1, (attention.heads, -1)).transpose(1, 2)
+    return split.to(torch.float32, memory_format=torch.contiguous_format)
+
+
+def side_by_side(context: Tensor, dtype: torch.dtype) -> Tensor:
+    """The reverse of `by_head`."""
+    return context.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format).flatten(2)
 
 
 def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TORCH) -> Encoded:

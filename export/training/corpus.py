@@ -1,154 +1,182 @@
-"""The verifier's outputs for the user's text, kept on disk so that memory is bounded and the work can be reused."""
+"""The verifier's outputs for the user's text, kept on disk so that memory stays small and the work can be reused."""
 
 import json
-import logging
 import os
-import random
 from array import array
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import Any, BinaryIO
 
+import msgspec
+
 from specdec.engines.atomic import replacing
 from specdec.engines.errors import InputError
 from specdec.export.drafters.batch import Pair
-from specdec.runtime import Decoder
-from specdec.runtime.text.files import Format, open_lines
 
-log = logging.getLogger("specdec")
-
-FEWEST_TEXTS = 200
-FORMAT_VERSION = 1
-_LONGEST_OUTPUT = 160  # tokens of one output that are learned from; attention over anchors grows with its square
-_REPORT_EVERY = 30.0  # seconds
-_POOL = 1024  # pairs that are sorted by length together
+FORMAT_VERSION = 2
+_HELD_OUT = 100  # texts of each input
+_HOLD_EVERY = 10  # so that a short input keeps most of its texts for learning
+_COMMIT_EVERY = 30.0  # seconds
 
 
-def check_text(path: str, kind: Format) -> None:
-    """Read the whole input, so that a bad line is found before any time is spent."""
-    distinct: set[int] = set()
-    with open_lines(path, kind) as lines:
-        for line in lines:
-            if len(distinct) < FEWEST_TEXTS and any(character.isalnum() for character in line.text):
-                distinct.add(hash(line.text))
-    if len(distinct) < FEWEST_TEXTS:
-        raise InputError(
-            f"The input holds {len(distinct)} distinct texts, and training needs at least {FEWEST_TEXTS}; "
-            "20,000 sentences are a good start. Give source texts like those that the model will see, one a line."
-        )
+class UnusableDataError(InputError):
+    """A folder's data is damaged, or was distilled for something else."""
+
+
+class _Input(msgspec.Struct):
+    held_out: list[int] = []  # the numbers of its pairs that are never learnt from
+    finished: bool = False  # whether all its texts are distilled
+
+
+class _Index(msgspec.Struct):
+    identity: dict[str, str]
+    format_version: int = FORMAT_VERSION
+    inputs: dict[str, _Input] = {}  # by checksum
+    size: int = 0  # of the whole records, in bytes
+    seconds: float = 0.0  # spent distilling
 
 
 class Corpus:
     """pairs.bin is int32 records: the two lengths, the source, the output. corpus.json says how much of it is whole."""
 
-    def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, identity: Mapping[str, str]) -> None:
+        """`identity` holds what the outputs depend on. Its keys are the words of the message if one differs."""
+        self.folder = folder
         self._pairs = folder / "pairs.bin"
-        self._index = folder / "corpus.json"
-        self._identity = json.loads(json.dumps({"format_version": FORMAT_VERSION, **identity}))
-        self.count = 0
-        self.seconds = 0.0  # spent distilling
-        self.complete = False  # whether it holds the whole input
-        self._size = 0  # of the whole records, in bytes
-        if self._index.exists():
+        self._index_path = folder / "corpus.json"
+        self._index = _Index(dict(identity))
+        self._offsets = array("q")
+        self._sources: set[int] = set()  # their hashes
+        if self._index_path.exists():
             try:
-                saved = json.loads(self._index.read_bytes())
-                found = saved["identity"]
-                self.count, self.seconds, self.complete, self._size = saved["progress"]
-                whole = self._pairs.stat().st_size >= self._size
-            except (ValueError, KeyError, TypeError, OSError):
-                whole = False
-            if not whole:
-                raise InputError(f"The distilled data in {folder} is damaged. Remove that folder.")
-            if other := [name for name, value in self._identity.items() if found.get(name) != value]:
-                raise InputError(f"{folder} holds data for another {other[0]}. Remove it, or name another with --data.")
+                self._index = _read_index(self._index_path)
+                self._scan()
+            except (ValueError, KeyError, TypeError, OSError, EOFError, msgspec.DecodeError):
+                raise UnusableDataError(f"The distilled data in {folder} is damaged.") from None
+        if other := [name for name, value in identity.items() if self._index.identity.get(name) != value]:
+            raise UnusableDataError(f"{folder} holds data for another {other[0]}.")
 
-    def distil(self, decoder: Decoder, path: str, kind: Format, seconds: float) -> None:
-        """Decode further texts until `seconds` have been spent in all, earlier runs included."""
-        began = monotonic() - self.seconds  # as if distilling had never stopped
-        last_report = monotonic()
-        sources: list[list[int]] = []  # being decoded
+    @staticmethod
+    def remove(folder: Path) -> None:
+        for name in ("corpus.json", "pairs.bin"):
+            (folder / name).unlink(missing_ok=True)
 
-        def tokenized() -> Iterator[list[int]]:
-            for line in islice((line for line in lines if line.text), self.count, None):
-                if monotonic() - began > seconds and self.count + len(sources) >= FEWEST_TEXTS:
-                    return
-                try:
-                    sources.append(decoder.tokenize(line.text, truncate=True))
-                except InputError as error:
-                    raise InputError(f"{line.place}: {error}") from None
-                yield sources[-1]
-            self.complete = True
-
-        with open_lines(path, kind) as lines, self._pairs.open("ab") as file:
-            file.truncate(self._size)  # a kill may have left half a record
-            try:
-                for result in decoder.generate_iter(tokenized(), do_sample=False):
-                    source = sources.pop(0)
-                    output = result.token_ids[:_LONGEST_OUTPUT] or source[-1:]  # a text with no tokens just ends
-                    record = array("i", [len(source), len(output), *source, *output]).tobytes()
-                    file.write(record)
-                    self.count += 1
-                    self._size += len(record)
-                    if monotonic() - last_report > _REPORT_EVERY:
-                        last_report = monotonic()
-                        self._commit(file, last_report - began)
-                        log.info(
-                            "Distilled %d texts in %.1f of %.1f minutes", self.count, self.seconds / 60, seconds / 60
-                        )
-            finally:
-                self.complete = self.complete and not sources
-                self._commit(file, monotonic() - began)
-
-    def _commit(self, file: BinaryIO, seconds: float) -> None:
-        file.flush()
-        os.fsync(file.fileno())
-        self.seconds = seconds
-        progress = [self.count, self.seconds, self.complete, self._size]
-        with replacing(self._index) as index:
-            index.write(json.dumps({"identity": self._identity, "progress": progress}).encode())
+    def __len__(self) -> int:
+        return len(self._offsets)
 
     def __iter__(self) -> Iterator[Pair]:
-        with self._pairs.open("rb") as file:
-            for _ in range(self.count):
-                lengths = array("i", file.read(8))
-                ids = array("i", file.read(4 * sum(lengths))).tolist()
-                yield ids[: lengths[0]], ids[lengths[0] :]
+        return self.read(range(len(self)))
 
     @property
-    def held_out(self) -> int:
-        """This many of the first pairs are never trained on."""
-        return min(100, self.count // 10)
+    def seconds(self) -> float:
+        """Spent distilling, in all the runs that added to it."""
+        return self._index.seconds
 
-    def batches(self, tokens: int) -> Iterator[list[Pair]]:
-        """The training pairs without end, in batches of like length. The order is the same in every run."""
-        draw = random.Random(0)
-        held = {tuple(source) for source, _ in islice(self, self.held_out)}
-        if all(tuple(source) in held for source, _ in self):
-            raise InputError(
-                f"All {self.count} texts have the same tokens as the first {self.held_out}, which are held out, so "
-                "none is left to learn from. Check that the model's vocabulary has their script, and that the prefix "
-                "leaves room for them."
-            )
-        while True:
-            pairs = (pair for pair in self if tuple(pair[0]) not in held)
-            while pool := list(islice(pairs, _POOL)):
-                draw.shuffle(pool)
-                batches = batched(pool, tokens)
-                draw.shuffle(batches)
-                yield from batches
+    @property
+    def inputs(self) -> set[str]:
+        """The checksums of the files that it has texts from."""
+        return set(self._index.inputs)
+
+    def has_finished(self, checksum: str) -> bool:
+        return checksum in self._index.inputs and self._index.inputs[checksum].finished
+
+    def has_source(self, source: Sequence[int]) -> bool:
+        return hash(tuple(source)) in self._sources
+
+    def read(self, numbers: Iterable[int]) -> Iterator[Pair]:
+        with self._pairs.open("rb") as file:
+            for number in numbers:
+                file.seek(self._offsets[number])
+                yield _read_pair(file)
+
+    def held_out(self) -> list[Pair]:
+        return list(self.read(number for each in self._index.inputs.values() for number in each.held_out))
+
+    def to_learn(self, start: int, end: int) -> list[Pair]:
+        """Those of these pairs that are not held out. Data of format 1 may hold a source twice, hence by source."""
+        held = {tuple(source) for source, _ in self.held_out()}
+        return [pair for pair in self.read(range(start, end)) if tuple(pair[0]) not in held]
+
+    def extend(self, checksum: str, pairs: Iterable[Pair]) -> None:
+        """Add pairs from the input with that checksum. The time that they take to come counts as distilling."""
+        held_out = self._index.inputs.setdefault(checksum, _Input()).held_out
+        with self._appending() as file:
+            last_commit = monotonic()
+            try:
+                for source, output in pairs:
+                    record = array("i", [len(source), len(output), *source, *output]).tobytes()
+                    file.write(record)
+                    self._offsets.append(self._index.size)
+                    self._index.size += len(record)
+                    self._sources.add(hash(tuple(source)))
+                    if len(self) % _HOLD_EVERY == 0 and len(held_out) < _HELD_OUT:
+                        held_out.append(len(self) - 1)
+                    if monotonic() - last_commit > _COMMIT_EVERY:
+                        last_commit = self._commit(file, since=last_commit)
+            finally:
+                self._commit(file, since=last_commit)
+
+    def finish(self, checksum: str) -> None:
+        self._index.inputs[checksum].finished = True
+        self._write_index()
+
+    @contextmanager
+    def _appending(self) -> Iterator[BinaryIO]:
+        with self._pairs.open("ab") as file:
+            file.truncate(self._index.size)  # a kill may have left half a record
+            yield file
+
+    def _commit(self, file: BinaryIO, since: float) -> float:
+        file.flush()
+        os.fsync(file.fileno())
+        now = monotonic()
+        self._index.seconds += now - since
+        self._write_index()
+        return now
+
+    def _write_index(self) -> None:
+        with replacing(self._index_path) as file:
+            file.write(msgspec.json.encode(self._index))
+
+    def _scan(self) -> None:
+        with self._pairs.open("rb") as file:
+            while file.tell() < self._index.size:
+                self._offsets.append(file.tell())
+                source, _ = _read_pair(file)
+                self._sources.add(hash(tuple(source)))
+        if any(not 0 <= number < len(self) for each in self._index.inputs.values() for number in each.held_out):
+            raise ValueError("a held-out pair is missing")
 
 
-def batched(pairs: list[Pair], tokens: int) -> list[list[Pair]]:
-    """Batches of about `tokens` output tokens, with little padding. A long source counts for some too."""
+def _read_pair(file: BinaryIO) -> Pair:
+    lengths = array("i")
+    lengths.fromfile(file, 2)
+    if not 0 < min(lengths) <= max(lengths) < 1 << 20:
+        raise ValueError("these are no lengths")
+    ids = array("i")
+    ids.fromfile(file, sum(lengths))
+    return ids[: lengths[0]].tolist(), ids[lengths[0] :].tolist()
 
-    def size(pair: Pair) -> int:
-        return max(len(pair[1]), len(pair[0]) // 8)
 
-    batches: list[list[Pair]] = [[]]
-    for pair in sorted(pairs, key=size):
-        if batches[-1] and (len(batches[-1]) + 1) * size(pair) > tokens:
-            batches.append([])
-        batches[-1].append(pair)
-    return batches
+def _read_index(path: Path) -> _Index:
+    saved: dict[str, Any] = json.loads(path.read_bytes())
+    if "format_version" not in saved:
+        return _from_format_1(saved)
+    if saved["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path.parent} has data format {saved['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade specdec-export, or name another folder with --data."
+        )
+    return msgspec.convert(saved, _Index)
+
+
+def _from_format_1(saved: dict[str, Any]) -> _Index:
+    """It had one input, whose first pairs were held out."""
+    identity = dict(saved["identity"])
+    del identity["format_version"]
+    checksum = identity.pop("input")
+    count, seconds, finished, size = saved["progress"]
+    held_out = list(range(min(100, count // 10)))
+    return _Index(identity, inputs={checksum: _Input(held_out, finished)}, size=size, seconds=seconds)

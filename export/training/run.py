@@ -1,131 +1,113 @@
-"""The learning phase of a run: its clock, its reports, and the state that lets it resume."""
+"""The learning phase of a run: its clock, its reports and its saves."""
 
 import logging
-from itertools import islice
 from pathlib import Path
 from time import monotonic
-from typing import Any, NamedTuple
 
 import msgspec
-import torch
 
-from specdec.engines.errors import InputError
-from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters import file as drafter_file
 from specdec.export.drafters.file import DrafterFile
-from specdec.export.drafters.trained import DrafterConfig
 from specdec.export.training.corpus import Corpus
+from specdec.export.training.feed import POOL, Feed, batched
 from specdec.export.training.learner import Learner
+from specdec.export.training.state import RunState, resume_path, save_state
+from specdec.export.training.teacher import Teacher
 
 log = logging.getLogger("specdec")
 
-_BATCH_TOKENS = {"cpu": 320, "cuda": 4096}
+MOST_DISTILLING = 0.3  # of the time. Beyond it, text is repeated
 _SAVE_EVERY = 60.0  # seconds
 _REPORTS = 8
 
 
-class TimeSpent(NamedTuple):
-    """In seconds, over all the calls that make up one run."""
-
-    preparing: float  # before the first update, distillation included
-    in_all: float
-
-
-def resume_path(output: Path) -> Path:
-    """Where the state that resuming needs is saved, until the run ends."""
-    return output.with_name(f"{output.name}.resume")
-
-
 class TrainingRun:
-    def __init__(self, checkpoint: Checkpoint, corpus: Corpus, output: Path, identity: dict[str, str]) -> None:
-        """`identity` holds what must be the same for a later call to resume this run."""
-        self._checkpoint = checkpoint
+    def __init__(
+        self, learner: Learner, teacher: Teacher, corpus: Corpus, state: RunState, budget: float, max_steps: int | None
+    ) -> None:
+        """It lasts until the drafter has had `budget` seconds in all, or for `max_steps` updates."""
+        self._learner = learner
+        self._teacher = teacher
         self._corpus = corpus
-        self._output = output
-        self._state_path = resume_path(output)
-        self._identity = identity
+        self._state = state
+        self._max_steps = max_steps
+        self._began = monotonic() - state.spent  # as if training had never stopped
+        learner.steps = state.steps
+        learner.earlier_steps = state.earlier_steps
+        self._held_out = [learner.trace(pairs) for pairs in batched(corpus.held_out(), learner.batch_tokens)]
+        self._score = learner.tokens_per_step(self._held_out)
+        if state.first_score is None:
+            state.first_score = self._score
+        scoring_seconds = self._elapsed() - state.spent
+        self._end = max(budget - 2 * scoring_seconds, state.preparing + 1.0)  # leaves time to score and save
 
-    def resume(self, device: torch.device) -> tuple[Learner, TimeSpent] | None:
-        """None if no run was stopped here."""
-        if not self._state_path.exists():
-            return None
+    def learn(self, output: Path, description: DrafterFile) -> DrafterFile:
+        """Returns the description of the drafter as it ends, whether or not that was better than the one it continues."""
+        learner = self._learner
+        state = self._state
+        batches = iter(Feed(self._corpus, state.place, learner.batch_tokens, learner.trace, self._distil))
+        last_save = self._elapsed()
+        reports = int(self._progress() * _REPORTS)
         try:
-            state: dict[str, Any] = torch.load(self._state_path, map_location="cpu", weights_only=True)
-            other = [name for name, value in self._identity.items() if state["identity"][name] != value]
-        except Exception as error:
-            raise InputError(f"{self._state_path} is damaged. Pass --force to start again.") from error
-        if other or not self._corpus.held_out:
-            cause = f"had another {other[0]}" if other else "kept its data elsewhere"
-            raise InputError(f"The unfinished run at {self._output} {cause}. Repeat its command, or pass --force.")
-
-        spent = TimeSpent(preparing=state["lead"], in_all=state["spent"])
-        log.info("Resuming after %.1f minutes", spent.in_all / 60)
-        model = self._checkpoint.model
-        config = msgspec.convert(state["config"], DrafterConfig)
-        drafter = drafter_file.restore(model, config, state["tensors"], self._checkpoint.info.start_token)
-        model.to(device)
-        learner = Learner(self._checkpoint, drafter.to(device), device, {})
-        learner.resume(state)
-        return learner, spent
-
-    def learn(
-        self, learner: Learner, description: DrafterFile, spent: TimeSpent, budget: float, max_steps: int | None
-    ) -> DrafterFile:
-        """Train until the run has taken `budget` seconds in all, or `max_steps` updates."""
-        began = monotonic() - spent.in_all  # as if the run had never stopped
-
-        def elapsed() -> float:
-            return monotonic() - began
-
-        held_out = list(islice(self._corpus, self._corpus.held_out))
-        score = learner.tokens_per_step(held_out)
-        scoring_seconds = elapsed() - spent.in_all
-        end = max(budget - 2 * scoring_seconds, spent.preparing + 1.0)  # leaves time to score and save
-
-        def progress() -> float:
-            if max_steps:
-                return learner.steps / max_steps
-            return (elapsed() - spent.preparing) / (end - spent.preparing)
-
-        def save() -> DrafterFile:
-            return self._save(learner, description, spent._replace(in_all=elapsed()), score)
-
-        last_save = elapsed()
-        reports = int(progress() * _REPORTS)
-        try:
-            for pairs in islice(self._corpus.batches(_BATCH_TOKENS[learner.device.type]), learner.steps, None):
-                if progress() >= 1 or elapsed() >= end:
-                    break
-                learner.step(pairs, progress())
-                due = int(progress() * _REPORTS)
+            while self._progress() < 1 and self._elapsed() < self._end:
+                learner.step(next(batches), min(self._progress(), 1.0))
+                state.place.step += 1
+                due = int(self._progress() * _REPORTS)
                 if reports < due < _REPORTS:  # the last comes after the loop
                     reports = due
-                    score = learner.tokens_per_step(held_out)
-                    log.info("%5.1f minutes, step %d: %.2f tokens a step", elapsed() / 60, learner.steps, score)
-                if elapsed() - last_save > _SAVE_EVERY:
-                    save()
-                    last_save = elapsed()
+                    self._report(halfway=due >= _REPORTS // 2)
+                if self._elapsed() - last_save > _SAVE_EVERY:
+                    self._save(output, description)
+                    last_save = self._elapsed()
         except (KeyboardInterrupt, SystemExit):
-            save()
-            log.warning("Saved %s as it stands. Run the same command to resume.", self._output)
+            self._save(output, description)
+            log.warning("Saved the run. The same command resumes it, unless it has --force.")
             raise
-        score = learner.tokens_per_step(held_out)
-        final = save()
-        self._state_path.unlink()
-        log.info("Wrote %s: %.2f tokens a step on held-out text, in %.1f minutes", self._output, score, final.minutes)
+
+        self._score = learner.tokens_per_step(self._held_out)
+        final = self._described(description)
+        if not is_setback(state, self._score):
+            drafter_file.save_drafter(output, final, learner.drafter)
+        resume_path(output).unlink(missing_ok=True)
         return final
 
-    def _save(self, learner: Learner, description: DrafterFile, spent: TimeSpent, score: float) -> DrafterFile:
-        state = {
-            "identity": self._identity,
-            "lead": spent.preparing,
-            "spent": spent.in_all,
-            "config": msgspec.to_builtins(description.config),
-            "tensors": drafter_file.own_tensors(learner.drafter),
-            **learner.state(),
-        }
-        drafter_file.save_tensors(self._state_path, state)
-        minutes = round(spent.in_all / 60, 2)
-        current = msgspec.structs.replace(description, minutes=minutes, tokens_per_step=round(score, 3))
-        drafter_file.save_drafter(self._output, current, learner.drafter)
-        return current
+    def _elapsed(self) -> float:
+        return monotonic() - self._began
+
+    def _progress(self) -> float:
+        if self._max_steps:
+            return self._learner.steps / self._max_steps
+        return (self._elapsed() - self._state.preparing) / (self._end - self._state.preparing)
+
+    def _distil(self) -> None:
+        """Another pool, unless distilling has had its share. No more than there is time left to learn from."""
+        if self._corpus.seconds <= MOST_DISTILLING * self._elapsed():
+            seconds = MOST_DISTILLING * min(self._end - self._elapsed(), self._end / 4)
+            self._teacher.distil(POOL, seconds)
+
+    def _report(self, halfway: bool) -> None:
+        self._score = self._learner.tokens_per_step(self._held_out)
+        if halfway and self._state.halfway_score is None:
+            self._state.halfway_score = self._score
+        log.info("%5.1f minutes, step %d: %.2f tokens a step", self._elapsed() / 60, self._learner.steps, self._score)
+
+    def _save(self, output: Path, description: DrafterFile) -> None:
+        """A finished drafter stays as it is until the run that continues it ends, since it is worse on the way."""
+        self._state.spent = self._elapsed()
+        self._state.steps = self._learner.steps
+        save_state(output, self._state, self._learner)
+        if not self._state.earlier:
+            drafter_file.save_drafter(output, self._described(description), self._learner.drafter)
+
+    def _described(self, description: DrafterFile) -> DrafterFile:
+        return msgspec.structs.replace(
+            description,
+            minutes=round(self._elapsed() / 60, 2),
+            tokens_per_step=round(self._score, 3),
+            updates=self._learner.earlier_steps + self._learner.steps,
+        )
+
+
+def is_setback(state: RunState, score: float) -> bool:
+    """Whether a run has left the finished drafter that it continues worse than it was."""
+    return state.earlier > 0 and state.first_score is not None and score < state.first_score

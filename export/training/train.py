@@ -1,9 +1,8 @@
-"""`specdec train`: distil, then learn until the time is up, saving as it goes."""
+"""`specdec train`: distil and learn until the time is up, saving as it goes."""
 
 import logging
 import math
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,28 +13,29 @@ import torch
 from filelock import FileLock, Timeout
 
 from specdec.engines.backends.choice import gpu_index
-from specdec.engines.bundle.files import describe_file
 from specdec.engines.errors import DeviceError, InputError
-from specdec.engines.scratch import scratch_folder
 from specdec.engines.threads import default_threads
 from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.drafters import file as drafter_file
 from specdec.export.drafters.designs import TRAINED
-from specdec.export.exporter import write_bundle
-from specdec.export.graphs.targets import TARGETS
-from specdec.export.graphs.targets.cpu import CpuTarget
-from specdec.export.graphs.targets.native import NativeTarget
-from specdec.export.limits import choose_limits
-from specdec.export.training.corpus import Corpus, check_text
+from specdec.export.training.corpus import Corpus
+from specdec.export.training.feed import Place
 from specdec.export.training.learner import Learner
-from specdec.export.training.run import TimeSpent, TrainingRun, resume_path
-from specdec.runtime import Decoder
-from specdec.runtime.text.files import Format, standard_input
+from specdec.export.training.outcome import copy_tokens_per_step, report_outcome
+from specdec.export.training.run import MOST_DISTILLING, TrainingRun
+from specdec.export.training.start import Start, data_folder, earlier_drafter, find_start, open_corpus
+from specdec.export.training.state import RunState, resume_path
+from specdec.export.training.teacher import Teacher, Texts
+from specdec.runtime.text.files import Format
 
 log = logging.getLogger("specdec")
 
-_DISTILLING = 0.22  # of the time
+# Before learning, enough is distilled to choose the shortlist from: so many texts, or for this share of the time.
+_FIRST_TEXTS = 16_384
+_FIRST_SHARE = 0.12
+_MOST_THREADS = 1024
+_FORMAT_1_UPDATES = 25  # what a minute of training is worth, for a file that does not count its updates
 
 
 def train(
@@ -47,82 +47,147 @@ def train(
     minutes: float = 30.0,
     max_steps: int | None = None,
     prefix: str = "",
+    start_from: str | os.PathLike[str] | None = None,
     data: str | os.PathLike[str] | None = None,
     device: str = "auto",
+    threads: int | None = None,
     text_format: Format = "auto",
     force: bool = False,
     **load_options: Any,
 ) -> drafter_file.DrafterFile:
-    """Train a drafter for `model` on the file `texts`. The same call resumes one that was stopped."""
+    """Train a drafter for `model` on the file `texts`.
+
+    The same call resumes one that was stopped, and with more `minutes` continues one that has finished.
+    """
     started = monotonic()
     path = Path(output)
     options = LoadOptions.of(load_options)
-    if design not in TRAINED:
-        raise InputError(f"Bad design {design!r}. Expected one of: {', '.join(TRAINED)}.")
-    if not 0 < minutes < math.inf:
-        raise InputError(f"Bad option minutes={minutes!r}. Expected a number above 0.")
-    _check_output(path, force)
+    _check_settings(design, minutes, threads)
+    start = find_start(path, Path(start_from).expanduser() if start_from else None, minutes, force)
     where = _choose_device(device)
-    budget = 60 * minutes
 
     with ExitStack() as stack:
-        file = stack.enter_context(_as_file(os.fspath(texts)))
-        check_text(file, text_format)
+        stack.enter_context(_using_threads(threads))
+        given = Texts(os.fspath(texts), text_format, stack)
         name, options = drafter_file.follow_drafter(os.fspath(model), options)
         checkpoint = read_checkpoint(name, options)
-        if checkpoint.tokenizer is None:
-            raise InputError(f"{name} has no tokenizer beside it, and training reads text. Name one with --tokenizer.")
         verifier = _describe_verifier(name, options, checkpoint, path.resolve().parent)
         identity = {  # the keys are stored, and are the words of the message if one differs
             "model": verifier.fingerprint,
             "prefix": prefix,
-            "input": describe_file(Path(file)).xxh3,
             "set of generation rules": repr(checkpoint.generation.defaults),
         }
+        run_identity = identity | {"design": design}
+        earlier = earlier_drafter(start, path, checkpoint, run_identity)
 
         path.parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(data) if data else path.with_name(f"{path.name}.data")
-        stack.enter_context(_locked(folder))
-        corpus = Corpus(folder, identity)
-        run = TrainingRun(checkpoint, corpus, path, identity | {"design": design})
-        resumed = None if force else run.resume(where)
-        if resumed is not None:
-            learner, spent = resumed
+        shared = Path(data) if data else None
+        stack.enter_context(_locked(data_folder(path, shared)))
+        corpus = open_corpus(path, shared, identity, given.checksum, start, force)
+        if force:
+            resume_path(path).unlink(missing_ok=True)
+        teacher = Teacher(checkpoint, prefix, given, corpus, stack)
+
+        if start.stopped is not None:
+            state = start.stopped.state
+            if len(corpus) < max(state.place.fresh, 1):
+                raise InputError(
+                    f"The unfinished run at {path} kept its data elsewhere. Repeat its command, or pass --force."
+                )
+            log.info("Resuming after %.1f minutes", state.spent / 60)
+            assert earlier is not None
+            teacher.open(where)
+            learner = Learner.after(checkpoint, earlier, corpus, where, relist=False)
+            if start.stopped.optimizer is not None:
+                learner.resume(start.stopped.optimizer)
         else:
-            distilling = _DISTILLING * budget
-            earlier = min(corpus.seconds, distilling)  # data that is used again still counts
-            if not corpus.complete and (corpus.seconds < distilling or not corpus.held_out):
-                with _teacher(checkpoint, prefix, where) as decoder:
-                    corpus.distil(decoder, file, text_format, distilling)
-            learner = Learner.new(checkpoint, design, corpus, where)
-            preparing = earlier + monotonic() - started
-            spent = TimeSpent(preparing, in_all=preparing)
+            had, earlier_steps = _training_before(start)
+            place = Place(fresh=len(corpus) if start.finished else 0)
+            teacher.open(where)
+            reused = _distil_first(teacher, corpus, start, seconds=60 * minutes - had)
+            if earlier is None:
+                learner = Learner.new(checkpoint, design, corpus, where)
+            else:
+                learner = Learner.after(checkpoint, earlier, corpus, where, relist=True)
+            spent = had + reused + monotonic() - started
+            state = RunState(
+                identity=run_identity,
+                config=learner.drafter.config,
+                preparing=spent,
+                spent=spent,
+                place=place,
+                earlier=had,
+                earlier_steps=earlier_steps,
+            )
 
-        log.info("Training the %s drafter on %d texts, on %s", design, corpus.count - corpus.held_out, where)
+        log.info("Training the %s drafter on %s, with %s texts distilled so far", design, where, f"{len(corpus):,}")
+        copying = copy_tokens_per_step(checkpoint, corpus.held_out(), state.config.block)
         description = drafter_file.DrafterFile(
-            verifier=verifier, config=learner.drafter.config, prefix=prefix, minutes=0, tokens_per_step=1
+            verifier=verifier,
+            config=state.config,
+            prefix=prefix,
+            minutes=0,
+            tokens_per_step=1,
+            copy_tokens_per_step=round(copying, 3),
+            minutes_allowed=minutes,
         )
-        return run.learn(learner, description, spent, budget, max_steps)
+        final = TrainingRun(learner, teacher, corpus, state, 60 * minutes, max_steps).learn(path, description)
+        report_outcome(path, final, state, passes=0 if teacher.has_more else state.place.texts / len(corpus))
+    written = drafter_file.read_drafter_file(path)
+    assert written is not None
+    return written[0]
 
 
-def _check_output(path: Path, force: bool) -> None:
-    """Only an unfinished run is replaced without `force`, and never a file that is not a drafter."""
-    if not path.exists() or resume_path(path).exists():
-        return
-    is_drafter = drafter_file.read_drafter_file(path) is not None
-    if not (is_drafter and force):
-        fix = "Pass --force to train it anew" if is_drafter else "It is not a drafter; move it"
-        raise InputError(f"{path} already exists. {fix}, or choose another file with -o.")
+def _check_settings(design: str, minutes: float, threads: int | None) -> None:
+    if design not in TRAINED:
+        raise InputError(f"Bad design {design!r}. Expected one of: {', '.join(TRAINED)}.")
+    if not 0 < minutes < math.inf:
+        raise InputError(f"Bad option minutes={minutes!r}. Expected a number above 0.")
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
+        raise InputError(f"Bad option threads={threads!r}. Expected a whole number from 1 to {_MOST_THREADS}.")
+
+
+def _training_before(start: Start) -> tuple[float, int]:
+    """The seconds that count towards this run's, and the updates that its first weights have had."""
+    saved = start.finished or start.related
+    if saved is None:
+        return 0.0, 0
+    description = saved.description
+    updates = description.updates or round(_FORMAT_1_UPDATES * description.minutes)
+    if start.related is not None:
+        log.info("Starting from %s, the drafter of %s", saved.path, description.verifier.name)
+        return 0.0, updates
+    log.info("Continuing %s after its %.1f minutes", saved.path, description.minutes)
+    return max(60 * description.minutes, 0.1), updates
+
+
+def _distil_first(teacher: Teacher, corpus: Corpus, start: Start, seconds: float) -> float:
+    """For a run that has `seconds`. Returns those that it owes for data that was already there."""
+    if start.finished is not None:
+        reused = 0.0
+        teacher.distil(_FIRST_TEXTS, _FIRST_SHARE * seconds)
+    else:
+        reused = min(corpus.seconds, MOST_DISTILLING * seconds)
+        teacher.distil(_FIRST_TEXTS - len(corpus), _FIRST_SHARE * seconds - reused)
+    if not corpus.held_out() or not corpus.to_learn(0, min(len(corpus), 1000)):
+        raise InputError(
+            f"The texts give only {len(corpus)} different sequences of tokens, so once some are held out, none is left "
+            "to learn from. Check that the model's vocabulary has their script, and that the prefix leaves room."
+        )
+    return reused
 
 
 def _describe_verifier(
     name: str, options: LoadOptions, checkpoint: Checkpoint, folder: Path
 ) -> drafter_file.VerifierInfo:
     """With paths from the drafter's `folder`, so that the two may be moved together."""
+    if checkpoint.tokenizer is None:
+        raise InputError(f"{name} has no tokenizer beside it, and training reads text. Name one with --tokenizer.")
     path = Path(name).expanduser()
     stored = os.path.relpath(path.absolute(), folder) if path.exists() else name
-    fingerprint = drafter_file.fingerprint(checkpoint.model)
-    return drafter_file.VerifierInfo(stored, path.exists(), fingerprint, options.stored_in(folder))
+    weights = drafter_file.fingerprint(checkpoint.model)
+    tokens = drafter_file.tokens_fingerprint(checkpoint.tokenizer)
+    return drafter_file.VerifierInfo(stored, path.exists(), weights, options.stored_in(folder), tokens)
 
 
 @contextmanager
@@ -136,6 +201,16 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _using_threads(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or min(before, default_threads()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _choose_device(device: str) -> torch.device:
     index = gpu_index(device)
     if device != "cpu" and index < torch.cuda.device_count():
@@ -144,29 +219,4 @@ def _choose_device(device: str) -> torch.device:
         raise DeviceError(
             f"torch {torch.__version__} has no {device}. Install a CUDA build of it, or use --device cpu."
         )
-    torch.set_num_threads(min(torch.get_num_threads(), default_threads()))
     return torch.device("cpu")
-
-
-@contextmanager
-def _as_file(name: str) -> Iterator[str]:
-    """The input is read more than once, so a pipe is copied to disk first."""
-    if name != "-" and not Path(name).is_fifo():
-        yield name
-        return
-    with scratch_folder() as scratch, ExitStack() as stack:
-        with (scratch / "input").open("wb") as copy:
-            shutil.copyfileobj(standard_input() if name == "-" else stack.enter_context(Path(name).open("rb")), copy)
-        yield copy.name
-
-
-@contextmanager
-def _teacher(checkpoint: Checkpoint, prefix: str, device: torch.device) -> Iterator[Decoder]:
-    """The verifier in int8: several times faster than torch, and under the very rules that its bundle will have."""
-    on_gpu = device.type == "cuda"
-    limits = choose_limits(checkpoint, source=None, target=None, batch=32, draft_lengths=[16])
-    with scratch_folder() as scratch:
-        targets = TARGETS if on_gpu else [CpuTarget(), NativeTarget()]
-        write_bundle(checkpoint, scratch, "int8", limits, prefix, targets=targets)
-        with Decoder(scratch, "auto" if on_gpu else "cpu") as decoder:
-            yield decoder

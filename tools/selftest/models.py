@@ -74,17 +74,14 @@ def trained_drafter(design: str, checkpoint: Checkpoint, device: torch.device) -
     config = DrafterConfig(design, extras=8, block=_BLOCK, hidden=64, link_rank=16)
     drafter = TRAINED[design](model, config, torch.arange(100), filler=0)
     try:
-        model.to(device)
-        drafter.to(device)
-        weights = torch.ones(_BLOCK, device=device)
+        learner = Learner(checkpoint, drafter, device, pairs)
         with torch.no_grad():
-            batch = run_verifier(model, pairs, 0)
-            learner = Learner(checkpoint, drafter, device, drafter.initialize(model, [batch]))
-            before = float(drafter.evaluate(batch, weights).loss)
+            before = float(drafter.loss(run_verifier(model, pairs, 0), _BLOCK, progress=1.0))
+        batch = learner.trace(pairs)
         for step in range(_TRAINING_STEPS):
-            learner.step(pairs, progress=0.1 + 0.5 * step / _TRAINING_STEPS)
+            learner.step(batch, progress=0.1 + 0.5 * step / _TRAINING_STEPS)
         with torch.no_grad():
-            after = float(drafter.evaluate(batch, weights).loss)
+            after = float(drafter.loss(run_verifier(model, pairs, 0), _BLOCK, progress=1.0))
     finally:
         model.cpu()
         drafter.cpu()

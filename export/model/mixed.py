@@ -1,0 +1,64 @@
+"""Run the Transformer for training: in bfloat16 where that is quicker, over weights that stay in float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from specdec.export.model.eager import TorchOps
+from specdec.export.model.transformer import Linear, Norm, Table
+
+
+class MixedOps(TorchOps):
+    """Autocast would convert the frozen weights again for every batch, and leave the states in float32."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.dtype = torch.bfloat16 if _has_bf16(device) else torch.float32
+        self._frozen: dict[Tensor, Tensor] = {}
+
+    def cast(self, weight: Tensor) -> Tensor:
+        if weight.requires_grad:
+            return weight.to(self.dtype)
+        if weight not in self._frozen:
+            self._frozen[weight] = weight.to(self.dtype)
+        return self._frozen[weight]
+
+    def lookup(self, table: Table, indices: Tensor) -> Tensor:
+        return super().lookup(table, indices).to(self.dtype)
+
+    def linear(self, layer: Linear, x: Tensor) -> Tensor:
+        return functional.linear(x, self.cast(layer.weight), None if layer.bias is None else self.cast(layer.bias))
+
+    def norm(self, layer: Norm, x: Tensor) -> Tensor:
+        weight = self.cast(layer.weight)
+        if layer.bias is not None:
+            return functional.layer_norm(x, weight.shape, weight, self.cast(layer.bias), layer.epsilon)
+        unit: Tensor = _UnitScale.apply(x, layer.epsilon)
+        return unit * weight
+
+
+class _UnitScale(torch.autograd.Function):
+    """A root-mean-square norm. On a CPU torch has no kernel for it, and its own gradient takes many more passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
+        length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = (length.float().square() / x.shape[-1] + epsilon).rsqrt().to(x.dtype)
+        unit = x * scale
+        ctx.save_for_backward(unit, scale)
+        return unit
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        unit, scale = ctx.saved_tensors
+        along = (gradient * unit).mean(dim=-1, keepdim=True)
+        return torch.addcmul(gradient, unit, along, value=-1).mul_(scale), None
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))

@@ -1,0 +1,102 @@
+"""Adam, with each matrix's gradient rotated into its own principal axes: one-sided SOAP (Vyas et al. 2024).
+
+A layer's inputs are strongly correlated, so plain Adam learns the weak directions late. Training here makes only a few
+thousand updates, and cannot wait for them.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NARROWEST = 16  # a matrix with a side no longer than this is a small table, and is not rotated
+_WIDEST = 1024  # nor is one with more inputs, since finding the axes grows with the cube
+_ROTATED_GAIN = 3.5  # on the learning rate: rotated updates are safe at a higher one
+_BETAS = 0.85, 0.98
+_COVARIANCE_EVERY = 4  # steps
+_COVARIANCE_RATE = 0.1
+_FIRST_REFRESHES = (0, 4, 8, 16, 32, 64, 128)  # the steps at which the axes are found again
+_REFRESH_EVERY = 128  # from then on
+
+
+class _Rotated:
+    """One matrix. Adam sees only `update`, a stand-in for it whose columns are the axes."""
+
+    def __init__(self, weight: Tensor, size: Tensor, dtype: torch.dtype) -> None:
+        self.weight = weight
+        self.size = size
+        self.update = torch.zeros_like(weight)
+        self.axes = torch.eye(weight.shape[1], dtype=dtype, device=weight.device)
+        self.covariance = torch.zeros_like(self.axes, dtype=torch.float32)  # of the gradient's columns
+
+    def rotate_gradient(self, step: int, momentum: Tensor | None) -> None:
+        assert self.weight.grad is not None
+        gradient = self.weight.grad.to(self.axes.dtype)
+        if step % _COVARIANCE_EVERY == 0:
+            self.covariance.lerp_((gradient.T @ gradient).float(), _COVARIANCE_RATE)
+        if step in _FIRST_REFRESHES or step % _REFRESH_EVERY == 0:
+            self._refresh_axes(momentum)
+        self.update.grad = (gradient @ self.axes).float()
+
+    def _refresh_axes(self, momentum: Tensor | None) -> None:
+        """They come sorted by variance, so Adam's estimate of that still suits each column."""
+        scaled = self.covariance / (self.covariance.trace() + 1e-30)
+        scaled.diagonal().add_(1e-9)
+        axes = torch.linalg.eigh(scaled).eigenvectors
+        if momentum is not None:
+            momentum.copy_(momentum @ (self.axes.float().T @ axes))
+        self.axes = axes.to(self.axes.dtype).contiguous()
+
+    def apply_update(self) -> None:
+        self.weight.addcmul_(self.update.to(self.axes.dtype) @ self.axes.T, self.size)
+        self.update.zero_()
+
+
+class Optimizer:
+    """A learning rate is a share of each weight's own size, since those of one T5 layer differ a thousandfold."""
+
+    def __init__(self, weights: Sequence[Tensor], sizes: Mapping[Tensor, float], dtype: torch.dtype) -> None:
+        """`sizes` holds the natural size of those weights whose values do not show it. `dtype` is for rotating."""
+        self._weights = weights
+        self._rotated = []
+        groups = []
+        for weight in weights:
+            if weight.ndim == 2 and min(weight.shape) > _NARROWEST and weight.shape[1] <= _WIDEST:
+                size = weight.new_tensor(sizes[weight]) if weight in sizes else _root_mean_square(weight, dim=1)
+                self._rotated.append(_Rotated(weight, size, dtype))
+                groups.append({"params": [self._rotated[-1].update], "size": _ROTATED_GAIN})
+            else:
+                groups.append({"params": [weight], "size": sizes.get(weight) or float(_root_mean_square(weight))})
+        self._adam = torch.optim.Adam(groups, betas=_BETAS, eps=1e-12, fused=True)
+        self._steps = 0
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        """Use up the weights' gradients."""
+        for group in self._adam.param_groups:
+            group["lr"] = rate * group["size"]
+        for matrix in self._rotated:
+            matrix.rotate_gradient(self._steps, self._adam.state[matrix.update].get("exp_avg"))
+        self._adam.step()
+        for matrix in self._rotated:
+            matrix.apply_update()
+        for weight in self._weights:
+            weight.grad = None
+        self._steps += 1
+
+    def state(self) -> dict[str, Any]:
+        rotated = [[matrix.size, matrix.axes, matrix.covariance] for matrix in self._rotated]
+        return {"adam": self._adam.state_dict(), "rotated": rotated, "steps": self._steps}
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        self._adam.load_state_dict(state["adam"])
+        for matrix, (size, axes, covariance) in zip(self._rotated, state["rotated"], strict=True):
+            matrix.size.copy_(size)
+            matrix.axes.copy_(axes)
+            matrix.covariance.copy_(covariance)
+        self._steps = state["steps"]
+
+
+def _root_mean_square(weight: Tensor, dim: int | None = None) -> Tensor:
+    return weight.detach().square().mean(dim=dim, keepdim=True).sqrt().clamp(min=1e-3)

@@ -1,0 +1,143 @@
+"""Distillation: the verifier decodes the user's text, and its outputs join the corpus."""
+
+import logging
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from time import monotonic
+
+import torch
+
+from specdec.engines.bundle.files import describe_file
+from specdec.engines.errors import InputError
+from specdec.engines.scratch import scratch_folder
+from specdec.export.checkpoints.checkpoint import Checkpoint
+from specdec.export.drafters.batch import Pair
+from specdec.export.exporter import write_bundle
+from specdec.export.graphs.targets import TARGETS
+from specdec.export.graphs.targets.cpu import CpuTarget
+from specdec.export.graphs.targets.native import NativeTarget
+from specdec.export.limits import choose_limits
+from specdec.export.training.corpus import Corpus
+from specdec.runtime import Decoder
+from specdec.runtime.text.files import Format, Line, open_lines, standard_input
+
+log = logging.getLogger("specdec")
+
+FEWEST_TEXTS = 200
+_LONGEST_OUTPUT = 160  # tokens of one output that are learned from; attention over anchors grows with its square
+_REPORT_EVERY = 30.0  # seconds
+
+
+class Texts:
+    """The input, read once to its end so that a bad line is found before any time is spent."""
+
+    def __init__(self, name: str, kind: Format, stack: ExitStack) -> None:
+        """`stack` owns what this opens."""
+        self._path = _as_file(name, stack)
+        self._kind = kind
+        self._stack = stack
+        distinct: set[int] = set()
+        with open_lines(self._path, kind) as lines:
+            for line in lines:
+                if len(distinct) < FEWEST_TEXTS and any(character.isalnum() for character in line.text):
+                    distinct.add(hash(line.text))
+        if len(distinct) < FEWEST_TEXTS:
+            raise InputError(
+                f"The input holds {len(distinct)} distinct texts, and training needs at least {FEWEST_TEXTS}; "
+                "50,000 sentences are a good start. Give source texts like those that the model will see, one a line."
+            )
+        self.checksum = describe_file(Path(self._path)).xxh3
+
+    @cached_property
+    def unread(self) -> Iterator[Line]:
+        lines = self._stack.enter_context(open_lines(self._path, self._kind))
+        return (line for line in lines if line.text)
+
+
+def _as_file(name: str, stack: ExitStack) -> str:
+    """The input is read more than once, so a pipe is copied to disk first."""
+    if name != "-" and not Path(name).is_fifo():
+        return name
+    with (stack.enter_context(scratch_folder()) / "input").open("wb") as copy:
+        shutil.copyfileobj(standard_input() if name == "-" else stack.enter_context(Path(name).open("rb")), copy)
+    return copy.name
+
+
+class Teacher:
+    """The verifier in int8: several times faster than torch, and under the very rules that its bundle will have."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str, texts: Texts, corpus: Corpus, stack: ExitStack) -> None:
+        """`stack` owns what this opens."""
+        self._checkpoint = checkpoint
+        self._prefix = prefix
+        self._texts = texts
+        self._corpus = corpus
+        self._stack = stack
+        self._decoder: Decoder | None = None
+
+    @property
+    def has_more(self) -> bool:
+        return not self._corpus.has_finished(self._texts.checksum)
+
+    def open(self, device: torch.device) -> None:
+        """Call this while the verifier's weights are still on the CPU. It does nothing if all is distilled."""
+        if not self.has_more:
+            return
+        on_gpu = device.type == "cuda"
+        limits = choose_limits(self._checkpoint, source=None, target=None, batch=32, draft_lengths=[16])
+        targets = TARGETS if on_gpu else [CpuTarget(), NativeTarget()]
+        scratch = self._stack.enter_context(scratch_folder())
+        write_bundle(self._checkpoint, scratch, "int8", limits, self._prefix, targets=targets)
+        decoder = Decoder(scratch, "auto" if on_gpu else "cpu", torch.get_num_threads())
+        self._decoder = self._stack.enter_context(decoder)
+
+    def distil(self, most: int, seconds: float) -> None:
+        """Add `most` new texts to the corpus, or as many as `seconds` allow once it holds the fewest that will do."""
+        decoder = self._decoder
+        if decoder is None or not self.has_more:
+            return
+        corpus = self._corpus
+        if len(corpus) >= FEWEST_TEXTS and (most <= 0 or seconds <= 0):
+            return
+        wanted = len(corpus) + most
+        deadline = monotonic() + seconds
+        decoding: deque[list[int]] = deque()
+        ran_out = False
+
+        def sources() -> Iterator[list[int]]:
+            nonlocal ran_out
+            for line in self._texts.unread:
+                source = _tokenize(decoder, line)
+                if corpus.has_source(source) or source in decoding:
+                    continue
+                decoding.append(source)
+                count = len(corpus) + len(decoding)
+                yield source
+                if count >= FEWEST_TEXTS and (count >= wanted or monotonic() > deadline):
+                    return
+            ran_out = True
+
+        def pairs() -> Iterator[Pair]:
+            last_report = monotonic()
+            for result in decoder.generate_iter(sources(), do_sample=False):
+                source = decoding.popleft()
+                yield source, result.token_ids[:_LONGEST_OUTPUT] or source[-1:]  # a text with no tokens just ends
+                if monotonic() - last_report > _REPORT_EVERY:
+                    last_report = monotonic()
+                    needed = f" of the {FEWEST_TEXTS} that training needs" if len(corpus) < FEWEST_TEXTS else ""
+                    log.info("Distilled %s texts%s", f"{len(corpus):,}", needed)
+
+        corpus.extend(self._texts.checksum, pairs())
+        if ran_out:
+            corpus.finish(self._texts.checksum)
+
+
+def _tokenize(decoder: Decoder, line: Line) -> list[int]:
+    try:
+        return decoder.tokenize(line.text, truncate=True)
+    except InputError as error:
+        raise InputError(f"{line.place}: {error}") from None
