@@ -13,7 +13,7 @@ from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
 from specdec.runtime.text.files import read_lines, read_with_references
-from specdec.tools.bench.race import Report, Totals, bench
+from specdec.tools.bench.race import Report, Totals, bench, count_same, ways_to_compare
 from specdec.tools.tables import FigureTable, figure
 
 if TYPE_CHECKING:
@@ -91,11 +91,14 @@ def _table(report: Report) -> str:
         return [label, *times, figure(totals.tokens_per_step, ".2f"), figure(totals.acceptance, ".0%")]
 
     heads = "ms a text", "total", "encode", "draft", "verify", "other", "tokens a step", "accepted"
-    table = FigureTable(heads, [row("plain", report.plain), row("speculative", report.speculative)])
+    ways = {"plain": report.plain, "copying": report.copying, "speculative": report.speculative}
+    table = FigureTable(heads, [row(label, totals) for label, totals in ways.items() if totals is not None])
+    over_copying = report.copying.seconds / report.speculative.seconds if report.copying else None
+    gain = _gain(report.speedup, report.decode_speedup, over_copying)
     return (
         f"{report.texts} texts, {report.precision}, {report.device} ({report.backend}), batch {report.batch_size}\n"
         f"{table.as_text()}\n"
-        f"{_gain(report.speedup, report.decode_speedup)} Same ids on {report.same_output} of {report.texts}."
+        f"{gain} Same ids on {report.same_output} of {report.texts}."
     )
 
 
@@ -110,13 +113,13 @@ def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str]) -
     if with_beams:
         systems.append(System("beams", "specdec", options))
     else:
-        systems.append(System("plain", "specdec", options | {"draft_length": 0}))
-        systems.append(System("speculative", "specdec", options))
+        systems += [System(name, "specdec", way) for name, way in ways_to_compare(bundle.manifest, options).items()]
     with arguments.progress(args, total=len(texts)) as bar:
         rows = compare(bundle, args.against, systems, texts, setup, bar.update)
 
-    plain, speculative = rows[-2:]  # with beams, the last peer and ours
-    same = sum(a == b for a, b in zip(plain.texts, speculative.texts, strict=True))
+    compared = rows[-2:] if with_beams else rows[len(args.peers) :]  # with beams, the last peer and ours
+    plain, *copying, speculative = compared
+    same = count_same(row.texts for row in compared)
     if args.json:
         figures = [{name: value for name, value in vars(row).items() if name != "texts"} for row in rows]
         print(json.dumps(vars(setup) | {"texts": len(texts), "same_output": same, "systems": figures}, indent=2))
@@ -131,7 +134,9 @@ def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str]) -
         decode_speedup = None
         if plain.encode_seconds and speculative.encode_seconds:
             decode_speedup = (plain.seconds - plain.encode_seconds) / (speculative.seconds - speculative.encode_seconds)
-        print(f"{_gain(plain.seconds / speculative.seconds, decode_speedup)} Same text on {same} of {len(texts)}.")
+        over_copying = copying[0].seconds / speculative.seconds if copying else None
+        gain = _gain(plain.seconds / speculative.seconds, decode_speedup, over_copying)
+        print(f"{gain} Same text on {same} of {len(texts)}.")
     return 0
 
 
@@ -160,6 +165,7 @@ def _ms_a_text(seconds: float | None, texts: int) -> str | None:
     return None if seconds is None else f"{1000 * seconds / texts:.1f}"
 
 
-def _gain(speedup: float, decode_speedup: float | None) -> str:
+def _gain(speedup: float, decode_speedup: float | None, over_copying: float | None) -> str:
     after_encoder = "" if decode_speedup is None else f" ({decode_speedup:.2f}x after the encoder)"
-    return f"Speculation: {speedup:.2f}x{after_encoder}."
+    beside_copying = "" if over_copying is None else f", and {over_copying:.2f}x copying alone"
+    return f"Speculation: {speedup:.2f}x{after_encoder}{beside_copying}."

@@ -1,6 +1,8 @@
-"""Describe a bundle, and check its files."""
+"""Describe a bundle and check its files, or describe a trained drafter."""
 
 from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+from pathlib import Path
 
 import msgspec
 
@@ -14,28 +16,33 @@ _NEXT_LINE = "\n" + " " * 11
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("bundle", metavar="BUNDLE")
+    parser.add_argument("bundle", metavar="BUNDLE", help="or a file that specdec train wrote")
     parser.add_argument("--json", action="store_true", help="print the whole manifest")
 
 
 def run(args: Namespace) -> int:
+    path = Path(args.bundle)
+    if path.is_file() and find_spec("torch") and _print_drafter(path, args.json):
+        return 0
     bundle = Bundle.open(args.bundle)
     manifest = bundle.manifest
     for name in manifest.files:
         bundle.checked(name)
     if args.json:
-        print(msgspec.json.format(msgspec.json.encode(manifest)).decode())
+        _print_json(manifest)
         return 0
     limits = manifest.limits
     model = manifest.model
     beams = f" (the checkpoint asks for {manifest.checkpoint_beams} beams)" if manifest.checkpoint_beams > 1 else ""
     drafter = f"{manifest.neural_drafter.design} and copy" if manifest.neural_drafter else manifest.drafter
+    score = manifest.neural_drafter.score if manifest.neural_drafter else None
     install = _NEXT_LINE.join(dict.fromkeys(map(install_line, manifest.engines)))
     rows = {
         "Model": f"{model.name} ({model.family}, {model.parameters:,} parameters, {model.vocab_size:,} tokens)",
         **({"Commit": model.commit} if model.commit else {}),
         "Precision": manifest.precision,
         "Drafter": f"{drafter}, draft lengths {', '.join(map(str, limits.draft_lengths))}",
+        **({"Score": str(score)} if score else {}),
         "Limits": f"{limits.source_length} source tokens, {limits.target_length} new, batch {limits.batch_size}",
         "Search": f"{'sampling' if manifest.generation.get('do_sample') else 'greedy'} by default{beams}",
         "Defaults": ", ".join(f"{name}={value!r:.60}" for name, value in manifest.generation.items()) or "none",
@@ -47,9 +54,39 @@ def run(args: Namespace) -> int:
         "Files": f"{sum(file.size for file in manifest.files.values()) / 1e6:,.1f} MB, checksums match",
         "Format": f"version {manifest.format_version}",
     }
+    _print_rows(rows)
+    return 0
+
+
+def _print_drafter(path: Path, as_json: bool) -> bool:
+    """Returns whether the file is one."""
+    from specdec.export.drafters.file import read_drafter_file
+
+    found = read_drafter_file(path)
+    if found is None:
+        return False
+    description, _ = found
+    if as_json:
+        _print_json(description)
+        return True
+    rows = {
+        "Model": description.verifier.name,
+        "Drafter": description.config.design,
+        "Score": str(description.score),
+        "Prefix": repr(description.prefix),
+        "Format": f"drafter, version {description.format_version}",
+    }
+    _print_rows(rows)
+    return True
+
+
+def _print_json(description: msgspec.Struct) -> None:
+    print(msgspec.json.format(msgspec.json.encode(description)).decode())
+
+
+def _print_rows(rows: dict[str, str]) -> None:
     for label, value in rows.items():
         print(f"{label:<10} {value}")
-    return 0
 
 
 def _memory(manifest: Manifest, engines: EngineSet | None) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -85,6 +86,13 @@ def export(
             _add_engines(Bundle(folder, manifest), engine_target, required=engines != "auto")
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     log.info("Wrote %s (%.0f MB)", destination, size / 1e6)
+    if manifest.drafter == "copy" and _may_translate(manifest, prefix):
+        log.info(
+            "A translation copies little of its source, so the copy drafter will gain little on it. Training a drafter "
+            "would help: specdec train %s -i TEXTS%s -o model.pt",
+            shlex.quote(os.fspath(model)),
+            f" --prefix {shlex.quote(prefix)}" if prefix else "",
+        )
     return destination
 
 
@@ -150,6 +158,14 @@ def _drafter_kind(checkpoint: Checkpoint, neural: Design | None, copies: bool) -
         log.warning("This model's source and output have different tokens, so nothing can be copied. Train a drafter.")
         return "none"
     return "copy" if copies else "none"
+
+
+def _may_translate(manifest: Manifest, prefix: str) -> bool:
+    """By its prefix or its family. T5 does whatever a request's prefix asks, if the bundle has none."""
+    family = manifest.model.family
+    if family in ("t5", "mt5", "umt5") and not prefix:
+        return True
+    return "translat" in prefix.lower() or family in ("marian", "m2m_100", "fairseq") or manifest.languages is not None
 
 
 def _request_defaults(checkpoint: Checkpoint, limits: Limits, prefix: str) -> dict[str, Any]:

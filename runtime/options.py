@@ -25,6 +25,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     draft_length: Annotated[
         Literal["auto"] | Count, _about("auto (default), or the most tokens to draft in a step; 0 for none")
     ] = "auto"
+    copy_only: Annotated[bool, _about("draft only by copying, even if the bundle has a neural drafter")] = False
     beta: Annotated[Positive, _about("accept a drafted token among this many best; 1 (default) is lossless")] = 1
     tau: Annotated[float, _about("with beta, it must also be this near the best in log-probability", ge=0)] = math.inf
 

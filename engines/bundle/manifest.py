@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 FORMAT = "specdec-bundle"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 # The two targets whose graphs have a key of their own in the manifest.
 PORTABLE_TARGET = "portable"
@@ -145,12 +145,25 @@ class Languages(Struct, frozen=True):
 Convention = Literal["attached", "independent", "heads", "autoregressive", "block"]
 
 
+class TrainingScore(Struct, frozen=True):
+    """What `specdec train` measured on held-out text."""
+
+    minutes: float
+    tokens_per_step: float
+    copy_tokens_per_step: float | None = None  # the copy drafter's, if the drafter's file says
+
+    def __str__(self) -> str:
+        copying = "" if self.copy_tokens_per_step is None else f" (copying: {self.copy_tokens_per_step:.2f})"
+        return f"{self.tokens_per_step:.2f} tokens a step on held-out text{copying}, after {self.minutes:.1f} minutes"
+
+
 class NeuralDrafterInfo(Struct, frozen=True):
     design: Convention  # the design whose convention it follows, which need not be its own
     block: Positive  # the longest draft
     shortlist: tuple[int, ...] = ()  # the tokens that it can always draft
     extras: int = 0  # how many other tokens of a request's source it can
     mask: int = 0  # the token that the block design reads where it is to draft
+    score: TrainingScore | None = None  # from format 5 on
 
 
 class Example(Struct, frozen=True):
@@ -218,6 +231,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     examples: tuple[Example, ...] = ()
     files: dict[str, FileInfo] = {}
     checksum: str | None = None  # of all the rest; from format 4 on
+
+    @property
+    def copies(self) -> bool:
+        """A bundle with a neural drafter copies too, unless its source and its output have different tokens."""
+        return self.drafter != "none" and self.model.source_vocab_size is None
 
     @property
     def truncation_length(self) -> int:

@@ -11,6 +11,7 @@ import torch
 import xxhash
 
 from specdec.engines.atomic import replacing
+from specdec.engines.bundle.manifest import TrainingScore
 from specdec.engines.errors import ExportError
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer
@@ -44,6 +45,10 @@ class DrafterFile(msgspec.Struct, frozen=True, kw_only=True):
     copy_tokens_per_step: float | None = None  # the copy drafter's, on the same text
     minutes_allowed: float | None = None  # that the run was given
     updates: int | None = None  # those of the drafters that it started from included
+
+    @property
+    def score(self) -> TrainingScore:
+        return TrainingScore(self.minutes, self.tokens_per_step, self.copy_tokens_per_step)
 
 
 def fingerprint(model: Transformer) -> str:

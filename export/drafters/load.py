@@ -1,5 +1,6 @@
 """Find the drafter that `--drafter` names."""
 
+import shlex
 from pathlib import Path
 
 from specdec.engines.errors import ExportError
@@ -15,9 +16,14 @@ def load_drafter(name: str, verifier: Checkpoint) -> Design:
         if description.verifier.fingerprint != fingerprint(verifier.model):
             raise ExportError(
                 f"{name} was trained for {description.verifier.name}, and the weights of {verifier.info.name} are not "
-                f"the ones that it saw. Train a drafter for this model: specdec train {verifier.info.name} ..."
+                "the ones that it saw. After a fine-tune, a few minutes adapt it: "
+                f"specdec train {shlex.quote(verifier.info.name)} --from {shlex.quote(name)} --minutes 5 "
+                f"--design {shlex.quote(description.config.design)} --prefix {shlex.quote(description.prefix)} "
+                "-i TEXTS -o NEW.pt"
             )
-        return restore(verifier.model, description.config, tensors, verifier.info.start_token).requires_grad_(False)
+        learnt = restore(verifier.model, description.config, tensors, verifier.info.start_token)
+        learnt.score = description.score
+        return learnt.requires_grad_(False)
     for design in PRETRAINED:
         if (drafter := design.read(name, verifier)) is not None:
             return drafter

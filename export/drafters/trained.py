@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from specdec.engines.bundle.manifest import Limits, NeuralDrafterInfo, Positive
+from specdec.engines.bundle.manifest import Limits, NeuralDrafterInfo, Positive, TrainingScore
 from specdec.export.drafters.batch import NO_TOKEN, Batch, ahead, run_verifier
 from specdec.export.drafters.contract import Design
 from specdec.export.drafters.head import DraftHead, Evaluation
@@ -35,6 +35,7 @@ class TrainedDesign(Design):
     """The verifier's embeddings and head are shared and frozen. All else is the drafter's own."""
 
     has_link = False
+    score: TrainingScore | None = None  # if it was read from a file
 
     def __init__(self, verifier: Transformer, config: DrafterConfig, shortlist: Tensor, filler: int) -> None:
         super().__init__()
@@ -117,7 +118,8 @@ class TrainedDesign(Design):
 
     def describe(self, limits: Limits) -> NeuralDrafterInfo:
         longest = min(self.config.block, limits.draft_length)
-        return NeuralDrafterInfo(self.convention, longest, tuple(self.head.shortlist.tolist()), self.config.extras)
+        shortlist = tuple(self.head.shortlist.tolist())
+        return NeuralDrafterInfo(self.convention, longest, shortlist, self.config.extras, score=self.score)
 
     def run_sample(
         self, verifier: Transformer, source: Sequence[int], history: Sequence[int], ops: eager.TorchOps

@@ -42,7 +42,7 @@ class TrainingRun:
         self._end = max(budget - 2 * scoring_seconds, state.preparing + 1.0)  # leaves time to score and save
 
     def learn(self, output: Path, description: DrafterFile) -> DrafterFile:
-        """Returns the description of the drafter as it ends, whether or not that was better than the one it continues."""
+        """Returns the drafter's description as it ends, which after a setback is not the one at `output`."""
         learner = self._learner
         state = self._state
         batches = iter(Feed(self._corpus, state.place, learner.batch_tokens, learner.trace, self._distil))

@@ -62,8 +62,8 @@ def _as_file(name: str, stack: ExitStack) -> str:
     """The input is read more than once, so a pipe is copied to disk first."""
     if name != "-" and not Path(name).is_fifo():
         return name
-    with (stack.enter_context(scratch_folder()) / "input").open("wb") as copy:
-        shutil.copyfileobj(standard_input() if name == "-" else stack.enter_context(Path(name).open("rb")), copy)
+    with (stack.enter_context(scratch_folder()) / "input").open("wb") as copy, ExitStack() as pipe:
+        shutil.copyfileobj(standard_input() if name == "-" else pipe.enter_context(Path(name).open("rb")), copy)
     return copy.name
 
 

@@ -19,23 +19,19 @@ from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.drafters import file as drafter_file
 from specdec.export.drafters.designs import TRAINED
-from specdec.export.training.corpus import Corpus
 from specdec.export.training.feed import Place
 from specdec.export.training.learner import Learner
 from specdec.export.training.outcome import copy_tokens_per_step, report_outcome
-from specdec.export.training.run import MOST_DISTILLING, TrainingRun
-from specdec.export.training.start import Start, data_folder, earlier_drafter, find_start, open_corpus
+from specdec.export.training.prepare import distil_first, resume, training_before
+from specdec.export.training.run import TrainingRun
+from specdec.export.training.start import data_folder, earlier_drafter, find_start, open_corpus
 from specdec.export.training.state import RunState, resume_path
 from specdec.export.training.teacher import Teacher, Texts
 from specdec.runtime.text.files import Format
 
 log = logging.getLogger("specdec")
 
-# Before learning, enough is distilled to choose the shortlist from: so many texts, or for this share of the time.
-_FIRST_TEXTS = 16_384
-_FIRST_SHARE = 0.12
 _MOST_THREADS = 1024
-_FORMAT_1_UPDATES = 25  # what a minute of training is worth, for a file that does not count its updates
 
 
 def train(
@@ -87,24 +83,15 @@ def train(
         if force:
             resume_path(path).unlink(missing_ok=True)
         teacher = Teacher(checkpoint, prefix, given, corpus, stack)
+        teacher.open(where)
 
         if start.stopped is not None:
-            state = start.stopped.state
-            if len(corpus) < max(state.place.fresh, 1):
-                raise InputError(
-                    f"The unfinished run at {path} kept its data elsewhere. Repeat its command, or pass --force."
-                )
-            log.info("Resuming after %.1f minutes", state.spent / 60)
             assert earlier is not None
-            teacher.open(where)
-            learner = Learner.after(checkpoint, earlier, corpus, where, relist=False)
-            if start.stopped.optimizer is not None:
-                learner.resume(start.stopped.optimizer)
+            learner, state = resume(start.stopped, path, checkpoint, earlier, corpus, where)
         else:
-            had, earlier_steps = _training_before(start)
+            had, earlier_steps = training_before(start)
             place = Place(fresh=len(corpus) if start.finished else 0)
-            teacher.open(where)
-            reused = _distil_first(teacher, corpus, start, seconds=60 * minutes - had)
+            reused = distil_first(teacher, corpus, start, seconds=60 * minutes - had)
             if earlier is None:
                 learner = Learner.new(checkpoint, design, corpus, where)
             else:
@@ -145,36 +132,6 @@ def _check_settings(design: str, minutes: float, threads: int | None) -> None:
         raise InputError(f"Bad option minutes={minutes!r}. Expected a number above 0.")
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
         raise InputError(f"Bad option threads={threads!r}. Expected a whole number from 1 to {_MOST_THREADS}.")
-
-
-def _training_before(start: Start) -> tuple[float, int]:
-    """The seconds that count towards this run's, and the updates that its first weights have had."""
-    saved = start.finished or start.related
-    if saved is None:
-        return 0.0, 0
-    description = saved.description
-    updates = description.updates or round(_FORMAT_1_UPDATES * description.minutes)
-    if start.related is not None:
-        log.info("Starting from %s, the drafter of %s", saved.path, description.verifier.name)
-        return 0.0, updates
-    log.info("Continuing %s after its %.1f minutes", saved.path, description.minutes)
-    return max(60 * description.minutes, 0.1), updates
-
-
-def _distil_first(teacher: Teacher, corpus: Corpus, start: Start, seconds: float) -> float:
-    """For a run that has `seconds`. Returns those that it owes for data that was already there."""
-    if start.finished is not None:
-        reused = 0.0
-        teacher.distil(_FIRST_TEXTS, _FIRST_SHARE * seconds)
-    else:
-        reused = min(corpus.seconds, MOST_DISTILLING * seconds)
-        teacher.distil(_FIRST_TEXTS - len(corpus), _FIRST_SHARE * seconds - reused)
-    if not corpus.held_out() or not corpus.to_learn(0, min(len(corpus), 1000)):
-        raise InputError(
-            f"The texts give only {len(corpus)} different sequences of tokens, so once some are held out, none is left "
-            "to learn from. Check that the model's vocabulary has their script, and that the prefix leaves room."
-        )
-    return reused
 
 
 def _describe_verifier(

@@ -12,6 +12,8 @@ from specdec.runtime.loop.hypothesis import Hypothesis, NeuralState
 
 
 class BlockDrafter(GraphDrafter):
+    has_encoder = True
+
     def __init__(self, info: NeuralDrafterInfo, verifier: Verifier, model: ModelInfo) -> None:
         super().__init__(info, verifier, model)
         self.no_copies_at_length = info.block  # that is the authors' method, which never copies

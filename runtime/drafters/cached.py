@@ -11,6 +11,8 @@ from specdec.runtime.loop.hypothesis import Hypothesis, NeuralState
 
 
 class _CachedDrafter(GraphDrafter):
+    has_encoder = True
+
     def _encode(self, hypothesis: Hypothesis) -> None:
         self._verifier.encode([hypothesis.source], hypothesis.slot, "drafter_encoder")
 
@@ -63,6 +65,8 @@ class IndependentDrafter(_CachedDrafter):
 class AutoregressiveDrafter(_CachedDrafter):
     """A smaller model with the same tokens: a pass for each guess."""
 
+    pass_for_each_token = True
+
     def _run(
         self, hypotheses: Sequence[Hypothesis], states: list[NeuralState], length: int, allowances: Sequence[Allowance]
     ) -> list[Draft]:
@@ -84,4 +88,5 @@ class AutoregressiveDrafter(_CachedDrafter):
 
 
 def _wants_more(draft: Draft, allowance: Allowance) -> bool:
-    return len(draft.tokens) < allowance.length and draft.chances[-1] >= allowance.least_chance
+    chances = allowance.calibration.corrected(draft.chances) if allowance.calibration else draft.chances
+    return len(draft.tokens) < allowance.length and chances[-1] >= allowance.least_chance

@@ -18,9 +18,7 @@ CONVENTIONS: dict[Convention, type[GraphDrafter]] = {
 
 
 def open_copier(manifest: Manifest) -> CopyDrafter | None:
-    """A bundle with a neural drafter copies too, unless its source and its output have different tokens."""
-    shares_tokens = manifest.model.source_vocab_size is None
-    return CopyDrafter() if manifest.drafter != "none" and shares_tokens else None
+    return CopyDrafter() if manifest.copies else None
 
 
 def open_neural(manifest: Manifest, verifier: Verifier) -> GraphDrafter | None:

@@ -17,6 +17,8 @@ from specdec.runtime.loop.hypothesis import Hypothesis, NeuralState
 
 class GraphDrafter(ABC):
     no_copies_at_length: int | None = None
+    pass_for_each_token = False
+    has_encoder = False
 
     def __init__(self, info: NeuralDrafterInfo, verifier: Verifier, model: ModelInfo) -> None:
         self.longest = info.block
@@ -28,6 +30,12 @@ class GraphDrafter(ABC):
 
     def draft(self, hypotheses: Sequence[Hypothesis], allowances: Sequence[Allowance]) -> list[Draft]:
         return list(map(_within_rules, hypotheses, self.guess(hypotheses, allowances)))
+
+    def encode(self, hypotheses: Sequence[Hypothesis]) -> int:
+        new = [hypothesis for hypothesis in hypotheses if hypothesis.neural_state is None]
+        for hypothesis in new:
+            self._first_state(hypothesis)
+        return sum(hypothesis.source.encoded_length for hypothesis in new)
 
     def keep_states(self, hypotheses: Sequence[Hypothesis]) -> None:  # noqa: B027
         """Most designs read none."""

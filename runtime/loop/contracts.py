@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from specdec.engines.verifier.contract import Row, Verdict
+from specdec.runtime.loop.calibration import Calibration
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.result import FinishReason
 
@@ -16,6 +17,7 @@ class Allowance:
     length: int
     least_chance: float = 0.0  # a drafter whose work grows with each token may stop once the chance is below this
     only_matches: bool = False  # a copy is of use only if the output's last two tokens are in the source
+    calibration: Calibration | None = None  # that a neural drafter's chances go through, to be held to `least_chance`
 
 
 @dataclass(slots=True)
@@ -33,6 +35,11 @@ class Drafter(Protocol):
 class NeuralDrafter(Drafter, Protocol):
     longest: int  # the most tokens that it can draft
     no_copies_at_length: int | None  # a fixed draft length at which no copy may take the place of its draft
+    pass_for_each_token: bool  # or one pass drafts them all
+    has_encoder: bool
+
+    def encode(self, hypotheses: Sequence[Hypothesis]) -> int:
+        """Get ready for those that it has not drafted for, and count their sources' tokens. `draft` would do it too."""
 
     def keep_states(self, hypotheses: Sequence[Hypothesis]) -> None:
         """Save what it reads of the verifier's last pass from a pass over only the first slots. Only on a CPU."""

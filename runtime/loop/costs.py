@@ -1,4 +1,4 @@
-"""The terms of the paper's cost model, as measured on this machine: t_v, t_d, and the tokens that a draft gains."""
+"""The paper's t_v: what a verifier pass takes, as measured on this machine."""
 
 import math
 import time
@@ -117,30 +117,3 @@ class VerifierCosts:
         widths = range(len(corrections.by_width))
         self._by_batch[batch] = [self._verifier.billed_width(batch, max(width, 1)) for width in widths], corrections
         return self._by_batch[batch]
-
-
-class DrafterRecord:
-    """What a neural drafter has lately cost and gained. Its time is kept as a share of a verifier pass's as wide."""
-
-    def __init__(self, longest: int) -> None:
-        self._chances = [0.6 ** (index + 1) for index in range(longest)]  # on average, by position
-        self._shares: dict[int, float] = {}  # by batch group
-
-    def expected_tokens(self, length: int) -> float:
-        """How many tokens of a draft this long are accepted."""
-        return sum(self._chances[:length])
-
-    def share(self, batch: int) -> float:
-        return self._shares.get(batch_group(batch), 0.25)
-
-    def observe_time(self, batch: int, share: float) -> None:
-        # The first call is slow, and any may be interrupted, so neither is believed in full.
-        group = batch_group(batch)
-        known = self._shares.get(group) or min(share, 0.5)
-        self._shares[group] = known + 0.1 * (min(share, 2 * known) - known)
-
-    def observe_draft(self, chances: Sequence[float], allowed: int) -> None:
-        """The positions that were allowed and not drafted count as hopeless."""
-        for index in range(allowed):
-            chance = chances[index] if index < len(chances) else 0.0
-            self._chances[index] += 0.01 * (chance - self._chances[index])

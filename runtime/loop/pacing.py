@@ -20,6 +20,7 @@ class Pacing:
     relaxed: bool = False  # beta is above 1, and so the output depends on what is drafted
     takes_best: bool = True  # a drafted token stands only if it is the best, which a GPU can tell without the host
     sampled: bool = False
+    copy_only: bool = False  # the neural drafter is not used
     timed: bool = field(init=False)  # every step asks, and looking up an Enum's member is slow
 
     def __post_init__(self) -> None:
@@ -31,7 +32,10 @@ class Pacing:
         if options.num_beams > 1:
             return cls(Pace.FIXED, longest=0)
         takes_best = options.draft_length == 0 or not (relaxed or options.do_sample)
-        if options.draft_length != "auto":
-            return cls(Pace.FIXED, options.draft_length, relaxed, takes_best, options.do_sample)
-        pace = Pace.REPEATABLE if relaxed else Pace.TIMED
-        return cls(pace, relaxed=relaxed, takes_best=takes_best, sampled=options.do_sample)
+        if options.draft_length == "auto":
+            pace = Pace.REPEATABLE if relaxed else Pace.TIMED
+            longest = sys.maxsize
+        else:
+            pace = Pace.FIXED
+            longest = options.draft_length
+        return cls(pace, longest, relaxed, takes_best, options.do_sample, options.copy_only)

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from time import perf_counter
 
+from specdec.runtime.loop.calibration import Calibration
 from specdec.runtime.loop.contracts import Allowance, Draft, Drafter, DrafterBehind, NeuralDrafter
-from specdec.runtime.loop.costs import DrafterRecord, VerifierCosts, batch_group
+from specdec.runtime.loop.costs import VerifierCosts
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.loop.lengths import fastest_lengths
 from specdec.runtime.loop.pacing import Pace
+from specdec.runtime.loop.payoff import Payoff, Plan
 
-# Where a timed draft may stop, as a chance of acceptance. Untimed drafts never stop early.
-_HOPELESS_COPY = 0.02  # so unlikely a token never pays for its place in a pass
-_NOT_WORTH_A_PASS = 0.3  # of a drafter that takes one for each token
+_HOPELESS_COPY = 0.02  # a timed copy stops at this chance: so unlikely a token never pays for its place in a pass
 
 # How much of a repeatable draft is verified.
 _TOKENS_FOR_EACH_MATCHED = 2  # of a copy
@@ -21,14 +21,9 @@ _LEAST_REPEATABLE_CHANCE = 0.1  # of a neural draft
 _CLEAR_LEAD = 0.5  # expected tokens, with which the neural drafter is not even run
 _TRUSTED_MATCH = 2  # tokens; a drafter that reads the source knows better than a shorter match
 
-# Estimates go stale unless what they rule out is tried now and then.
-_WIDEN_EVERY = 64  # steps
-_PLAN_EVERY = 16  # steps
-_TIME_EVERY = 3  # steps, for a neural drafter that pays; timing it has a cost too
-_RETRY_EVERY = 128  # steps; then a neural drafter that did not pay runs again, since the text may have changed
-_RETRY_ROWS = 12  # for how long, as steps times the batch; its first step is slow if it has a cache to catch up
-
-_SPARE_POSITIONS = 2  # beyond the best fixed length, for the steps in which a lone request's drafter is sure
+_WIDEN_EVERY = 64  # steps; what a wider pass costs goes stale unless one is tried now and then
+_LEARN_EVERY = 3  # steps, for a neural drafter that pays; learning from a draft takes time too
+_ROWS_TO_LEARN_FROM = 8
 
 _MOST_DRAWS = 128  # drafted tokens in a step, if all rows are sampled; the host draws each from a whole row of logits
 
@@ -48,8 +43,9 @@ class Planner:
         self.neural = neural
         self.behind = behind
         self._longest = longest
-        self._record = DrafterRecord(neural.longest if neural else 0)
-        self._plans: dict[int, int] = {}  # by batch group: how long the neural drafter's timed drafts are
+        self._payoff = None if neural is None else Payoff(costs, neural)
+        self._calibration = Calibration()
+        self._unjudged: list[tuple[Draft, list[int], int]] = []  # guesses, the history that they go on, and from where
         self._neural_steps = 0
         self._timed_steps = 0
 
@@ -66,10 +62,11 @@ class Planner:
         # What ran behind the last pass was drafting for this step.
         seconds_behind = 0.0 if self.behind is None else self.behind.seconds
         start = perf_counter() - seconds_behind
-        planned = 0 if self.neural is None else self._planned_length(self.neural, len(hypotheses))
+        plan = self._plan(hypotheses)
+        planned = plan.length if plan else 0
         drafts = self._copies(hypotheses, room, planned)
         if self.neural is not None:
-            self._add_neural_drafts(self.neural, hypotheses, room, planned, drafts, seconds_behind)
+            self._add_neural_drafts(self.neural, hypotheses, room, plan, drafts, seconds_behind)
         lengths = self._verified_lengths(hypotheses, drafts, spent=perf_counter() - start)
         verified = []
         for slot, length in enumerate(lengths):
@@ -83,6 +80,19 @@ class Planner:
         tokens_left = hypothesis.rules.max_tokens - hypothesis.position
         return min(self._longest, hypothesis.pacing.longest, tokens_left - 1)  # the verifier adds one
 
+    def observe_end(self, hypothesis: Hypothesis) -> None:
+        """How long outputs are says how many steps a drafter's encoder is spread over."""
+        if self._payoff is not None:
+            self._payoff.observe_output(hypothesis.source.encoded_length, max(hypothesis.position, 1))
+
+    def _plan(self, hypotheses: Sequence[Hypothesis]) -> Plan | None:
+        """None unless some hypothesis leaves the neural drafter's length to the planner."""
+        if self._payoff is not None:
+            for hypothesis in hypotheses:
+                if hypothesis.pacing.timed and not hypothesis.pacing.copy_only:
+                    return self._payoff.plan(len(hypotheses))
+        return None
+
     def _copies(self, hypotheses: Sequence[Hypothesis], room: list[int], planned: int) -> list[Draft]:
         if self.copier is None:
             return [Draft() for _ in hypotheses]
@@ -91,9 +101,9 @@ class Planner:
             pacing = hypothesis.pacing
             # Relaxed output depends on the drafts, so the choice of drafter may not follow the load or earlier text.
             neural_only = self.neural and (pacing.relaxed or pacing.longest == self.neural.no_copies_at_length)
-            length = 0 if neural_only else room[slot]
+            length = 0 if neural_only and not pacing.copy_only else room[slot]
             if pacing.timed:  # while the neural drafter runs, a copy that is not trusted would be thrown away
-                allowances.append(Allowance(length, _HOPELESS_COPY, planned > 0))
+                allowances.append(Allowance(length, _HOPELESS_COPY, planned > 0 and not pacing.copy_only))
             else:
                 allowances.append(Allowance(length))
         return self.copier.draft(hypotheses, allowances)
@@ -103,57 +113,86 @@ class Planner:
         neural: NeuralDrafter,
         hypotheses: Sequence[Hypothesis],
         room: list[int],
-        planned: int,
+        plan: Plan | None,
         drafts: list[Draft],
         seconds_behind: float,
     ) -> None:
         """Run the neural drafter if any hypothesis wants it. Its draft replaces each copy that is not better."""
-        batch = len(hypotheses)
-        width = 0  # one pass drafts for every row, so all get as much as the one that wants most
-        for slot, hypothesis in enumerate(hypotheses):
-            wanted = min(room[slot], planned if hypothesis.pacing.timed else neural.longest, neural.longest)
-            copied = sum(drafts[slot].chances)
-            copy_is_enough = copied > _CLEAR_LEAD and copied > self._record.expected_tokens(wanted) + _CLEAR_LEAD
-            if wanted > width and not copy_is_enough:
-                width = wanted
+        width = self._neural_width(neural, hypotheses, room, plan.length if plan else 0, drafts)
         if width == 0:
             return
-
         allowances = []
         for slot, hypothesis in enumerate(hypotheses):
-            allowances.append(Allowance(min(room[slot], width), _NOT_WORTH_A_PASS if hypothesis.pacing.timed else 0.0))
-        start = perf_counter() - seconds_behind
-        guessed = neural.draft(hypotheses, allowances)
-        if self._neural_steps % _TIME_EVERY == 1 or self._plans[batch_group(batch)] == 0:
-            self._record.observe_time(batch, (perf_counter() - start) / self.costs.seconds(batch, width))
-        roomiest = room.index(max(room))
-        if seconds_behind:  # a hypothesis that has joined since got no draft, which says nothing of the drafter
-            roomiest = max(range(batch), key=lambda slot: room[slot] if hypotheses[slot].position else 0)
-        self._record.observe_draft(guessed[roomiest].chances, allowances[roomiest].length)
+            allowance = Allowance(0 if hypothesis.pacing.copy_only else min(room[slot], width))
+            if plan is not None and hypothesis.pacing.timed:  # untimed drafts never stop early
+                allowance.least_chance = plan.least_chance
+                allowance.calibration = self._calibration
+            allowances.append(allowance)
+        if plan is None or plan.length == 0:
+            guessed = neural.draft(hypotheses, allowances)
+        else:
+            guessed = self._measured_drafts(neural, hypotheses, allowances, plan, seconds_behind)
+
         for slot, copy in enumerate(drafts):
+            guess = guessed[slot]
+            if hypotheses[slot].pacing.timed:
+                guess = Draft(guess.tokens, self._calibration.corrected(guess.chances))
             trusted = (copy.matched or 0) >= _TRUSTED_MATCH
-            if not (trusted and sum(copy.chances) > sum(guessed[slot].chances)):
-                drafts[slot] = guessed[slot]
+            if allowances[slot].length and not (trusted and sum(copy.chances) > sum(guess.chances)):
+                drafts[slot] = guess
 
-    def _planned_length(self, neural: NeuralDrafter, batch: int) -> int:
-        """How long timed neural drafts are at this batch size; 0 while the drafter does not pay."""
+    def _neural_width(
+        self,
+        neural: NeuralDrafter,
+        hypotheses: Sequence[Hypothesis],
+        room: list[int],
+        planned: int,
+        copies: list[Draft],
+    ) -> int:
+        """One pass drafts for every row, so all get as much as the one that wants most."""
+        assert self._payoff is not None
+        width = 0
+        for slot, hypothesis in enumerate(hypotheses):
+            pacing = hypothesis.pacing
+            wanted = min(room[slot], planned if pacing.timed else neural.longest, neural.longest)
+            if wanted > width and not pacing.copy_only:
+                copied = sum(copies[slot].chances)
+                if copied <= self._payoff.expected_tokens(wanted) + _CLEAR_LEAD:
+                    width = wanted
+        return width
+
+    def _measured_drafts(
+        self,
+        neural: NeuralDrafter,
+        hypotheses: Sequence[Hypothesis],
+        allowances: list[Allowance],
+        plan: Plan,
+        seconds_behind: float,
+    ) -> list[Draft]:
+        """The neural drafter's, with what they took and how likely they are noted."""
+        payoff = self._payoff
+        assert payoff is not None
+        began = start = perf_counter()
+        if neural.has_encoder and (source_tokens := neural.encode(hypotheses)):
+            start = perf_counter()
+            payoff.observe_encoding(source_tokens, start - began)
+        guessed = neural.draft(hypotheses, allowances)
+        end = perf_counter() + seconds_behind
+        plan.seconds += end - began
+
+        for guess, history, length in self._unjudged:
+            self._calibration.learn(guess.tokens, guess.chances, history[length : length + len(guess.tokens)])
+        self._unjudged.clear()
         self._neural_steps += 1
-        group = batch_group(batch)
-        if group not in self._plans or self._neural_steps % _PLAN_EVERY == 0:
-            best = max(range(neural.longest + 1), key=lambda length: self._tokens_a_second(batch, length))
-            if best > 0 and batch == 1:
-                best += _SPARE_POSITIONS
-            self._plans[group] = best
-        if self._plans[group] == 0 and self._neural_steps % _RETRY_EVERY < max(_RETRY_ROWS // batch, 1):
-            return 1
-        return self._plans[group]
-
-    def _tokens_a_second(self, batch: int, length: int) -> float:
-        """The paper's cost model, Tok / (t_d + t_v), for neural drafts of one length."""
-        tokens = 1 + self._record.expected_tokens(length)
-        drafting = self._record.share(batch) * self.costs.seconds(batch, length) if length else 0.0
-        verifying = self.costs.seconds(batch, length + 1)
-        return tokens / (drafting + verifying)
+        if plan.on_trial or self._neural_steps % _LEARN_EVERY == 0:
+            passes = max(len(guess.tokens) for guess in guessed) if neural.pass_for_each_token else 0
+            length = passes or max(allowance.length for allowance in allowances)
+            payoff.observe_drafting(plan, len(hypotheses), length, end - start)
+            for hypothesis, guess in zip(hypotheses[:_ROWS_TO_LEARN_FROM], guessed, strict=False):
+                if hypothesis.pacing.timed:
+                    payoff.observe_draft(self._calibration.corrected(guess.chances))
+                    self._unjudged.append((guess, hypothesis.history, len(hypothesis.history)))
+        return guessed
 
     def _verified_lengths(self, hypotheses: Sequence[Hypothesis], drafts: list[Draft], spent: float) -> list[int]:
         lengths = list(map(_untimed_length, hypotheses, drafts))
@@ -171,7 +210,8 @@ def _length_behind(neural: NeuralDrafter, hypotheses: Sequence[Hypothesis], plan
         pacing = hypothesis.pacing
         if not pacing.takes_best:
             return 0
-        length = max(length, planned if pacing.timed else pacing.longest)
+        if not pacing.copy_only:
+            length = max(length, planned if pacing.timed else pacing.longest)
     return min(length, neural.longest)
 
 

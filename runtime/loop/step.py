@@ -127,6 +127,8 @@ class Loop:
         for request in requests:
             self.requests.remove(request)
             leaving += request.search.hypotheses
+            if request.search.outputs:
+                self.planner.observe_end(request.search.hypotheses[0])
             if isinstance(request.error, DeviceError):  # a NaN left in a cache would reach the slot's next request
                 for hypothesis in request.search.hypotheses:
                     self.verifier.slots.clear(hypothesis.slot)

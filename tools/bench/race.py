@@ -1,10 +1,11 @@
-"""Time plain against speculative decoding on the user's own text."""
+"""Time plain decoding, copying and a neural drafter on the user's own text."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeVar
 
+from specdec.engines.bundle.manifest import Manifest
 from specdec.runtime.decoder import Decoder
 from specdec.runtime.lines import decode_lines
 from specdec.runtime.result import Result
@@ -51,11 +52,12 @@ class Report:
     precision: str
     batch_size: int
     texts: int
-    same_output: int  # texts whose ids are the same both ways
+    same_output: int  # texts whose ids are the same in every way
     plain: Totals
     speculative: Totals
     speedup: float
     decode_speedup: float | None  # without the encoder, which speculation cannot speed up
+    copying: Totals | None = None  # if the bundle has a neural drafter: with the copy drafter alone
 
 
 @dataclass
@@ -87,9 +89,23 @@ def race(
     return [run for _, run in runs]
 
 
+def ways_to_compare(manifest: Manifest, options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each one's options, by its name. A neural drafter has to beat copying, which is free."""
+    ways = {"plain": options | {"draft_length": 0}}
+    if manifest.neural_drafter is not None and manifest.copies and not options.get("copy_only"):
+        ways["copying"] = options | {"copy_only": True}
+    return ways | {"speculative": options}
+
+
+def count_same(outputs_by_way: Iterable[Sequence[object]]) -> int:
+    """How many texts have the same output in every way."""
+    return sum(all(other == first for other in others) for first, *others in zip(*outputs_by_way, strict=True))
+
+
 def bench(decoder: Decoder, lines: Sequence[Line], advance: Callable[[int], object], **options: Any) -> Report:
-    runs = race(decoder, lines, [options | {"draft_length": 0}, options], advance)
-    plain, speculative = (Totals.of(run.seconds, run.results, decoder.max_batch_size > 1) for run in runs)
+    runs = race(decoder, lines, list(ways_to_compare(decoder.manifest, options).values()), advance)
+    plain, *copying, speculative = (Totals.of(run.seconds, run.results, decoder.max_batch_size > 1) for run in runs)
+    ids = ([result.token_ids for result in run.results] for run in runs)
     before, after = plain.decode_seconds, speculative.decode_seconds
     return Report(
         device=decoder.device,
@@ -97,9 +113,10 @@ def bench(decoder: Decoder, lines: Sequence[Line], advance: Callable[[int], obje
         precision=decoder.manifest.precision,
         batch_size=decoder.max_batch_size,
         texts=len(lines),
-        same_output=sum(a.token_ids == b.token_ids for a, b in zip(runs[0].results, runs[1].results, strict=True)),
+        same_output=count_same(ids),
         plain=plain,
         speculative=speculative,
         speedup=plain.seconds / speculative.seconds,
         decode_speedup=before / after if before and after else None,
+        copying=copying[0] if copying else None,
     )

@@ -5,12 +5,13 @@ from itertools import islice
 
 import pytest
 import torch
+from support.interrupts import interrupt
 from support.toy import DESIGNS, UNSEEN
 
 from specdec import runtime
 from specdec.engines.bundle import Bundle
 from specdec.export import ExportError, export
-from specdec.export.training import corpus, learner
+from specdec.export.training import corpus, feed, learner
 from specdec.export.training.train import train
 
 
@@ -48,12 +49,12 @@ def test_each_design_learns_on_a_gpu(lab, tmp_path, design):
 def test_the_file_is_plain_versioned_and_names_its_verifier(lab, tmp_path, cli):
     path = lab.drafter("bart", "attached")
     content = torch.load(path, weights_only=True)
-    assert (content["format_version"], content["verifier"]["name"]) == (1, "toy-bart")
+    assert (content["format_version"], content["verifier"]["name"]) == (2, "toy-bart")
     assert cli("export", lab.model("bart"), "--drafter", path, "-o", tmp_path / "both").status == 0
     assert cli("verify", tmp_path / "both", "--against", path, "-i", lab.texts, "--limit", 2).status == 0
     for change, message in (
         ({}, "which is gone.*--drafter"),
-        ({"format_version": 2}, "drafter format 2.*Upgrade"),
+        ({"format_version": 3}, "drafter format 3.*Upgrade"),
         ({"config": 5}, "damaged"),
     ):
         torch.save(content | change, tmp_path / "model.pt")
@@ -62,17 +63,6 @@ def test_the_file_is_plain_versioned_and_names_its_verifier(lab, tmp_path, cli):
     torch.save(content | {"tensors": dict(islice(content["tensors"].items(), 3))}, tmp_path / "model.pt")
     with pytest.raises(ExportError, match="damaged"):
         export(lab.model("bart"), tmp_path / "bundle", drafter=tmp_path / "model.pt")
-
-
-def interrupt(monkeypatch, owner, method, at):
-    original, calls = getattr(owner, method), iter(range(10**9))
-
-    def stopping(*arguments, **options):
-        if next(calls) == at:
-            raise KeyboardInterrupt
-        return original(*arguments, **options)
-
-    monkeypatch.setattr(owner, method, stopping)
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(lab, tmp_path, cli, monkeypatch):
@@ -101,10 +91,10 @@ def test_training_fits_itself_to_the_time(lab, tmp_path, monkeypatch):
 
     clock, progress, step = [0.0], [], learner.Learner.step
 
-    def timed(self, pairs, done):
+    def timed(self, batch, done):
         clock[0] += 10
         progress.append(done)
-        step(self, pairs, done)
+        step(self, batch, done)
 
     for module in (training, run):
         monkeypatch.setattr(module, "monotonic", lambda: clock[0])
@@ -139,8 +129,9 @@ def test_training_overwrites_no_checkpoint_and_mixes_no_data(lab, cli, tmp_path)
 def test_held_out_text_is_never_trained_on(lab):
     folder = lab.drafter("bart", "heads").with_name("bart.data")
     pairs = corpus.Corpus(folder, json.loads((folder / "corpus.json").read_text())["identity"])
-    held = {tuple(source) for source, _ in islice(pairs, pairs.held_out)}
-    trained = {tuple(source) for batch in islice(pairs.batches(320), 100) for source, _ in batch}
+    held = {tuple(source) for source, _ in pairs.held_out()}
+    batches = feed.Feed(pairs, feed.Place(), 320, list, lambda: None)
+    trained = {tuple(source) for batch in islice(batches, 100) for source, _ in batch}
     assert len(held) > 30 and len(trained) > 250 and not held & trained
 
 

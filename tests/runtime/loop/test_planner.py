@@ -71,7 +71,7 @@ def test_measured_costs_replace_the_first_estimate():
 
 
 class FakeDrafter:
-    longest, no_copies_at_length = 8, None
+    longest, no_copies_at_length, pass_for_each_token, has_encoder = 8, None, False, False
 
     def __init__(self, rate, matched=None):
         self.rate, self.matched, self.allowances = rate, matched, []

@@ -1,0 +1,102 @@
+"""The parts of training that exist for speed give what their plain counterparts give."""
+
+import random
+from collections import Counter
+from itertools import islice
+
+import pytest
+import torch
+
+from specdec.export.drafters.head import _top
+from specdec.export.model.eager import TORCH
+from specdec.export.model.mixed import MixedOps
+from specdec.export.model.transformer import Norm
+from specdec.export.training import feed
+from specdec.export.training.corpus import Corpus
+from specdec.export.training.optimizer import Optimizer
+
+
+@pytest.mark.parametrize("columns", [12, 17, 100, 5152])
+def test_the_quick_top_is_torchs(columns):
+    scores = torch.randn(3, 7, columns, generator=torch.Generator().manual_seed(columns))
+    torch.testing.assert_close(_top(scores, 12), tuple(scores.topk(12)))
+
+
+def test_the_quick_norm_has_torchs_values_and_gradients():
+    torch.manual_seed(0)
+    mixed = MixedOps(torch.device("cpu"))
+    mixed.dtype = torch.float32
+    norm = Norm(torch.rand(32), None, 1e-6).requires_grad_()
+    x = (100 * torch.randn(5, 32)).index_fill(0, torch.tensor(0), 0).requires_grad_()
+    direction = torch.randn(5, 32)
+    ours, theirs = (ops.norm(norm, x) for ops in (mixed, TORCH))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, [x, norm.weight], direction) for y in (ours, theirs)))
+
+
+def test_the_optimizer_beats_adam_at_any_rate_where_inputs_are_correlated():
+    torch.manual_seed(0)
+    mixing = torch.linalg.qr(torch.randn(32, 32)).Q * torch.logspace(0, -2, 32)
+    inputs, wanted, first = torch.randn(256, 32) @ mixing.T, torch.randn(32, 32), torch.randn(32, 32)
+
+    def error_after(rate, rotated):
+        weight = first.clone().requires_grad_()
+        ours, adam = Optimizer([weight], {}, torch.float32), torch.optim.Adam([weight], betas=(0.85, 0.98))
+        for step in range(60):
+            weight.grad = None
+            loss = (inputs @ (weight - wanted).T).square().mean()
+            loss.backward()
+            adam.param_groups[0]["lr"] = rate * (1 - step / 60)
+            ours.step(adam.param_groups[0]["lr"]) if rotated else adam.step()
+        return loss.item()
+
+    assert error_after(0.1, rotated=True) < 0.5 * min(error_after(rate, rotated=False) for rate in (0.03, 0.1, 0.3, 1))
+
+
+def numbered_pairs(numbers):
+    return [([number] * 3, [number] * random.Random(number).randint(1, 40)) for number in numbers]
+
+
+def test_the_feed_distils_as_it_goes_and_repeats_only_when_nothing_is_new(tmp_path, monkeypatch):
+    monkeypatch.setattr(feed, "POOL", 100)
+    corpus, place, traced = Corpus(tmp_path, {}), feed.Place(), []
+    corpus.extend("input", numbered_pairs(range(100)))
+
+    def distil():
+        corpus.extend("input", numbered_pairs(range(len(corpus), min(len(corpus) + 100, 300))))
+
+    learnt = Counter()
+    for batch in feed.Feed(corpus, place, 120, lambda pairs: traced.append(pairs) or pairs, distil):
+        if place.pools > 3:
+            break
+        assert len(corpus) == 100 * place.pools
+        learnt.update(source[0] for source, _ in batch)
+        place.step += 1
+    held = {source[0] for source, _ in corpus.held_out()}
+    assert len(held) == 30 and learnt == dict.fromkeys(set(range(300)) - held, 2)
+    assert sum(map(len, traced[:-1])) == 270  # the verifier ran once for both uses
+    assert place.pool == (0, 100)
+
+
+def test_a_feed_goes_on_from_its_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(feed, "POOL", 100)
+    corpus = Corpus(tmp_path, {})
+    corpus.extend("input", numbered_pairs(range(250)))
+
+    def take(place, count):
+        batches = []
+        for batch in islice(feed.Feed(corpus, place, 120, list, lambda: None), count):
+            batches.append(batch)
+            place.step += 1
+        return batches
+
+    place = feed.Place()
+    assert [batch for _ in range(20) for batch in take(place, 7)] == take(feed.Place(), 140)
+    assert place.texts > 250
+
+
+def test_full_batches_are_all_of_one_size():
+    pairs = numbered_pairs(range(2000))
+    *full, _ = batches = feed.batched(pairs, 720)
+    assert sorted(pair for batch in batches for pair in batch) == pairs
+    assert {len(batch) * feed.padded_length(max(len(output) for _, output in batch), 720) for batch in full} == {720}

@@ -1,0 +1,104 @@
+""" "auto" against every fixed length, for drafters whose costs and accuracy a test decides, on a simulated clock."""
+
+import random
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+
+from specdec.engines.verifier.native import NativeVerifier
+from specdec.engines.verifier.slots import Source
+from specdec.runtime.drafters.cached import _wants_more
+from specdec.runtime.loop import planner as planning
+from specdec.runtime.loop.calibration import Calibration
+from specdec.runtime.loop.contracts import Draft
+from specdec.runtime.loop.costs import VerifierCosts
+from specdec.runtime.loop.hypothesis import Hypothesis
+from specdec.runtime.loop.pacing import Pacing
+from specdec.runtime.loop.rules import Rules
+from specdec.runtime.options import Options
+
+RIGHT, WRONG = 1, 2
+SOURCE_TOKENS = OUTPUT_TOKENS = 30
+
+
+@dataclass
+class Simulated:
+    """Its times are in plain steps of the verifier."""
+
+    accuracy: float
+    confidence: float
+    a_pass: float
+    encoder: float = 0.0
+    pass_for_each_token: bool = False
+    now: float = 0.0
+    longest, no_copies_at_length = 8, None
+
+    def __post_init__(self):
+        self.has_encoder = self.encoder > 0
+        self.draw = random.Random(0)
+
+    def encode(self, hypotheses):
+        (hypothesis,) = hypotheses
+        if hypothesis.neural_state is not None:
+            return 0
+        hypothesis.neural_state = SimpleNamespace(cached=0)
+        self.now += self.encoder
+        return SOURCE_TOKENS
+
+    def draft(self, hypotheses, allowances):
+        (hypothesis,), (allowance,) = hypotheses, allowances
+        self.encode(hypotheses)
+        if self.has_encoder:  # it catches up
+            self.now += 0.1 * self.a_pass * (hypothesis.position - hypothesis.neural_state.cached)
+            hypothesis.neural_state.cached = hypothesis.position
+        draft = Draft()
+        while len(draft.tokens) < allowance.length:
+            draft.tokens.append(RIGHT if self.draw.random() < self.accuracy else WRONG)
+            draft.chances.append(self.confidence ** len(draft.tokens))
+            if self.pass_for_each_token and not _wants_more(draft, allowance):
+                break
+        self.now += self.a_pass * (len(draft.tokens) if self.pass_for_each_token else 0.9 + 0.1 * len(draft.tokens))
+        return [draft]
+
+
+def time_to_decode(monkeypatch, settings, draft_length, texts=100):
+    drafter = Simulated(**settings)
+    monkeypatch.setattr(planning, "perf_counter", lambda: drafter.now)
+    costs = VerifierCosts(NativeVerifier(SimpleNamespace(limits=SimpleNamespace(draft_length=8))), 0.92, 0.08)
+    planner = planning.Planner(costs, 8, copier=None, neural=drafter)
+    options = Options(draft_length=draft_length)
+    for _ in range(texts):
+        source = Source.of_tokens([5] * SOURCE_TOKENS)
+        hypothesis = Hypothesis(source, Rules(options, OUTPUT_TOKENS), Pacing.of(options), [0])
+        while hypothesis.position < OUTPUT_TOKENS:
+            (draft,) = planner.draft([hypothesis])
+            drafter.now += costs.seconds(1, 1 + len(draft))
+            hypothesis.history += [RIGHT] * ([*draft, WRONG].index(WRONG) + 1)
+        planner.observe_end(hypothesis)
+    return drafter.now
+
+
+DRAFTERS = {
+    "attached": {"accuracy": 0.75, "confidence": 0.75, "a_pass": 0.3},
+    "useless but sure": {"accuracy": 0.05, "confidence": 0.95, "a_pass": 0.3},
+    "weak, with an encoder": {"accuracy": 0.3, "confidence": 0.3, "a_pass": 0.3, "encoder": 4},
+    "good, but for its encoder": {"accuracy": 0.6, "confidence": 0.6, "a_pass": 0.2, "encoder": 20},
+    "good, with an encoder": {"accuracy": 0.7, "confidence": 0.7, "a_pass": 0.2, "encoder": 4},
+    "a smaller model": {"accuracy": 0.8, "confidence": 0.6, "a_pass": 0.25, "encoder": 1, "pass_for_each_token": True},
+    "a slow one": {"accuracy": 0.8, "confidence": 0.9, "a_pass": 0.9, "encoder": 3, "pass_for_each_token": True},
+}
+
+
+@pytest.mark.parametrize("kind", DRAFTERS)
+def test_auto_is_within_a_twentieth_of_the_best_fixed_length(monkeypatch, kind):
+    best = min(time_to_decode(monkeypatch, DRAFTERS[kind], length) for length in range(9))
+    assert time_to_decode(monkeypatch, DRAFTERS[kind], "auto") < 1.05 * best
+
+
+def test_chances_come_to_match_outcomes_and_certainty_stays_certain():
+    calibration, draw = Calibration(), random.Random(0)
+    for _ in range(2000):
+        output = [RIGHT if draw.random() < rate else WRONG for rate in (0.8, 0.3)]
+        calibration.learn([RIGHT, RIGHT], [0.45, 0.45 * 0.95], output)
+    assert calibration.corrected([1.0, 0.45, 0.45 * 0.95]) == pytest.approx([1.0, 0.8, 0.8 * 0.3], abs=0.05)
