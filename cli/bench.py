@@ -13,7 +13,7 @@ from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
 from specdec.runtime.text.files import read_lines, read_with_references
-from specdec.tools.bench.race import Report, Totals, bench, count_same, ways_to_compare
+from specdec.tools.bench.race import Report, Totals, bench, ways_to_compare
 from specdec.tools.tables import FigureTable, figure
 
 if TYPE_CHECKING:
@@ -117,9 +117,8 @@ def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str]) -
     with arguments.progress(args, total=len(texts)) as bar:
         rows = compare(bundle, args.against, systems, texts, setup, bar.update)
 
-    compared = rows[-2:] if with_beams else rows[len(args.peers) :]  # with beams, the last peer and ours
-    plain, *copying, speculative = compared
-    same = count_same(row.texts for row in compared)
+    plain, *copying, speculative = rows[-2:] if with_beams else rows[len(args.peers) :]  # beams: a peer and ours
+    same = sum(a == b for a, b in zip(plain.texts, speculative.texts, strict=True))
     if args.json:
         figures = [{name: value for name, value in vars(row).items() if name != "texts"} for row in rows]
         print(json.dumps(vars(setup) | {"texts": len(texts), "same_output": same, "systems": figures}, indent=2))

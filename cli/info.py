@@ -1,7 +1,6 @@
 """Describe a bundle and check its files, or describe a trained drafter."""
 
 from argparse import ArgumentParser, Namespace
-from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
@@ -22,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     path = Path(args.bundle)
-    if path.is_file() and find_spec("torch") and _print_drafter(path, args.json):
+    if path.is_file() and path.suffix != ".json" and _print_drafter(path, args.json):
         return 0
     bundle = Bundle.open(args.bundle)
     manifest = bundle.manifest

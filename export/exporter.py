@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -88,10 +87,8 @@ def export(
     log.info("Wrote %s (%.0f MB)", destination, size / 1e6)
     if manifest.drafter == "copy" and _may_translate(manifest, prefix):
         log.info(
-            "A translation copies little of its source, so the copy drafter will gain little on it. Training a drafter "
-            "would help: specdec train %s -i TEXTS%s -o model.pt",
-            shlex.quote(os.fspath(model)),
-            f" --prefix {shlex.quote(prefix)}" if prefix else "",
+            "If this model is to translate, the copy drafter will gain little, and training a drafter would help. "
+            "specdec train needs only source text, with the model's flags and its task's --prefix."
         )
     return destination
 

@@ -43,8 +43,9 @@ class DrafterFile(msgspec.Struct, frozen=True, kw_only=True):
     tokens_per_step: float  # on held-out text
     # From format 2 on:
     copy_tokens_per_step: float | None = None  # the copy drafter's, on the same text
-    minutes_allowed: float | None = None  # that the run was given
+    minutes_allowed: float | None = None  # that the run was given, once it has finished
     updates: int | None = None  # those of the drafters that it started from included
+    texts_seen: int | None = None  # how many of its distilled data's first pairs it has had
 
     @property
     def score(self) -> TrainingScore:

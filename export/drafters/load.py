@@ -16,10 +16,8 @@ def load_drafter(name: str, verifier: Checkpoint) -> Design:
         if description.verifier.fingerprint != fingerprint(verifier.model):
             raise ExportError(
                 f"{name} was trained for {description.verifier.name}, and the weights of {verifier.info.name} are not "
-                "the ones that it saw. After a fine-tune, a few minutes adapt it: "
-                f"specdec train {shlex.quote(verifier.info.name)} --from {shlex.quote(name)} --minutes 5 "
-                f"--design {shlex.quote(description.config.design)} --prefix {shlex.quote(description.prefix)} "
-                "-i TEXTS -o NEW.pt"
+                "the ones that it saw. After a fine-tune, a few minutes adapt it: run its specdec train command with "
+                f"this model, another -o, and --from {shlex.quote(name)} --minutes 5"
             )
         learnt = restore(verifier.model, description.config, tensors, verifier.info.start_token)
         learnt.score = description.score

@@ -99,6 +99,9 @@ class Corpus:
         held = {tuple(source) for source, _ in self.held_out()}
         return [pair for pair in self.read(range(start, end)) if tuple(pair[0]) not in held]
 
+    def sample(self) -> list[Pair]:
+        return self.to_learn(0, min(len(self), 1000))
+
     def extend(self, checksum: str, pairs: Iterable[Pair]) -> None:
         """Add pairs from the input with that checksum. The time that they take to come counts as distilling."""
         held_out = self._index.inputs.setdefault(checksum, _Input()).held_out

@@ -75,7 +75,7 @@ class Learner:
     ) -> "Learner":
         torch.manual_seed(0)
         drafter = TRAINED[config.design](checkpoint.model, config, torch.tensor(shortlist), checkpoint.info.start_token)
-        return cls(checkpoint, drafter, device, corpus.to_learn(0, min(len(corpus), 1000)))
+        return cls(checkpoint, drafter, device, corpus.sample())
 
     def state(self) -> dict[str, Any]:
         return self._optimizer.state()

@@ -9,7 +9,6 @@ from specdec.engines.verifier.slots import Source
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.batch import Pair
 from specdec.export.drafters.file import DrafterFile
-from specdec.export.training.run import is_setback
 from specdec.export.training.state import RunState
 from specdec.runtime.drafters.copy import CopyDrafter
 from specdec.runtime.loop.contracts import Allowance
@@ -45,11 +44,11 @@ def copy_tokens_per_step(checkpoint: Checkpoint, pairs: Sequence[Pair], length: 
     return sum(len(output) for _, output in pairs) / steps
 
 
-def report_outcome(output: Path, final: DrafterFile, state: RunState, passes: float) -> None:
+def report_outcome(output: Path, final: DrafterFile, state: RunState, passes: float, written: bool = True) -> None:
     """`passes` says how often the run went through its text, and is 0 if there was more to be had."""
     score = final.tokens_per_step
     copying = final.copy_tokens_per_step or 1.0
-    if is_setback(state, score):
+    if not written:
         assert state.first_score is not None
         log.warning("The run ended on %.2f tokens a step, below its start, so %s stays as it was.", score, output)
         score = state.first_score
@@ -59,7 +58,7 @@ def report_outcome(output: Path, final: DrafterFile, state: RunState, passes: fl
     if score < _REPAYS_ITSELF * copying:
         needed = _REPAYS_ITSELF * copying
         log.warning("At %.2f tokens a step the drafter is poor: it needs about %.1f to beat copying.", score, needed)
-    log.info("%s", _advice(final, state, passes))
+    log.info("%s", _advice(final, state, passes) if written else "More time on this text would add little.")
     log.info("Next: specdec-export %s -o BUNDLE --precision int8", shlex.quote(str(output)))
     log.info("Then, to time it against plain decoding and copying: specdec bench BUNDLE -i FILE")
 

@@ -9,10 +9,11 @@ from specdec.engines.errors import InputError
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.trained import TrainedDesign
 from specdec.export.training.corpus import Corpus
+from specdec.export.training.feed import Place
 from specdec.export.training.learner import Learner
 from specdec.export.training.run import MOST_DISTILLING
 from specdec.export.training.start import Start
-from specdec.export.training.state import RunState, Stopped
+from specdec.export.training.state import RunState, Stopped, unfinished_run_error
 from specdec.export.training.teacher import Teacher
 
 log = logging.getLogger("specdec")
@@ -28,9 +29,7 @@ def resume(
 ) -> tuple[Learner, RunState]:
     state = stopped.state
     if len(corpus) < max(state.place.fresh, 1):
-        raise InputError(
-            f"The unfinished run at {output} kept its data elsewhere. Repeat its command, or pass --force."
-        )
+        raise unfinished_run_error(output, "kept its data elsewhere")
     log.info("Resuming after %.1f minutes", state.spent / 60)
     learner = Learner.after(checkpoint, drafter, corpus, device, relist=False)
     if stopped.optimizer is not None:
@@ -49,7 +48,14 @@ def training_before(start: Start) -> tuple[float, int]:
         log.info("Starting from %s, the drafter of %s", saved.path, description.verifier.name)
         return 0.0, updates
     log.info("Continuing %s after its %.1f minutes", saved.path, description.minutes)
-    return max(60 * description.minutes, 0.1), updates
+    return 60 * description.minutes, updates
+
+
+def first_place(start: Start, corpus: Corpus) -> Place:
+    """A finished drafter goes on to text that it has not had. Format 1 had learnt from all its data."""
+    if start.finished is None:
+        return Place()
+    return Place(fresh=min(start.finished.description.texts_seen or len(corpus), len(corpus)))
 
 
 def distil_first(teacher: Teacher, corpus: Corpus, start: Start, seconds: float) -> float:
@@ -60,7 +66,7 @@ def distil_first(teacher: Teacher, corpus: Corpus, start: Start, seconds: float)
     else:
         reused = min(corpus.seconds, MOST_DISTILLING * seconds)
         teacher.distil(_FIRST_TEXTS - len(corpus), _FIRST_SHARE * seconds - reused)
-    if not corpus.held_out() or not corpus.to_learn(0, min(len(corpus), 1000)):
+    if not corpus.held_out() or not corpus.sample():
         raise InputError(
             f"The texts give only {len(corpus)} different sequences of tokens, so once some are held out, none is left "
             "to learn from. Check that the model's vocabulary has their script, and that the prefix leaves room."

@@ -19,13 +19,14 @@ log = logging.getLogger("specdec")
 MOST_DISTILLING = 0.3  # of the time. Beyond it, text is repeated
 _SAVE_EVERY = 60.0  # seconds
 _REPORTS = 8
+_SETBACK = 0.98  # times the score that a further run began with; a smaller fall may be chance
 
 
 class TrainingRun:
     def __init__(
-        self, learner: Learner, teacher: Teacher, corpus: Corpus, state: RunState, budget: float, max_steps: int | None
+        self, learner: Learner, teacher: Teacher, corpus: Corpus, state: RunState, max_steps: int | None
     ) -> None:
-        """It lasts until the drafter has had `budget` seconds in all, or for `max_steps` updates."""
+        """It lasts until the drafter has had the minutes that `state` allows, or for `max_steps` updates."""
         self._learner = learner
         self._teacher = teacher
         self._corpus = corpus
@@ -39,10 +40,11 @@ class TrainingRun:
         if state.first_score is None:
             state.first_score = self._score
         scoring_seconds = self._elapsed() - state.spent
-        self._end = max(budget - 2 * scoring_seconds, state.preparing + 1.0)  # leaves time to score and save
+        # It leaves time to score and save.
+        self._end = max(60 * state.minutes_allowed - 2 * scoring_seconds, state.preparing + 1.0)
 
-    def learn(self, output: Path, description: DrafterFile) -> DrafterFile:
-        """Returns the drafter's description as it ends, which after a setback is not the one at `output`."""
+    def learn(self, output: Path, description: DrafterFile) -> tuple[DrafterFile, bool]:
+        """Returns the drafter's description as it ends, and whether it was written to `output`."""
         learner = self._learner
         state = self._state
         batches = iter(Feed(self._corpus, state.place, learner.batch_tokens, learner.trace, self._distil))
@@ -65,11 +67,12 @@ class TrainingRun:
             raise
 
         self._score = learner.tokens_per_step(self._held_out)
-        final = self._described(description)
-        if not is_setback(state, self._score):
+        final = msgspec.structs.replace(self._described(description), minutes_allowed=state.minutes_allowed)
+        is_setback = state.continues and output.exists() and self._score < _SETBACK * (state.first_score or 0)
+        if not is_setback:
             drafter_file.save_drafter(output, final, learner.drafter)
         resume_path(output).unlink(missing_ok=True)
-        return final
+        return final, not is_setback
 
     def _elapsed(self) -> float:
         return monotonic() - self._began
@@ -96,7 +99,7 @@ class TrainingRun:
         self._state.spent = self._elapsed()
         self._state.steps = self._learner.steps
         save_state(output, self._state, self._learner)
-        if not self._state.earlier:
+        if not self._state.continues:
             drafter_file.save_drafter(output, self._described(description), self._learner.drafter)
 
     def _described(self, description: DrafterFile) -> DrafterFile:
@@ -105,9 +108,5 @@ class TrainingRun:
             minutes=round(self._elapsed() / 60, 2),
             tokens_per_step=round(self._score, 3),
             updates=self._learner.earlier_steps + self._learner.steps,
+            texts_seen=self._state.place.fresh,
         )
-
-
-def is_setback(state: RunState, score: float) -> bool:
-    """Whether a run has left the finished drafter that it continues worse than it was."""
-    return state.earlier > 0 and state.first_score is not None and score < state.first_score

@@ -14,7 +14,7 @@ from specdec.export.drafters import file as drafter_file
 from specdec.export.drafters.file import DrafterFile
 from specdec.export.drafters.trained import TrainedDesign
 from specdec.export.training.corpus import Corpus, UnusableDataError
-from specdec.export.training.state import Stopped, read_state, resume_path
+from specdec.export.training.state import Stopped, read_state, resume_path, unfinished_run_error
 
 log = logging.getLogger("specdec")
 
@@ -46,16 +46,20 @@ def find_start(output: Path, start_from: Path | None, minutes: float, force: boo
     if output.exists() and found is None and not resume_path(output).exists():
         raise InputError(f"{output} already exists. It is not a drafter; move it, or choose another file with -o.")
     if not force and (stopped := read_state(output)):
+        state = stopped.state
+        if minutes < state.minutes_allowed and 60 * minutes <= state.spent:
+            raise unfinished_run_error(output, f"is past {minutes:g} minutes, of the {state.minutes_allowed:g} it has")
         return Start(stopped=stopped)
     if not force and found is not None:
         description, tensors = found
-        had = max(description.minutes_allowed or 0, _LEAST_MORE * description.minutes)
-        if minutes <= had:
+        if minutes == description.minutes_allowed or minutes <= _LEAST_MORE * description.minutes:
+            more = math.ceil(2 * max(minutes, description.minutes))
             raise InputError(
-                f"{output} already exists, from a run of {description.minutes_allowed or description.minutes:g} "
-                f"minutes. To train it further pass more in all, such as --minutes {math.ceil(2 * had)}. "
-                "Or pass --force to train it anew, or choose another file with -o."
+                f"{output} already exists, and has had {description.minutes:.1f} minutes. To train it further pass "
+                f"more in all, such as --minutes {more}. Or pass --force to train it anew, or choose another -o."
             )
+        if start_from is not None:
+            log.warning("%s exists, so it is continued and --from goes unused. --force would start anew.", output)
         return Start(finished=Saved(output, description, tensors))
     if start_from is None:
         return Start()
@@ -71,9 +75,7 @@ def earlier_drafter(start: Start, output: Path, checkpoint: Checkpoint, run: dic
     if start.stopped is not None:
         state, tensors, _ = start.stopped
         if other := [name for name, value in run.items() if state.identity.get(name) != value]:
-            raise InputError(
-                f"The unfinished run at {output} had another {other[0]}. Repeat its command, or pass --force."
-            )
+            raise unfinished_run_error(output, f"had another {other[0]}")
         return drafter_file.restore(checkpoint.model, state.config, tensors, checkpoint.info.start_token)
 
     saved = start.finished or start.related
@@ -84,10 +86,9 @@ def earlier_drafter(start: Start, output: Path, checkpoint: Checkpoint, run: dic
         design = description.config.design
         anew = "pass --force to start anew" if start.finished else "leave out --from"
         raise InputError(f"{path} has the {design!r:.40} design. Pass that as --design, or {anew}.")
-    if start.finished:
-        _require_same_task(saved, run)
-    else:
-        _require_related(saved, checkpoint, run["prefix"])
+    if start.related:
+        return _related_drafter(saved, checkpoint, run["prefix"])
+    _require_same_task(saved, run)
     return drafter_file.restore(checkpoint.model, description.config, tensors, checkpoint.info.start_token)
 
 
@@ -100,7 +101,7 @@ def _require_same_task(finished: Saved, run: dict[str, str]) -> None:
         raise InputError(f"{path} was trained with the prefix {description.prefix!r}. Pass that as --prefix. {instead}")
 
 
-def _require_related(related: Saved, checkpoint: Checkpoint, prefix: str) -> None:
+def _related_drafter(related: Saved, checkpoint: Checkpoint, prefix: str) -> TrainedDesign:
     path, description, tensors = related
     pair = f"{path} was trained for {description.verifier.name}, and {checkpoint.info.name} has"
     fix = "Give the drafter of a model that differs only in its weights, or leave out --from."
@@ -109,11 +110,12 @@ def _require_related(related: Saved, checkpoint: Checkpoint, prefix: str) -> Non
     if tokens is not None and tokens != drafter_file.tokens_fingerprint(checkpoint.tokenizer):
         raise InputError(f"{pair} another token map. {fix}")
     try:
-        drafter_file.restore(checkpoint.model, description.config, tensors, checkpoint.info.start_token)
+        drafter = drafter_file.restore(checkpoint.model, description.config, tensors, checkpoint.info.start_token)
     except ExportError:
         raise InputError(f"{pair} other shapes, unless the file is damaged. {fix}") from None
     if description.prefix != prefix:
         log.warning("%s was trained with the prefix %r, and this run has %r.", path, description.prefix, prefix)
+    return drafter
 
 
 def _tokens_of_verifier(drafter: Path) -> str | None:
@@ -128,8 +130,8 @@ def _tokens_of_verifier(drafter: Path) -> str | None:
     return drafter_file.tokens_fingerprint(tokenizer)
 
 
-def data_folder(output: Path, shared: Path | None) -> Path:
-    return shared or output.with_name(f"{output.name}.data")
+def own_data(output: Path) -> Path:
+    return output.with_name(f"{output.name}.data")
 
 
 def open_corpus(
@@ -139,8 +141,8 @@ def open_corpus(
 
     Other runs may need what a `shared` folder holds, so there this run gets a folder of its own inside.
     """
-    own = (shared or output.parent) / f"{output.name}.data"
-    folder = own if own.is_dir() else data_folder(output, shared)
+    own = (shared or output.parent) / own_data(output).name
+    folder = shared if shared is not None and not own.is_dir() else own
     try:
         corpus = Corpus(folder, identity)
         has_other_text = bool(corpus.inputs - {checksum})
@@ -148,7 +150,10 @@ def open_corpus(
             raise UnusableDataError(f"{folder} holds data for another input.")
     except UnusableDataError as error:
         if not force:
-            raise InputError(f"{error} Name another folder with --data, or pass --force to start anew.") from None
+            fix = "Name another folder with --data, or pass --force to start anew."
+            if start.stopped:
+                fix = f"Repeat the stopped run's command, or remove {resume_path(output)} and name another --data."
+            raise InputError(f"{error} {fix}") from None
         own.mkdir(exist_ok=True)
         Corpus.remove(own)
         return Corpus(own, identity)

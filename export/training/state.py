@@ -23,7 +23,8 @@ class RunState(msgspec.Struct, kw_only=True):
     steps: int = 0
     # From format 2 on:
     place: Place = msgspec.field(default_factory=Place)
-    earlier: float = 0.0  # what the finished drafter that this run continues had taken
+    minutes_allowed: float = 0.0
+    continues: bool = False  # a finished drafter, which is at the output
     earlier_steps: int = 0  # the updates of the drafter that it started from, whichever model that was for
     first_score: float | None = None  # tokens a step before the first update
     halfway_score: float | None = None
@@ -37,6 +38,12 @@ class Stopped(NamedTuple):
 
 def resume_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.resume")
+
+
+def unfinished_run_error(output: Path, cause: str) -> InputError:
+    return InputError(
+        f"The unfinished run at {output} {cause}. Repeat its command, or give it up by removing {resume_path(output)}."
+    )
 
 
 def save_state(output: Path, state: RunState, learner: Learner) -> None:
@@ -55,4 +62,4 @@ def read_state(output: Path) -> Stopped | None:
         optimizer = content["optimizer"] if content.get("format_version") == drafter_file.FORMAT_VERSION else None
         return Stopped(msgspec.convert(content, RunState), dict(content["tensors"]), optimizer)
     except Exception as error:
-        raise InputError(f"{path} is damaged. Remove it, or pass --force to start again.") from error
+        raise InputError(f"{path} is damaged. Remove it, to go on from {output} as it is.") from error

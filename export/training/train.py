@@ -19,12 +19,11 @@ from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.drafters import file as drafter_file
 from specdec.export.drafters.designs import TRAINED
-from specdec.export.training.feed import Place
 from specdec.export.training.learner import Learner
 from specdec.export.training.outcome import copy_tokens_per_step, report_outcome
-from specdec.export.training.prepare import distil_first, resume, training_before
+from specdec.export.training.prepare import distil_first, first_place, resume, training_before
 from specdec.export.training.run import TrainingRun
-from specdec.export.training.start import data_folder, earlier_drafter, find_start, open_corpus
+from specdec.export.training.start import earlier_drafter, find_start, open_corpus, own_data
 from specdec.export.training.state import RunState, resume_path
 from specdec.export.training.teacher import Teacher, Texts
 from specdec.runtime.text.files import Format
@@ -78,7 +77,7 @@ def train(
 
         path.parent.mkdir(parents=True, exist_ok=True)
         shared = Path(data) if data else None
-        stack.enter_context(_locked(data_folder(path, shared)))
+        stack.enter_context(_locked(shared or own_data(path)))
         corpus = open_corpus(path, shared, identity, given.checksum, start, force)
         if force:
             resume_path(path).unlink(missing_ok=True)
@@ -89,21 +88,21 @@ def train(
             assert earlier is not None
             learner, state = resume(start.stopped, path, checkpoint, earlier, corpus, where)
         else:
-            had, earlier_steps = training_before(start)
-            place = Place(fresh=len(corpus) if start.finished else 0)
-            reused = distil_first(teacher, corpus, start, seconds=60 * minutes - had)
+            seconds_before, earlier_steps = training_before(start)
+            place = first_place(start, corpus)
+            reused = distil_first(teacher, corpus, start, seconds=60 * minutes - seconds_before)
             if earlier is None:
                 learner = Learner.new(checkpoint, design, corpus, where)
             else:
                 learner = Learner.after(checkpoint, earlier, corpus, where, relist=True)
-            spent = had + reused + monotonic() - started
+            spent = seconds_before + reused + monotonic() - started
             state = RunState(
                 identity=run_identity,
                 config=learner.drafter.config,
                 preparing=spent,
                 spent=spent,
                 place=place,
-                earlier=had,
+                continues=start.finished is not None,
                 earlier_steps=earlier_steps,
             )
 
@@ -116,10 +115,11 @@ def train(
             minutes=0,
             tokens_per_step=1,
             copy_tokens_per_step=round(copying, 3),
-            minutes_allowed=minutes,
         )
-        final = TrainingRun(learner, teacher, corpus, state, 60 * minutes, max_steps).learn(path, description)
-        report_outcome(path, final, state, passes=0 if teacher.has_more else state.place.texts / len(corpus))
+        state.minutes_allowed = minutes
+        final, replaced = TrainingRun(learner, teacher, corpus, state, max_steps).learn(path, description)
+        passes = 0 if teacher.has_more else state.place.texts / len(corpus)
+        report_outcome(path, final, state, passes, replaced)
     written = drafter_file.read_drafter_file(path)
     assert written is not None
     return written[0]

@@ -99,7 +99,7 @@ class Payoff:
         speeds = [self._tokens_a_second(plan, batch, length) for length in range(self._longest + 1)]
         best = speeds.index(max(speeds))
         if best == 0:
-            trial = plan.seconds if plan.on_trial else 0.0
+            trial = plan.seconds if plan.on_trial and plan.count > 2 else 0.0  # the first runs cold, and may mislead
             plan.length = 0
             plan.steps_left = max(int(trial / _TRIAL_SHARE / self._costs.seconds(batch, 1)), _SHORTEST_REST)
         else:

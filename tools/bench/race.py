@@ -1,6 +1,6 @@
 """Time plain decoding, copying and a neural drafter on the user's own text."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeVar
@@ -52,7 +52,7 @@ class Report:
     precision: str
     batch_size: int
     texts: int
-    same_output: int  # texts whose ids are the same in every way
+    same_output: int  # texts whose ids are the same, plain and speculative
     plain: Totals
     speculative: Totals
     speedup: float
@@ -97,15 +97,9 @@ def ways_to_compare(manifest: Manifest, options: dict[str, Any]) -> dict[str, di
     return ways | {"speculative": options}
 
 
-def count_same(outputs_by_way: Iterable[Sequence[object]]) -> int:
-    """How many texts have the same output in every way."""
-    return sum(all(other == first for other in others) for first, *others in zip(*outputs_by_way, strict=True))
-
-
 def bench(decoder: Decoder, lines: Sequence[Line], advance: Callable[[int], object], **options: Any) -> Report:
     runs = race(decoder, lines, list(ways_to_compare(decoder.manifest, options).values()), advance)
     plain, *copying, speculative = (Totals.of(run.seconds, run.results, decoder.max_batch_size > 1) for run in runs)
-    ids = ([result.token_ids for result in run.results] for run in runs)
     before, after = plain.decode_seconds, speculative.decode_seconds
     return Report(
         device=decoder.device,
@@ -113,7 +107,7 @@ def bench(decoder: Decoder, lines: Sequence[Line], advance: Callable[[int], obje
         precision=decoder.manifest.precision,
         batch_size=decoder.max_batch_size,
         texts=len(lines),
-        same_output=count_same(ids),
+        same_output=sum(a.token_ids == b.token_ids for a, b in zip(runs[0].results, runs[-1].results, strict=True)),
         plain=plain,
         speculative=speculative,
         speedup=plain.seconds / speculative.seconds,

@@ -51,13 +51,21 @@ def test_a_finished_drafter_outlasts_a_stop_and_a_setback(finished, monkeypatch)
     scores(monkeypatch, 5.0, 4.0)
     interrupt(monkeypatch, learner.Learner, "step", at=2)
     assert train("--minutes", 60).status == 130 and path.read_bytes() == original
+    for mistake in (("--minutes", 0.001), ("--minutes", 60, "--prefix", "go: ")):
+        refused = train(*mistake)
+        assert refused.status == 1 and "model.pt.resume" in refused.err and "--force" not in refused.err
     done = train("--minutes", 60)
-    assert done.status == 0 and "Resuming" in done.err and "stays as it was" in done.err
+    assert (
+        done.status == 0
+        and "would still help" not in done.err
+        and "Resuming" in done.err
+        and "stays as it was" in done.err
+    )
     assert path.read_bytes() == original and not path.with_suffix(".pt.resume").exists()
 
 
 def test_added_text_joins_the_data_once_and_is_learnt_from_first(finished, tmp_path, monkeypatch):
-    path, train = finished
+    _, train = finished
     data = tmp_path / "model.pt.data"
     old = (data / "pairs.bin").read_bytes()
     added = [f"{text} zz" for text in dict.fromkeys(toy.TEXTS)][:100]
@@ -69,6 +77,8 @@ def test_added_text_joins_the_data_once_and_is_learnt_from_first(finished, tmp_p
     )
 
     assert "another input" in train("-o", tmp_path / "other.pt", "--data", data, texts=tmp_path / "more").err
+    interrupt(monkeypatch, learner.Learner, "trace", at=0)  # once all is distilled, and before anything is saved
+    assert train("--minutes", 60, texts=tmp_path / "more").status == 130
     done = train("--minutes", 60, texts=tmp_path / "more")
     assert done.status == 0 and f"{len(set(toy.TEXTS)) + 100} texts" in done.err, done.err
     assert (data / "pairs.bin").read_bytes().startswith(old)
@@ -109,7 +119,7 @@ def test_a_fine_tuned_model_starts_from_its_bases_drafter(lab, tmp_path, cli):
     for parameter in model.parameters():
         parameter.data += 0.002 * torch.randn_like(parameter)
     tuned = tiny.save(model, "bart", tmp_path / "tuned")
-    with pytest.raises(ExportError, match=f"specdec train .*tuned --from {base} "):
+    with pytest.raises(ExportError, match=f"specdec train .* --from {base} "):
         export(tuned, tmp_path / "bundle", drafter=base)
 
     command = "train", tuned, "-i", lab.texts, "--max-steps", 2, "--device", "cpu", "--data", tmp_path / "data"
