@@ -1,6 +1,6 @@
 """Fine-tune t5-small as a user might, to see how soon its drafter recovers with `specdec train --from`.
 
-The targets are t5-base's translations of the last lines of the input, which a drafter's training reaches last.
+The targets are flan-t5-base's translations of the last lines of the input, which a drafter's training reaches last.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from specdec import runtime
 from specdec.export import export
 
 MODEL = "google-t5/t5-small"
-TEACHER = "google-t5/t5-base"
+TEACHER = "google/flan-t5-base"
 PREFIX = "translate English to German: "
 BATCH = 8
 
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rate", type=float, default=3e-4, help="AdamW's first, which falls to 0")
-    parser.add_argument("--teacher", type=Path, metavar="BUNDLE", help="of t5-base, if there is one already")
+    parser.add_argument("--teacher", type=Path, metavar="BUNDLE", help="of flan-t5-base, if there is one already")
     args = parser.parse_args()
 
     sources = args.input.read_text(encoding="utf-8").splitlines()[-BATCH * args.steps :]

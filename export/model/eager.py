@@ -98,7 +98,7 @@ def attend(
 
 def by_head(attention: Attention, x: Tensor) -> Tensor:
     """[batch, heads, length, size], in float32: attention's products are too small and too varied for bfloat16."""
-    split = x.unflatten(-1, (attention.heads, -1)).transpose(1, 2)
+    split: Tensor = x.unflatten(-1, (attention.heads, -1)).transpose(1, 2)
     return split.to(torch.float32, memory_format=torch.contiguous_format)
 
 

@@ -66,7 +66,8 @@ class GraphDrafter(ABC):
 
     def _first_state(self, hypothesis: Hypothesis) -> NeuralState:
         self._encode(hypothesis)
-        hypothesis.neural_state = NeuralState(np.array(self._extra_ids(hypothesis.source.copyable), np.int32))
+        extra_ids = np.array(self._extra_ids(hypothesis.source.copyable), np.int32)
+        hypothesis.neural_state = NeuralState(extra_ids, hypothesis.position)
         return hypothesis.neural_state
 
     def _extra_ids(self, source: Sequence[int]) -> list[int]:

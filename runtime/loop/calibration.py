@@ -6,8 +6,8 @@ tokens that fail.
 
 from collections.abc import Sequence
 
-_BANDS = 10  # of confidence. Certainty, which a forced token has, gets one more
-_PRIOR_WEIGHT = 8  # outcomes that the drafter's own word counts as
+_BANDS = 6  # of confidence. Certainty, which a forced token has, gets one more
+_PRIOR_WEIGHT = 3  # outcomes that the drafter's own word counts as
 _MEMORY = 300  # outcomes that a band reflects
 
 

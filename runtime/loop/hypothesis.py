@@ -30,6 +30,7 @@ class CopyState:
 @dataclass(slots=True)
 class NeuralState:
     extra_ids: NDArray[np.int32]  # the source's tokens that the drafter scores besides its shortlist
+    began: int  # the position at which it first drafted
     cached: int = 0  # positions of the drafter's own cache that hold accepted tokens
 
 

@@ -18,6 +18,10 @@ _FIRST_SHARE = 0.2
 _PRIOR_WEIGHT = 4  # drafts that what was known counts as, at first and when a trial starts
 _MEMORY = 100  # drafts that a rate reflects
 
+# The model flatters a drafter: copying alone gains a little too, and a second model slows the verifier's own passes by
+# pushing its weights out of the CPU's cache.
+_LEAST_GAIN = 1.08
+
 _PLAN_EVERY = 16  # steps
 _WIDEN_EVERY = 4  # plans; then one more position is drafted, or what is known of it would go stale
 _SPARE_POSITIONS = 2  # beyond the best fixed length, for the steps in which a lone request's drafter is sure
@@ -98,7 +102,7 @@ class Payoff:
         self._expected = self._expected_by_length()
         speeds = [self._tokens_a_second(plan, batch, length) for length in range(self._longest + 1)]
         best = speeds.index(max(speeds))
-        if best == 0:
+        if speeds[best] < _LEAST_GAIN * speeds[0]:
             trial = plan.seconds if plan.on_trial and plan.count > 2 else 0.0  # the first runs cold, and may mislead
             plan.length = 0
             plan.steps_left = max(int(trial / _TRIAL_SHARE / self._costs.seconds(batch, 1)), _SHORTEST_REST)
@@ -163,4 +167,4 @@ def _moved(known: float | None, seen: float) -> float:
     """Any timing may have been interrupted, so one that is far above the others is not believed in full."""
     if not known or seen < known / 2:
         return seen
-    return known + 0.1 * (min(seen, 2 * known) - known)
+    return known + 0.1 * (min(seen, 3 * known) - known)

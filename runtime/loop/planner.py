@@ -23,6 +23,7 @@ _TRUSTED_MATCH = 2  # tokens; a drafter that reads the source knows better than 
 
 _WIDEN_EVERY = 64  # steps; what a wider pass costs goes stale unless one is tried now and then
 _LEARN_EVERY = 3  # steps, for a neural drafter that pays; learning from a draft takes time too
+_EAGER_STEPS = 500  # the first, from each of which it learns
 _ROWS_TO_LEARN_FROM = 8
 
 _MOST_DRAWS = 128  # drafted tokens in a step, if all rows are sampled; the host draws each from a whole row of logits
@@ -81,9 +82,10 @@ class Planner:
         return min(self._longest, hypothesis.pacing.longest, tokens_left - 1)  # the verifier adds one
 
     def observe_end(self, hypothesis: Hypothesis) -> None:
-        """How long outputs are says how many steps a drafter's encoder is spread over."""
-        if self._payoff is not None:
-            self._payoff.observe_output(hypothesis.source.encoded_length, max(hypothesis.position, 1))
+        """A drafter's encoder is spread over the output that is left once it starts: little, as a batch drains."""
+        state = hypothesis.neural_state
+        if self._payoff is not None and state is not None:
+            self._payoff.observe_output(hypothesis.source.encoded_length, max(hypothesis.position - state.began, 1))
 
     def _plan(self, hypotheses: Sequence[Hypothesis]) -> Plan | None:
         """None unless some hypothesis leaves the neural drafter's length to the planner."""
@@ -184,7 +186,7 @@ class Planner:
             self._calibration.learn(guess.tokens, guess.chances, history[length : length + len(guess.tokens)])
         self._unjudged.clear()
         self._neural_steps += 1
-        if plan.on_trial or self._neural_steps % _LEARN_EVERY == 0:
+        if plan.on_trial or self._neural_steps < _EAGER_STEPS or self._neural_steps % _LEARN_EVERY == 0:
             passes = max(len(guess.tokens) for guess in guessed) if neural.pass_for_each_token else 0
             length = passes or max(allowance.length for allowance in allowances)
             payoff.observe_drafting(plan, len(hypotheses), length, end - start)

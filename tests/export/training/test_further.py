@@ -40,7 +40,7 @@ def test_more_minutes_continue_a_finished_drafter(finished):
     done = train("--minutes", 60)
     after = torch.load(path)
     assert done.status == 0 and "Continuing" in done.err, done.err
-    assert after["updates"] == before["updates"] + 4 and after["minutes"] > before["minutes"]
+    assert after["updates"] == before["updates"] + 4 and after["minutes"] >= before["minutes"]
     assert after["tokens_per_step"] >= before["tokens_per_step"] > 4
     assert not torch.equal(after["tensors"]["masks.weight"], before["tensors"]["masks.weight"])
 

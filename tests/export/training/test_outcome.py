@@ -57,7 +57,7 @@ def test_a_run_whose_time_is_too_short_says_so_and_counts_no_further_than_its_ai
     before = torch.get_num_threads()
     flags = "--minutes", 0.001, "--max-steps", 1, "--threads", 3, "--device", "cpu"
     done = cli("train", lab.model("bart"), "-i", lab.texts, "-o", tmp_path / "model.pt", *flags)
-    assert done.status == 0 and "is poor" in done.err and "--minutes 10" in done.err, done.err
+    assert done.status == 0 and "hardly any time" in done.err and "--minutes 10" in done.err, done.err
     counts = re.findall(r"([\d.]+)(?: texts)? of (?:the )?([\d.]+)", done.err)
     assert counts and all(float(count) <= float(aim) for count, aim in counts)
     assert (threads, torch.get_num_threads()) == ({3}, before)

@@ -42,7 +42,7 @@ class Simulated:
         (hypothesis,) = hypotheses
         if hypothesis.neural_state is not None:
             return 0
-        hypothesis.neural_state = SimpleNamespace(cached=0)
+        hypothesis.neural_state = SimpleNamespace(began=hypothesis.position, cached=0)
         self.now += self.encoder
         return SOURCE_TOKENS
 
