@@ -14,7 +14,7 @@ class MixedOps(TorchOps):
     """Autocast would convert the frozen weights again for every batch, and leave the states in float32."""
 
     def __init__(self, device: torch.device) -> None:
-        self.dtype = torch.bfloat16 if _has_bf16(device) else torch.float32
+        self.dtype = torch.bfloat16 if _bf16_is_quicker(device) else torch.float32
         self._frozen: dict[Tensor, Tensor] = {}
 
     def cast(self, weight: Tensor) -> Tensor:
@@ -56,9 +56,11 @@ class _UnitScale(torch.autograd.Function):
         return torch.addcmul(gradient, unit, along, value=-1).mul_(scale), None
 
 
-def _has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
+def _bf16_is_quicker(device: torch.device) -> bool:
+    """Emulated, it is slower than float32. So it is in Intel's AVX-512, where a product takes twice as long."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    if "Intel" in features.get("cpu_name", ""):
+        return bool(features.get("amx_bf16"))
+    return bool(features.get("avx512_bf16"))

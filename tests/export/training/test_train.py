@@ -11,6 +11,7 @@ from support.toy import DESIGNS, UNSEEN
 from specdec import runtime
 from specdec.engines.bundle import Bundle
 from specdec.export import ExportError, export
+from specdec.export.model import mixed
 from specdec.export.training import corpus, feed, learner
 from specdec.export.training.train import train
 
@@ -36,14 +37,24 @@ def test_each_design_learns_and_changes_no_output(lab, kind, design, precision):
     assert sum(map(len, plain)) / sum(result.stats.steps for result in alone) > 3  # copying gets about 1
 
 
+def tokens_a_step_once_trained(lab, folder, design, device):
+    train(lab.model("t5-v1.1"), lab.texts, folder / "model.pt", design=design, max_steps=80, device=device)
+    with runtime.Decoder(export(folder / "model.pt", folder / "bundle", engines="none"), "cpu") as decoder:
+        results = decoder.generate_batch(UNSEEN, draft_length=8)
+    return sum(map(len, ids(results))) / sum(result.stats.steps for result in results)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and a CUDA build of torch")
 @pytest.mark.parametrize("design", DESIGNS)
 def test_each_design_learns_on_a_gpu(lab, tmp_path, design):
-    train(lab.model("t5-v1.1"), lab.texts, tmp_path / "model.pt", design=design, max_steps=80, device="cuda")
-    with runtime.Decoder(export(tmp_path / "model.pt", tmp_path / "bundle", engines="none"), "cpu") as decoder:
-        results = decoder.generate_batch(UNSEEN, draft_length=8)
-    assert sum(map(len, ids(results))) / sum(result.stats.steps for result in results) > 3
+    assert tokens_a_step_once_trained(lab, tmp_path, design, "cuda") > 3
+
+
+def test_a_drafter_learns_in_the_type_that_this_cpu_would_not_choose(lab, tmp_path, monkeypatch):
+    is_quicker = mixed._bf16_is_quicker
+    monkeypatch.setattr(mixed, "_bf16_is_quicker", lambda device: not is_quicker(device))
+    assert tokens_a_step_once_trained(lab, tmp_path, "attached", "cpu") > 3
 
 
 def test_the_file_is_plain_versioned_and_names_its_verifier(lab, tmp_path, cli):
