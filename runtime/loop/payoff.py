@@ -20,7 +20,8 @@ _MEMORY = 100  # drafts that a rate reflects
 
 # The model flatters a drafter: copying alone gains a little too, and a second model slows the verifier's own passes by
 # pushing its weights out of the CPU's cache.
-_LEAST_GAIN = 1.08
+_LEAST_GAIN = 1.08  # to pass a trial
+_LEAST_GAIN_TO_GO_ON = 1.01  # lower, since the gain swings with the text and the machine, and a rest outlasts a dip
 
 _PLAN_EVERY = 16  # steps
 _WIDEN_EVERY = 4  # plans; then one more position is drafted, or what is known of it would go stale
@@ -102,7 +103,8 @@ class Payoff:
         self._expected = self._expected_by_length()
         speeds = [self._tokens_a_second(plan, batch, length) for length in range(self._longest + 1)]
         best = speeds.index(max(speeds))
-        if speeds[best] < _LEAST_GAIN * speeds[0]:
+        least_gain = _LEAST_GAIN if plan.on_trial else _LEAST_GAIN_TO_GO_ON
+        if speeds[best] < least_gain * speeds[0]:
             trial = plan.seconds if plan.on_trial and plan.count > 2 else 0.0  # the first runs cold, and may mislead
             plan.length = 0
             plan.steps_left = max(int(trial / _TRIAL_SHARE / self._costs.seconds(batch, 1)), _SHORTEST_REST)

@@ -15,6 +15,7 @@ from specdec.runtime.loop.contracts import Draft
 from specdec.runtime.loop.costs import VerifierCosts
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.loop.pacing import Pacing
+from specdec.runtime.loop.payoff import Payoff
 from specdec.runtime.loop.rules import Rules
 from specdec.runtime.options import Options
 
@@ -94,6 +95,20 @@ DRAFTERS = {
 def test_auto_is_within_a_twentieth_of_the_best_fixed_length(monkeypatch, kind):
     best = min(time_to_decode(monkeypatch, DRAFTERS[kind], length) for length in range(9))
     assert time_to_decode(monkeypatch, DRAFTERS[kind], "auto") < 1.05 * best
+
+
+@pytest.mark.parametrize(
+    ("first_chance", "later_chance", "drafts"), [(0.9, 0.36, True), (0.36, 0.36, False), (0.9, 0.2, False)]
+)
+def test_a_gain_too_slight_to_pass_a_trial_keeps_a_proven_drafter_going(first_chance, later_chance, drafts):
+    """A step with one drafted token takes 1.28 plain ones, so a chance of 0.36 gains 6%."""
+    costs = VerifierCosts(NativeVerifier(SimpleNamespace(limits=SimpleNamespace(draft_length=1))), 0.92, 0.08)
+    payoff = Payoff(costs, SimpleNamespace(longest=1, pass_for_each_token=False))
+    for chance in (first_chance, later_chance):
+        for _ in range(1000):
+            payoff.observe_draft([chance])
+        lengths = [payoff.plan(1).length for _ in range(50)]
+    assert (lengths[-1] > 0) == drafts
 
 
 def test_chances_come_to_match_outcomes_and_certainty_stays_certain():
