@@ -11,7 +11,7 @@ _PRIOR_WEIGHT = 3  # outcomes that the drafter's own word counts as
 _MEMORY = 300  # outcomes that a band reflects
 
 
-class Calibration:
+class ChanceCalibration:
     def __init__(self) -> None:
         self._offsets = [0.0] * (_BANDS + 1)
         self._counts = [_PRIOR_WEIGHT] * (_BANDS + 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.runtime.loop.calibration import Calibration
+from specdec.runtime.loop.calibration import ChanceCalibration
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.result import FinishReason
 
@@ -17,7 +17,7 @@ class Allowance:
     length: int
     least_chance: float = 0.0  # a drafter whose work grows with each token may stop once the chance is below this
     only_matches: bool = False  # a copy is of use only if the output's last two tokens are in the source
-    calibration: Calibration | None = None  # that a neural drafter's chances go through, to be held to `least_chance`
+    calibration: ChanceCalibration | None = None  # corrects a neural drafter's chances, before `least_chance` applies
 
 
 @dataclass(slots=True)

@@ -36,7 +36,7 @@ _SHORTEST_REST = 128  # steps
 
 
 @dataclass(slots=True)
-class Plan:
+class DraftPlan:
     """For one group of batch sizes."""
 
     length: int = 0  # of timed drafts; 0 while the drafter rests
@@ -54,7 +54,7 @@ class Payoff:
         self._costs = costs
         self._longest = drafter.longest
         self._pass_for_each_token = drafter.pass_for_each_token
-        self._plans: dict[int, Plan] = defaultdict(Plan)  # by batch group
+        self._plans: dict[int, DraftPlan] = defaultdict(DraftPlan)  # by batch group
         self._rates = [_FIRST_RATE] * drafter.longest  # that each position is accepted, if all before it are
         self._weights = [float(_PRIOR_WEIGHT)] * drafter.longest
         self._expected = self._expected_by_length()
@@ -65,7 +65,7 @@ class Payoff:
         """How many tokens of a draft this long are accepted."""
         return self._expected[length]
 
-    def plan(self, batch: int) -> Plan:
+    def plan(self, batch: int) -> DraftPlan:
         """For the next step."""
         plan = self._plans[batch_group(batch)]
         if plan.steps_left == 0:
@@ -80,7 +80,7 @@ class Payoff:
             self._rates[index] += (chance - reached * self._rates[index]) / self._weights[index]
             reached = chance
 
-    def observe_drafting(self, plan: Plan, batch: int, length: int, seconds: float) -> None:
+    def observe_drafting(self, plan: DraftPlan, batch: int, length: int, seconds: float) -> None:
         """This includes catching up on the steps that copies took, which goes on for as long as the drafter runs."""
         if plan.just_woken:
             plan.just_woken = False
@@ -94,7 +94,7 @@ class Payoff:
         self._source_tokens += 0.1 * (source_tokens - self._source_tokens)
         self._output_tokens += 0.1 * (output_tokens - self._output_tokens)
 
-    def _replan(self, plan: Plan, batch: int) -> None:
+    def _replan(self, plan: DraftPlan, batch: int) -> None:
         rested = plan.length == 0 and plan.count > 0
         plan.count += 1
         if rested or plan.count == 1:
@@ -115,7 +115,7 @@ class Payoff:
         plan.on_trial = False
         plan.seconds = 0.0
 
-    def _start_trial(self, plan: Plan, batch: int) -> None:
+    def _start_trial(self, plan: DraftPlan, batch: int) -> None:
         is_first = plan.count == 1
         plan.length = min(2 * _TRIAL_LENGTH if is_first and batch == 1 else _TRIAL_LENGTH, self._longest)
         plan.least_chance = self._least_chance(plan, batch, 1, self._tokens_a_second(plan, batch, 1))
@@ -125,7 +125,7 @@ class Payoff:
         if not is_first:
             self._weights = [min(weight, 4 * _PRIOR_WEIGHT) for weight in self._weights]
 
-    def _with_spare_positions(self, plan: Plan, batch: int, length: int) -> int:
+    def _with_spare_positions(self, plan: DraftPlan, batch: int, length: int) -> int:
         if batch == 1:
             if self._pass_for_each_token:  # it stops by itself
                 return self._longest
@@ -136,13 +136,13 @@ class Payoff:
             length += 1
         return min(length, self._longest)
 
-    def _least_chance(self, plan: Plan, batch: int, length: int, speed: float) -> float:
+    def _least_chance(self, plan: DraftPlan, batch: int, length: int, speed: float) -> float:
         """One more token is worth its pass if it is likelier to be accepted than what that time would give anyway."""
         verifying = (self._costs.seconds(batch, length + 1) - self._costs.seconds(batch, 1)) / length
         seconds = self._drafting_seconds(plan, batch, 1) + verifying
         return speed * seconds / max(self._rates[min(1, self._longest - 1)], 0.01)
 
-    def _tokens_a_second(self, plan: Plan, batch: int, length: int) -> float:
+    def _tokens_a_second(self, plan: DraftPlan, batch: int, length: int) -> float:
         """For each row, with drafts of one length."""
         verifying = self._costs.seconds(batch, length + 1)
         if length == 0:
@@ -152,7 +152,7 @@ class Payoff:
         encoding = source_tokens * (self._encoding or 0.0) * self._costs.seconds(1, 1)
         return tokens / (self._drafting_seconds(plan, batch, length) + verifying + encoding)
 
-    def _drafting_seconds(self, plan: Plan, batch: int, length: int) -> float:
+    def _drafting_seconds(self, plan: DraftPlan, batch: int, length: int) -> float:
         return (_FIRST_SHARE if plan.share is None else plan.share) * self._unit_seconds(batch, length)
 
     def _unit_seconds(self, batch: int, length: int) -> float:

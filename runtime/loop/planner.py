@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from time import perf_counter
 
-from specdec.runtime.loop.calibration import Calibration
+from specdec.runtime.loop.calibration import ChanceCalibration
 from specdec.runtime.loop.contracts import Allowance, Draft, Drafter, DrafterBehind, NeuralDrafter
 from specdec.runtime.loop.costs import VerifierCosts
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.loop.lengths import fastest_lengths
 from specdec.runtime.loop.pacing import Pace
-from specdec.runtime.loop.payoff import Payoff, Plan
+from specdec.runtime.loop.payoff import DraftPlan, Payoff
 
 _HOPELESS_COPY = 0.02  # a timed copy stops at this chance: so unlikely a token never pays for its place in a pass
 
@@ -45,7 +45,7 @@ class Planner:
         self.behind = behind
         self._longest = longest
         self._payoff = None if neural is None else Payoff(costs, neural)
-        self._calibration = Calibration()
+        self._calibration = ChanceCalibration()
         self._unjudged: list[tuple[Draft, list[int], int]] = []  # guesses, the history that they go on, and from where
         self._neural_steps = 0
         self._timed_steps = 0
@@ -87,7 +87,7 @@ class Planner:
         if self._payoff is not None and state is not None:
             self._payoff.observe_output(hypothesis.source.encoded_length, max(hypothesis.position - state.began, 1))
 
-    def _plan(self, hypotheses: Sequence[Hypothesis]) -> Plan | None:
+    def _plan(self, hypotheses: Sequence[Hypothesis]) -> DraftPlan | None:
         """None unless some hypothesis leaves the neural drafter's length to the planner."""
         if self._payoff is not None:
             for hypothesis in hypotheses:
@@ -115,7 +115,7 @@ class Planner:
         neural: NeuralDrafter,
         hypotheses: Sequence[Hypothesis],
         room: list[int],
-        plan: Plan | None,
+        plan: DraftPlan | None,
         drafts: list[Draft],
         seconds_behind: float,
     ) -> None:
@@ -168,7 +168,7 @@ class Planner:
         neural: NeuralDrafter,
         hypotheses: Sequence[Hypothesis],
         allowances: list[Allowance],
-        plan: Plan,
+        plan: DraftPlan,
         seconds_behind: float,
     ) -> list[Draft]:
         """The neural drafter's, with what they took and how likely they are noted."""

@@ -10,7 +10,7 @@ from specdec.engines.verifier.native import NativeVerifier
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.drafters.cached import _wants_more
 from specdec.runtime.loop import planner as planning
-from specdec.runtime.loop.calibration import Calibration
+from specdec.runtime.loop.calibration import ChanceCalibration
 from specdec.runtime.loop.contracts import Draft
 from specdec.runtime.loop.costs import VerifierCosts
 from specdec.runtime.loop.hypothesis import Hypothesis
@@ -112,7 +112,7 @@ def test_a_gain_too_slight_to_pass_a_trial_keeps_a_proven_drafter_going(first_ch
 
 
 def test_chances_come_to_match_outcomes_and_certainty_stays_certain():
-    calibration, draw = Calibration(), random.Random(0)
+    calibration, draw = ChanceCalibration(), random.Random(0)
     for _ in range(2000):
         output = [RIGHT if draw.random() < rate else WRONG for rate in (0.8, 0.3)]
         calibration.learn([RIGHT, RIGHT], [0.45, 0.45 * 0.95], output)
