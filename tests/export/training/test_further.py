@@ -34,14 +34,15 @@ def scores(monkeypatch, *values):
 
 def test_more_minutes_continue_a_finished_drafter(finished):
     path, train = finished
+    assert train("--force").status == 0  # a short run, which leaves much to learn
     before = torch.load(path)
     refused = train()
     assert refused.status == 1 and "--minutes 60" in refused.err
-    done = train("--minutes", 60)
+    done = train("--minutes", 60, "--max-steps", 60)
     after = torch.load(path)
     assert done.status == 0 and "Continuing" in done.err, done.err
-    assert after["updates"] == before["updates"] + 4 and after["minutes"] >= before["minutes"]
-    assert after["tokens_per_step"] >= before["tokens_per_step"] > 4
+    assert after["updates"] == before["updates"] + 60 and after["minutes"] >= before["minutes"]
+    assert after["tokens_per_step"] > 1.5 * before["tokens_per_step"]
     assert not torch.equal(after["tensors"]["masks.weight"], before["tensors"]["masks.weight"])
 
 
