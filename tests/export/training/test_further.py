@@ -42,7 +42,7 @@ def test_more_minutes_continue_a_finished_drafter(finished):
     after = torch.load(path)
     assert done.status == 0 and "Continuing" in done.err, done.err
     assert after["updates"] == before["updates"] + 60 and after["minutes"] >= before["minutes"]
-    assert after["tokens_per_step"] > 1.5 * before["tokens_per_step"]
+    assert after["tokens_per_step"] > 4 and after["tokens_per_step"] > 1.5 * before["tokens_per_step"]
     assert not torch.equal(after["tensors"]["masks.weight"], before["tensors"]["masks.weight"])
 
 
