@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec import runtime
-from specdec.runtime.text.files import read_lines
+from specdec.runtime.records.files import read_lines
 
 
 def quality(outputs: list[str], references: list[str], metric: str) -> float:

@@ -13,7 +13,7 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.threads import default_threads
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import locate
-from specdec.runtime.text.files import read_lines
+from specdec.runtime.records.files import read_lines
 from specdec.tools.bench import peer_worker, peers
 
 Complete = Callable[[str, list[int]], list[int]]  # a text and the start of its output -> the whole output

@@ -3,7 +3,7 @@
 import argparse
 
 from specdec import runtime
-from specdec.runtime.text.files import read_lines
+from specdec.runtime.records.files import read_lines
 from specdec.tools.bench.race import race
 
 

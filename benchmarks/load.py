@@ -19,7 +19,7 @@ from typing import Any
 from costly import Load, costliest_loads, long_source
 
 from specdec import runtime
-from specdec.runtime.text.files import read_lines
+from specdec.runtime.records.files import read_lines
 
 QUEUE = 64
 ROUNDS = 3

@@ -13,7 +13,7 @@ from specdec.cli.main import main as specdec
 from specdec.engines.bundle import Bundle
 from specdec.export import export
 from specdec.export.training.train import train
-from specdec.runtime.text.files import read_with_references
+from specdec.runtime.records.files import read_with_references
 from specdec.tools.bench.peers import Measurement, Setup, System, compare
 from specdec.tools.tables import FigureTable
 

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from specdec import runtime
-from specdec.runtime.text.files import read_lines
+from specdec.runtime.records.files import read_lines
 
 
 def main() -> None:

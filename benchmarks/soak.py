@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec import runtime
-from specdec.runtime.text.files import read_lines
+from specdec.runtime.records.files import read_lines
 
 GOOD: list[dict[str, Any]] = [
     {},

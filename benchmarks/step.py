@@ -14,8 +14,8 @@ from typing import Any
 from specdec import runtime
 from specdec.engines.backends.native import _native
 from specdec.runtime.loop.step import Loop
+from specdec.runtime.records.files import read_lines
 from specdec.runtime.scheduling.batcher import Batcher
-from specdec.runtime.text.files import read_lines
 
 ROUNDS = 5
 times: dict[str, list[float]] = defaultdict(list)  # of each call

@@ -2,13 +2,19 @@
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, get_args
 
 from tqdm import tqdm
 
 from specdec.engines.backends.choice import BACKENDS, EMULATED
+from specdec.engines.bundle import Bundle
 from specdec.runtime import Decoder, InputError
+from specdec.runtime.option_text import whole_numbers
+from specdec.runtime.records.files import Format
+from specdec.runtime.resolve import bundle_defaults
+
+Value = TypeVar("Value")
 
 
 class UsageError(Exception):
@@ -21,20 +27,27 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def numbers(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",") if part.strip()]
-    except ValueError:
-        raise ArgumentTypeError(f"expected whole numbers separated by commas, not {text!r}") from None
+def as_argument_type(read: Callable[[str], Value]) -> Callable[[str], Value]:
+    """argparse shows the message only of its own kind of error."""
+
+    def read_argument(text: str) -> Value:
+        try:
+            return read(text)
+        except InputError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return read_argument
+
+
+numbers = as_argument_type(whole_numbers)
 
 
 def add_input(parser: ArgumentParser, required: bool) -> None:
-    parser.add_argument(
-        "-i", "--input", metavar="FILE", required=required, help='a text a line, or JSON Lines with "text"; - for stdin'
-    )
-    parser.add_argument(
-        "--format", choices=("auto", "text", "jsonl"), default="auto", help="of the input (default: by name, or line 1)"
-    )
+    add = parser.add_argument
+    text = "a text a line, CSV, TSV, JSON, JSON Lines or Parquet; it may be gzipped; - for stdin"
+    add("-i", "--input", metavar="FILE", required=required, help=text)
+    add("--format", choices=get_args(Format), default="auto", help="of the input (default: by name, or line 1)")
+    add("--field", metavar="NAME", help="the column or key that holds the texts (default: text)")
 
 
 def add_model_files(parser: ArgumentParser) -> None:
@@ -85,15 +98,20 @@ def add_device(parser: ArgumentParser, batch_size: int | None = None) -> None:
 
 
 def open_decoder(args: Namespace, **settings: Any) -> Decoder:
-    beams = getattr(args, "num_beams", 1)  # each takes a slot
-    slots = None if args.batch_size is None else args.batch_size * beams
+    slots = args.batch_size
+    if slots is not None:  # each beam takes one, as far as the bundle has them
+        manifest = Bundle.open(args.bundle).manifest
+        beams = getattr(args, "num_beams", bundle_defaults(manifest).get("num_beams")) or 1
+        slots = max(slots, min(slots * beams, manifest.limits.batch_size))
     try:
         return Decoder(args.bundle, args.device, args.threads, backend=args.backend, max_batch_size=slots, **settings)
     except InputError as error:
         raise UsageError(error) from None
 
 
-def progress(args: Namespace, items: Iterable[Any] | None = None, total: int | None = None) -> "tqdm[Any]":
+def progress(
+    args: Namespace, items: Iterable[Any] | None = None, total: int | None = None, initial: int = 0
+) -> "tqdm[Any]":
     """A bar on stderr, which appears only once the work has taken a while. In a log it is redrawn seldom."""
     every = 0.2 if sys.stderr.isatty() else 10.0
-    return tqdm(items, total=total, unit=" lines", delay=2.0, mininterval=every, disable=args.quiet)
+    return tqdm(items, total=total, initial=initial, unit=" lines", delay=2.0, mininterval=every, disable=args.quiet)

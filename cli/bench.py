@@ -12,7 +12,7 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
-from specdec.runtime.text.files import read_lines, read_with_references
+from specdec.runtime.records.files import read_lines, read_with_references
 from specdec.tools.bench.race import Report, Totals, bench, ways_to_compare
 from specdec.tools.tables import FigureTable, figure
 
@@ -39,13 +39,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     options = request_options(args)
+    if args.resolved.split != "none":
+        raise arguments.UsageError("bench times texts in one piece. Pass --split none, and a sentence on each line")
     if args.report:
         return _report(args, options)
     if args.references:
         raise arguments.UsageError("--references is for --report")
-    if options.get("num_beams", 1) > 1 and not args.against:
+    if args.resolved.num_beams > 1 and not args.against:
         raise arguments.UsageError("beams run without speculation, so compare them with a peer: --against MODEL")
-    lines = read_lines(args.input, args.format, args.limit)
+    lines = read_lines(args.input, args.format, args.limit, args.field)
     if args.against:
         return _against_peers(args, options, [line.text for line in lines])
     with arguments.open_decoder(args) as decoder, arguments.progress(args, total=len(lines)) as bar:
@@ -55,7 +57,7 @@ def run(args: Namespace) -> int:
 
 
 def _report(args: Namespace, options: dict[str, Any]) -> int:
-    if args.against or options.get("num_beams", 1) > 1 or options.get("do_sample"):
+    if args.against or args.resolved.num_beams > 1 or args.resolved.do_sample:
         raise arguments.UsageError("--report sweeps greedy decoding. Leave out --against, beams and sampling")
     if args.report.suffix.lower() not in (".html", ".htm") or not args.report.parent.is_dir() or args.report.is_dir():
         raise arguments.UsageError(f"--report {args.report} must name an .html file in a folder that exists")
@@ -69,7 +71,7 @@ def _report(args: Namespace, options: dict[str, Any]) -> int:
     def open_decoder(batch_size: int | None) -> Decoder:
         return arguments.open_decoder(Namespace(**vars(args) | {"batch_size": batch_size}))
 
-    lines = read_with_references(args.input, args.format, args.limit, args.references)
+    lines = read_with_references(args.input, args.format, args.limit, args.references, args.field)
     with arguments.progress(args, total=2 * len(lines)) as bar:
         study = sweeps.study(open_decoder, lines, args.budget, bar.update, **options)
     args.report.write_text(report.as_html(study), encoding="utf-8")
@@ -108,7 +110,7 @@ def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str]) -
     with arguments.open_decoder(args) as decoder:  # so that the peers run where we do
         setup = Setup(decoder.device, args.threads or default_threads(), args.batch_size, decoder.backend, args.starts)
     bundle = Bundle.open(args.bundle)
-    with_beams = options.get("num_beams", 1) > 1
+    with_beams = args.resolved.num_beams > 1
     systems = [System(peer, peer, options) for peer in args.peers]
     if with_beams:
         systems.append(System("beams", "specdec", options))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from specdec.cli.arguments import UsageError, add_model, add_target, numbers, positive
+from specdec.cli.options import option_and_value
 from specdec.engines.building.targets import KINDS
 from specdec.engines.bundle.manifest import Precision
 from specdec.engines.bundle.staging import check_destination
@@ -24,6 +25,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-target-length", type=positive, metavar="N", help="default: 256, or the checkpoint's max_length if more")
     add("--max-batch-size", type=positive, default=32, metavar="N", help="default: 32")
     add("--prefix", metavar="TEXT", help='the default task prefix, such as "summarize: "')
+    text = "a request option that holds unless a request gives it, such as num_beams=4 or truncate=true"
+    add(
+        "--default",
+        dest="defaults",
+        type=option_and_value,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help=text,
+    )
     add("--force", action="store_true", help="replace an existing bundle")
 
 
@@ -34,6 +45,7 @@ def run(args: Namespace) -> int:
     from specdec.export import export
 
     settings = {name: value for name, value in vars(args).items() if name not in ("model", "output", "quiet")}
+    settings["defaults"] = dict(args.defaults)
     try:
         print(export(args.model, output, **settings))
     except InputError as error:

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -10,6 +11,7 @@ from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
 from specdec.engines.building.targets import describe, install_line
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import EngineSet, Manifest
+from specdec.runtime.resolve import bundle_defaults
 
 _NEXT_LINE = "\n" + " " * 11
 
@@ -32,6 +34,7 @@ def run(args: Namespace) -> int:
         return 0
     limits = manifest.limits
     model = manifest.model
+    defaults = bundle_defaults(manifest)
     beams = f" (the checkpoint asks for {manifest.checkpoint_beams} beams)" if manifest.checkpoint_beams > 1 else ""
     drafter = f"{manifest.neural_drafter.design} and copy" if manifest.neural_drafter else manifest.drafter
     score = manifest.neural_drafter.score if manifest.neural_drafter else None
@@ -43,8 +46,8 @@ def run(args: Namespace) -> int:
         "Drafter": f"{drafter}, draft lengths {', '.join(map(str, limits.draft_lengths))}",
         **({"Score": str(score)} if score else {}),
         "Limits": f"{limits.source_length} source tokens, {limits.target_length} new, batch {limits.batch_size}",
-        "Search": f"{'sampling' if manifest.generation.get('do_sample') else 'greedy'} by default{beams}",
-        "Defaults": ", ".join(f"{name}={value!r:.60}" for name, value in manifest.generation.items()) or "none",
+        "Search": f"{_search(defaults)} by default{beams}",
+        "Defaults": ", ".join(f"{name}={value!r:.60}" for name, value in defaults.items()) or "none",
         "Input": "text or token ids" if manifest.tokenizer else "token ids only",
         **({"Languages": " ".join(manifest.languages.codes)} if manifest.languages else {}),
         "Engines": _NEXT_LINE.join(map(describe, manifest.engines)) or "none",
@@ -55,6 +58,12 @@ def run(args: Namespace) -> int:
     }
     _print_rows(rows)
     return 0
+
+
+def _search(defaults: dict[str, Any]) -> str:
+    if (beams := defaults.get("num_beams") or 1) > 1:
+        return f"{beams} beams"
+    return "sampling" if defaults.get("do_sample") else "greedy"
 
 
 def _print_drafter(path: Path, as_json: bool) -> bool:

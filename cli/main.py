@@ -4,9 +4,11 @@ import argparse
 import io
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
@@ -15,6 +17,8 @@ from specdec import __version__
 from specdec.cli import bench, build, doctor, export, info, profile, run, selftest, serve, train, verify
 from specdec.cli.arguments import UsageError
 from specdec.engines.errors import DISK_FULL, SpecDecError
+from specdec.runtime.advice import advice_on, is_known_elsewhere
+from specdec.runtime.options import OPTION_TYPES
 
 _COMMANDS = {
     "run": run,
@@ -33,6 +37,14 @@ _COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None) -> None:
         super().__init__(prog, description=description, allow_abbrev=False)
+
+    def refuse_foreign_flags(self, arguments: list[str]) -> None:
+        """Answer another library's name, such as --beam-size, with ours."""
+        for argument in takewhile(lambda word: word != "--", arguments):
+            flag = argument.partition("=")[0]
+            name = flag.removeprefix("--").replace("-", "_")
+            if flag.startswith("--") and flag not in self._option_string_actions and is_known_elsewhere(name):
+                self.error(f"there is no {flag}. {_as_flags(advice_on(name, OPTION_TYPES))}")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message.rstrip('.')}. See {self.prog} --help.\n")
@@ -62,6 +74,7 @@ def _execute(program: str, command: ModuleType, arguments: list[str]) -> int:
     parser = _Parser(program, command.__doc__)
     command.add_arguments(parser)
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress, only warnings and errors")
+    parser.refuse_foreign_flags(arguments)
     args = parser.parse_intermixed_args(arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -90,6 +103,12 @@ def _execute(program: str, command: ModuleType, arguments: list[str]) -> int:
         for number, handling in previous.items():
             signal.signal(number, handling)
         log.removeHandler(handler)
+
+
+def _as_flags(advice: str) -> str:
+    """With each option that it names spelt as a flag."""
+    names = "|".join(OPTION_TYPES)
+    return re.sub(rf"\b({names})\b(=True)?", lambda found: f"--{found[1].replace('_', '-')}", advice)
 
 
 def _stop_signals() -> list[signal.Signals]:

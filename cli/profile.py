@@ -9,7 +9,7 @@ from specdec.cli import arguments
 from specdec.engines.building.targets import KINDS, describe
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import MissingExtraError
-from specdec.runtime.text.files import read_lines
+from specdec.runtime.records.files import read_lines
 from specdec.runtime.text.sources import TextOrIds
 from specdec.tools.tables import FigureTable
 
@@ -35,7 +35,7 @@ def run(args: Namespace) -> int:
 
     sources: list[TextOrIds] = [example.source for example in bundle.manifest.examples]
     if args.input:
-        sources = [line.text for line in read_lines(args.input, args.format, args.limit)]
+        sources = [line.text for line in read_lines(args.input, args.format, args.limit, args.field)]
     else:
         log.info("Using the bundle's stored examples. For figures that hold on your text, pass -i FILE.")
     engines = trtexec.engines_to_time(bundle, args.engines)

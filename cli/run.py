@@ -1,105 +1,143 @@
-"""Decode texts or a file, one output line for each input line."""
+"""Decode texts or a file: a line for each record, or the same records with the output added."""
 
 import dataclasses
-import json
 import logging
 import os
-import stat
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import msgspec
+
+from specdec import __version__
 from specdec.cli import arguments
-from specdec.cli.options import add_request_options, request_options
-from specdec.runtime import Result, Stats
-from specdec.runtime.lines import decode_lines
-from specdec.runtime.text.files import Line, open_lines, standard_input
-from specdec.runtime.text.sources import is_blank
+from specdec.cli.options import add_request_options, option_and_field, request_options
+from specdec.cli.run_checks import can_be_resumed, check_arguments, check_output_format
+from specdec.engines.bundle.files import describe_file
+from specdec.runtime import Decoder, Result, SpecDecError
+from specdec.runtime.records.delimited import DELIMITERS, CellWriter
+from specdec.runtime.records.files import format_of_name, open_records, standard_input
+from specdec.runtime.records.record import Fields, Record, RecordFile, RecordWriter, make_record
 from specdec.runtime.trace import TracedText, trace
+from specdec.tools.jobs.destination import Destination, to_file, to_standard_output
+from specdec.tools.jobs.job import Job
+from specdec.tools.jobs.journal import Tally, identity_of
+from specdec.tools.jobs.lines import LineWriter
 
 log = logging.getLogger("specdec")
+
+# Besides the request options, the flags that change the output.
+_SHAPING = ("format", "field", "output_field", "option_field", "on_error", "no_formula_guard", "json", "trace")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_device(parser)
     add_request_options(parser)
-    parser.add_argument("texts", nargs="*", metavar="TEXT", help="with no TEXT and no -i, standard input is read")
+    add = parser.add_argument
+    add("texts", nargs="*", metavar="TEXT", help="with no TEXT and no -i, standard input is read")
     arguments.add_input(parser, required=False)
-    parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+    add("-o", "--output", default="-", metavar="FILE", help="default: standard output; a .gz is compressed")
+    add("--output-field", metavar="NAME", help="write the input's own records, with the output in this new field")
+    text = "take this request option from each record's field of that name, or from FIELD"
+    add("--option-field", type=option_and_field, action="append", default=[], metavar="OPTION[=FIELD]", help=text)
+    add(
+        "--on-error",
+        choices=("stop", "skip"),
+        default="stop",
+        help="at a bad row: stop (default), or mark it and go on",
+    )
+    add("--resume", action="store_true", help="continue the job that was writing -o, if there was one")
+    add(
+        "--no-formula-guard",
+        action="store_true",
+        help="in a table, put no ' before an output that starts like a formula",
+    )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--trace", action="store_true", help="colour what was drafted, or put it in [brackets] in a file")
     form.add_argument("--json", action="store_true", help="write each result as JSON, with its ids and statistics")
 
 
 def run(args: Namespace) -> int:
-    if args.texts and args.input:
-        raise arguments.UsageError("give texts or -i FILE, not both")
-    source = args.input or "-"
-    _check_output(args.output or "-", None if args.texts else source)
+    if not args.texts:
+        args.input = args.input or "-"
+    check_arguments(args)
     options = request_options(args)
-    if not args.json and (options.get("logprobs") or options.get("num_return_sequences", 1) > 1):
-        raise arguments.UsageError("--logprobs and --num-return-sequences show only with --json")
-    if not args.texts and source == "-" and standard_input().isatty():
+    if args.input == "-" and standard_input().isatty():
         args.batch_size = 1  # answer each line as it is typed
 
     with ExitStack() as stack:
-        lines = _as_lines(args.texts) if args.texts else stack.enter_context(open_lines(source, args.format))
-        decoder = stack.enter_context(arguments.open_decoder(args))
+        decoder_once = cache(lambda: stack.enter_context(arguments.open_decoder(args)))
+        if args.input == "-":
+            decoder_once()  # the model loads while its user types; a file's faults are found before it loads
+        file = None if args.texts else stack.enter_context(open_records(args.input, args.format, _fields(args)))
+        writer = _writer(args, file)
+        decoder = decoder_once()
         log.info("Decoding on %s with %s", decoder.device, decoder.backend)
-        if args.output is None and sys.stdout.isatty():
-            args.quiet = True  # the results are their own progress
-        results = stack.enter_context(arguments.progress(args, decode_lines(decoder, lines, **options)))
-        out = sys.stdout if args.output in (None, "-") else None
-        cut = stopped = 0
-        with_unknown = first_unknown = 0
-        for number, result in enumerate(results, 1):
-            # A file is opened at the first result, so that an early error leaves the old one.
-            out = out or stack.enter_context(Path(args.output).open("w", encoding="utf-8", newline="\n"))
-            if args.trace and result is not None:
-                result.text = _marked(trace(decoder, result), out.isatty() and not os.environ.get("NO_COLOR"))
-            print(_render(result, args.json), file=out, flush=True)
-            if result is not None:
-                cut += result.truncated
-                stopped += result.finish_reason == "length"
-                if result.unknown_tokens:
-                    with_unknown += 1
-                    first_unknown = first_unknown or number
-        if out is None:
-            Path(args.output).write_bytes(b"")
-    if cut:
-        log.warning("Sources cut to %d tokens: %d", decoder.manifest.truncation_length, cut)
-    if stopped:
-        log.warning("Outputs that stopped at the length limit: %d", stopped)
-    if with_unknown:
-        log.warning(
-            "Sources with characters that the model's vocabulary lacks, and that it cannot read: %d (the first is "
-            "number %d; --json gives each one's unknown_tokens)",
-            with_unknown,
-            first_unknown,
-        )
+        destination = stack.enter_context(_destination(args, decoder, writer))
+        args.quiet |= _is_watched(args)  # the results are their own progress
+        bar = stack.enter_context(arguments.progress(args, initial=destination.tally.rows))
+        job = Job(decoder, options, _shown(args, decoder), writer, skips_errors=args.on_error == "skip")
+        job.run(_as_records(args.texts) if file is None else file, destination, bar.update)
+    _report(destination.tally, decoder)
     return 0
 
 
-def _as_lines(texts: list[str]) -> Iterable[Line]:
-    return [Line(f"text {number}", "" if is_blank(text) else text) for number, text in enumerate(texts, 1)]
+def _fields(args: Namespace) -> Fields:
+    marks_errors = args.output_field is not None and args.on_error == "skip"
+    error_field = f"{args.output_field}_error" if marks_errors else None
+    return Fields(args.field, dict(args.option_field), args.output_field, error_field)
 
 
-def _check_output(output: str, source: str | None) -> None:
-    if output == "-" and sys.stdout is None:
-        raise arguments.UsageError("standard output is closed, so the results would be lost. Name a file with -o")
-    if source is None:
-        return
-    try:
-        written = os.fstat(sys.stdout.fileno()) if output == "-" else Path(output).stat()
-        read = os.fstat(standard_input().fileno()) if source == "-" else Path(source).stat()
-    except OSError:
-        return
-    if stat.S_ISREG(written.st_mode) and os.path.samestat(read, written):
-        if output == "-":
-            raise arguments.UsageError("standard output goes to the input, which would never end. Choose another file")
-        raise arguments.UsageError(f"{output} is the input, and writing to it would erase it. Choose another -o")
+def _as_records(texts: list[str]) -> Iterable[Record]:
+    return [make_record(f"text {number}", text, None, {}, None) for number, text in enumerate(texts, 1)]
+
+
+def _writer(args: Namespace, file: RecordFile | None) -> RecordWriter:
+    if file is None:  # a text that is split keeps its line breaks, and so has as many lines as before
+        return LineWriter(args.json, keeps_breaks=args.resolved.split != "none")
+    check_output_format(args, file.format)
+    if args.output_field is not None:
+        return file.writer(guard_formulas=not args.no_formula_guard)
+    named = format_of_name(args.output)
+    if named in DELIMITERS and (named == "csv" or file.format in DELIMITERS):
+        return LineWriter(args.json, cells=CellWriter(DELIMITERS[named][0], True, not args.no_formula_guard))
+    return LineWriter(args.json)
+
+
+def _destination(args: Namespace, decoder: Decoder, writer: RecordWriter) -> AbstractContextManager[Destination]:
+    if args.output == "-":
+        return to_standard_output(writer)
+    identity = _identity(args, decoder) if can_be_resumed(args) else None
+    return to_file(Path(args.output), writer, identity, args.resume)
+
+
+def _identity(args: Namespace, decoder: Decoder) -> dict[str, str]:
+    """All that the output's bytes depend on. Threads and the batch size change no id."""
+    parts = {
+        "the input": describe_file(Path(args.input)),
+        "the bundle": msgspec.structs.replace(decoder.manifest, engines=()),
+        "the back end": decoder.backend,
+        "the version of specdec": __version__,
+    }
+    flags = msgspec.structs.asdict(args.resolved) | {name: getattr(args, name) for name in _SHAPING}
+    return identity_of(parts | {f"--{name.replace('_', '-')}": value for name, value in flags.items()})
+
+
+def _is_watched(args: Namespace) -> bool:
+    return args.output == "-" and sys.stdout.isatty()
+
+
+def _shown(args: Namespace, decoder: Decoder) -> Callable[[Result], Any]:
+    if args.json:
+        return dataclasses.asdict
+    if args.trace:
+        in_colour = _is_watched(args) and not os.environ.get("NO_COLOR")
+        return lambda result: _marked(trace(decoder, result), in_colour)
+    return lambda result: result.text
 
 
 def _marked(spans: list[TracedText], in_colour: bool) -> str:
@@ -107,7 +145,19 @@ def _marked(spans: list[TracedText], in_colour: bool) -> str:
     return "".join((drafted if span.drafted else supplied).format(span.text) for span in spans)
 
 
-def _render(result: Result | None, as_json: bool) -> str:
-    if as_json:
-        return json.dumps(dataclasses.asdict(result or Result("", [], "eos", False, Stats())), ensure_ascii=False)
-    return " ".join(result.text.splitlines()) if result else ""  # a line break would shift every later line
+def _report(tally: Tally, decoder: Decoder) -> None:
+    if tally.cut:
+        log.warning("Sources cut to %d tokens: %d", decoder.manifest.truncation_length, tally.cut)
+    if tally.stopped:
+        log.warning("Outputs that stopped at the length limit: %d", tally.stopped)
+    if tally.with_unknown:
+        log.warning(
+            "Sources with characters that the model's vocabulary lacks, and that it cannot read: %d (the first is "
+            "number %d; --json gives each one's unknown_tokens)",
+            tally.with_unknown,
+            tally.first_unknown,
+        )
+    if tally.skipped:
+        log.warning("Rows that were skipped: %d of %d", tally.skipped, tally.rows)
+        if not tally.decoded:
+            raise SpecDecError("Every row failed, so the output holds no result. Mend the cause that is named above.")

@@ -10,7 +10,7 @@ from specdec.engines.backends.choice import EMULATED
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import find_gpu
 from specdec.engines.errors import DeviceError, InputError
-from specdec.runtime.text.files import open_lines
+from specdec.runtime.records.files import open_lines
 
 log = logging.getLogger("specdec")
 
@@ -28,6 +28,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     options = request_options(args)
+    if args.resolved.split != "none":
+        raise arguments.UsageError("transformers does not split. Pass --split none, and a sentence on each line")
     from specdec.tools.verify.compare import NEAR_TIE, compare_lines
     from specdec.tools.verify.reference import Reference
 
@@ -39,7 +41,7 @@ def run(args: Namespace) -> int:
             "That is slow, and checks the bundle but not a GPU's kernels."
         )
     same = near = faults = 0
-    with open_lines(args.input, args.format) as lines, arguments.open_decoder(args) as decoder:
+    with open_lines(args.input, args.format, args.field) as lines, arguments.open_decoder(args) as decoder:
         allowed = NEAR_TIE[decoder.manifest.precision] if args.max_margin is None else args.max_margin
         files = {name: getattr(args, name) for name in ("tokenizer", "config", "base", "revision", "subfolder")}
         reference = Reference(args.against, decoder.manifest.model.vocab_size, **files)

@@ -24,6 +24,8 @@ class WrongResultError(BundleError):
 class DeviceError(SpecDecError):
     """The device or back end that was asked for cannot run the bundle."""
 
+    is_about_one_source = False  # as an overflow is; other sources may still decode
+
 
 class OverloadedError(SpecDecError):
     """The queue is full. The request was not started, and may be sent again."""

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -27,7 +27,10 @@ from specdec.export.limits import check_sizes, choose_limits
 from specdec.export.parity import check_parity
 from specdec.export.samples import sample_sources
 from specdec.export.write import write_graphs
-from specdec.runtime.options import parse_options
+from specdec.runtime.option_types import RequestOptions
+from specdec.runtime.options import parse_options, plain_options
+from specdec.runtime.resolve import with_defaults
+from specdec.runtime.text.languages import translates
 
 log = logging.getLogger("specdec")
 
@@ -45,10 +48,14 @@ def export(
     max_target_length: int | None = None,
     max_batch_size: int = 32,
     prefix: str | None = None,
+    defaults: RequestOptions | Mapping[str, Any] | None = None,
     force: bool = False,
     **load_options: Any,
 ) -> Path:
-    """Write the bundle for `model` to the folder `output`. The arguments are `specdec-export`'s flags."""
+    """Write the bundle for `model` to the folder `output`. The arguments are `specdec-export`'s flags.
+
+    `defaults` are request options that hold wherever a request does not give them.
+    """
     options = LoadOptions.of(load_options)
     if precision not in get_args(Precision):
         raise InputError(f"Bad precision {precision!r}. Expected one of: {', '.join(get_args(Precision))}.")
@@ -58,6 +65,7 @@ def export(
         max_target_length=max_target_length,
         max_batch_size=max_batch_size,
     )
+    prefix, defaults = _prefix_apart(prefix, defaults)
     destination = Path(output)
     check_destination(destination, force)
     engine_target = _engine_target(engines, precision, compute_capabilities)
@@ -75,11 +83,13 @@ def export(
     if neural is not None:
         draft_lengths = [*draft_lengths, *neural.draft_lengths]
         check_sizes(draft_lengths)
-    limits = choose_limits(checkpoint, max_source_length, max_target_length, max_batch_size, draft_lengths)
+    limits = choose_limits(checkpoint, max_source_length, max_target_length, max_batch_size, draft_lengths, defaults)
     if max_source_length is None:
         checkpoint = _with_its_truncation(checkpoint, limits)
     with staged(destination, force) as folder:
-        manifest = write_bundle(checkpoint, folder, precision, limits, prefix, neural, copies=drafter != "none")
+        manifest = write_bundle(
+            checkpoint, folder, precision, limits, prefix, neural, drafter != "none", defaults=defaults
+        )
         del checkpoint, neural  # the builder needs the memory
         if engine_target is not None:
             _add_engines(Bundle(folder, manifest), engine_target, required=engines != "auto")
@@ -102,6 +112,7 @@ def write_bundle(
     neural: Design | None = None,
     copies: bool = True,
     targets: Sequence[Target] = TARGETS,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Manifest:
     """Fill an empty folder. The manifest comes last, and only if the graphs agree with torch."""
     targets = [target for target in targets if precision in target.precisions]
@@ -111,7 +122,7 @@ def write_bundle(
         limits=limits,
         drafter=_drafter_kind(checkpoint, neural, copies),
         neural_drafter=None if neural is None else neural.describe(limits),
-        generation=_request_defaults(checkpoint, limits, prefix),
+        generation=_generation_settings(checkpoint, limits, prefix),
         checkpoint_beams=checkpoint.generation.beams,
         tokenizer=checkpoint.tokenizer.write(folder) if checkpoint.tokenizer else None,
         languages=checkpoint.languages,
@@ -119,6 +130,7 @@ def write_bundle(
         graphs={},
         cpu_graphs={},
     )
+    chosen = _checked_defaults(manifest, defaults or {})  # now, before minutes are spent
     log.info("Writing %s graphs for %s parameters", precision, f"{checkpoint.info.parameters:,}")
     sources = sample_sources(checkpoint, limits, prefix)
     for target, graphs in write_graphs(checkpoint, neural, precision, limits, targets, sources, folder).items():
@@ -126,6 +138,7 @@ def write_bundle(
     manifest = replace(manifest, files={file.name: describe_file(file) for file in sorted(folder.iterdir())})
     log.info("Checking the bundle against the torch model")
     manifest = check_parity(checkpoint, neural, Bundle(folder, manifest), targets, sources)
+    manifest = replace(manifest, defaults=chosen)  # after that check, which decodes greedily and in one piece
     write_manifest(folder, manifest)
     return manifest
 
@@ -159,27 +172,50 @@ def _drafter_kind(checkpoint: Checkpoint, neural: Design | None, copies: bool) -
 
 def _may_translate(manifest: Manifest, prefix: str) -> bool:
     """By its prefix or its family. T5 does whatever a request's prefix asks, if the bundle has none."""
-    family = manifest.model.family
-    if family in ("t5", "mt5", "umt5") and not prefix:
-        return True
-    return "translat" in prefix.lower() or family in ("marian", "m2m_100", "fairseq") or manifest.languages is not None
+    return translates(manifest, prefix) or (manifest.model.family in ("t5", "mt5", "umt5") and not prefix)
 
 
-def _request_defaults(checkpoint: Checkpoint, limits: Limits, prefix: str) -> dict[str, Any]:
+def _prefix_apart(prefix: str | None, defaults: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
+    """The prefix is no ordinary default: calibration and the checks read it too."""
+    if not isinstance(defaults, Mapping | None):
+        raise InputError('defaults must be a mapping of request options, such as {"num_beams": 4}.')
+    others = plain_options(defaults or {})
+    if "prefix" not in others:
+        return prefix, others
+    if prefix is not None:
+        raise InputError("The prefix is given twice, once as a default. Leave one out.")
+    return others.pop("prefix") or "", others
+
+
+def _checked_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    chosen = with_defaults(manifest, defaults).defaults if defaults else {}
+    if (beams := chosen.get("num_beams") or 1) > manifest.limits.batch_size:
+        raise InputError(f"num_beams={beams} needs a slot for each. Lower it, or raise --max-batch-size to that.")
+    if chosen:
+        log.info("Defaults of your own: %s", _listed(chosen))
+    if manifest.checkpoint_beams > 1 and "num_beams" not in chosen:
+        log.warning(
+            "The checkpoint asks for beam search (num_beams=%d). This bundle decodes greedily by default: its output "
+            "is that of transformers with num_beams=1. For beams, which run without speculation, pass num_beams with "
+            "a request, or export with --default num_beams=%d.",
+            manifest.checkpoint_beams,
+            manifest.checkpoint_beams,
+        )
+    return chosen
+
+
+def _listed(options: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!s:.60}" for name, value in options.items())
+
+
+def _generation_settings(checkpoint: Checkpoint, limits: Limits, prefix: str) -> dict[str, Any]:
     """The checkpoint's generation settings as the bundle's defaults, and a word on each way that they differ."""
     defaults = dict(checkpoint.generation.defaults)
     if (asked := parse_options(defaults).max_tokens(limits.target_length)) > limits.target_length:
         log.warning("The checkpoint allows %d new tokens; this bundle stops at %d.", asked, limits.target_length)
         defaults.pop("max_length", None)
         defaults["max_new_tokens"] = limits.target_length
-    listed = ", ".join(f"{name}={value!s:.60}" for name, value in defaults.items())
-    log.info("Generation settings honoured: %s", listed or "the checkpoint sets none")
-    if checkpoint.generation.beams > 1:
-        log.warning(
-            "The checkpoint asks for beam search (num_beams=%d). This bundle decodes greedily by default: its "
-            "output is that of transformers with num_beams=1. Pass num_beams for beams, which run without speculation.",
-            checkpoint.generation.beams,
-        )
+    log.info("Generation settings honoured: %s", _listed(defaults) or "the checkpoint sets none")
     if checkpoint.tokenizer is None:
         log.warning("No tokenizer is beside the model, so the bundle takes only token ids. Add one with --tokenizer.")
     return defaults | ({"prefix": prefix} if prefix else {})

@@ -1,6 +1,7 @@
 """The sizes that a bundle is built for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from specdec.engines.bundle.manifest import Limits
 from specdec.engines.errors import ExportError, InputError
@@ -21,10 +22,16 @@ def check_sizes(draft_lengths: Sequence[int], **sizes: int | None) -> None:
 
 
 def choose_limits(
-    checkpoint: Checkpoint, source: int | None, target: int | None, batch: int, draft_lengths: Sequence[int]
+    checkpoint: Checkpoint,
+    source: int | None,
+    target: int | None,
+    batch: int,
+    draft_lengths: Sequence[int],
+    defaults: Mapping[str, Any] | None = None,
 ) -> Limits:
+    """With room for what the checkpoint's settings ask, and for what the bundle's own `defaults` do."""
     model = checkpoint.model
-    options = parse_options(checkpoint.generation.defaults)
+    settings = [parse_options(checkpoint.generation.defaults), parse_options(defaults or {})]
     for flag, asked, most in (
         ("source", source, model.encoder.max_length),
         ("target", target, model.decoder.max_length),
@@ -32,8 +39,8 @@ def choose_limits(
         if asked and most and asked > most:
             raise ExportError(f"--max-{flag}-length {asked} is more than this model's {most} positions. Lower it.")
     if target is None:
-        target = max(_DEFAULT_TARGET_LENGTH, options.max_new_tokens or options.max_length or 0)
+        target = max(_DEFAULT_TARGET_LENGTH, *(each.max_new_tokens or each.max_length or 0 for each in settings))
         target = min(target, model.decoder.max_length or target)
-    banned = len(options.suppress_tokens) + len(options.begin_suppress_tokens) + len(options.bad_words_ids)
+    banned = sum(len(each.suppress_tokens + each.begin_suppress_tokens + each.bad_words_ids) for each in settings)
     edits = min(model.vocab_size, target + banned + _SPARE_EDITS)
     return Limits(source or checkpoint.source_length, target, batch, tuple(sorted(set(draft_lengths))), edits)

@@ -83,7 +83,8 @@ def check_parity(
 def _sample_requests(manifest: Manifest, sources: Sequence[list[int]]) -> list[Request]:
     """Greedy and speculative, under the bundle's own rules."""
     length = min(_DECODED_TOKENS, manifest.limits.target_length)
-    settings = {"draft_length": _DRAFT_LENGTH, "max_new_tokens": length, "do_sample": False}
+    settings: dict[str, object] = {"draft_length": _DRAFT_LENGTH, "max_new_tokens": length, "do_sample": False}
+    settings |= {"sequence_bias": None, "stop_strings": None}  # the host applies these, and no graph does
     options = resolve_options(manifest, settings | any_languages(manifest))
     return [make_request(manifest, None, source, options) for source in sources]
 

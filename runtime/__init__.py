@@ -9,7 +9,8 @@ from specdec.engines.errors import (
     SpecDecError,
 )
 from specdec.runtime.decoder import Decoder
-from specdec.runtime.result import Alternative, Result, Stats
+from specdec.runtime.option_types import RequestOptions, ScoreOptions
+from specdec.runtime.result import Alternative, Result, Score, Sentence, Stats
 
 __all__ = [
     "Alternative",
@@ -18,8 +19,12 @@ __all__ = [
     "DeviceError",
     "InputError",
     "OverloadedError",
+    "RequestOptions",
     "RequestTimeoutError",
     "Result",
+    "Score",
+    "ScoreOptions",
+    "Sentence",
     "SpecDecError",
     "Stats",
 ]

@@ -4,8 +4,9 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 
 _CUT = "To cut long sources, pass truncate=True. Their limit is set at export, with --max-source-length."
+_SAMPLE = "Use do_sample=True, with {}."
 
-# The names of transformers, CTranslate2 and OpenAI that people bring along.
+# The names of transformers, CTranslate2 and OpenAI that people bring along. docs/porting.md sets them side by side.
 _ELSEWHERE = {
     **dict.fromkeys(
         ("pad_token_id", "padding", "attention_mask"),
@@ -19,7 +20,38 @@ _ELSEWHERE = {
     "max_time": "Use timeout, which fails a request that takes longer.",
     "src_lang": "Use source_lang.",
     "tgt_lang": "Use target_lang.",
+    "beam_size": "Use num_beams.",
+    **dict.fromkeys(("num_hypotheses", "n"), "Use num_return_sequences, with as many num_beams or do_sample=True."),
+    "sampling_topk": _SAMPLE.format("top_k"),
+    "sampling_topp": _SAMPLE.format("top_p"),
+    "sampling_temperature": _SAMPLE.format("temperature"),
+    "suppress_sequences": "Use bad_words_ids, which takes token ids.",
+    "disable_unk": "Use suppress_tokens, with the id in decoder.tokenizer.unknown.",
+    "end_token": "Use eos_token_id, or stop_strings.",
+    "return_end_token": "Leave it out: token_ids always holds the end token.",
+    **dict.fromkeys(
+        ("return_scores", "return_log_prob", "output_scores"),
+        "Use logprobs=True. With beams, a result has its score too.",
+    ),
+    "return_dict_in_generate": "Leave it out: every call gives a Result.",
+    "use_cache": "Leave it out: the cache is always used.",
+    "tokenizer": "Leave it out: the bundle's own is used.",
+    **dict.fromkeys(
+        ("max_batch_size", "batch_size", "batch_type"),
+        "Leave it out: batches form by themselves, up to Decoder(..., max_batch_size=N) or --batch-size.",
+    ),
+    "asynchronous": "Use agenerate or agenerate_batch.",
+    **dict.fromkeys(("callback", "streamer"), "Use stream or astream."),
+    "compute_type": "Choose it at export, with --precision.",
+    **dict.fromkeys(("intra_threads", "inter_threads"), "Use Decoder(..., threads=N) or --threads."),
+    "assistant_model": "Choose the drafter at export, with --drafter.",
+    "stop": "Use stop_strings.",
+    "logit_bias": "Use sequence_bias.",
 }
+
+
+def is_known_elsewhere(name: str) -> bool:
+    return name in _ELSEWHERE
 
 
 def advice_on(name: str, options: Collection[str]) -> str:

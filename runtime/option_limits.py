@@ -16,8 +16,11 @@ MOST_ENTRIES = {
     "suppress_tokens": 65_536,
     "begin_suppress_tokens": 65_536,
     "bad_words_ids": 16_384,
+    "sequence_bias": 16_384,
 }
-LONGEST_BAD_WORD = 64  # ids
+LONGEST_WORD = 64  # ids, of a bad word or a biased sequence
+MOST_STOP_STRINGS = 64
+MOST_SAMPLES = 256
 _PREFIX_CHARACTERS_A_TOKEN = 16
 _MOST_BITS = 64  # in a whole number
 _MOST_SEED_BITS = 256
@@ -35,8 +38,18 @@ def check_sizes(given: Mapping[str, Any], limits: Limits) -> None:
         bits = _MOST_SEED_BITS if name == "seed" else _MOST_BITS
         if isinstance(value, int) and value.bit_length() > bits:
             raise InputError(f"{name:.80} is over the limit of 2**{bits} - 1. Lower it.")
-    words = given.get("bad_words_ids", ())
-    if length_hint(words) and (longest := max(map(length_hint, words))) > LONGEST_BAD_WORD:
+    _check_words("bad_words_ids", given.get("bad_words_ids"))
+    biases = given.get("sequence_bias")
+    if isinstance(biases, list | tuple):
+        biases = [pair[0] for pair in biases if isinstance(pair, list | tuple) and pair]
+    _check_words("sequence_bias", biases)
+    stops = given.get("stop_strings")
+    if not isinstance(stops, str) and length_hint(stops) > MOST_STOP_STRINGS:
         raise InputError(
-            f"bad_words_ids holds a word of {longest:,} ids, over the limit of {LONGEST_BAD_WORD}. Shorten it."
+            f"stop_strings has {length_hint(stops):,} entries, over the limit of {MOST_STOP_STRINGS}. Shorten it."
         )
+
+
+def _check_words(name: str, words: Any) -> None:
+    if length_hint(words) and (longest := max(map(length_hint, words))) > LONGEST_WORD:
+        raise InputError(f"{name} holds a word of {longest:,} ids, over the limit of {LONGEST_WORD}. Shorten it.")

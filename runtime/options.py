@@ -1,4 +1,4 @@
-"""The request options, declared once. The command line's flags, their help and the HTTP schema all come from here."""
+"""The request options. The command line's flags, their help and the HTTP schema all come from here."""
 
 import math
 import reprlib
@@ -15,6 +15,10 @@ from specdec.runtime.advice import advice_on
 
 Count = Annotated[int, Meta(ge=0)]
 TokenIds = tuple[Count, ...]
+Word = Annotated[TokenIds, Meta(min_length=1)]
+StopString = Annotated[str, Meta(min_length=1, max_length=256)]
+
+_LOWEST_BIAS = -1e30  # in place of minus infinity, which JSON cannot hold
 
 
 def _about(description: str, **constraints: Any) -> Meta:
@@ -33,6 +37,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     target_prefix: Annotated[str | TokenIds, _about("begin each output with this")] = ()
     source_lang: Annotated[str | None, _about("the source's language code, for a multilingual model")] = None
     target_lang: Annotated[str | None, _about("the output's language code, for a multilingual model")] = None
+    split: Annotated[
+        Literal["none", "sentences"], _about("none (default), or sentences: decode each apart, and join them")
+    ] = "none"
+    split_lang: Annotated[
+        str | None, _about("split by the rules of this language, such as de (default: the source's, or English)")
+    ] = None
     truncate: Annotated[bool, _about("cut a source that is too long")] = False
     logprobs: Annotated[bool, _about("give each token's log-probability")] = False
     timeout: Annotated[
@@ -54,12 +64,18 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = 1.0
     suppress_tokens: Annotated[TokenIds, _about("never output these ids")] = ()
     begin_suppress_tokens: Annotated[TokenIds, _about("never begin with these ids")] = ()
-    bad_words_ids: Annotated[
-        tuple[Annotated[TokenIds, Meta(min_length=1)], ...], _about("never output these sequences of ids")
+    bad_words_ids: Annotated[tuple[Word, ...], _about("never output these sequences of ids")] = ()
+    sequence_bias: Annotated[
+        tuple[tuple[Word, Annotated[float, Meta(le=1e9)]], ...],
+        _about("add to the logit of a sequence's last id, as in [[[5, 6], -2.5]]"),
     ] = ()
+    stop_strings: Annotated[
+        StopString | tuple[StopString, ...], _about("end with the token that completes this text, or any of a list")
+    ] = ()
+    skip_special_tokens: Annotated[bool, _about("leave special tokens out of the text (default)")] = True
 
     num_beams: Annotated[Positive, _about("search with this many beams, without speculation; 1 is greedy")] = 1
-    num_return_sequences: Annotated[Positive, _about("with beams, give this many of the best")] = 1
+    num_return_sequences: Annotated[Positive, _about("give this many samples, or of the best beams")] = 1
     length_penalty: Annotated[
         float, _about("with beams, divide a score by its length to this power", ge=-10, le=10)
     ] = 1.0
@@ -91,23 +107,40 @@ _EXPECTED = {
     "temperature": "a number above 0. For greedy decoding, leave do_sample off",
     "early_stopping": 'True, False or "never"',
     "bad_words_ids": "a list of lists of token ids, none of them empty",
+    "sequence_bias": "pairs of token ids and a bias up to 1e9, such as [[[5, 6], -2.5]]",
+    "stop_strings": "a text of 1 to 256 characters, or a list of them",
+    "split": '"none" or "sentences"',
 }
 
 
 def parse_options(values: Mapping[str, Any]) -> Options:
     """Check each value against its type. One that is None is left at its default."""
+    return Options(**{name: value for name, value in plain_options(values).items() if value is not None})
+
+
+def plain_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The same options, checked, as values that JSON can hold and that their giver cannot change."""
     for name in values.keys() - OPTION_TYPES.keys():
-        raise InputError(f"Unknown or unsupported option {name:.80}. {advice_on(name[:80], OPTION_TYPES)}")
-    return Options(**{name: _convert(name, value) for name, value in values.items() if value is not None})
+        raise unknown_option(str(name))
+    return {name: None if value is None else _convert(name, value) for name, value in values.items()}
+
+
+def unknown_option(name: str) -> InputError:
+    return InputError(f"Unknown or unsupported option {name:.80}. {advice_on(name[:80], OPTION_TYPES)}")
 
 
 def _convert(name: str, value: Any) -> Any:
     plain = value.tolist() if hasattr(value, "tolist") else value  # a tensor or a scalar of any library
+    if name == "sequence_bias" and isinstance(plain, Mapping):  # transformers' older form
+        plain = list(plain.items())
     try:
-        return msgspec.convert(plain, OPTION_TYPES[name])
+        converted = msgspec.convert(plain, OPTION_TYPES[name])
     except msgspec.ValidationError as error:
         expected = f"Expected {_EXPECTED[name]}" if name in _EXPECTED else str(error).replace("`", "")
         raise InputError(f"Bad option {name}={reprlib.repr(value)}. {expected}.") from None
+    if name == "sequence_bias":
+        return tuple((word, max(bias, _LOWEST_BIAS)) for word, bias in converted)
+    return converted
 
 
 def token_ids(value: Any) -> tuple[int, ...]:

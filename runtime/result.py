@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["eos", "length"]
+FinishReason = Literal["eos", "length", "stop"]
 
 
 @dataclass
@@ -24,13 +24,24 @@ class Stats:
 
 @dataclass
 class Alternative:
-    """A result of beam search other than the best."""
+    """A result of beam search other than the best, or a sample other than the first."""
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
-    score: float
+    score: float | None  # beam search's
     logprobs: list[float] | None = None
+
+
+@dataclass
+class Sentence:
+    """One sentence of a text that was split."""
+
+    source: str
+    text: str
+    start: int  # where `text` begins in the whole result's
+    token_ids: list[int]
+    finish_reason: FinishReason
 
 
 @dataclass
@@ -44,3 +55,19 @@ class Result:
     score: float | None = None  # beam search's
     alternatives: list[Alternative] = field(default_factory=list)
     unknown_tokens: int = 0  # of the source: each stands for characters that the vocabulary lacks
+    sentences: list[Sentence] = field(default_factory=list)
+
+
+@dataclass
+class Score:
+    """How likely the model finds a given target."""
+
+    token_ids: list[int]  # the target's, as a Result would hold them
+    logprobs: list[float]  # one for each
+    truncated: bool  # whether the source was cut
+    unknown_tokens: int  # of the source
+    stats: Stats
+
+    @classmethod
+    def of(cls, result: Result) -> "Score":
+        return cls(result.token_ids, result.logprobs or [], result.truncated, result.unknown_tokens, result.stats)

@@ -1,9 +1,10 @@
-"""Which parts of an output were drafted, and which the verifier supplied."""
+"""What each token adds to a result's text, and which parts were drafted."""
 
 from typing import NamedTuple
 
 from specdec.runtime.decoder import Decoder
-from specdec.runtime.result import Result
+from specdec.runtime.result import Result, Sentence
+from specdec.runtime.text.tokenizer import Tokenizer
 
 
 class TracedText(NamedTuple):
@@ -11,9 +12,33 @@ class TracedText(NamedTuple):
     drafted: bool
 
 
+def token_texts(tokenizer: Tokenizer, result: Result) -> list[str]:
+    """One for each token. What lies between sentences goes to their end tokens, so that they join to the text."""
+    whole = Sentence("", result.text, 0, result.token_ids, result.finish_reason)
+    texts: list[str] = []
+    end = 0
+    for sentence in result.sentences or [whole]:
+        if not sentence.token_ids:
+            continue
+        spelled_out = sentence.text != tokenizer.decode(sentence.token_ids)  # skip_special_tokens was off
+        own = (tokenizer.with_special_tokens if spelled_out else tokenizer).texts_by_token(sentence.token_ids)
+        gap = result.text[end : sentence.start]
+        if texts:
+            texts[-1] += gap
+        else:
+            own[0] = gap + own[0]
+        texts += own
+        end = sentence.start + len(sentence.text)
+    if texts:
+        texts[-1] += result.text[end:]
+    return texts
+
+
 def trace(decoder: Decoder, result: Result) -> list[TracedText]:
     """Spans that join to the text. Each step gives its accepted draft, and then one token of the verifier's."""
-    texts = decoder.tokenizer.texts_by_token(result.token_ids) if decoder.tokenizer else []
+    if decoder.tokenizer is None or not result.token_ids:
+        return [TracedText(result.text, False)]
+    texts = token_texts(decoder.tokenizer, result)
     spans = []
     start = 0
     for count in filter(None, result.stats.tokens_by_step):

@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 FORMAT = "specdec-bundle"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 # The two targets whose graphs have a key of their own in the manifest.
 PORTABLE_TARGET = "portable"
@@ -131,6 +131,7 @@ class TokenizerInfo(Struct, frozen=True):
     unknown: int | None = None  # the token for what the vocabulary lacks; from format 4 on
     truncation_side: Literal["left", "right"] = "right"
     truncation_length: Positive | None = None  # if the tokenizer cuts a source shorter than the bundle's limit
+    language: str | None = None  # of the source, if the model reads only one and says which; from format 6 on
 
 
 class Languages(Struct, frozen=True):
@@ -217,7 +218,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     model: ModelInfo
     precision: Precision
     limits: Limits
-    generation: dict[str, Any]  # the default of each request option that the checkpoint or the export set
+    generation: dict[str, Any]  # request options: the checkpoint's settings, the prefix and the languages
+    defaults: dict[str, Any] = {}  # those that were chosen to override them; from format 6 on
     checkpoint_beams: int = 1
     tokenizer: TokenizerInfo | None
     languages: Languages | None = None

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.verifier.edits import Edits
-from specdec.engines.verifier.logprobs import Ranking, TopToken, TopWanted, log_softmax
+from specdec.engines.verifier.logprobs import Ranking, TopToken, TopWanted, logprobs_of
 from specdec.engines.verifier.slots import Slots, Source
 
 
@@ -42,8 +42,7 @@ class Verdict:
         if self.ranking is not None:
             return [self.ranking.logprob(index, token) for index, token in enumerate(tokens)]
         assert self.logits is not None
-        logprobs = log_softmax(self.logits[: len(tokens)])
-        return [logprobs.item(index, token) for index, token in enumerate(tokens)]
+        return logprobs_of(self.logits, tokens)
 
 
 class Verifier(Protocol):

@@ -29,6 +29,11 @@ def apply_edits(logits: Array, edits: Edits) -> None:
     logits[tokens] = np.where(factors == BANNED, -np.inf, penalized)
 
 
+def apply_biases(logits: Array, biases: Mapping[int, float]) -> None:
+    """Add to one position's logits in place. No graph does this, so a request that needs it fetches its logits."""
+    logits[list(biases)] += np.fromiter(biases.values(), np.float32, len(biases))
+
+
 def fill_edits(tokens: Array, factors: Array, edits_by_row: Sequence[Sequence[Edits]]) -> None:
     """Write edits into the [batch, width, edits] inputs of a graph that applies them itself."""
     tokens.fill(0)

@@ -1,13 +1,13 @@
 """From logits to log-probabilities, and to the few tokens that a beam may go on with."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from specdec.engines.backends.contract import Array
-from specdec.engines.verifier.edits import Edits, apply_edits
+from specdec.engines.verifier.edits import Edits, apply_biases, apply_edits
 
 
 class TopWanted(NamedTuple):
@@ -26,12 +26,24 @@ def log_softmax(logits: Array) -> Array:
     return shifted
 
 
-def top_tokens(logits: Array, wanted: TopWanted) -> list[TopToken]:
+def logprobs_of(logits: Array, tokens: Sequence[int]) -> list[float]:
+    """Of one token at each position. Going position by position keeps the work in the CPU's cache."""
+    logprobs = []
+    for row, token in zip(logits, tokens, strict=False):
+        shifted = row - row.max()
+        own = shifted.item(token)
+        logprobs.append(own - math.log(np.exp(shifted, out=shifted).sum()))
+    return logprobs
+
+
+def top_tokens(logits: Array, wanted: TopWanted, biases: Mapping[int, float] | None = None) -> list[TopToken]:
     """In any order. There are none if the model overflowed."""
     if not math.isfinite(logits.max()):
         return []
     logprobs = log_softmax(logits)
     scores = logprobs.copy()
+    if biases:
+        apply_biases(scores, biases)
     apply_edits(scores, wanted.edits)
     if wanted.renormalize and math.isfinite(scores.max()):
         scores = log_softmax(scores)

@@ -12,8 +12,7 @@ import numpy as np
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.backends.cpu import NARROWEST
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.edits import apply_edits
-from specdec.engines.verifier.logprobs import top_tokens
+from specdec.engines.verifier.host import judge
 from specdec.engines.verifier.slots import Slots, Source
 
 
@@ -38,7 +37,7 @@ class PackedVerifier:
         start = 0
         for row in rows:
             end = start + len(row.tokens)
-            verdicts.append(_verdict(logits[start:end], row, state_row=start))
+            verdicts.append(judge(logits[start:end], row, state_row=start))
             start = end
         return verdicts
 
@@ -97,21 +96,3 @@ def _packing(row_widths: tuple[int, ...]) -> _Packing:
     row_of_token = np.repeat(np.arange(len(widths)), widths)[tokens]
     collect = np.stack([row_of_token, tokens - starts[row_of_token]], axis=1)
     return _Packing(spread, collect.astype(np.int64)[None])
-
-
-def _verdict(logits: Array, row: Row, state_row: int) -> Verdict:
-    """The logits are in host memory already, where NumPy's vectorized argmax beats ONNX Runtime's."""
-    unedited = logits.copy() if row.wants_logits else None
-    for index, edits in enumerate(row.edits):
-        if edits:
-            apply_edits(logits[index], edits)
-    best = logits.argmax(axis=1).tolist()  # a NaN wins, and so shows in the scores
-    scores = [logits.item(index, token) for index, token in enumerate(best)]
-    verdict = Verdict(best, scores, state_row=state_row, logits=unedited)
-    if row.wants_ranks:
-        drafted = [logits.item(index, token) for index, token in enumerate(row.tokens[1:])]
-        verdict.ranks = [int(np.count_nonzero(logits[index] > score)) for index, score in enumerate(drafted)]
-        verdict.gaps = [top - score for top, score in zip(scores, drafted, strict=False)]
-    if row.top is not None:
-        verdict.top = top_tokens(logits[0], row.top)
-    return verdict

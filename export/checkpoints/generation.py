@@ -9,7 +9,7 @@ from typing import Any
 from specdec.engines.errors import ExportError, InputError
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.locate import read_json
-from specdec.runtime.options import parse_options
+from specdec.runtime.options import plain_options
 
 log = logging.getLogger("specdec")
 
@@ -28,6 +28,8 @@ HONOURED = (
     "suppress_tokens",
     "begin_suppress_tokens",
     "bad_words_ids",
+    "sequence_bias",
+    "stop_strings",
     *("length_penalty", "early_stopping", "renormalize_logits"),
     *("do_sample", *_SAMPLING),
 )
@@ -60,8 +62,8 @@ _NEUTRAL: dict[str, Any] = {
     "token_healing": False,
     "is_assistant": False,
     "use_mtp": False,
-    **dict.fromkeys(("exponential_decay_length_penalty", "sequence_bias", "force_words_ids", "constraints"), None),
-    **dict.fromkeys(("forced_decoder_ids", "stop_strings", "max_time", "watermarking_config", "dola_layers"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "force_words_ids", "constraints"), None),
+    **dict.fromkeys(("forced_decoder_ids", "max_time", "watermarking_config", "dola_layers"), None),
 }
 
 
@@ -143,12 +145,12 @@ def _request_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     options = {}
     for name in (name for name in HONOURED if name in settings):
         try:
-            parse_options({name: settings[name]})
+            plain = plain_options({name: settings[name]})
         except InputError as error:
             if name in _SAMPLING and not settings.get("do_sample"):  # such as temperature 0, which nothing reads
                 continue
             raise _not_valid(str(error), name) from None
-        options[name] = settings[name]
+        options[name] = plain[name] if name == "sequence_bias" else settings[name]  # JSON has no -inf
     return options
 
 

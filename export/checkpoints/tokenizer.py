@@ -82,6 +82,7 @@ def ship_tokenizer(original: Any, vocab_size: int) -> ShippedTokenizer:
         bool(original.split_special_tokens),
         unknown=original.unk_token_id,
         truncation_side=original.truncation_side,
+        language=original.source_lang if kind == "MarianTokenizer" else None,
     )
     longest = int(original.model_max_length) if 0 < original.model_max_length < _NO_LIMIT else None
     target = getattr(original, "target_encoder", None)

@@ -23,7 +23,8 @@ from specdec.export.graphs.targets.native import NativeTarget
 from specdec.export.limits import choose_limits
 from specdec.export.training.corpus import Corpus
 from specdec.runtime import Decoder
-from specdec.runtime.text.files import Format, Line, open_lines, standard_input
+from specdec.runtime.records.files import Format, open_lines, standard_input
+from specdec.runtime.records.record import Record
 
 log = logging.getLogger("specdec")
 
@@ -35,13 +36,14 @@ _REPORT_EVERY = 30.0  # seconds
 class Texts:
     """The input, read once to its end so that a bad line is found before any time is spent."""
 
-    def __init__(self, name: str, kind: Format, stack: ExitStack) -> None:
+    def __init__(self, name: str, kind: Format, field: str | None, stack: ExitStack) -> None:
         """`stack` owns what this opens."""
         self._path = _as_file(name, stack)
         self._kind = kind
+        self._field = field
         self._stack = stack
         distinct: set[int] = set()
-        with open_lines(self._path, kind) as lines:
+        with open_lines(self._path, kind, field) as lines:
             for line in lines:
                 if len(distinct) < FEWEST_TEXTS and any(character.isalnum() for character in line.text):
                     distinct.add(hash(line.text))
@@ -50,11 +52,11 @@ class Texts:
                 f"The input holds {len(distinct)} distinct texts, and training needs at least {FEWEST_TEXTS}; "
                 "50,000 sentences are a good start. Give source texts like those that the model will see, one a line."
             )
-        self.checksum = describe_file(Path(self._path)).xxh3
+        self.checksum = describe_file(Path(self._path)).xxh3 + ("" if field is None else f" {field}")
 
     @cached_property
-    def unread(self) -> Iterator[Line]:
-        lines = self._stack.enter_context(open_lines(self._path, self._kind))
+    def unread(self) -> Iterator[Record]:
+        lines = self._stack.enter_context(open_lines(self._path, self._kind, self._field))
         return (line for line in lines if line.text)
 
 
@@ -136,7 +138,7 @@ class Teacher:
             corpus.finish(self._texts.checksum)
 
 
-def _tokenize(decoder: Decoder, line: Line) -> list[int]:
+def _tokenize(decoder: Decoder, line: Record) -> list[int]:
     try:
         return decoder.tokenize(line.text, truncate=True)
     except InputError as error:

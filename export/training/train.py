@@ -26,7 +26,7 @@ from specdec.export.training.run import TrainingRun
 from specdec.export.training.start import earlier_drafter, find_start, open_corpus, own_data
 from specdec.export.training.state import RunState, resume_path
 from specdec.export.training.teacher import Teacher, Texts
-from specdec.runtime.text.files import Format
+from specdec.runtime.records.files import Format
 
 log = logging.getLogger("specdec")
 
@@ -47,6 +47,7 @@ def train(
     device: str = "auto",
     threads: int | None = None,
     text_format: Format = "auto",
+    field: str | None = None,
     force: bool = False,
     **load_options: Any,
 ) -> drafter_file.DrafterFile:
@@ -63,7 +64,7 @@ def train(
 
     with ExitStack() as stack:
         stack.enter_context(_using_threads(threads))
-        given = Texts(os.fspath(texts), text_format, stack)
+        given = Texts(os.fspath(texts), text_format, field, stack)
         name, options = drafter_file.follow_drafter(os.fspath(model), options)
         checkpoint = read_checkpoint(name, options)
         verifier = _describe_verifier(name, options, checkpoint, path.resolve().parent)

@@ -54,7 +54,9 @@ def accept_draft(
 
 
 def overflow_error() -> DeviceError:
-    return DeviceError("The model gave no finite logit for this source: it overflowed. Export it in fp32 or bf16.")
+    error = DeviceError("The model gave no finite logit for this source: it overflowed. Export it in fp32 or bf16.")
+    error.is_about_one_source = True
+    return error
 
 
 def all_banned_error() -> InputError:

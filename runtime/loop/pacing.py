@@ -31,7 +31,7 @@ class Pacing:
         relaxed = options.beta > 1
         if options.num_beams > 1:
             return cls(Pace.FIXED, longest=0)
-        takes_best = options.draft_length == 0 or not (relaxed or options.do_sample)
+        takes_best = options.draft_length == 0 or not (relaxed or options.do_sample or options.sequence_bias)
         if options.draft_length == "auto":
             pace = Pace.REPEATABLE if relaxed else Pace.TIMED
             longest = sys.maxsize

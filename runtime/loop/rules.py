@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from specdec.engines.verifier.edits import BANNED, Edits
 from specdec.runtime.options import Options, token_ids
@@ -12,7 +12,15 @@ from specdec.runtime.result import FinishReason
 
 
 class Rules:
-    def __init__(self, options: Options, target_limit: int, target_prefix: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        options: Options,
+        target_limit: int,
+        target_prefix: Sequence[int] = (),
+        completes_stop_string: Callable[[list[int]], bool] | None = None,
+    ) -> None:
+        self.has_stop_strings = completes_stop_string is not None
+        self._completes_stop_string = completes_stop_string
         self.end_tokens = frozenset(token_ids(options.eos_token_id))
         self.max_tokens = options.max_tokens(target_limit)
         self.forced_last = min(token_ids(options.forced_eos_token_id), default=None)
@@ -33,6 +41,11 @@ class Rules:
                 self._start_lengths.setdefault(start[-1], set()).add(len(start))
             elif last not in self.end_tokens:  # transformers never bans the end token as a word
                 self._always[last] = BANNED
+        self._biases: dict[tuple[int, ...], dict[int, float]] = {}  # the start of a sequence -> its last tokens'
+        for (*start, last), bias in options.sequence_bias:
+            self._biases.setdefault(tuple(start), {})[last] = bias
+        self._bias_start_lengths = sorted(set(map(len, self._biases)))
+        self.has_biases = bool(self._biases)
         self._notable = self.end_tokens.union(self._always)
         # The length of history beyond which the edits no longer depend on it. Most requests get there at once.
         varies = self._ngram or self._bad_endings or self._penalty != 1.0
@@ -50,12 +63,36 @@ class Rules:
             return None  # as for most steps
         return {index: token for index in range(count) if (token := self.forced(position + index)) is not None}
 
-    def finish_reason(self, length: int, last: int) -> FinishReason | None:
-        """Why an output of `length` tokens is over, if it is."""
-        ended = last in self.end_tokens
-        if length == self.max_tokens and (self.forced_last is not None or not ended):
+    def finish_reason(self, history: list[int]) -> FinishReason | None:
+        """Why the output is over, if it is."""
+        at_limit = len(history) - 1 == self.max_tokens
+        if at_limit and self.forced_last is not None:
             return "length"  # an end token that the limit forced is not the model's own
-        return "eos" if ended else None
+        if history[-1] in self.end_tokens:
+            return "eos"
+        if self.has_stop_strings and self._stops_at(history):
+            return "stop"
+        return "length" if at_limit else None
+
+    def up_to_stop(self, history: list[int], tokens: list[int]) -> list[int]:
+        """The `tokens` that may follow `history`: up to the first that completes a stop string."""
+        for count in range(1, len(tokens)):
+            if self._stops_at(history + tokens[:count]):
+                return tokens[:count]
+        return tokens
+
+    def _stops_at(self, history: list[int]) -> bool:
+        assert self._completes_stop_string is not None
+        return len(history) - 1 > self.prompt_length and self._completes_stop_string(history)
+
+    def biases(self, history: list[int]) -> dict[int, float]:
+        """What to add to the logits that follow `history`, before any edit."""
+        total: dict[int, float] = {}
+        for length in self._bias_start_lengths:
+            if length <= len(history):
+                for token, bias in self._biases.get(tuple(history[len(history) - length :]), {}).items():
+                    total[token] = total.get(token, 0.0) + bias
+        return total
 
     def edits(self, history: list[int]) -> Edits:
         """What to ban or penalize in the logits that follow `history`."""

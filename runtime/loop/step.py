@@ -55,9 +55,10 @@ class Loop:
                 by_slot[hypothesis.slot] = request.search.row(hypothesis, drafts[hypothesis.slot])
         rows = []
         widths = []
-        for slot, draft in enumerate(drafts):
-            rows.append(by_slot[slot])
-            widths.append(1 + len(draft))
+        for slot in range(len(drafts)):
+            row = by_slot[slot]
+            rows.append(row)
+            widths.append(len(row.tokens))
         verdicts = self.verifier.verify(rows)
         seconds = perf_counter() - start
         if (behind := self.planner.behind) is not None:

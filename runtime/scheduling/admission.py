@@ -103,7 +103,7 @@ class Admission:
 def _to_evict(running: Sequence[Request], held: Counter[Caller], needed: int, free: int) -> list[Request]:
     """The newest requests of the call with most slots, if it keeps as many as are `needed`; otherwise none.
 
-    A stream is a call's only request, so no text that was sent is ever taken back.
+    A call keeps its oldest, which is the one that a stream follows, so no text that was sent is ever taken back.
     """
     ((richest, slots),) = held.most_common(1)
     evicted = []

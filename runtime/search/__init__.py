@@ -1,1 +1,1 @@
-"""How a request chooses its tokens from the verifier's verdicts: greedily, by sampling, or with beams."""
+"""How a request chooses its tokens from the verifier's verdicts: greedily, by sampling, with beams, or as given."""

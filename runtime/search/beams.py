@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.logprobs import TopToken, TopWanted
+from specdec.engines.verifier.logprobs import TopToken, TopWanted, top_tokens
 from specdec.runtime.loop.acceptance import all_banned_error, overflow_error
 from specdec.runtime.loop.contracts import Fork, Output
 from specdec.runtime.loop.hypothesis import Hypothesis
@@ -49,8 +49,12 @@ class BeamSearch:
         position = hypothesis.position
         if (forced := self._rules.forced(position)) is not None:
             return Row(history[-1:], position, wants_logits=True, forced={0: forced}, enough_top=1)
-        wanted = TopWanted(self._top_count, self._rules.edits(history), self._options.renormalize_logits)
-        return Row(history[-1:], position, top=wanted)
+        if self._rules.has_biases:
+            return Row(history[-1:], position, wants_logits=True)
+        return Row(history[-1:], position, top=self._wanted(hypothesis))
+
+    def _wanted(self, beam: Hypothesis) -> TopWanted:
+        return TopWanted(self._top_count, self._rules.edits(beam.history), self._options.renormalize_logits)
 
     def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
         """Extend every beam by a token."""
@@ -58,10 +62,11 @@ class BeamSearch:
         length = self.hypotheses[0].position + 1
         running = []
         for rank, (total, beam, token, logprob) in enumerate(self._extensions(verdicts)):
-            reason = self._rules.finish_reason(length, token)
+            history = [*beam.history, token]
+            reason = self._rules.finish_reason(history)
             if reason is not None and rank >= beam_count:
                 continue
-            candidate = _Candidate(total, beam, [*beam.history, token], [*beam.logprobs, logprob])
+            candidate = _Candidate(total, beam, history, [*beam.logprobs, logprob])
             if reason is None:
                 running.append(candidate)
             else:
@@ -95,8 +100,12 @@ class BeamSearch:
     def _next_tokens(self, beam: Hypothesis, verdict: Verdict) -> Sequence[TopToken]:
         if not math.isfinite(verdict.scores[0]):
             raise overflow_error()
-        forced = self._rules.forced(beam.position)
-        return verdict.top if forced is None else [(forced, 0.0, verdict.logprobs([forced])[0])]
+        if (forced := self._rules.forced(beam.position)) is not None:
+            return [(forced, 0.0, verdict.logprobs([forced])[0])]
+        if not self._rules.has_biases:
+            return verdict.top
+        assert verdict.logits is not None
+        return top_tokens(verdict.logits[0], self._wanted(beam), self._rules.biases(beam.history))
 
     def _score(self, total: float, length: int) -> float:
         generated = max(length - self._rules.prompt_length, 1)

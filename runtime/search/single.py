@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from specdec.engines.verifier.contract import Row, Verdict
+from specdec.engines.verifier.edits import apply_biases
+from specdec.engines.verifier.host import judge
 from specdec.runtime.loop.acceptance import Relaxation, accept_draft
 from specdec.runtime.loop.contracts import Fork, Output
 from specdec.runtime.loop.hypothesis import Hypothesis
@@ -34,17 +36,22 @@ class SingleSearch(ABC):
             [history[-1], *draft],
             position,
             rules.edits_along(history, draft),
-            wants_logits=self.wants_logits,
+            wants_logits=self.wants_logits or rules.has_biases,
             wants_ranks=self.relaxation is not None,
             forced=rules.forced_along(position, len(draft) + 1),
-            enough_top=self.enough_top,
+            enough_top=None if rules.has_biases else self.enough_top,
         )
 
     def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
         (hypothesis,) = self.hypotheses
         row = rows[hypothesis.slot]
         verdict = verdicts[hypothesis.slot]
-        tokens, accepted = accept_draft(row, verdict, hypothesis.rules, self.choose, self.relaxation)
+        rules = hypothesis.rules
+        deciding = _with_biases(hypothesis, row, verdict) if rules.has_biases else verdict
+        tokens, accepted = accept_draft(row, deciding, rules, self.choose, self.relaxation)
+        if rules.has_stop_strings:
+            tokens = rules.up_to_stop(hypothesis.history, tokens)
+            accepted = min(accepted, len(tokens))
 
         hypothesis.history += tokens
         hypothesis.state_row = verdict.state_row + len(tokens) - 1
@@ -59,9 +66,18 @@ class SingleSearch(ABC):
         length = row.position + len(tokens)
         stats.tokens_per_step = length / stats.steps
 
-        if reason := hypothesis.rules.finish_reason(length, tokens[-1]):
+        if reason := rules.finish_reason(hypothesis.history):
             self.outputs = [Output(self.settled_ids(), reason, hypothesis.logprobs if self._options.logprobs else None)]
         return ()
 
     def settled_ids(self) -> list[int]:
         return self.hypotheses[0].history[1:]
+
+
+def _with_biases(hypothesis: Hypothesis, row: Row, verdict: Verdict) -> Verdict:
+    """The verdict that the verifier would have reached from biased logits."""
+    assert verdict.logits is not None
+    logits = verdict.logits.copy()
+    for index in range(len(row.tokens)):
+        apply_biases(logits[index], hypothesis.rules.biases([*hypothesis.history, *row.tokens[1 : index + 1]]))
+    return judge(logits, row, verdict.state_row)

@@ -25,6 +25,7 @@ KEY_VARIABLE = "SPECDEC_API_KEY"
 MAX_BODY_BYTES = 1 << 20
 
 _LIGHT_BYTES = 2048  # of a body; up to here, working on the event loop is quicker than handing over to a thread
+_LIGHT_SENTENCES = 64  # likewise, of a result
 _USUAL_BEAMS = 16  # which one request may have even if they take every slot
 
 T = TypeVar("T")
@@ -115,7 +116,7 @@ class _Answerer:
         with self._metrics.counting_failures():
             if len(call.sources) == 1:
                 return [await self._decoder.agenerate(call.sources[0], **call.options)]
-            return await self._decoder.agenerate_batch(call.sources, **call.options)
+            return await self._decoder.agenerate_batch(call.sources, return_exceptions=False, **call.options)
 
     async def _events(self, call: ApiCall, pieces: AsyncStream, arrived: float) -> AsyncGenerator[Any, None]:
         try:
@@ -134,7 +135,7 @@ class _Answerer:
 
 def _is_heavy(results: list[Result]) -> bool:
     """Whether wording them takes a while. With log-probabilities, each token's own text may be worked out."""
-    return len(results) > 1 or results[0].logprobs is not None
+    return len(results) > 1 or results[0].logprobs is not None or len(results[0].sentences) > _LIGHT_SENTENCES
 
 
 async def _run(work: Callable[[], T], heavy: bool) -> T:

@@ -12,6 +12,7 @@ from specdec.engines.bundle.manifest import Positive
 from specdec.runtime import Decoder, InputError, Result
 from specdec.runtime.options import Count
 from specdec.runtime.serving.generate import ApiCall, convert_fields, split_body
+from specdec.runtime.trace import token_texts
 
 _MOST_PROMPTS = 256
 
@@ -95,10 +96,10 @@ class _CompletionCall(ApiCall):
         return Completion(self.id, self.created, self.decoder.manifest.model.name, choices, usage)
 
     def _choice(self, index: int, result: Result, text: str) -> Choice:
-        choice = Choice(index, text, "stop" if result.finish_reason == "eos" else "length")
+        choice = Choice(index, text, "length" if result.finish_reason == "length" else "stop")
         tokenizer = self.decoder.tokenizer
         if result.logprobs is not None:
-            tokens = tokenizer.texts_by_token(result.token_ids) if tokenizer else list(map(str, result.token_ids))
+            tokens = token_texts(tokenizer, result) if tokenizer else list(map(str, result.token_ids))
             choice.logprobs = Logprobs(tokens, result.logprobs)
         return choice
 
@@ -116,12 +117,13 @@ def parse_completion(body: dict[str, Any], decoder: Decoder) -> ApiCall:
             raise InputError(f"{name} is not supported. Leave it out.")
     if options.get("num_return_sequences") not in (None, 1):
         raise InputError("A completion holds one result for each prompt. For more, use /generate.")
+    options["num_return_sequences"] = 1  # whatever the Decoder's default
     if fields.max_tokens is not None:
         options["max_new_tokens"] = fields.max_tokens
     if fields.logprobs is not None:
         options["logprobs"] = True
     if fields.temperature is not None:
-        sampling = {"do_sample": True, "temperature": max(fields.temperature, 1e-6), "top_k": 0}
+        sampling = {"do_sample": True, "temperature": max(fields.temperature, 1e-6), "top_k": 0, "num_beams": 1}
         options = (sampling if fields.temperature else {"do_sample": False}) | options
     if options.get("top_p") == 1 and not options.get("do_sample"):  # clients send it unasked
         del options["top_p"]

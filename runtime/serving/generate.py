@@ -43,7 +43,7 @@ def split_body(body: dict[str, Any], route_fields: type[Fields]) -> tuple[Fields
     """A route's own fields, and the rest, which the Decoder checks as options."""
     fields = convert_fields(body, route_fields)
     options = {name: value for name, value in body.items() if name not in route_fields.__struct_fields__}
-    if reserved := options.keys() & {"self", "source", "sources"}:  # they would collide with the methods' arguments
+    if reserved := options.keys() & {"self", "source", "sources", "return_exceptions"}:  # the methods' own arguments
         raise InputError(f"Unknown option {min(reserved)}. See /docs.")
     return fields, options
 

@@ -32,7 +32,7 @@ class Metrics:
         self._drafted = counter("drafted_tokens", "Tokens that were drafted and verified")
         self._accepted = counter("accepted_tokens", "Drafted tokens that were kept")
         self._requests = counter("requests", "Requests by how they ended", "finish_reason")
-        for reason in ("eos", "length", "cancelled", "error", *_FAILURES.values()):
+        for reason in ("eos", "length", "stop", "cancelled", "error", *_FAILURES.values()):
             self._requests.labels(reason)
         decoder.watch_steps(histogram("batch_size", "Slots in each step", (1, 2, 4, 8, 16, 32, 64, 128)).observe)
         Gauge("specdec_active", "Slots in use", registry=registry).set_function(lambda: decoder.status.active)

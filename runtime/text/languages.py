@@ -1,6 +1,8 @@
 """Tell a multilingual model its languages. None is ever assumed: a wrong one gives fluent, wrong text."""
 
 import difflib
+from contextlib import suppress
+from functools import lru_cache
 
 from specdec.engines.bundle.manifest import Languages, Manifest
 from specdec.engines.errors import InputError
@@ -45,6 +47,30 @@ def start_token(manifest: Manifest, options: Options) -> int:
     if options.forced_bos_token_id is None and start not in languages.codes.values():
         raise _missing(languages, "target_lang")
     return start
+
+
+def translates(manifest: Manifest, prefix: str) -> bool:
+    """By its task's prefix, or by its family."""
+    by_family = manifest.model.family in ("marian", "m2m_100", "fairseq") or manifest.languages is not None
+    return by_family or "translat" in prefix.lower()
+
+
+@lru_cache(maxsize=256)
+def splitting_language(code: str) -> str:
+    """The code that the sentence splitter knows, such as de for deu_Latn or de_DE."""
+    import langcodes  # which takes 40 ms to load
+
+    if len(code) <= 40 and langcodes.tag_is_valid(code):
+        return langcodes.Language.get(code).prefer_macrolanguage().language or "en"
+    raise InputError(f"Unknown split_lang {code!r:.40}. Give a language code, such as de or zho_Hans.")
+
+
+def language_to_split(manifest: Manifest, options: Options) -> str:
+    """English rules find most sentences in any language, and miss only its own abbreviations."""
+    code = options.split_lang or options.source_lang or (manifest.tokenizer and manifest.tokenizer.language)
+    with suppress(InputError):  # a model's codes may be its own invention
+        return splitting_language(code.removesuffix("_XX")) if code else "en"
+    return "en"
 
 
 def any_languages(manifest: Manifest) -> dict[str, str]:

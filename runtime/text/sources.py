@@ -2,29 +2,25 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.options import Options, token_ids
-from specdec.runtime.text.languages import source_marks
-from specdec.runtime.text.tokenized import read_ids, without_padding
+from specdec.runtime.text.languages import source_marks, translates
+from specdec.runtime.text.tokenized import Ids, read_ids, without_padding
 from specdec.runtime.text.tokenizer import Tokenizer
 
-
-class _Tensor(Protocol):
-    def tolist(self) -> Any: ...
-
-
-TextOrIds = str | Sequence[int] | _Tensor | Mapping[str, Any]  # the last is what a tokenizer returns
+TextOrIds = str | Ids | Mapping[str, Any]  # the last is what a tokenizer returns, or a "text" with options
 
 # No text averages this many characters a token. Beyond it nothing is tokenized, which for 100 MB would take minutes.
 _CHARACTERS_A_TOKEN = 64
 _FEWEST_CHARACTERS = 4096
 
 # Spaces, control characters, and marks that have no width.
-_BLANK = re.compile(r"[\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]*+")
+BLANK_CHARACTER = r"[\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
+_BLANK = re.compile(f"{BLANK_CHARACTER}*+")
 
 
 class _Tokens(NamedTuple):
@@ -62,24 +58,23 @@ def read_source(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrId
     if options.truncate:
         tokens = _cut(manifest, tokens)
     if len(tokens.ids) > limit:
-        raise _too_long(f"{len(tokens.ids)} tokens,", limit)
+        raise _too_long(f"{len(tokens.ids)} tokens,", manifest, options)
     ids = _with_inner_padding_settled(manifest, tokenizer, tokens.ids)
     if not ids:
         raise InputError("The source has no tokens. Give a text, or its token ids.")
-    _check_ids("The source", ids, manifest.model.source_vocab_size or manifest.model.vocab_size)
+    check_ids("The source", ids, manifest.model.source_vocab_size or manifest.model.vocab_size)
     source = Source.of_tokens(ids, copy_start=tokens.leading + tokens.prefix_length)
     unknown = ids.count(tokenizer.unknown) if tokenizer and tokenizer.unknown is not None else 0
     return ReadSource(source, tokens.truncated, unknown + tokens.dropped, tokens.blank)
 
 
 def _from_text(manifest: Manifest, tokenizer: Tokenizer | None, given: str, options: Options) -> _Tokens:
-    limit = manifest.limits.source_length
-    most = _most_characters(limit)
+    most = most_characters(manifest.limits.source_length)
     characters = len(options.prefix) + len(given)
     if characters > most and not options.truncate:
-        raise _too_long(f"{characters:,} characters, far", limit)
+        raise _too_long(f"{characters:,} characters, far", manifest, options)
     before, after = source_marks(manifest.languages, options.source_lang, options.target_lang)
-    tokenizer = _required(tokenizer)
+    tokenizer = required(tokenizer)
     if _cuts_the_start(manifest):
         given = given[-most:]
         text = (options.prefix + given)[-most:]
@@ -115,13 +110,13 @@ def _from_ids(manifest: Manifest, tokenizer: Tokenizer | None, given: object, op
     if not masked:
         first = before[0] if before else None
         last = after[-1] if after else None
-        ids = without_padding(ids, _padding_token(manifest, tokenizer), first, last)
+        ids = without_padding(ids, padding_token(manifest, tokenizer), first, last)
     frame = before + after  # all that a tokenizer makes of an empty text; None stands for a language code
     only_frame = len(ids) == len(frame) and all(each in (token, None) for token, each in zip(ids, frame, strict=True))
     return _Tokens(ids, len(before), len(after), blank=only_frame and tokenizer is not None)
 
 
-def _padding_token(manifest: Manifest, tokenizer: Tokenizer | None) -> int | None:
+def padding_token(manifest: Manifest, tokenizer: Tokenizer | None) -> int | None:
     model = manifest.model
     if manifest.format_version >= 4:
         return model.pad_token
@@ -134,7 +129,7 @@ def _padding_token(manifest: Manifest, tokenizer: Tokenizer | None) -> int | Non
 def _with_inner_padding_settled(manifest: Manifest, tokenizer: Tokenizer | None, ids: list[int]) -> list[int]:
     """A text may spell out the padding token, and two families give that no position."""
     family = manifest.model.family
-    if family not in ("fairseq", "m2m_100") or (padding := _padding_token(manifest, tokenizer)) not in ids:
+    if family not in ("fairseq", "m2m_100") or (padding := padding_token(manifest, tokenizer)) not in ids:
         return ids
     if family == "fairseq":  # it hides the token from attention too, which is the same as leaving it out
         return [token for token in ids if token != padding]
@@ -160,33 +155,25 @@ def _cut(manifest: Manifest, tokens: _Tokens) -> _Tokens:
     return tokens._replace(ids=ids[:kept_at_start] + ids[len(ids) - (length - kept_at_start) :], truncated=True)
 
 
-def read_target_prefix(manifest: Manifest, tokenizer: Tokenizer | None, options: Options) -> Sequence[int]:
-    prefix = options.target_prefix
-    if not prefix:
-        return ()
-    ids = _required(tokenizer).encode_target(prefix) if isinstance(prefix, str) else prefix
-    _check_ids("target_prefix", ids, manifest.model.vocab_size)
-    return ids
-
-
-def _most_characters(tokens: int) -> int:
+def most_characters(tokens: int) -> int:
     return max(_CHARACTERS_A_TOKEN * tokens, _FEWEST_CHARACTERS)
 
 
-def _required(tokenizer: Tokenizer | None) -> Tokenizer:
+def required(tokenizer: Tokenizer | None) -> Tokenizer:
     if tokenizer is None:
         raise InputError("This bundle has no tokenizer. Pass token ids, or export it again with --tokenizer NAME.")
     return tokenizer
 
 
-def _too_long(size: str, limit: int) -> InputError:
-    return InputError(
-        f"The source has {size} over this bundle's limit of {limit} tokens. Shorten it, or let it be cut with "
-        "truncate=True (--truncate)."
-    )
+def _too_long(size: str, manifest: Manifest, options: Options) -> InputError:
+    fix = "Shorten it, or let it be cut with truncate=True (--truncate)."
+    if options.split == "none" and translates(manifest, options.prefix):
+        fix += ' To translate all of a long text, pass split="sentences" (--split sentences).'
+    limit = manifest.limits.source_length
+    return InputError(f"The source has {size} over this bundle's limit of {limit} tokens. {fix}")
 
 
-def _check_ids(what: str, ids: Sequence[int], vocab_size: int) -> None:
+def check_ids(what: str, ids: Sequence[int], vocab_size: int) -> None:
     if ids and (min(ids) < 0 or max(ids) >= vocab_size):
         bad = min(ids) if min(ids) < 0 else max(ids)
         raise InputError(f"{what} holds token id {bad}, and this model knows only 0 to {vocab_size - 1}. Remove it.")

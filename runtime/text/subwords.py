@@ -3,6 +3,7 @@
 import importlib
 import re
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,10 @@ class _Pieces:
         text = " ".join(pieces).replace("@@ ", "")
         return text if finished else text.rstrip("@")
 
+    def join_with_special(self, pieces: list[str], special: list[bool], finished: bool) -> str:
+        """`special` marks the special tokens among the pieces."""
+        return self.join(pieces, finished)
+
 
 class _SubwordNmt(_Pieces):
     def __init__(self, vocabulary: Vocabulary, path: FindFile) -> None:
@@ -106,9 +111,25 @@ class _SentencePiece(_Pieces):
         return [code[0], *model.encode(text[code.end() :], out_type=str)] if code else model.encode(text, out_type=str)
 
     def join(self, pieces: list[str], finished: bool) -> str:
+        return self._spelled(pieces).strip()
+
+    def join_with_special(self, pieces: list[str], special: list[bool], finished: bool) -> str:
+        """SentencePiece would drop or rewrite the special tokens, so it gets only the runs between them."""
+        space = " " if self.vocabulary.marian else ""
+        text = ""
+        run: list[str] = []
+        for piece, is_special in zip(pieces, special, strict=True):
+            if is_special:
+                text += self._spelled(run) + piece + space
+                run = []
+            else:
+                run.append(piece)
+        return (text + self._spelled(run)).strip()
+
+    def _spelled(self, pieces: list[str]) -> str:
         text = str(self._models["output"].decode_pieces(pieces) if pieces else "")
         # A piece that the model does not know comes back as it is, with its mark for a space.
-        return (text.replace("\u2581", " ") if self.vocabulary.marian else text).strip()
+        return text.replace("\u2581", " ") if self.vocabulary.marian else text
 
 
 class _Bytes(_Pieces):
@@ -164,9 +185,22 @@ class Subwords:
             ids += [after.id] if after else []
         return ids
 
-    def decode(self, ids: Sequence[int], finished: bool) -> str:
-        pieces = (self._vocabulary.pieces[token] for token in ids if token < len(self._vocabulary.pieces))
-        return self._scheme.join([piece for piece in pieces if piece is not None], finished)
+    def decode(self, ids: Sequence[int], finished: bool, special_tokens: bool) -> str:
+        ordinary = self._vocabulary.pieces
+        ids = [token for token in ids if token < len(ordinary)]
+        if not special_tokens:
+            return self._scheme.join([piece for token in ids if (piece := ordinary[token]) is not None], finished)
+        ids = [token for token in ids if ordinary[token] is not None or token in self._special]
+        pieces = [ordinary[token] or self._special.get(token, "") for token in ids]
+        return self._scheme.join_with_special(pieces, [token in self._special for token in ids], finished)
+
+    @cached_property
+    def _special(self) -> dict[int, str]:
+        """By id, the output's tokens that text leaves out."""
+        vocabulary = self._vocabulary
+        named = {added.id: piece for piece, added in vocabulary.added.items()}
+        named |= {token: piece for piece, token in (vocabulary.target or vocabulary.source).items()}
+        return {token: named[token] for token, piece in enumerate(vocabulary.pieces) if not piece and token in named}
 
     def id_of(self, piece: str) -> int | None:
         added = self._vocabulary.added.get(piece)

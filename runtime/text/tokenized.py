@@ -1,12 +1,18 @@
 """Token ids in whatever form a tokenizer returned them: lists, tensors of any library, or a mapping with a mask."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress, groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from specdec.engines.errors import InputError
 
+
+class _Tensor(Protocol):
+    def tolist(self) -> Any: ...
+
+
+Ids = Sequence[int] | _Tensor
 Sources = Iterable[Any] | Mapping[str, Any]  # texts, rows of ids, or a tokenizer's output for a batch
 
 
@@ -26,12 +32,13 @@ def each_source(sources: Sources) -> Iterable[Any]:
         if not isinstance(masks, list | tuple) or len(masks) != len(rows):
             raise _bad_mask()
         return [{"input_ids": row, "attention_mask": mask} for row, mask in zip(rows, masks, strict=True)]
-    if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
+    has_options = isinstance(sources, Mapping) and "text" in sources
+    if has_options or isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
         raise InputError(f"Expected a list of sources, not a {type(sources).__name__}. For one source, use generate.")
     return sources
 
 
-def read_ids(source: Any) -> GivenIds:
+def read_ids(source: Any, what: str = "source") -> GivenIds:
     given, mask = source, None
     if isinstance(source, Mapping) and "input_ids" in source:
         given, mask = source["input_ids"], source.get("attention_mask")
@@ -43,9 +50,8 @@ def read_ids(source: Any) -> GivenIds:
             raise TypeError
         ids = list(map(operator.index, row))
     except TypeError:
-        fix = "For one source's ids, use generate" if isinstance(row, int) else "For several, use generate_batch"
         raise InputError(
-            f"A source is a str or a list of token ids, not this {type(source).__name__}. {fix}."
+            f"A {what} is a str or a list of token ids, not this {type(source).__name__}. {_fix_for(row)}."
         ) from None
     if mask is None:
         return GivenIds(ids, masked=False)
@@ -55,6 +61,16 @@ def read_ids(source: Any) -> GivenIds:
     if sum(bool(is_text) for is_text, _ in groupby(visible)) > 1:
         raise InputError("The attention_mask hides tokens inside the source. Only padding at its ends is supported.")
     return GivenIds(list(compress(ids, visible)), masked=True)
+
+
+def _fix_for(row: Any) -> str:
+    if isinstance(row, int):
+        return "For one source's ids, use generate"
+    if isinstance(row, Mapping):
+        return 'One with options of its own is like {"text": "...", "num_beams": 4}'
+    if isinstance(row, list | tuple) and row and isinstance(row[0], str):
+        return "For several, use generate_batch. In place of CTranslate2's tokens, pass the text itself"
+    return "For several, use generate_batch"
 
 
 def without_padding(ids: list[int], padding: int | None, first: int | None, last: int | None) -> list[int]:

@@ -1,7 +1,8 @@
 """Text to token ids and back, as the model's own tokenizer does."""
 
+import copy
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Protocol
@@ -22,11 +23,10 @@ _LONG_TEXT = 4096  # characters
 
 
 class _Scheme(Protocol):
-    """Neither direction has special tokens."""
+    def encode(self, text: str, target: bool) -> list[int]:
+        """It adds no special tokens."""
 
-    def encode(self, text: str, target: bool) -> list[int]: ...
-
-    def decode(self, ids: Sequence[int], finished: bool) -> str: ...
+    def decode(self, ids: Sequence[int], finished: bool, special_tokens: bool) -> str: ...
 
     def id_of(self, piece: str) -> int | None: ...
 
@@ -43,8 +43,8 @@ class _Library:
             return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self._inner.encode(text, add_special_tokens=False).ids)
 
-    def decode(self, ids: Sequence[int], finished: bool) -> str:
-        return str(self._inner.decode(list(ids), skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], finished: bool, special_tokens: bool) -> str:
+        return str(self._inner.decode(list(ids), skip_special_tokens=not special_tokens))
 
     def id_of(self, piece: str) -> int | None:
         token: int | None = self._inner.token_to_id(piece)
@@ -62,13 +62,16 @@ class Tokenizer:
             scheme = Subwords(info, path)
         self._info = info
         self._scheme = scheme
+        self._special_tokens = False
         self.leading = len(info.before)  # special tokens around a source
         self.trailing = len(info.after)
         self.unknown = self.first_known("<unk>", "[UNK]") if info.unknown is None else info.unknown
         self.prefix_length = lru_cache(maxsize=16)(lambda prefix: len(scheme.encode(prefix.rstrip(), target=False)))
         nothing = [scheme.encode(blank, target=False) for blank in ("", " ")]
         # Whether a character leaves no token at all, not even the unknown one.
-        self.drops = lru_cache(maxsize=1 << 14)(lambda character: scheme.encode(_checked(character), False) in nothing)
+        self.drops = lru_cache(maxsize=1 << 14)(
+            lambda character: scheme.encode(checked_text(character), False) in nothing
+        )
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Tokenizer | None":
@@ -81,26 +84,37 @@ class Tokenizer:
             fix = 'pip install --upgrade "tokenizers<1"'
             raise BundleError(f"Cannot load the tokenizer of {bundle.path}: {error}. Run: {fix}") from error
 
+    @cached_property
+    def with_special_tokens(self) -> "Tokenizer":
+        """The same, except that its texts spell out the special tokens."""
+        other = copy.copy(self)
+        other._special_tokens = True
+        return other
+
     def first_known(self, *pieces: str) -> int | None:
         """The id of the first of `pieces` that the source's vocabulary has."""
         return next((token for piece in pieces if (token := self._scheme.id_of(piece)) is not None), None)
 
     def encode(self, text: str) -> list[int]:
         info = self._info
-        ids = self._scheme.encode(_checked(text), target=False)
+        ids = self._scheme.encode(checked_text(text), target=False)
         ended = info.scheme == "bytes" and tuple(ids[-1:]) == info.after  # ByT5 never repeats its end token
         return [*info.before, *ids, *(() if ended else info.after)]
 
     def encode_target(self, text: str) -> list[int]:
         """The start of an output, with no special tokens."""
-        return self._scheme.encode(_checked(text), target=True)
+        return self._scheme.encode(checked_text(text), target=True)
 
     def decode(self, ids: Sequence[int], finished: bool = True) -> str:
-        text = self._scheme.decode(ids, finished)
+        text = self._scheme.decode(ids, finished, self._special_tokens)
         if self._info.clean_up_spaces:
             for spaced in _TIGHTENED:
                 text = text.replace(spaced, spaced.strip())
         return text
+
+    def spelling(self, ids: Sequence[int]) -> str:
+        """What the tokens spell, special ones too, with no spaces cleaned up."""
+        return self._scheme.decode(ids, finished=True, special_tokens=True)
 
     def texts_by_token(self, ids: Sequence[int]) -> list[str]:
         """What each token adds to the text. They join to `decode(ids)`."""
@@ -122,7 +136,7 @@ class Tokenizer:
             end = space
 
 
-def _checked(text: str) -> str:
+def checked_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeError:

@@ -1,7 +1,6 @@
 """The commands, and the files that they read."""
 
 import bz2
-import gzip
 import json
 import lzma
 import re
@@ -180,26 +179,26 @@ def test_characters_that_the_vocabulary_lacks_are_reported(bundle, cli):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (gzip.compress(b"text\n"), "compressed with gzip. Decompress it"),
         (bz2.compress(b"text\n", 1), "compressed with bzip2"),
         (lzma.compress(b"text\n"), "compressed with xz"),
         (b"\x28\xb5\x2f\xfd\x00", "compressed with zstd"),
-        (json.dumps([{"text": "a"}]).encode(), "JSON array"),
-        (json.dumps([{"text": "a"}], indent=1).encode(), "JSON array"),
-        (json.dumps(["a", "b"]).encode(), "JSON array"),
+        (b"PAR1\x15\x04", "Cannot read standard input as Parquet"),
     ],
-    ids=range(7),
+    ids=range(4),
 )
 def test_a_file_that_is_not_lines_of_text_is_named_for_what_it_is(bundle, cli, content, message):
     done = cli("run", bundle, stdin=content)
     assert (done.status, done.out) == (1, "") and message in done.err and "UTF-8" not in done.err
 
 
-def test_a_csv_file_is_not_read_as_prose_without_a_word(bundle, cli, tmp_path):
+def test_a_format_that_is_named_overrides_the_files_name(bundle, cli, tmp_path):
     (tmp_path / "table.csv").write_text("id,text\n1,a coat\n")
-    command = "run", bundle, "-i", tmp_path / "table.csv", *SHORT
-    assert "not as a CSV table" in cli(*command, "-q").err
-    assert "CSV" not in cli(*command, "--format", "text").err
+    as_lines = cli("run", bundle, "-i", tmp_path / "table.csv", "--format", "text", *SHORT)
+    assert as_lines.out == cli("run", bundle, "id,text", "1,a coat", *SHORT).out
+
+
+def test_an_array_of_strings_is_its_texts(bundle, expected, cli):
+    assert cli("run", bundle, *SHORT, stdin=json.dumps(TEXTS).encode()).out.split("\n") == [*expected, ""]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sh and /dev/full")

@@ -25,7 +25,7 @@ def loop_of(decoder):
 
 
 def request_for(decoder, source, **options):
-    return decoder._maker(options).request(source)
+    return decoder._intake.maker(options).request(source)
 
 
 @contextmanager

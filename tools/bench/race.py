@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.runtime.decoder import Decoder
-from specdec.runtime.lines import decode_lines
+from specdec.runtime.records.decoding import decode_lines
+from specdec.runtime.records.record import Record
 from specdec.runtime.result import Result
-from specdec.runtime.text.files import Line
 
 Item = TypeVar("Item")
 
@@ -73,7 +73,7 @@ def rotated(items: list[Item], turn: int) -> list[Item]:
 
 
 def race(
-    decoder: Decoder, lines: Sequence[Line], ways: Sequence[Mapping[str, Any]], advance: Callable[[int], object]
+    decoder: Decoder, lines: Sequence[Record], ways: Sequence[Mapping[str, Any]], advance: Callable[[int], object]
 ) -> list[TimedResults]:
     """The ways take turns, and turns at going first, so that drift in the machine's speed falls on all."""
     size = 1 if decoder.max_batch_size == 1 else 2 * decoder.max_batch_size
@@ -97,7 +97,7 @@ def ways_to_compare(manifest: Manifest, options: dict[str, Any]) -> dict[str, di
     return ways | {"speculative": options}
 
 
-def bench(decoder: Decoder, lines: Sequence[Line], advance: Callable[[int], object], **options: Any) -> Report:
+def bench(decoder: Decoder, lines: Sequence[Record], advance: Callable[[int], object], **options: Any) -> Report:
     runs = race(decoder, lines, list(ways_to_compare(decoder.manifest, options).values()), advance)
     plain, *copying, speculative = (Totals.of(run.seconds, run.results, decoder.max_batch_size > 1) for run in runs)
     before, after = plain.decode_seconds, speculative.decode_seconds

@@ -10,7 +10,7 @@ from typing import Any
 import sacrebleu
 
 from specdec.runtime.decoder import Decoder
-from specdec.runtime.text.files import Line
+from specdec.runtime.records.record import Record
 from specdec.runtime.trace import TracedText, trace
 from specdec.tools.bench.race import TimedResults, Totals, race
 
@@ -60,7 +60,7 @@ class Study:
 
 def study(
     open_decoder: Callable[[int | None], Decoder],
-    lines: Sequence[Line],
+    lines: Sequence[Record],
     budget: float,
     advance: Callable[[int], object],
     **options: Any,

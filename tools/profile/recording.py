@@ -10,6 +10,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from specdec.engines.backends.contract import Call
 from specdec.engines.backends.emulated import EmulatedRunner
 from specdec.engines.backends.gpu.backend import GpuBackend
@@ -124,7 +126,7 @@ def _decode(
     bundle: Bundle, recorder: _Recorder, sources: Sequence[TextOrIds]
 ) -> tuple[float, dict[int, dict[str, float]]]:
     """A Plan's `tokens` and `runs`."""
-    manifest = bundle.manifest
+    manifest = replace(bundle.manifest, defaults={})  # which may ask for beams
     tokenizer = Tokenizer.of(bundle)
     runs = {}
     backend = _AtOneWidth(bundle, HostDevice(), lambda: recorder, slots=1)

@@ -39,8 +39,9 @@ class Contract:
         """With rules, with and without drafts, and with requests that end apart and outnumber the slots."""
         ends = range(1, SMALL_T5.vocab_size, 12)
         rules = {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2, "forced_bos_token_id": 3}
-        options = {"max_new_tokens": 16, "eos_token_id": list(ends), **rules}
-        for length in (0, self._manifest.limits.draft_length, "auto"):
+        options: dict[str, Any] = {"max_new_tokens": 16, "eos_token_id": list(ends), **rules}
+        lengths: list[Any] = [0, self._manifest.limits.draft_length, "auto"]
+        for length in lengths:
             results = self._decoder.generate_batch(self._sources, draft_length=length, **options)
             self._require_best(self._sources, results, options)
 
@@ -51,7 +52,7 @@ class Contract:
         self._require_best(sources, results, {})
 
     def threads(self) -> None:
-        options = {"max_new_tokens": 8}
+        options: dict[str, Any] = {"max_new_tokens": 8}
         with ThreadPoolExecutor(3) as pool:
             results = list(pool.map(lambda source: self._decoder.generate(source, **options), self._sources))
         self._require_best(self._sources, results, options)

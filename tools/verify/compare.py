@@ -9,9 +9,9 @@ from typing import Any
 from specdec.engines.bundle.manifest import Precision
 from specdec.engines.errors import ExportError
 from specdec.runtime import Decoder, Result
-from specdec.runtime.lines import decode_lines
-from specdec.runtime.resolve import resolve_options
-from specdec.runtime.text.files import Line
+from specdec.runtime.records.decoding import decode_lines
+from specdec.runtime.records.record import Record
+from specdec.runtime.resolve import overridden, resolve_options
 from specdec.tools.verify.reference import Reference
 
 # The largest margin, in logits, that rounding in each precision explains.
@@ -26,7 +26,7 @@ class Comparison:
 
 
 def compare_lines(
-    decoder: Decoder, reference: Reference, lines: Iterable[Line], **options: Any
+    decoder: Decoder, reference: Reference, lines: Iterable[Record], **options: Any
 ) -> Iterator[Comparison]:
     """A comparison for each line that is not blank. The reference follows its own generation settings."""
     manifest = decoder.manifest
@@ -37,7 +37,9 @@ def compare_lines(
             f"so they are different models. The bundle was exported from {manifest.model.name}."
         )
     resolved = resolve_options(manifest, options)
-    settings = options | {"max_new_tokens": resolved.max_tokens(manifest.limits.target_length)}
+    settings = overridden(manifest, manifest.defaults, options) | {
+        "max_new_tokens": resolved.max_tokens(manifest.limits.target_length)
+    }
     languages = {"source_lang": resolved.source_lang, "target_lang": resolved.target_lang}
     settings |= languages | {"do_sample": resolved.do_sample}
     length = manifest.truncation_length if resolved.truncate else manifest.limits.source_length
@@ -62,6 +64,8 @@ def _compare(reference: Reference, source: list[int], settings: dict[str, Any], 
             return Comparison(place, difference, float(scores[index][wanted] - scores[index][token]))
     if len(ours.token_ids) != len(expected):
         return Comparison(place, f"{len(ours.token_ids)} tokens, and transformers gives {len(expected)}", math.inf)
-    if ours.text != reference.tokenizer.decode(expected, skip_special_tokens=True):
+    if ours.text != reference.tokenizer.decode(
+        expected, skip_special_tokens=settings.get("skip_special_tokens") is not False
+    ):
         return Comparison(place, "the same ids decode to different text", math.inf)
     return Comparison(place)

@@ -50,12 +50,15 @@ class Reference:
             token = getattr(self.tokenizer, "get_lang_id", self.tokenizer.convert_tokens_to_ids)(code)
             starts = type(self.tokenizer).__name__ == "MBartTokenizer"
             given["decoder_start_token_id" if starts else "forced_bos_token_id"] = token
+        if biases := given.get("sequence_bias"):  # it takes only lists and floats
+            given["sequence_bias"] = [[list(word), float(bias)] for word, bias in biases]
         try:
             with quiet_transformers():
                 output = self.model.generate(
                     input_ids=torch.tensor([source]),
                     attention_mask=torch.ones(1, len(source), dtype=torch.long),
                     **{"num_beams": 1, **given, "do_sample": False},
+                    tokenizer=self.tokenizer,  # for stop strings
                     output_scores=True,
                     return_dict_in_generate=True,
                 )

@@ -48,9 +48,9 @@ def fairseq_tokenizer(file: FairseqFile, model: Transformer, options: LoadOption
         moses=moses,
     )
     files = {VOCABULARY: msgspec.json.encode(vocabulary)} | ({} if content is None else {"subwords.model": content})
-    info = TokenizerInfo(
-        VOCABULARY, scheme, (START,) if file.options.get("prepend_bos") else (), (END,), unknown=UNKNOWN
-    )
+    before = (START,) if file.options.get("prepend_bos") else ()
+    language = moses.source_language if moses else None
+    info = TokenizerInfo(VOCABULARY, scheme, before, (END,), unknown=UNKNOWN, language=language)
     shipped = ShippedTokenizer(info, files, known, vocabulary.target, pad_token=PADDING)
     if content is None:
         log.warning("No subword scheme was given, so the bundle takes text that is already split into pieces.")

@@ -27,7 +27,13 @@ CASES = {
     "min_length": lambda free: {"eos_token_id": free[2], "min_length": 4},
     "min_new_tokens": lambda free: {"eos_token_id": free[2], "min_new_tokens": 3},
     "no_repeat_ngram_size": lambda free: {"no_repeat_ngram_size": 2},
+    "sequence_bias": lambda free: {"sequence_bias": [[free[3:5], -float("inf")], [[free[0], 30], 50.0]]},
     "repetition_penalty": lambda free: {"repetition_penalty": 1.7},
+    "stop_strings": lambda free: {
+        "stop_strings": [
+            text for text in tiny.make_tokenizer("bart").batch_decode([[token] for token in free[2:]]) if text.isascii()
+        ][:1]
+    },
     "suppress_tokens": lambda free: {"suppress_tokens": [free[3], free[9]]},
     "begin_suppress_tokens": lambda free: {"begin_suppress_tokens": [free[0]]},
     "bad_words_ids": lambda free: {"bad_words_ids": [free[2:5], [free[12]]]},
@@ -49,7 +55,9 @@ def test_a_checkpoints_setting_holds_inside_drafts(zoo, tmp_path, name):
     free = tiny.greedy(zoo.model("bart"), SOURCE, **BASE)
     settings = BASE | CASES[name](free)
     folder = with_settings(zoo, "bart", tmp_path / "model", **settings)
-    expected = tiny.greedy(transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), SOURCE)
+    expected = tiny.greedy(
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), SOURCE, tokenizer=tiny.make_tokenizer("bart")
+    )
     without = {key: value for key, value in (BASE | settings).items() if key != name and value is not None}
     assert expected != tiny.greedy(zoo.model("bart"), SOURCE, **BASE | without)
 
@@ -108,7 +116,7 @@ def test_without_a_generation_config_the_model_config_decides(zoo, tmp_path):
 def test_every_other_key_of_a_generation_config_is_refused_unless_it_cannot_matter(zoo, tmp_path):
     harmless = {*generation.HONOURED, *generation._INERT, "num_beams"}
     names = [*sorted(transformers.GenerationConfig().to_dict().keys() - harmless), "a_key_from_the_future"]
-    assert {"sequence_bias", "encoder_no_repeat_ngram_size", "stop_strings"} <= set(names)
+    assert {"force_words_ids", "encoder_no_repeat_ngram_size", "max_time"} <= set(names)
     for name in names:
         with pytest.raises(ExportError, match=f"sets {name}=2.*--drop-setting {name}"):
             export(with_settings(zoo, "t5", tmp_path / name, **{name: 2}), tmp_path / "bundle")

@@ -69,7 +69,7 @@ def test_the_bundles_prefix_is_a_default(zoo, tmp_path):
     ("source", "options", "message"),
     [
         ("a", {"max_new_token": 5}, "max_new_token. Did you mean max_new_tokens"),
-        ("a", {"sequence_bias": {}}, "unsupported option sequence_bias"),
+        ("a", {"force_words_ids": []}, "unsupported option force_words_ids"),
         ("a", {"draft_length": -1}, 'draft_length=-1. Expected "auto" or'),
         ("a", {"draft_length": True}, "draft_length=True"),
         ("a", {"beta": 0}, "beta=0"),

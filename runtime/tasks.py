@@ -1,0 +1,114 @@
+"""A task is the requests that one source needs, and the way that their outputs make its result."""
+
+import copy
+from collections.abc import Sequence
+
+from specdec.runtime.loop.contracts import Output
+from specdec.runtime.loop.request import Request
+from specdec.runtime.result import Alternative, Result, Sentence, Stats
+from specdec.runtime.text.sentences import SplitText, joint
+from specdec.runtime.text.tokenizer import Tokenizer
+
+
+class Task:
+    """The first request gives the text. Any others are further samples."""
+
+    def __init__(self, requests: list[Request], tokenizer: Tokenizer | None, translated: str | None = None) -> None:
+        """`translated` is the source, if it is a text to be translated in one piece."""
+        self.requests = requests
+        self.translated = translated
+        self._tokenizer = tokenizer
+
+    def streamed_text(self, index: int, ids: Sequence[int], finished: bool) -> str:
+        """What one request adds to the result's text, as far as no later token can change it."""
+        return self._text(ids, finished) if index == 0 else ""
+
+    def result(self) -> Result:
+        """Call it once every request is done, or one has failed and those before it are done."""
+        first, *others = self._outputs()
+        request = self.requests[0]
+        return Result(
+            text=self._text(first.token_ids),
+            token_ids=first.token_ids,
+            finish_reason=first.finish_reason,
+            truncated=request.truncated,
+            stats=request.stats,
+            logprobs=first.logprobs,
+            score=first.score,
+            alternatives=[
+                Alternative(self._text(each.token_ids), each.token_ids, each.finish_reason, each.score, each.logprobs)
+                for each in others
+            ],
+            unknown_tokens=request.unknown_tokens,
+        )
+
+    def _outputs(self) -> list[Output]:
+        """If a request has failed, the rest are stopped, and its error is raised."""
+        outputs = []
+        for request in self.requests:
+            if request.error is not None:
+                for other in self.requests:
+                    other.fail(request.error)
+                raise copy.copy(request.error)  # the stored one's traceback would refer back to the request
+            outputs += request.search.outputs
+        return outputs
+
+    def _text(self, ids: Sequence[int], finished: bool = True) -> str:
+        if self._tokenizer is None:
+            return ""
+        return self._tokenizer.decode(ids) if finished else self._tokenizer.settled(ids)
+
+
+class SplitTask(Task):
+    """A request for each sentence of a text. There may be none."""
+
+    def __init__(self, requests: list[Request], tokenizer: Tokenizer | None, split: SplitText, logprobs: bool) -> None:
+        super().__init__(requests, tokenizer)
+        self._split = split
+        self._logprobs = logprobs
+
+    def streamed_text(self, index: int, ids: Sequence[int], finished: bool) -> str:
+        text = self._text(ids, finished)
+        return (self._split.gaps[0] if index == 0 else "") + text + (self._gap_after(index, text) if finished else "")
+
+    def result(self) -> Result:
+        outputs = self._outputs()
+        parts = [self._split.gaps[0]]
+        start = len(parts[0])
+        sentences = []
+        for index, (source, output) in enumerate(zip(self._split.sentences, outputs, strict=True)):
+            text = self._text(output.token_ids)
+            sentences.append(Sentence(source, text, start, output.token_ids, output.finish_reason))
+            parts.append(text + self._gap_after(index, text))
+            start += len(parts[-1])
+        reasons = {output.finish_reason for output in outputs}
+        return Result(
+            text="".join(parts),
+            token_ids=[token for output in outputs for token in output.token_ids],
+            finish_reason="length" if "length" in reasons else "stop" if "stop" in reasons else "eos",
+            truncated=any(request.truncated for request in self.requests),
+            stats=_combined([request.stats for request in self.requests]),
+            logprobs=[each for output in outputs for each in output.logprobs or ()] if self._logprobs else None,
+            unknown_tokens=sum(request.unknown_tokens for request in self.requests),
+            sentences=sentences,
+        )
+
+    def _gap_after(self, index: int, text: str) -> str:
+        gap = self._split.gaps[index + 1]
+        return gap if index + 1 == len(self.requests) else joint(text, gap)
+
+
+def _combined(parts: list[Stats]) -> Stats:
+    """Sums, as over the results of a batch. The wait is that of the first sentence."""
+    stats = Stats(queue_seconds=parts[0].queue_seconds if parts else 0.0)
+    for part in parts:
+        stats.steps += part.steps
+        stats.tokens_by_step += part.tokens_by_step
+        stats.drafted += part.drafted
+        stats.accepted += part.accepted
+        stats.encode_seconds += part.encode_seconds
+        stats.draft_seconds += part.draft_seconds
+        stats.verify_seconds += part.verify_seconds
+        stats.source_tokens += part.source_tokens
+    stats.tokens_per_step = sum(stats.tokens_by_step) / max(stats.steps, 1)
+    return stats
