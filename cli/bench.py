@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specdec.cli import arguments
-from specdec.cli.options import add_request_options, request_options
+from specdec.cli.options import add_request_options, request_options, resolved_options
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
@@ -39,13 +39,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     options = request_options(args)
-    if args.resolved.split != "none":
+    resolved = resolved_options(args)
+    if resolved.split != "none":
         raise arguments.UsageError("bench times texts in one piece. Pass --split none, and a sentence on each line")
     if args.report:
         return _report(args, options)
     if args.references:
         raise arguments.UsageError("--references is for --report")
-    if args.resolved.num_beams > 1 and not args.against:
+    if resolved.num_beams > 1 and not args.against:
         raise arguments.UsageError("beams run without speculation, so compare them with a peer: --against MODEL")
     lines = read_lines(args.input, args.format, args.limit, args.field)
     if args.against:
@@ -57,7 +58,8 @@ def run(args: Namespace) -> int:
 
 
 def _report(args: Namespace, options: dict[str, Any]) -> int:
-    if args.against or args.resolved.num_beams > 1 or args.resolved.do_sample:
+    resolved = resolved_options(args)
+    if args.against or resolved.num_beams > 1 or resolved.do_sample:
         raise arguments.UsageError("--report sweeps greedy decoding. Leave out --against, beams and sampling")
     if args.report.suffix.lower() not in (".html", ".htm") or not args.report.parent.is_dir() or args.report.is_dir():
         raise arguments.UsageError(f"--report {args.report} must name an .html file in a folder that exists")
@@ -110,7 +112,7 @@ def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str]) -
     with arguments.open_decoder(args) as decoder:  # so that the peers run where we do
         setup = Setup(decoder.device, args.threads or default_threads(), args.batch_size, decoder.backend, args.starts)
     bundle = Bundle.open(args.bundle)
-    with_beams = args.resolved.num_beams > 1
+    with_beams = resolved_options(args).num_beams > 1
     systems = [System(peer, peer, options) for peer in args.peers]
     if with_beams:
         systems.append(System("beams", "specdec", options))

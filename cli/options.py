@@ -8,7 +8,7 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError
 from specdec.runtime.manifest_checks import checked_defaults
 from specdec.runtime.option_text import text_form
-from specdec.runtime.options import OPTION_TYPES
+from specdec.runtime.options import OPTION_TYPES, Options
 from specdec.runtime.resolve import resolve_options
 
 
@@ -25,18 +25,23 @@ def add_request_options(parser: ArgumentParser) -> None:
 
 
 def request_options(args: Namespace) -> dict[str, Any]:
-    """The options that were given, checked against the bundle before it is loaded.
+    """The options that were given, checked against the bundle before it is loaded."""
+    resolved_options(args)
+    return _given(args)
 
-    It also sets `args.resolved`: all the options, with the bundle's defaults.
-    """
-    options = {name: value for name, value in vars(args).items() if name in OPTION_TYPES}
+
+def resolved_options(args: Namespace) -> Options:
+    """All of them, with the bundle's defaults."""
     bundle = Bundle.open(args.bundle)
     checked_defaults(bundle)
     try:
-        args.resolved = resolve_options(bundle.manifest, options)
+        return resolve_options(bundle.manifest, _given(args))
     except InputError as error:
         raise UsageError(error) from None
-    return options
+
+
+def _given(args: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in OPTION_TYPES}
 
 
 @as_argument_type

@@ -15,7 +15,7 @@ import msgspec
 
 from specdec import __version__
 from specdec.cli import arguments
-from specdec.cli.options import add_request_options, option_and_field, request_options
+from specdec.cli.options import add_request_options, option_and_field, request_options, resolved_options
 from specdec.cli.run_checks import can_be_resumed, check_arguments, check_output_format
 from specdec.engines.bundle.files import describe_file
 from specdec.runtime import Decoder, Result, SpecDecError
@@ -97,15 +97,14 @@ def _as_records(texts: list[str]) -> Iterable[Record]:
 
 
 def _writer(args: Namespace, file: RecordFile | None) -> RecordWriter:
-    if file is None:  # a text that is split keeps its line breaks, and so has as many lines as before
-        return LineWriter(args.json, keeps_breaks=args.resolved.split != "none")
-    check_output_format(args, file.format)
-    if args.output_field is not None:
-        return file.writer(guard_formulas=not args.no_formula_guard)
-    named = format_of_name(args.output)
-    if named in DELIMITERS and (named == "csv" or file.format in DELIMITERS):
-        return LineWriter(args.json, cells=CellWriter(DELIMITERS[named][0], True, not args.no_formula_guard))
-    return LineWriter(args.json)
+    check_output_format(args, "text" if file is None else file.format)
+    guard_formulas = not args.no_formula_guard
+    if file is not None and args.output_field is not None:
+        return file.writer(guard_formulas)
+    if (named := format_of_name(args.output)) in DELIMITERS:
+        return LineWriter(args.json, cells=CellWriter(DELIMITERS[named][0], quoted=True, guard_formulas=guard_formulas))
+    # A text on the command line that is split keeps its line breaks, and so has as many lines as before.
+    return LineWriter(args.json, keeps_breaks=file is None and resolved_options(args).split != "none")
 
 
 def _destination(args: Namespace, decoder: Decoder, writer: RecordWriter) -> AbstractContextManager[Destination]:
@@ -123,7 +122,7 @@ def _identity(args: Namespace, decoder: Decoder) -> dict[str, str]:
         "the back end": decoder.backend,
         "the version of specdec": __version__,
     }
-    flags = msgspec.structs.asdict(args.resolved) | {name: getattr(args, name) for name in _SHAPING}
+    flags = msgspec.structs.asdict(resolved_options(args)) | {name: getattr(args, name) for name in _SHAPING}
     return identity_of(parts | {f"--{name.replace('_', '-')}": value for name, value in flags.items()})
 
 

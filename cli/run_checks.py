@@ -9,8 +9,7 @@ from pathlib import Path
 from specdec.cli.arguments import UsageError
 from specdec.runtime.records.files import format_of_name, standard_input
 
-# Formats that one name of file may stand for.
-_FAMILIES = {"jsonl": "json", "tsv": "csv", "tsv-unquoted": "csv"}
+_ALSO_NAMED = {"jsonl": "json", "tsv-unquoted": "tsv"}  # a format -> another whose suffix its files may have
 
 
 def check_arguments(args: Namespace) -> None:
@@ -47,12 +46,9 @@ def check_output_format(args: Namespace, input_format: str) -> None:
         raise UsageError("Parquet is compressed already. Leave the .gz out of -o")
     if args.output_field is None and named == "parquet":
         raise UsageError("the output would be lines of text. For Parquet, give a Parquet input and --output-field NAME")
-    if args.output_field is not None and named != "auto" and _family(named) != _family(input_format):
+    fitting = "auto", input_format, _ALSO_NAMED.get(input_format), format_of_name(args.input or "-")
+    if args.output_field is not None and named not in fitting:
         raise UsageError(f"--output-field writes the input's format, {input_format}, and -o names {named}. Rename it")
-
-
-def _family(kind: str) -> str:
-    return _FAMILIES.get(kind, kind)
 
 
 def _is_ordinary(output: str) -> bool:

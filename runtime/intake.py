@@ -13,7 +13,7 @@ from specdec.runtime.request_maker import RequestMaker
 from specdec.runtime.resolve import overridden, resolve_options
 from specdec.runtime.result import Result
 from specdec.runtime.tasks import Task
-from specdec.runtime.text.sentences import has_several_sentences
+from specdec.runtime.text.sentences import has_several_sentences, seems_wrapped
 from specdec.runtime.text.sources import TextOrIds, starts_with_prefix
 from specdec.runtime.text.tokenized import Sources, each_source
 from specdec.runtime.text.tokenizer import Tokenizer
@@ -24,6 +24,10 @@ _FAR_SHORTER = 0.65  # of the source's tokens; a whole translation seldom has fe
 _LOST_SENTENCES = (
     "A source of several sentences gave a far shorter output. Translation models often drop all but one sentence: "
     'pass split="sentences" (--split sentences).'
+)
+_WRAPPED = (
+    "A text seems to be wrapped to a width. A line break ends a sentence, so its sentences are decoded in pieces. "
+    "Join the lines of each paragraph first."
 )
 
 Given = Mapping[str, Any]  # options, as the caller wrote them
@@ -45,9 +49,11 @@ class Intake:
             source, own = self._with_options(item, given)
             maker = shared if own is None else self.maker(own)
             self._check_prefix(source, maker)
+            if maker.options.split != "none" and isinstance(source, str) and seems_wrapped(source):
+                self._warn_once(_WRAPPED)
             return maker.task(source)
 
-        return map(task, each_source(sources))
+        return map(task, each_source(sources))  # a generator would end at its first error
 
     def to_score(self, sources: Sources, targets: Sources, given: Given) -> Iterator[Task]:
         """As `to_generate`."""

@@ -28,7 +28,10 @@ log = logging.getLogger("specdec")
 # By format, the likeliest first.
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|", "tsv-unquoted": "\t"}
 
-_NO_HEADER = " If it has no header, add one; if each line is a text, pass --format text, and name no field."
+_NO_HEADER = (
+    " If those are a title's cells, remove the lines above the header. If it has no header, add one. "
+    "If each line is a text, pass --format text, and name no field."
+)
 _QUOTES = (
     "a quoted cell is not closed, or goes on after its closing quote. Put the whole cell in quotes, and double those "
     "inside it. For tab-separated text in which quotes mean nothing, pass --format tsv-unquoted."
@@ -46,18 +49,16 @@ class _Cells(NamedTuple):
 class DelimitedFile:
     def __init__(self, characters: Characters, name: str, fields: Fields, kind: str) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-        self.format = kind
         self._name = name
         self._fields = fields
         self._mark = "" if characters.is_utf8 else "\ufeff"  # without which Excel misreads UTF-8
         # A table's rows may end in carriage returns while its cells hold line feeds.
         lines = (line for long in split_lines(characters.chunks, name) for line in io.StringIO(long, newline=""))
         first = list(islice(lines, LINES_INSPECTED))
-        header = find_header(first, DELIMITERS[kind], kind != "tsv-unquoted", fields.text_name)
-        if header is None:
-            raise InputError(
-                f"{name} has no header in its first {LINES_INSPECTED} lines. Add one that names the columns."
-            )
+        header = find_header(first, DELIMITERS[kind], kind != "tsv-unquoted", fields.text_name, name)
+        # A lone column is read with any delimiter that its cells lack, and written with the usual one.
+        self._delimiter = header.dialect["delimiter"] if len(header.names) > 1 else DELIMITERS[kind][0]
+        self.format = "tsv" if kind == "csv" and self._delimiter == "\t" else kind
         self._header = header
         self._header_text = "".join(first[header.start : header.end])
         self._lines = chain(first[header.end :], lines)
@@ -76,7 +77,7 @@ class DelimitedFile:
             log.warning("The header of %s is on line %d. What is above it is left out.", name, header.start + 1)
 
     def __iter__(self) -> Iterator[Record]:
-        empty = 0
+        empty = first_empty = 0
         for number, cells, written, is_sound in self._rows():
             place = f"{self._name}, line {number}"
             if not is_sound:
@@ -85,13 +86,14 @@ class DelimitedFile:
                 yield self._record(place, cells, written)
             else:
                 empty += 1
+                first_empty = first_empty or number
         if empty:
-            log.warning("Empty rows of %s, which are no records and have no output: %d", self._name, empty)
+            log.warning("Empty rows, which get no output: %d (the first is line %d)", empty, first_empty)
 
     def writer(self, guard_formulas: bool) -> RecordWriter:
         header = self._header_text.rstrip("\r\n")
         ending = self._header_text[len(header) :] or "\n"
-        cells = CellWriter(self._header.dialect["delimiter"], self.format != "tsv-unquoted", guard_formulas)
+        cells = CellWriter(self._delimiter, self.format != "tsv-unquoted", guard_formulas)
         return _DelimitedWriter(self._mark + header, len(self._header.names), self._fields, cells, ending)
 
     def _rows(self) -> Iterator[tuple[int, list[str], str, bool]]:
@@ -113,18 +115,18 @@ class DelimitedFile:
             except csv.Error:
                 if len(taken) > 1:  # then there is no telling where the next row starts
                     raise InputError(f"{self._name}, line {number}: {_QUOTES}") from None
-                yield number, next(csv.reader(taken, **self._header.dialect)), "", False
+                yield number, taken[0].rstrip("\r\n").split(self._header.dialect["delimiter"]), "", False
             number += len(taken)
             taken.clear()
 
     def _record(self, place: str, cells: list[str], written: str) -> Record:
         width = len(self._header.names)
-        original = _Cells(cells, written if len(cells) <= width else None)
+        delimiter = self._header.dialect["delimiter"]
+        original = _Cells(cells, written if len(cells) <= width and delimiter == self._delimiter else None)
         problem = None
         if is_undecoded(written):
             problem = NOT_UNICODE
         elif any(cell.strip() for cell in cells[width:]):
-            delimiter = self._header.dialect["delimiter"]
             problem = (
                 f"the row has {len(cells)} cells, and the header {width}. Quote each cell that holds {delimiter!r}."
             )
@@ -150,14 +152,14 @@ class CellWriter:
     def cell(self, text: str) -> str:
         if not self._quoted:
             return re.sub(r"[\t\r\n]+", " ", text)
-        # Any delimiter, since a spreadsheet may split at several, and find a formula after one.
-        needs_quotes = re.search(r'[,;\t|"\r\n]|^ ', text)
+        # A spreadsheet may split a CSV at another delimiter than ours, and find a formula after it.
+        needs_quotes = re.search(r'[\t\r\n]|^[ "]' if self.delimiter == "\t" else r'[,;\t|"\r\n]|^ ', text)
         return '"' + text.replace('"', '""') + '"' if needs_quotes else text
 
     def output_cell(self, output: Any) -> str:
         """A spreadsheet runs a cell that starts like a formula, quoted or not. An apostrophe makes it text."""
         text = output if isinstance(output, str) else "" if output is None else json.dumps(output, ensure_ascii=False)
-        if not self._guard_formulas or not _FORMULA.match(text):
+        if not self._guard_formulas or not _FORMULA.match(text if self._quoted else text.lstrip('"')):
             return self.cell(text)
         if not self._has_warned:
             self._has_warned = True

@@ -30,7 +30,8 @@ _BY_SUFFIX: dict[str, Format] = {
 _STRING = r'\s*+"(?:[^"\\]|\\.)*+"\s*+'
 # An object, alone or in an array; an opening bracket on a line of its own; or an array of strings.
 _JSON_START = re.compile(rf"\s*+((\[\s*)?\{{{_STRING}:|[\[{{\s]+$|\[{_STRING}((,{_STRING})?\]\s*$|,{_STRING}[,\]]))")
-_HEADER_WITH_TEXT = re.compile(r'(?i)^"?text"?[,;\t](?! )|[,;\t]"?text"?([,;\t]|\s*$)')
+# Nothing but names between delimiters, and one of them is text. No sentence looks like that.
+_HEADER_WITH_TEXT = re.compile(r'(?i)(?=.*[,;\t])("?\w*+"?[,;\t])*"?text"?([,;\t]"?\w*+"?)*+\s*$')
 _MOST_BLANK_LINES = 1 << 16  # that are kept while the first text is looked for
 
 
@@ -106,7 +107,7 @@ def _guess(by_name: Format, first_line: str, fields: Fields) -> Format:
         return "json" if first_line.lstrip().startswith("[") else "jsonl"
     if by_name != "auto":
         return by_name
-    return "csv" if fields.any_named or _HEADER_WITH_TEXT.search(first_line) else "text"
+    return "csv" if fields.any_named or _HEADER_WITH_TEXT.match(first_line) else "text"
 
 
 @contextmanager

@@ -84,18 +84,21 @@ class JsonFile:
         require_new(fields, value, place)
         if is_undecoded(written):
             return Record(place, "", problem=NOT_UNICODE, original=original)
-        if not isinstance(text := field_value(value, fields.text_name), str):
+        if not isinstance(text := field_value(value, fields.text_name), str | None):  # a null is an empty cell
             fix = f"Its fields are: {listed(field_names(value)) or 'none'}. Name the text's with --field."
             return Record(place, "", problem=f'there is no "{fields.text_name}" string. {fix}', original=original)
         cells = {name: field_value(value, field) for name, field in fields.options.items()}
         for name, cell in cells.items():
             if cell is not MISSING:
                 self._unseen.pop(name, None)
-        return make_record(place, text, value.get(REFERENCE), cells, original)
+        return make_record(place, text or "", value.get(REFERENCE), cells, original)
 
 
 def _array_values(chunks: Iterator[str], name: str) -> Iterator[tuple[Any, str]]:
-    """Each value, and its own text with the spaces before it. One that does not parse may only be incomplete."""
+    """Each value, and its own text with the spaces before it, which a streaming parser such as ijson does not give.
+
+    A value that does not parse may only be incomplete, so more is read until the file or the limit ends.
+    """
     decoder = json.JSONDecoder()
     text = ""
     at = 0

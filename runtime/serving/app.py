@@ -116,7 +116,8 @@ class _Answerer:
         with self._metrics.counting_failures():
             if len(call.sources) == 1:
                 return [await self._decoder.agenerate(call.sources[0], **call.options)]
-            return await self._decoder.agenerate_batch(call.sources, return_exceptions=False, **call.options)
+            results: list[Result] = await self._decoder.agenerate_batch(call.sources, **call.options)
+            return results
 
     async def _events(self, call: ApiCall, pieces: AsyncStream, arrived: float) -> AsyncGenerator[Any, None]:
         try:

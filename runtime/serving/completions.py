@@ -123,7 +123,7 @@ def parse_completion(body: dict[str, Any], decoder: Decoder) -> ApiCall:
     if fields.logprobs is not None:
         options["logprobs"] = True
     if fields.temperature is not None:
-        sampling = {"do_sample": True, "temperature": max(fields.temperature, 1e-6), "top_k": 0, "num_beams": 1}
+        sampling = {"do_sample": True, "temperature": max(fields.temperature, 1e-6), "top_k": 0}
         options = (sampling if fields.temperature else {"do_sample": False}) | options
     if options.get("top_p") == 1 and not options.get("do_sample"):  # clients send it unasked
         del options["top_p"]

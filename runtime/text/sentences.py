@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from specdec.engines.errors import InputError
@@ -15,6 +16,7 @@ MOST_SENTENCES = 50_000
 # Characters of a line that are split at a time. On Chinese, sentencex's time grows with the square of their number.
 _STRETCH = 2048
 _CONTEXT = 256  # more that it sees on either side
+_NARROWEST_WRAP = 30  # characters; shorter lines are more likely a list's
 # Footnote marks, quotation marks and brackets. An apostrophe inside a word is neither.
 _ENCLOSING = re.compile(r"""\[\d+\]|["“”„«»‹›「」『』()（）\[\]]|(?<!\w)['‘’]|['‘’](?!\w)""")
 _PADDING = re.compile(f"{BLANK_CHARACTER}*+")
@@ -50,6 +52,15 @@ def split_sentences(text: str, language: str) -> SplitText:
 def has_several_sentences(text: str) -> bool:
     """Judged by its start, and by the rules of English. Truncation may have left a surrogate there unseen."""
     return len(split_sentences(text[:_STRETCH].encode(errors="replace").decode(), "en").sentences) > 1
+
+
+def seems_wrapped(text: str) -> bool:
+    """Whether, near its start, a long line stops at a word and the next goes on in lower case."""
+    lines = [line.strip() for line in text[:_STRETCH].splitlines()]
+    return any(
+        len(line) >= _NARROWEST_WRAP and (line[-1].isalpha() or line[-1] == ",") and following[:1].islower()
+        for line, following in pairwise(lines)
+    )
 
 
 def joint(before: str, gap: str) -> str:

@@ -92,6 +92,9 @@ def test_a_decoders_defaults_hold_until_a_call_overrides_them(zoo):
         assert decoder.generate(SOURCE, num_beams=1, max_length=14).token_ids == tiny.greedy(
             model, SOURCE, max_length=14
         )
+        assert decoder.generate(SOURCE, do_sample=True, top_k=1).token_ids == tiny.greedy(
+            model, SOURCE, max_new_tokens=9
+        )
         assert decoder.generate(TOO_LONG, logprobs=True).truncated and decoder.score(TOO_LONG, "a").truncated
     for bad, message in ([{"beam_size": 2}, "Use num_beams"], [{"num_beams": 7}, "needs a slot"], ["beams", "mapping"]):
         with pytest.raises(runtime.InputError, match=message):

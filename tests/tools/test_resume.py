@@ -23,15 +23,15 @@ ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 FORMATS = WRITE | {"txt": lambda rows: "".join(row["text"] + "\n" for row in rows).encode()}
 FLAGS = ["--max-new-tokens=6", "--do-sample", "--seed=1", "--split=sentences", "--on-error=skip", "--threads=1"]
 
-# It dies at the given line of the code that writes files, as counted while they run. A row may be left in part.
+# It dies at the given line of the code that writes files, as counted while they run.
 KILLED = """
-import os, signal, sys
+import itertools, os, sys
 from specdec.cli.main import main
 from specdec.tools.jobs import destination
 
 lines_left, kill, *arguments = sys.argv[1:]
 lines_left = int(lines_left)
-destination.SECONDS_BETWEEN_SAVES = 0.002
+destination.monotonic = itertools.count(step=0.3).__next__  # so that it saves every few rows, on any machine
 
 def count(frame, event, _):
     global lines_left
@@ -81,10 +81,10 @@ def test_a_job_that_is_killed_again_and_again_gives_the_same_bytes(job, cli, tmp
         if done.returncode == 0:
             break
         assert done.returncode in (-kill, 128 + kill) and attempt < 50, done.stderr
-        for rows in (output, tmp_path / f".{output.name}.resume/rows"):
-            if rows.exists() and done.returncode < 0 and "after" in done.stderr and draw.random() < 0.5:
-                with rows.open("ab") as file:
-                    file.write(b"half a ro\xc3")
+        folder = tmp_path / f".{output.name}.resume"
+        if (folder / "journal.json").exists() and '"finished":null' in (folder / "journal.json").read_text():
+            with (folder / "rows" if (folder / "rows").exists() else output).open("ab") as file:
+                file.write(b"half a ro\xc3")  # as a kill in the middle of a write leaves it
     assert resumed and output.read_bytes() == (tmp_path / f"whole.{suffix}").read_bytes()
     assert done.stderr.splitlines()[-1] == unbroken.err.splitlines()[-1] == "Rows that were skipped: 2 of 60"
 

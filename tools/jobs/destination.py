@@ -8,6 +8,7 @@ a file of their own, from which the output is made at the end.
 import gzip
 import logging
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ from specdec.tools.jobs.journal import START_AGAIN, Journal, Progress, Tally, op
 log = logging.getLogger("specdec")
 
 SECONDS_BETWEEN_SAVES = 1.0
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Destination(Protocol):
@@ -203,7 +206,9 @@ class _RowFile:
         self._append(self._writer.closing, self.tally)
         self._progress = before_closing
         if self._convert is not None:
-            with replacing(self._output) as file:
+            with replacing(self._output.resolve()) as file:  # through a symbolic link
+                if self._output.exists():
+                    shutil.copymode(self._output, file.name)
                 self._convert(self._rows, file)
 
 
@@ -215,4 +220,4 @@ def _compress(rows: Path, output: BinaryIO) -> None:
 
 def _encoded(text: str) -> bytes:
     """A bad row that is written back may hold the marks of bytes that were not text."""
-    return text.encode(errors="replace")
+    return _SURROGATE.sub("\ufffd", text).encode()

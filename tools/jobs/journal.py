@@ -87,7 +87,7 @@ def open_journal(output: Path, identity: dict[str, str], required: bool) -> Iter
 
     journal = Journal(output.with_name(f".{output.name}.resume"), identity)
     try:
-        journal.folder.mkdir(exist_ok=True)
+        journal.folder.mkdir(mode=0o700, exist_ok=True)  # it may hold rows of a private output
         (journal.folder / "lock").touch()
     except OSError as error:
         if required:

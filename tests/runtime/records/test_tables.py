@@ -142,7 +142,7 @@ CLEAN = as_csv(ROWS)
         as_csv(ROWS, lineterminator="\r", quoting=csv.QUOTE_ALL),
         "sep=;\n" + as_csv(ROWS, delimiter=";"),
         "Winter, all shops;;\n;;\n" + as_csv(ROWS, delimiter=";"),
-        "Text\nExported:,today\n\n" + CLEAN,
+        "Products,,May\nExported:,today\n\n" + CLEAN,
         CLEAN.replace("\n001", "\n,,\n\n001") + ",,\n\n",
         CLEAN.replace("id,text,", "ID, TEXT ,"),
         CLEAN.replace("1.10\n", "1.10,,\n").removesuffix("\n"),
@@ -168,6 +168,8 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_ones_result(run, outp
         ("csv", "text,text\na,b\n", "2 columns named 'text'"),
         ("csv", "18,A warm winter coat,120\n", "If it has no header, add one"),
         ("csv", "\n", "has no header"),
+        ("csv", "text\nHello.\nChoose image,text,video\nThanks, a,b\n", "could be its header, and so could line 3"),
+        ("csv", "Exported:,today\nid,text\n1,a\n", "remove the lines above the header"),
         ("csv", b"PK\x03\x04", "office document"),
         ("csv.gz", WRITE["csv.gz"](ROWS)[:-9], "damaged or cut short"),
         ("csv.gz", b"\x1f\x8b\x00" * 9, "damaged or cut short"),
@@ -177,11 +179,35 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_ones_result(run, outp
         ("json", '[{"text": "a"}]\n[{"text": "b"}]', "goes on after its JSON array"),
         ("json", json.dumps({"data": ROWS}, indent=1), "JSON over several lines"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(run, suffix, content, message):
     done = run(suffix, content)
     assert done.status == 1 and re.search(message, done.err.splitlines()[-1])
+
+
+@pytest.mark.parametrize("first", ["Allowed uploads: image,text", "Text, images and sound", "text"])
+def test_prose_that_mentions_text_is_no_table(run, first):
+    assert (
+        run("txt", f"{first}\nHello, my friend.\n").out
+        == run("txt", f"{first}\nHello, my friend.\n", "--format", "text").out
+    )
+
+
+def test_a_lone_column_is_written_back_with_commas(run, outputs):
+    done = run("csv", f"text\n{TEXTS[0]}\n", "--output-field", "de", "--no-formula-guard")
+    assert read(done.path) == [{"text": TEXTS[0], "de": outputs[0]}]
+
+
+def test_a_null_is_an_empty_cell(run):
+    assert run("jsonl", '{"text": null}\n').out == "\n"
+
+
+def test_an_output_that_is_made_at_the_end_keeps_its_link_and_its_mode(run, tmp_path):
+    (tmp_path / "private").touch(0o600)
+    (tmp_path / "out.parquet").symlink_to("private")
+    done = run("parquet", as_parquet(ROWS), "--output-field", "de")
+    assert done.path.is_symlink() and len(read(done.path)) == len(ROWS) and done.path.stat().st_mode & 0o077 == 0
 
 
 def test_quotes_may_mean_nothing(zoo, run):
@@ -231,8 +257,11 @@ def test_an_output_never_becomes_a_formula(run, zoo, cli, tmp_path, start):
     done = run("csv", "text,sum\n=A1,=B1\n", *flags, "de")
     assert read(done.path) == [{"text": "=A1", "sum": "=B1", "de": "'" + plain["de"]}] and plain["de"].startswith(start)
     assert "--no-formula-guard" in done.err
-    cli("run", zoo.bundle("t5-v1.1"), *SHORT, flags[0], "-o", tmp_path / "lines.csv", stdin=b"=A1\n")
-    assert list(csv.reader((tmp_path / "lines.csv").read_text().splitlines())) == [["'" + plain["de"]]]
+    for name, delimiter in (("lines.csv", ","), ("lines.tsv", "\t")):
+        cli("run", zoo.bundle("t5-v1.1"), "=A1", *SHORT, flags[0], "-o", tmp_path / name)
+        assert list(csv.reader((tmp_path / name).read_text().splitlines(), delimiter=delimiter)) == [
+            ["'" + plain["de"]]
+        ]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
@@ -322,7 +351,7 @@ def test_a_row_that_does_not_parse_is_skipped_and_kept(run, outputs):
         *((id_, "", True) for id_ in "1234"),
         ("5", outputs[3], False),
     ]
-    assert rows[0][4:] == ["b"]
+    assert [row[1] for row in rows[:4]] == ["a", '"Hi" she said', "", "caf\ufffd"] and rows[0][4:] == ["b"]
     assert "Every row failed" in run("jsonl", '{"body": "a"}\n', *skip).err
 
 
@@ -338,6 +367,8 @@ def test_other_commands_read_tables_too(zoo, cli, tmp_path):
     ("suffix", "flags", "message"),
     [
         ("csv", "--output-field de -o out.parquet", "writes the input's format, csv"),
+        ("csv", "--output-field de -o out.tsv", "writes the input's format, csv"),
+        ("json", "--output-field de -o out.jsonl", "writes the input's format, json"),
         ("parquet", "--output-field de", "Name one with -o"),
         ("parquet", "-o out.parquet", "--output-field NAME"),
         ("csv", "--option-field beam_size", "Use num_beams"),

@@ -183,6 +183,14 @@ def test_a_translation_that_lost_sentences_is_pointed_out_once(zoo, tmp_path, ca
     assert hints(bundle, *quiet, (paragraph.replace(".", ","), {})) == 0
 
 
+def test_wrapped_text_is_pointed_out_and_a_list_is_not(zoo, caplog):
+    with runtime.Decoder(zoo.bundle("t5"), "cpu", defaults={"split": "sentences", "max_new_tokens": 1}) as decoder:
+        decoder.generate("These are the things that we still need:\napples\npears")
+        assert "wrapped" not in caplog.text
+        decoder.generate("The committee has decided that the new\nbridge will be built next year.")
+        assert "wrapped" in caplog.text
+
+
 @pytest.mark.hub
 def test_t5_small_loses_sentences_unless_they_are_split(t5_small, caplog):
     parts = [
@@ -197,3 +205,6 @@ def test_t5_small_loses_sentences_unless_they_are_split(t5_small, caplog):
         one_by_one = [result.text for result in decoder.generate_batch(parts)]
         assert decoder.generate(" ".join(parts), split="sentences").text == " ".join(one_by_one)
         assert "split=" not in caplog.text
+        whole = decoder.generate(" ".join(parts[5:] + parts[:5]))
+        assert whole.finish_reason == "eos" and len(whole.text) < len(" ".join(one_by_one)) / 2
+        assert caplog.text.count('split="sentences"') == 1
