@@ -79,6 +79,8 @@ def _execute(program: str, command: ModuleType, arguments: list[str]) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # Arrow's own allocator keeps much of what it frees, so memory would grow with a Parquet file.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if args.quiet:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("specdec")

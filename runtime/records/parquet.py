@@ -29,7 +29,7 @@ except ModuleNotFoundError as error:
 
 _ROWS_READ = 256  # at a time
 _BUFFER_BYTES = 1 << 16  # for each column; without one, Arrow reads a row group's whole column
-_GROUP_BYTES = 4 << 20  # of a row group that is written
+_GROUP_BYTES = 2 << 20  # of a row group that is written
 
 
 class ParquetTable:
