@@ -11,14 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec.structs import asdict
 
-from specdec import __version__
 from specdec.cli import arguments
 from specdec.cli.options import add_request_options, option_and_field, request_options, resolved_options
 from specdec.cli.run_checks import can_be_resumed, check_arguments, check_output_format
-from specdec.engines.bundle.files import describe_file
+from specdec.engines.bundle.files import MANIFEST, describe_file
 from specdec.runtime import Decoder, Result, SpecDecError
+from specdec.runtime.options import Options
 from specdec.runtime.records.delimited import DELIMITERS, CellWriter
 from specdec.runtime.records.files import format_of_name, open_records, standard_input
 from specdec.runtime.records.record import Fields, Record, RecordFile, RecordWriter, make_record
@@ -44,18 +44,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--output-field", metavar="NAME", help="write the input's own records, with the output in this new field")
     text = "take this request option from each record's field of that name, or from FIELD"
     add("--option-field", type=option_and_field, action="append", default=[], metavar="OPTION[=FIELD]", help=text)
-    add(
-        "--on-error",
-        choices=("stop", "skip"),
-        default="stop",
-        help="at a bad row: stop (default), or mark it and go on",
-    )
+    text = "at a bad row: stop (default), or mark it and go on"
+    add("--on-error", choices=("stop", "skip"), default="stop", help=text)
     add("--resume", action="store_true", help="continue the job that was writing -o, if there was one")
-    add(
-        "--no-formula-guard",
-        action="store_true",
-        help="in a table, put no ' before an output that starts like a formula",
-    )
+    text = "in a table, put no ' before an output that starts like a formula"
+    add("--no-formula-guard", action="store_true", help=text)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--trace", action="store_true", help="colour what was drafted, or put it in [brackets] in a file")
     form.add_argument("--json", action="store_true", help="write each result as JSON, with its ids and statistics")
@@ -115,14 +108,18 @@ def _destination(args: Namespace, decoder: Decoder, writer: RecordWriter) -> Abs
 
 
 def _identity(args: Namespace, decoder: Decoder) -> dict[str, str]:
-    """All that the output's bytes depend on. Threads and the batch size change no id."""
-    parts = {
+    """All that the output's bytes depend on. Threads and the batch size change no id.
+
+    Flags count only if they are set, so that a release which adds one can resume an earlier release's job.
+    """
+    parts: dict[str, Any] = {
         "the input": describe_file(Path(args.input)),
-        "the bundle": msgspec.structs.replace(decoder.manifest, engines=()),
+        "the bundle": describe_file(Path(args.bundle, MANIFEST)),  # which has every other file's checksum
         "the back end": decoder.backend,
-        "the version of specdec": __version__,
     }
-    flags = msgspec.structs.asdict(resolved_options(args)) | {name: getattr(args, name) for name in _SHAPING}
+    usual = asdict(Options())
+    flags = {name: value for name, value in asdict(resolved_options(args)).items() if value != usual[name]}
+    flags |= {name: getattr(args, name) for name in _SHAPING if getattr(args, name)}
     return identity_of(parts | {f"--{name.replace('_', '-')}": value for name, value in flags.items()})
 
 

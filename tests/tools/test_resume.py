@@ -103,7 +103,8 @@ def interrupted(job, cli, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(destination._RowFile, "add", add_or_stop)
-            assert cli(*job(suffix)).status == 130
+            done = cli(*job(suffix))
+        assert done.status == 130 and "Stopped after 19 rows" in done.err
 
     return run
 
@@ -163,6 +164,11 @@ def test_only_the_same_job_is_resumed(zoo, job, cli, tmp_path, interrupted):
     assert "has changed after the job wrote it" in cli(*command).err
     output.write_bytes(so_far)
     assert "Resuming after 19 rows" in cli(*command, "--batch-size", 2, "--threads", 2).err
+
+
+def test_an_output_that_cannot_be_made_is_refused_before_any_row(job, cli, monkeypatch):
+    monkeypatch.setattr(Loop, "step", None)
+    assert "there is no folder" in cli(*job("parquet", "absent/out")).err
 
 
 def test_resuming_a_finished_job_does_nothing(job, cli, tmp_path, monkeypatch):

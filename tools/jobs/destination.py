@@ -61,12 +61,15 @@ def to_standard_output(writer: RecordWriter) -> Iterator[Destination]:
 @contextmanager
 def to_file(path: Path, writer: RecordWriter, identity: dict[str, str] | None, resume: bool) -> Iterator[Destination]:
     """Without an `identity` the job cannot be resumed. After an error, the output holds the rows before it."""
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Make it, or choose another -o.")
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(path, identity, required=resume)) if identity else None
         convert = writer.convert or (_compress if path.suffix.lower() == ".gz" else None)
         rows = path
         if convert is not None:
-            rows = (journal.folder if journal else stack.enter_context(scratch_folder())) / "rows"
+            # Beside the output in any case, so that a folder that cannot be written shows now and not at the end.
+            rows = (journal.folder if journal else stack.enter_context(scratch_folder(path.parent))) / "rows"
         file = _RowFile(path, rows, writer, convert, journal, stack)
         if resume:
             file.resume()
@@ -74,6 +77,8 @@ def to_file(path: Path, writer: RecordWriter, identity: dict[str, str] | None, r
             yield file
         except BaseException as error:
             file.stop(make_output=isinstance(error, SpecDecError))
+            if journal is not None and file.tally.rows and not isinstance(error, InputError):
+                log.warning("Stopped after %s rows. To go on, run the same with --resume.", f"{file.tally.rows:,}")
             raise
         file.finish(remember=resume)
 
