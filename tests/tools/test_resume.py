@@ -25,12 +25,13 @@ FLAGS = ["--max-new-tokens=6", "--do-sample", "--seed=1", "--split=sentences", "
 
 # It dies at the given line of the code that writes files, as counted while they run.
 KILLED = """
-import itertools, os, sys
+import itertools, os, signal, sys
 from specdec.cli.main import main
 from specdec.tools.jobs import destination
 
 lines_left, kill, *arguments = sys.argv[1:]
 lines_left = int(lines_left)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
 destination.monotonic = itertools.count(step=0.3).__next__  # so that it saves every few rows, on any machine
 
 def count(frame, event, _):
