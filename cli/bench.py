@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specdec.cli import arguments
-from specdec.cli.options import add_request_options, request_options, resolved_options
+from specdec.cli.options import add_request_options, request_options
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
+from specdec.runtime.options import Options
 from specdec.runtime.records.files import read_lines, read_with_references
 from specdec.tools.bench.race import Report, Totals, bench, ways_to_compare
 from specdec.tools.tables import FigureTable, figure
@@ -38,27 +39,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    options = request_options(args)
-    resolved = resolved_options(args)
+    options, resolved = request_options(args)
     if resolved.split != "none":
         raise arguments.UsageError("bench times texts in one piece. Pass --split none, and a sentence on each line")
     if args.report:
-        return _report(args, options)
+        return _report(args, options, resolved)
     if args.references:
         raise arguments.UsageError("--references is for --report")
     if resolved.num_beams > 1 and not args.against:
         raise arguments.UsageError("beams run without speculation, so compare them with a peer: --against MODEL")
     lines = read_lines(args.input, args.format, args.limit, args.field)
     if args.against:
-        return _against_peers(args, options, [line.text for line in lines])
+        return _against_peers(args, options, [line.text for line in lines], with_beams=resolved.num_beams > 1)
     with arguments.open_decoder(args) as decoder, arguments.progress(args, total=len(lines)) as bar:
         report = bench(decoder, lines, bar.update, **options)
     print(json.dumps(dataclasses.asdict(report), indent=2) if args.json else _table(report))
     return 0
 
 
-def _report(args: Namespace, options: dict[str, Any]) -> int:
-    resolved = resolved_options(args)
+def _report(args: Namespace, options: dict[str, Any], resolved: Options) -> int:
     if args.against or resolved.num_beams > 1 or resolved.do_sample:
         raise arguments.UsageError("--report sweeps greedy decoding. Leave out --against, beams and sampling")
     if args.report.suffix.lower() not in (".html", ".htm") or not args.report.parent.is_dir() or args.report.is_dir():
@@ -106,13 +105,12 @@ def _table(report: Report) -> str:
     )
 
 
-def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str]) -> int:
+def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str], with_beams: bool) -> int:
     from specdec.tools.bench.peers import Setup, System, compare
 
     with arguments.open_decoder(args) as decoder:  # so that the peers run where we do
         setup = Setup(decoder.device, args.threads or default_threads(), args.batch_size, decoder.backend, args.starts)
     bundle = Bundle.open(args.bundle)
-    with_beams = resolved_options(args).num_beams > 1
     systems = [System(peer, peer, options) for peer in args.peers]
     if with_beams:
         systems.append(System("beams", "specdec", options))

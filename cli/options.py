@@ -24,24 +24,15 @@ def add_request_options(parser: ArgumentParser) -> None:
             group.add_argument(flag, type=read, metavar=form.placeholder, default=SUPPRESS, help=form.description)
 
 
-def request_options(args: Namespace) -> dict[str, Any]:
-    """The options that were given, checked against the bundle before it is loaded."""
-    resolved_options(args)
-    return _given(args)
-
-
-def resolved_options(args: Namespace) -> Options:
-    """All of them, with the bundle's defaults."""
+def request_options(args: Namespace) -> tuple[dict[str, Any], Options]:
+    """The options that were given, and all of them with the bundle's defaults. The bundle is not loaded for this."""
+    given = {name: value for name, value in vars(args).items() if name in OPTION_TYPES}
     bundle = Bundle.open(args.bundle)
     checked_defaults(bundle)
     try:
-        return resolve_options(bundle.manifest, _given(args))
+        return given, resolve_options(bundle.manifest, given)
     except InputError as error:
         raise UsageError(error) from None
-
-
-def _given(args: Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(args).items() if name in OPTION_TYPES}
 
 
 @as_argument_type

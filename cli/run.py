@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from specdec.cli import arguments
-from specdec.cli.options import add_request_options, option_and_field, request_options, resolved_options
+from specdec.cli.options import add_request_options, option_and_field, request_options
 from specdec.cli.run_checks import can_be_resumed, check_arguments, check_output_format
 from specdec.engines.bundle.files import MANIFEST, describe_file
 from specdec.runtime import Decoder, Result, SpecDecError
@@ -58,7 +58,7 @@ def run(args: Namespace) -> int:
     if not args.texts:
         args.input = args.input or "-"
     check_arguments(args)
-    options = request_options(args)
+    options, resolved = request_options(args)
     if args.input == "-" and standard_input().isatty():
         args.batch_size = 1  # answer each line as it is typed
 
@@ -67,10 +67,10 @@ def run(args: Namespace) -> int:
         if args.input == "-":
             decoder_once()  # the model loads while its user types; a file's faults are found before it loads
         file = None if args.texts else stack.enter_context(open_records(args.input, args.format, _fields(args)))
-        writer = _writer(args, file)
+        writer = _writer(args, resolved, file)
         decoder = decoder_once()
         log.info("Decoding on %s with %s", decoder.device, decoder.backend)
-        destination = stack.enter_context(_destination(args, decoder, writer))
+        destination = stack.enter_context(_destination(args, resolved, decoder, writer))
         args.quiet |= _is_watched(args)  # the results are their own progress
         bar = stack.enter_context(arguments.progress(args, initial=destination.tally.rows))
         job = Job(decoder, options, _shown(args, decoder), writer, skips_errors=args.on_error == "skip")
@@ -86,10 +86,10 @@ def _fields(args: Namespace) -> Fields:
 
 
 def _as_records(texts: list[str]) -> Iterable[Record]:
-    return [make_record(f"text {number}", text, None, {}, None) for number, text in enumerate(texts, 1)]
+    return [make_record(f"text {number}", text) for number, text in enumerate(texts, 1)]
 
 
-def _writer(args: Namespace, file: RecordFile | None) -> RecordWriter:
+def _writer(args: Namespace, resolved: Options, file: RecordFile | None) -> RecordWriter:
     check_output_format(args, "text" if file is None else file.format)
     guard_formulas = not args.no_formula_guard
     if file is not None and args.output_field is not None:
@@ -97,17 +97,19 @@ def _writer(args: Namespace, file: RecordFile | None) -> RecordWriter:
     if (named := format_of_name(args.output)) in DELIMITERS:
         return LineWriter(args.json, cells=CellWriter(DELIMITERS[named][0], quoted=True, guard_formulas=guard_formulas))
     # A text on the command line that is split keeps its line breaks, and so has as many lines as before.
-    return LineWriter(args.json, keeps_breaks=file is None and resolved_options(args).split != "none")
+    return LineWriter(args.json, keeps_breaks=file is None and resolved.split != "none")
 
 
-def _destination(args: Namespace, decoder: Decoder, writer: RecordWriter) -> AbstractContextManager[Destination]:
+def _destination(
+    args: Namespace, resolved: Options, decoder: Decoder, writer: RecordWriter
+) -> AbstractContextManager[Destination]:
     if args.output == "-":
         return to_standard_output(writer)
-    identity = _identity(args, decoder) if can_be_resumed(args) else None
+    identity = _identity(args, resolved, decoder) if can_be_resumed(args) else None
     return to_file(Path(args.output), writer, identity, args.resume)
 
 
-def _identity(args: Namespace, decoder: Decoder) -> dict[str, str]:
+def _identity(args: Namespace, resolved: Options, decoder: Decoder) -> dict[str, str]:
     """All that the output's bytes depend on. Threads and the batch size change no id.
 
     Flags count only if they are set, so that a release which adds one can resume an earlier release's job.
@@ -118,7 +120,7 @@ def _identity(args: Namespace, decoder: Decoder) -> dict[str, str]:
         "the back end": decoder.backend,
     }
     usual = asdict(Options())
-    flags = {name: value for name, value in asdict(resolved_options(args)).items() if value != usual[name]}
+    flags = {name: value for name, value in asdict(resolved).items() if value != usual[name]}
     flags |= {name: getattr(args, name) for name in _SHAPING if getattr(args, name)}
     return identity_of(parts | {f"--{name.replace('_', '-')}": value for name, value in flags.items()})
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from itertools import islice
 
 from specdec.cli import arguments
-from specdec.cli.options import add_request_options, request_options, resolved_options
+from specdec.cli.options import add_request_options, request_options
 from specdec.engines.backends.choice import EMULATED
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import find_gpu
@@ -27,8 +27,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    options = request_options(args)
-    if resolved_options(args).split != "none":
+    options, resolved = request_options(args)
+    if resolved.split != "none":
         raise arguments.UsageError("transformers does not split. Pass --split none, and a sentence on each line")
     from specdec.tools.verify.compare import NEAR_TIE, compare_lines
     from specdec.tools.verify.reference import Reference

@@ -29,7 +29,7 @@ from specdec.export.samples import sample_sources
 from specdec.export.write import write_graphs
 from specdec.runtime.option_types import RequestOptions
 from specdec.runtime.options import parse_options, plain_options
-from specdec.runtime.resolve import with_defaults
+from specdec.runtime.resolve import given_defaults, with_defaults
 from specdec.runtime.text.languages import translates
 
 log = logging.getLogger("specdec")
@@ -177,9 +177,7 @@ def _may_translate(manifest: Manifest, prefix: str) -> bool:
 
 def _prefix_apart(prefix: str | None, defaults: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
     """The prefix is no ordinary default: calibration and the checks read it too."""
-    if not isinstance(defaults, Mapping | None):
-        raise InputError('defaults must be a mapping of request options, such as {"num_beams": 4}.')
-    others = plain_options(defaults or {})
+    others = plain_options(given_defaults(defaults))
     if "prefix" not in others:
         return prefix, others
     if prefix is not None:
@@ -188,7 +186,7 @@ def _prefix_apart(prefix: str | None, defaults: Mapping[str, Any] | None) -> tup
 
 
 def _checked_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    chosen = with_defaults(manifest, defaults).defaults if defaults else {}
+    chosen = with_defaults(manifest, defaults).defaults
     if (beams := chosen.get("num_beams") or 1) > manifest.limits.batch_size:
         raise InputError(f"num_beams={beams} needs a slot for each. Lower it, or raise --max-batch-size to that.")
     if chosen:

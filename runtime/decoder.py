@@ -16,7 +16,7 @@ from specdec.runtime.calls import Calls
 from specdec.runtime.intake import Intake
 from specdec.runtime.manifest_checks import check_tokenizer, checked_defaults, with_end_token
 from specdec.runtime.option_types import RequestOptions, ScoreOptions
-from specdec.runtime.resolve import with_defaults
+from specdec.runtime.resolve import given_defaults, with_defaults
 from specdec.runtime.result import Result, Score
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
 from specdec.runtime.streams import AsyncStream, Stream
@@ -55,7 +55,7 @@ class Decoder:
         opened = with_end_token(Bundle.open(bundle))
         self.manifest = opened.manifest
         bundle_options = checked_defaults(opened)
-        with_own_defaults = with_defaults(opened.manifest, defaults)
+        with_own_defaults = with_defaults(opened.manifest, given_defaults(defaults))
         put_to_work = partial(open_loop, opened, warm_up=warm_up)
         self._loop = first_working(opened, device, backend, threads, max_batch_size, put_to_work)
         running = self._loop.verifier.slots.backend

@@ -87,7 +87,7 @@ class RequestMaker:
         split = split_sentences(given[len(instruction) :], language_to_split(self._manifest, self.options))
         requests = []
         for number, sentence in enumerate(split.sentences, 1):
-            maker = self if number == 1 else self._for_later_sentences
+            maker = self._for_later_sentences if number > 1 and self.options.target_prefix else self
             try:
                 requests.append(maker.request(instruction + sentence))
             except InputError as error:

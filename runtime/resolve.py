@@ -57,12 +57,17 @@ def bundle_defaults(manifest: Manifest) -> dict[str, Any]:
     return overridden(manifest, manifest.generation, manifest.defaults)
 
 
-def with_defaults(manifest: Manifest, defaults: Mapping[str, Any] | None) -> Manifest:
-    """The manifest with further defaults, which must make a valid request by themselves."""
-    if defaults is None:
-        return manifest
-    if not isinstance(defaults, Mapping):
+def given_defaults(defaults: object) -> Mapping[str, Any]:
+    """A `defaults` argument, which may be None."""
+    if not isinstance(defaults, Mapping | None):
         raise InputError('defaults must be a mapping of request options, such as {"num_beams": 4}.')
+    return defaults or {}
+
+
+def with_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> Manifest:
+    """The manifest with further defaults, which must make a valid request by themselves."""
+    if not defaults:
+        return manifest
     resolve_options(manifest, defaults)
     return replace(manifest, defaults=overridden(manifest, manifest.defaults, plain_options(defaults)))
 

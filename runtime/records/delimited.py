@@ -19,6 +19,7 @@ from specdec.runtime.records.record import (
     RecordWriter,
     make_record,
     matching_names,
+    option_columns,
     require_new,
     the_column,
 )
@@ -68,8 +69,7 @@ class DelimitedFile:
         names = header.names
         self._text_column = names.index(the_column(fields.text_name, names, name, "--field", _NO_HEADER))
         self._option_columns = {
-            option: names.index(the_column(field, names, name, f"--option-field {option}=NAME"))
-            for option, field in fields.options.items()
+            option: names.index(column) for option, column in option_columns(fields, names, name).items()
         }
         self._reference_column = next(map(names.index, matching_names(REFERENCE, names)), None)
         require_new(fields, names, name)

@@ -72,7 +72,7 @@ class JsonFile:
         for number, (value, written) in enumerate(_array_values(self._chunks, self._name), 1):
             place = f"{self._name}, record {number}"
             if isinstance(value, str) and not self._fields.any_named and not is_undecoded(written):
-                yield make_record(place, value, None, {}, None)
+                yield make_record(place, value)
             else:
                 yield self._record(place, value, written)
 

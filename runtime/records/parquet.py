@@ -17,6 +17,7 @@ from specdec.runtime.records.record import (
     field_value,
     make_record,
     matching_names,
+    option_columns,
     require_new,
     the_column,
 )
@@ -48,10 +49,7 @@ class ParquetTable:
             raise InputError(
                 f"The column {self._text!r} of {name} holds {kind}, and not text. Name another with --field."
             )
-        self._options = {
-            option: the_column(field, names, name, f"--option-field {option}=NAME")
-            for option, field in fields.options.items()
-        }
+        self._options = option_columns(fields, names, name)
         self._reference = next(iter(matching_names(REFERENCE, names)), REFERENCE)
         self._columns = [each for each in names if each in (self._text, self._reference, *self._options.values())]
         require_new(fields, self._schema.names, name)
@@ -66,7 +64,7 @@ class ParquetTable:
                 text = field_value(row, self._text)  # a null is an empty cell
                 cells = {option: field_value(row, column) for option, column in self._options.items()}
                 place = f"{self._name}, row {number}"
-                yield make_record(place, text if isinstance(text, str) else "", row.get(self._reference), cells, None)
+                yield make_record(place, text if isinstance(text, str) else "", row.get(self._reference), cells)
 
     def writer(self, guard_formulas: bool) -> RecordWriter:
         return _ParquetWriter(self._write)

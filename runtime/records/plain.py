@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from specdec.engines.errors import InputError
 from specdec.runtime.records.characters import NOT_UNICODE, is_undecoded, split_lines
-from specdec.runtime.records.record import Record, RecordWriter
-from specdec.runtime.text.sources import is_blank
+from specdec.runtime.records.record import Record, RecordWriter, make_record
 
 
 class PlainLines:
@@ -21,7 +20,7 @@ class PlainLines:
             if is_undecoded(line):
                 yield Record(place, "", problem=NOT_UNICODE)
             else:
-                yield Record(place, "" if is_blank(line) else line.rstrip("\r\n"))
+                yield make_record(place, line.rstrip("\r\n"))
 
     def writer(self, guard_formulas: bool) -> RecordWriter:
         raise InputError("Plain text has no fields to add one to. Leave out --output-field.")

@@ -76,7 +76,9 @@ class RecordFile(Protocol):
         """For the same records with the output added."""
 
 
-def make_record(place: str, text: str, reference: Any, cells: Mapping[str, Any], original: Any) -> Record:
+def make_record(
+    place: str, text: str, reference: Any = None, cells: Mapping[str, Any] = _NONE, original: Any = None
+) -> Record:
     """`cells` holds the row's own options. An empty one leaves its option as it is for the whole file."""
     options = {}
     for name, cell in cells.items():
@@ -118,6 +120,14 @@ def the_column(wanted: str, names: list[str], file: str, flag: str, otherwise: s
             f"{file} has no column {wanted!r}. Its columns are: {listed(names)}. Name one with {flag}.{otherwise}"
         )
     return found[0]
+
+
+def option_columns(fields: Fields, names: list[str], file: str) -> dict[str, str]:
+    """By request option, the column that holds it."""
+    return {
+        option: the_column(field, names, file, f"--option-field {option}=NAME")
+        for option, field in fields.options.items()
+    }
 
 
 def require_new(fields: Fields, names: Iterable[str], place: str) -> None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from specdec.engines.errors import InputError
-from specdec.runtime.text.sources import BLANK_CHARACTER
+from specdec.runtime.text.sources import leading_blanks
 from specdec.runtime.text.tokenizer import checked_text
 
 MOST_CHARACTERS = 1_000_000
@@ -19,7 +19,6 @@ _CONTEXT = 256  # more that it sees on either side
 _NARROWEST_WRAP = 30  # characters; shorter lines are more likely a list's
 # Footnote marks, quotation marks and brackets. An apostrophe inside a word is neither.
 _ENCLOSING = re.compile(r"""\[\d+\]|["“”„«»‹›「」『』()（）\[\]]|(?<!\w)['‘’]|['‘’](?!\w)""")
-_PADDING = re.compile(f"{BLANK_CHARACTER}*+")
 
 
 class SplitText(NamedTuple):
@@ -40,8 +39,8 @@ def split_sentences(text: str, language: str) -> SplitText:
                 continue
             if len(split.sentences) == MOST_SENTENCES:
                 raise _too_large(f"more sentences than the limit of {MOST_SENTENCES:,}")
-            start = _leading_blanks(piece)
-            end = len(piece) - _leading_blanks(piece[::-1])
+            start = leading_blanks(piece)
+            end = len(piece) - leading_blanks(piece[::-1])
             split.gaps.append("".join(gap) + piece[:start])
             split.sentences.append(piece[start:end])
             gap = [piece[end:]]
@@ -109,12 +108,6 @@ def _among_the_marks(line: str, bare: str, end: int) -> int | None:
 
 def _has_letters(text: str) -> bool:
     return any(map(str.isalpha, text))
-
-
-def _leading_blanks(text: str) -> int:
-    found = _PADDING.match(text)
-    assert found is not None
-    return found.end()
 
 
 def _too_large(size: str) -> InputError:

@@ -19,8 +19,7 @@ _CHARACTERS_A_TOKEN = 64
 _FEWEST_CHARACTERS = 4096
 
 # Spaces, control characters, and marks that have no width.
-BLANK_CHARACTER = r"[\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
-_BLANK = re.compile(f"{BLANK_CHARACTER}*+")
+_BLANK = re.compile(r"[\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]*+")
 
 
 class _Tokens(NamedTuple):
@@ -42,6 +41,12 @@ class ReadSource(NamedTuple):
 
 def is_blank(text: str) -> bool:
     return _BLANK.fullmatch(text) is not None
+
+
+def leading_blanks(text: str) -> int:
+    found = _BLANK.match(text)
+    assert found is not None
+    return found.end()
 
 
 def starts_with_prefix(source: TextOrIds, prefix: str) -> bool:

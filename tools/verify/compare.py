@@ -37,11 +37,10 @@ def compare_lines(
             f"so they are different models. The bundle was exported from {manifest.model.name}."
         )
     resolved = resolve_options(manifest, options)
-    settings = overridden(manifest, manifest.defaults, options) | {
-        "max_new_tokens": resolved.max_tokens(manifest.limits.target_length)
-    }
+    settings = overridden(manifest, manifest.defaults, options)
+    settings["max_new_tokens"] = resolved.max_tokens(manifest.limits.target_length)
     languages = {"source_lang": resolved.source_lang, "target_lang": resolved.target_lang}
-    settings |= languages | {"do_sample": resolved.do_sample}
+    settings |= languages | {"do_sample": resolved.do_sample, "skip_special_tokens": resolved.skip_special_tokens}
     length = manifest.truncation_length if resolved.truncate else manifest.limits.source_length
     ours, theirs = tee(lines)
     for result, line in zip(decode_lines(decoder, ours, **options), theirs, strict=True):
@@ -64,8 +63,6 @@ def _compare(reference: Reference, source: list[int], settings: dict[str, Any], 
             return Comparison(place, difference, float(scores[index][wanted] - scores[index][token]))
     if len(ours.token_ids) != len(expected):
         return Comparison(place, f"{len(ours.token_ids)} tokens, and transformers gives {len(expected)}", math.inf)
-    if ours.text != reference.tokenizer.decode(
-        expected, skip_special_tokens=settings.get("skip_special_tokens") is not False
-    ):
+    if ours.text != reference.tokenizer.decode(expected, skip_special_tokens=settings["skip_special_tokens"]):
         return Comparison(place, "the same ids decode to different text", math.inf)
     return Comparison(place)
