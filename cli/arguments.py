@@ -89,6 +89,10 @@ def add_target(parser: ArgumentParser) -> None:
 
 def add_device(parser: ArgumentParser, batch_size: int | None = None) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="the folder that specdec-export wrote")
+    add_machine(parser, batch_size)
+
+
+def add_machine(parser: ArgumentParser, batch_size: int | None = None) -> None:
     machine = parser.add_argument_group("device")
     machine.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
     backends = "auto", *BACKENDS, EMULATED
@@ -97,16 +101,21 @@ def add_device(parser: ArgumentParser, batch_size: int | None = None) -> None:
     machine.add_argument("--batch-size", type=positive, default=batch_size, metavar="N", help="texts decoded together")
 
 
-def open_decoder(args: Namespace, **settings: Any) -> Decoder:
-    slots = args.batch_size
-    if slots is not None:  # each beam takes one, as far as the bundle has them
-        manifest = Bundle.open(args.bundle).manifest
-        beams = getattr(args, "num_beams", bundle_defaults(manifest).get("num_beams")) or 1
-        slots = max(slots, min(slots * beams, manifest.limits.batch_size))
+def open_decoder(args: Namespace) -> Decoder:
     try:
-        return Decoder(args.bundle, args.device, args.threads, backend=args.backend, max_batch_size=slots, **settings)
+        return open_bundle(args, args.bundle)
     except InputError as error:
         raise UsageError(error) from None
+
+
+def open_bundle(args: Namespace, bundle: str, **settings: Any) -> Decoder:
+    slots = args.batch_size
+    if slots is not None:  # each beam takes one, as far as the bundle has them
+        manifest = Bundle.open(bundle).manifest
+        beams = getattr(args, "num_beams", bundle_defaults(manifest).get("num_beams"))
+        if isinstance(beams, int):  # any other value is refused with the rest of the options
+            slots = max(slots, min(slots * beams, manifest.limits.batch_size))
+    return Decoder(bundle, args.device, args.threads, backend=args.backend, max_batch_size=slots, **settings)
 
 
 def progress(

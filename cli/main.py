@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from specdec import __version__
-from specdec.cli import bench, build, doctor, export, info, profile, run, selftest, serve, train, verify
+from specdec.cli import bench, build, doctor, export, info, package, profile, run, selftest, serve, train, verify
 from specdec.cli.arguments import UsageError
 from specdec.engines.errors import DISK_FULL, SpecDecError
 from specdec.runtime.advice import advice_on, is_known_elsewhere
@@ -23,6 +23,7 @@ from specdec.runtime.options import OPTION_TYPES
 _COMMANDS = {
     "run": run,
     "serve": serve,
+    "package": package,
     "verify": verify,
     "info": info,
     "bench": bench,

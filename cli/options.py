@@ -24,9 +24,13 @@ def add_request_options(parser: ArgumentParser) -> None:
             group.add_argument(flag, type=read, metavar=form.placeholder, default=SUPPRESS, help=form.description)
 
 
+def given_options(args: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in OPTION_TYPES}
+
+
 def request_options(args: Namespace) -> tuple[dict[str, Any], Options]:
     """The options that were given, and all of them with the bundle's defaults. The bundle is not loaded for this."""
-    given = {name: value for name, value in vars(args).items() if name in OPTION_TYPES}
+    given = given_options(args)
     bundle = Bundle.open(args.bundle)
     checked_defaults(bundle)
     try:

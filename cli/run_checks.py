@@ -20,16 +20,18 @@ def check_arguments(args: Namespace) -> None:
     if args.output_field is not None and not args.output_field.strip():
         raise UsageError("--output-field needs a name")
     if not args.json and _asks_for_more_than_text(args):
-        raise UsageError("--logprobs and --num-return-sequences show only with --json")
+        raise UsageError("--logprobs, --top-logprobs and --num-return-sequences show only with --json")
     if args.resume and not can_be_resumed(args):
         raise UsageError("--resume reads both files again, so neither may be a pipe. Name them with -i and -o")
     _check_output(args.output, args.input)
 
 
 def _asks_for_more_than_text(args: Namespace) -> bool:
-    if any(option in ("logprobs", "num_return_sequences") for option, _ in args.option_field):
+    if any(option in ("logprobs", "top_logprobs", "num_return_sequences") for option, _ in args.option_field):
         return True
-    return getattr(args, "logprobs", False) or (getattr(args, "num_return_sequences", None) or 1) > 1
+    if getattr(args, "logprobs", False) or getattr(args, "top_logprobs", 0):
+        return True
+    return (getattr(args, "num_return_sequences", None) or 1) > 1
 
 
 def can_be_resumed(args: Namespace) -> bool:

@@ -11,6 +11,7 @@ from specdec.engines.errors import (
 from specdec.runtime.decoder import Decoder
 from specdec.runtime.option_types import RequestOptions, ScoreOptions
 from specdec.runtime.result import Alternative, Result, Score, Sentence, Stats
+from specdec.runtime.scheduling.cores import SharedCores
 
 __all__ = [
     "Alternative",
@@ -25,6 +26,7 @@ __all__ = [
     "Score",
     "ScoreOptions",
     "Sentence",
+    "SharedCores",
     "SpecDecError",
     "Stats",
 ]

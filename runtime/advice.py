@@ -45,7 +45,7 @@ _ELSEWHERE = {
     "compute_type": "Choose it at export, with --precision.",
     **dict.fromkeys(("intra_threads", "inter_threads"), "Use Decoder(..., threads=N) or --threads."),
     "assistant_model": "Choose the drafter at export, with --drafter.",
-    "stop": "Use stop_strings.",
+    "stop": "Use stop_before, or stop_strings to keep the text that stops it.",
     "logit_bias": "Use sequence_bias.",
 }
 

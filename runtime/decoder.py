@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from operator import length_hint
-from types import TracebackType
+from types import MappingProxyType, TracebackType
 from typing import Any, Literal, NoReturn, Self, Unpack, overload
 
 from specdec.engines.backends.choice import first_working
@@ -16,8 +16,9 @@ from specdec.runtime.calls import Calls
 from specdec.runtime.intake import Intake
 from specdec.runtime.manifest_checks import check_tokenizer, checked_defaults, with_end_token
 from specdec.runtime.option_types import RequestOptions, ScoreOptions
-from specdec.runtime.resolve import given_defaults, with_defaults
+from specdec.runtime.resolve import bundle_defaults, given_defaults, with_defaults
 from specdec.runtime.result import Result, Score
+from specdec.runtime.scheduling.cores import SharedCores
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
 from specdec.runtime.streams import AsyncStream, Stream
 from specdec.runtime.text.sources import TextOrIds
@@ -35,6 +36,7 @@ class Decoder:
     together, and so the memory for caches; `max_queue` caps how many calls may wait for a place among them.
     On a GPU, `warm_up` spends up to a minute now so that no request waits for a new shape of step.
     `defaults` are request options that hold wherever a call does not give them.
+    Decoders that are given the same `cores` take turns on the CPU.
     Threads and coroutines may share one Decoder.
     """
 
@@ -49,6 +51,7 @@ class Decoder:
         max_queue: int = 256,
         warm_up: bool = False,
         defaults: RequestOptions | Mapping[str, Any] | None = None,
+        cores: SharedCores | None = None,
     ) -> None:
         if type(max_queue) is not int or max_queue < 0:
             raise InputError(f"Bad option max_queue={max_queue!r}. Expected a whole number from 0.")
@@ -56,6 +59,7 @@ class Decoder:
         self.manifest = opened.manifest
         bundle_options = checked_defaults(opened)
         with_own_defaults = with_defaults(opened.manifest, given_defaults(defaults))
+        self.defaults: Mapping[str, Any] = MappingProxyType(bundle_defaults(with_own_defaults))
         put_to_work = partial(open_loop, opened, warm_up=warm_up)
         self._loop = first_working(opened, device, backend, threads, max_batch_size, put_to_work)
         running = self._loop.verifier.slots.backend
@@ -71,7 +75,7 @@ class Decoder:
         except BaseException:
             self._loop.close()
             raise
-        self._scheduler = Scheduler(self._loop, max_queue)
+        self._scheduler = Scheduler(self._loop, max_queue, cores)
         self._calls = Calls(self._scheduler, self._intake.result, self.max_batch_size)
         # A forgotten Decoder frees its GPU memory too.
         weakref.finalize(self, self._scheduler.close, wait=False).atexit = False

@@ -21,6 +21,7 @@ MOST_ENTRIES = {
 LONGEST_WORD = 64  # ids, of a bad word or a biased sequence
 MOST_STOP_STRINGS = 64
 MOST_SAMPLES = 256
+_USUAL_BEAMS = 16  # which one client may have even if they take every slot
 _PREFIX_CHARACTERS_A_TOKEN = 16
 _MOST_BITS = 64  # in a whole number
 _MOST_SEED_BITS = 256
@@ -43,11 +44,15 @@ def check_sizes(given: Mapping[str, Any], limits: Limits) -> None:
     if isinstance(biases, list | tuple):
         biases = [pair[0] for pair in biases if isinstance(pair, list | tuple) and pair]
     _check_words("sequence_bias", biases)
-    stops = given.get("stop_strings")
-    if not isinstance(stops, str) and length_hint(stops) > MOST_STOP_STRINGS:
-        raise InputError(
-            f"stop_strings has {length_hint(stops):,} entries, over the limit of {MOST_STOP_STRINGS}. Shorten it."
-        )
+    for name in ("stop_strings", "stop_before"):
+        if not isinstance(given.get(name), str) and (count := length_hint(given.get(name))) > MOST_STOP_STRINGS:
+            raise InputError(f"{name} has {count:,} entries, over the limit of {MOST_STOP_STRINGS}. Shorten it.")
+
+
+def check_a_clients_beams(beams: object, slots: int) -> None:
+    """For a server, whose Decoder has other clients. `beams` is as the request gave it."""
+    if slots > _USUAL_BEAMS and isinstance(beams, int) and beams >= slots:
+        raise InputError(f"num_beams={beams} would leave no slot for other clients. The limit is {slots - 1}.")
 
 
 def _check_words(name: str, words: Any) -> None:

@@ -1,15 +1,18 @@
 """An option's value as it is typed: after a flag, in --default NAME=VALUE, or in a table's cell."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 from msgspec import inspect
 
 from specdec.engines.errors import InputError
-from specdec.runtime.options import OPTION_TYPES, unknown_option
+from specdec.runtime.options import OPTION_TYPES, plain_options, unknown_option
+
+Fixed = TypeVar("Fixed", bound=msgspec.Struct)
 
 
 class TextForm(NamedTuple):
@@ -26,6 +29,30 @@ def text_form(name: str) -> TextForm:
     described = inspect.type_info(OPTION_TYPES[name])
     assert isinstance(described, inspect.Metadata) and described.extra_json_schema
     return TextForm(described.extra_json_schema["description"], *_placeholder_and_reader(described.type))
+
+
+def typed_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """For options that may come as texts, where a list or None cannot be sent. Any other value stays as it is."""
+    options = {}
+    for name, value in given.items():
+        read = text_form(name).read
+        try:
+            options[name] = read(value) if isinstance(value, str) else value
+        except InputError as error:
+            raise InputError(f"Bad option {name}: {error}.") from None
+    return options
+
+
+def settings_and_options(given: Mapping[str, Any], kind: type[Fixed]) -> tuple[Fixed, dict[str, Any]]:
+    """A server's arguments, any of which may be a text: those that `kind` has, and the request options, checked."""
+    options = {name: value for name, value in given.items() if name in OPTION_TYPES}
+    others = {name: value for name, value in given.items() if name not in OPTION_TYPES}
+    try:
+        settings = msgspec.convert(others, kind, strict=False)
+    except msgspec.ValidationError as error:
+        names = ", ".join(kind.__struct_fields__)
+        raise InputError(f"{error}. The arguments are: {names}, and any request option.") from None
+    return settings, plain_options(typed_options(options))
 
 
 def _placeholder_and_reader(kind: inspect.Type) -> tuple[str | None, Callable[[str], Any]]:

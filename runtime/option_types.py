@@ -31,7 +31,9 @@ class RequestOptions(ScoreOptions, total=False):
     target_prefix: str | Ids | None
     split: Literal["none", "sentences"] | None
     split_lang: str | None
+    stop_before: str | Sequence[str] | None
     logprobs: bool | None
+    top_logprobs: int | None
 
     max_new_tokens: int | None
     max_length: int | None

@@ -18,6 +18,7 @@ TokenIds = tuple[Count, ...]
 Word = Annotated[TokenIds, Meta(min_length=1)]
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 
+MOST_TOP_LOGPROBS = 20
 _LOWEST_BIAS = -1e30  # in place of minus infinity, which JSON cannot hold
 
 
@@ -43,8 +44,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     split_lang: Annotated[
         str | None, _about("split by the rules of this language, such as de (default: the source's, or English)")
     ] = None
+    stop_before: Annotated[
+        StopString | tuple[StopString, ...], _about("end the output where this text, or any of a list, would begin")
+    ] = ()
     truncate: Annotated[bool, _about("cut a source that is too long")] = False
     logprobs: Annotated[bool, _about("give each token's log-probability")] = False
+    top_logprobs: Annotated[
+        int, _about("give this many of the likeliest tokens at each position, and logprobs", ge=0, le=MOST_TOP_LOGPROBS)
+    ] = 0
     timeout: Annotated[
         Annotated[float, Meta(gt=0)] | None, _about("fail a text that takes more seconds than this, waiting included")
     ] = None
@@ -108,7 +115,7 @@ _EXPECTED = {
     "early_stopping": 'True, False or "never"',
     "bad_words_ids": "a list of lists of token ids, none of them empty",
     "sequence_bias": "pairs of token ids and a bias up to 1e9, such as [[[5, 6], -2.5]]",
-    "stop_strings": "a text of 1 to 256 characters, or a list of them",
+    **dict.fromkeys(("stop_strings", "stop_before"), "a text of 1 to 256 characters, or a list of them"),
     "split": '"none" or "sentences"',
 }
 

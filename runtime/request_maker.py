@@ -24,7 +24,7 @@ from specdec.runtime.tasks import SplitTask, Task
 from specdec.runtime.text.languages import language_to_split, start_token, translates
 from specdec.runtime.text.sentences import split_sentences
 from specdec.runtime.text.sources import ReadSource, TextOrIds, is_blank, read_source, required
-from specdec.runtime.text.stops import StopStrings
+from specdec.runtime.text.stops import StopBefore, StopStrings
 from specdec.runtime.text.targets import read_target, read_target_prefix
 from specdec.runtime.text.tokenizer import Tokenizer
 
@@ -40,6 +40,7 @@ class RequestMaker:
         self._manifest = manifest
         self._tokenizer = tokenizer
         self._writer = tokenizer.with_special_tokens if tokenizer and not options.skip_special_tokens else tokenizer
+        self._stop_before = StopBefore(required(self._writer), options.stop_before) if options.stop_before else None
         self._translates = translates(manifest, options.prefix)
 
     def task(self, given: TextOrIds) -> Task:
@@ -49,8 +50,8 @@ class RequestMaker:
         if self.options.do_sample:
             requests += [self._sample(requests[0], number) for number in range(1, self.options.num_return_sequences)]
         if isinstance(given, str) and (self._translates or _INSTRUCTION.match(given)):
-            return Task(requests, self._writer, translated=given)
-        return Task(requests, self._writer)
+            return Task(requests, self._writer, self._stop_before, translated=given)
+        return Task(requests, self._writer, self._stop_before)
 
     def scoring_task(self, given: TextOrIds, target: TextOrIds) -> Task:
         read = self.read(given)
@@ -92,7 +93,7 @@ class RequestMaker:
                 requests.append(maker.request(instruction + sentence))
             except InputError as error:
                 raise InputError(f"Sentence {number}: {error}") from None
-        return SplitTask(requests, self._writer, split, self.options.logprobs)
+        return SplitTask(requests, self._writer, self._stop_before, split, self.options)
 
     @cached_property
     def _for_later_sentences(self) -> "RequestMaker":
@@ -110,14 +111,16 @@ class RequestMaker:
     def _finished_empty(self, unknown_tokens: int) -> Request:
         nothing = Source.of_tokens([])
         request = Request(nothing, partial(self._search, nothing, self.options), unknown_tokens=unknown_tokens)
-        request.search.outputs = [Output([], "eos", [] if self.options.logprobs else None)]
+        logprobs: list[float] | None = [] if self.options.logprobs else None
+        request.search.outputs = [Output([], "eos", logprobs, top_logprobs=[] if self.options.top_logprobs else None)]
         return request
 
     @cached_property
     def _rules(self) -> Rules:
         options = self.options
         target_prefix = read_target_prefix(self._manifest, self._tokenizer, options)
-        stops = StopStrings(required(self._tokenizer), options.stop_strings) if options.stop_strings else None
+        strings = StopStrings(required(self._tokenizer), options.stop_strings) if options.stop_strings else None
+        stops = [each for each in (strings, self._stop_before) if each is not None]
         rules = Rules(options, self._manifest.limits.target_length, target_prefix, stops)
         forced_count = rules.prompt_length + (0 if rules.forced_last is None else 1)
         if forced_count > rules.max_tokens:
@@ -127,6 +130,8 @@ class RequestMaker:
     def _search(self, source: Source, options: Options, stats: Stats) -> Search:
         start = start_token(self._manifest, options)
         hypothesis = Hypothesis(source, self._rules, Pacing.of(options), history=[start])
+        if options.top_logprobs:
+            hypothesis.top_logprobs = []
         if options.num_beams > 1:
             return BeamSearch(hypothesis, options, stats)
         if options.do_sample:

@@ -37,10 +37,13 @@ def resolve_options(manifest: Manifest, given: Mapping[str, Any]) -> Options:
     if "top_k" in merged and merged["top_k"] is None:  # the one option whose default is not "off"
         merged["top_k"] = 0
     options = _with_languages(manifest, parse_options(merged), given)
+    if options.top_logprobs:
+        options = replace(options, logprobs=True)
     _check_search(options)
     _check_tokens(options, manifest.model.vocab_size, manifest.limits)
-    if options.stop_strings and manifest.tokenizer is None:
-        raise InputError("stop_strings needs a tokenizer, and this bundle has none. Export it with --tokenizer NAME.")
+    for name in ("stop_strings", "stop_before"):
+        if getattr(options, name) and manifest.tokenizer is None:
+            raise InputError(f"{name} needs a tokenizer, and this bundle has none. Export it with --tokenizer NAME.")
     if options.split_lang is not None:
         splitting_language(options.split_lang)
     if not options.do_sample:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["eos", "length", "stop"]
+Likeliest = list[tuple[int, float]]  # at one position: tokens and their log-probabilities, the likeliest first
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Alternative:
     finish_reason: FinishReason
     score: float | None  # beam search's
     logprobs: list[float] | None = None
+    top_logprobs: list[Likeliest] | None = None
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Result:
     alternatives: list[Alternative] = field(default_factory=list)
     unknown_tokens: int = 0  # of the source: each stands for characters that the vocabulary lacks
     sentences: list[Sentence] = field(default_factory=list)
+    top_logprobs: list[Likeliest] | None = None  # one for each token, from the same source as `logprobs`
 
 
 @dataclass

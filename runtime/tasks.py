@@ -5,19 +5,28 @@ from collections.abc import Sequence
 
 from specdec.runtime.loop.contracts import Output
 from specdec.runtime.loop.request import Request
+from specdec.runtime.options import Options
 from specdec.runtime.result import Alternative, Result, Sentence, Stats
 from specdec.runtime.text.sentences import SplitText, joint
+from specdec.runtime.text.stops import StopBefore
 from specdec.runtime.text.tokenizer import Tokenizer
 
 
 class Task:
     """The first request gives the text. Any others are further samples."""
 
-    def __init__(self, requests: list[Request], tokenizer: Tokenizer | None, translated: str | None = None) -> None:
+    def __init__(
+        self,
+        requests: list[Request],
+        tokenizer: Tokenizer | None,
+        stop: StopBefore | None = None,
+        translated: str | None = None,
+    ) -> None:
         """`translated` is the source, if it is a text to be translated in one piece."""
         self.requests = requests
         self.translated = translated
         self._tokenizer = tokenizer
+        self._stop = stop
 
     def streamed_text(self, index: int, ids: Sequence[int], finished: bool) -> str:
         """What one request adds to the result's text, as far as no later token can change it."""
@@ -35,11 +44,15 @@ class Task:
             stats=request.stats,
             logprobs=first.logprobs,
             score=first.score,
-            alternatives=[
-                Alternative(self._text(each.token_ids), each.token_ids, each.finish_reason, each.score, each.logprobs)
-                for each in others
-            ],
+            alternatives=list(map(self._alternative, others)),
             unknown_tokens=request.unknown_tokens,
+            top_logprobs=first.top_logprobs,
+        )
+
+    def _alternative(self, output: Output) -> Alternative:
+        ids = output.token_ids
+        return Alternative(
+            self._text(ids), ids, output.finish_reason, output.score, output.logprobs, output.top_logprobs
         )
 
     def _outputs(self) -> list[Output]:
@@ -56,16 +69,24 @@ class Task:
     def _text(self, ids: Sequence[int], finished: bool = True) -> str:
         if self._tokenizer is None:
             return ""
-        return self._tokenizer.decode(ids) if finished else self._tokenizer.settled(ids)
+        text = self._tokenizer.decode(ids) if finished else self._tokenizer.settled(ids)
+        return text if self._stop is None else self._stop.cut(text, finished)
 
 
 class SplitTask(Task):
     """A request for each sentence of a text. There may be none."""
 
-    def __init__(self, requests: list[Request], tokenizer: Tokenizer | None, split: SplitText, logprobs: bool) -> None:
-        super().__init__(requests, tokenizer)
+    def __init__(
+        self,
+        requests: list[Request],
+        tokenizer: Tokenizer | None,
+        stop: StopBefore | None,
+        split: SplitText,
+        options: Options,
+    ) -> None:
+        super().__init__(requests, tokenizer, stop)
         self._split = split
-        self._logprobs = logprobs
+        self._options = options
 
     def streamed_text(self, index: int, ids: Sequence[int], finished: bool) -> str:
         text = self._text(ids, finished)
@@ -82,15 +103,18 @@ class SplitTask(Task):
             parts.append(text + self._gap_after(index, text))
             start += len(parts[-1])
         reasons = {output.finish_reason for output in outputs}
+        logprobs = [each for output in outputs for each in output.logprobs or ()]
+        top_logprobs = [each for output in outputs for each in output.top_logprobs or ()]
         return Result(
             text="".join(parts),
             token_ids=[token for output in outputs for token in output.token_ids],
             finish_reason="length" if "length" in reasons else "stop" if "stop" in reasons else "eos",
             truncated=any(request.truncated for request in self.requests),
             stats=_combined([request.stats for request in self.requests]),
-            logprobs=[each for output in outputs for each in output.logprobs or ()] if self._logprobs else None,
+            logprobs=logprobs if self._options.logprobs else None,
             unknown_tokens=sum(request.unknown_tokens for request in self.requests),
             sentences=sentences,
+            top_logprobs=top_logprobs if self._options.top_logprobs else None,
         )
 
     def _gap_after(self, index: int, text: str) -> str:

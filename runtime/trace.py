@@ -1,5 +1,6 @@
 """What each token adds to a result's text, and which parts were drafted."""
 
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from specdec.runtime.decoder import Decoder
@@ -20,8 +21,7 @@ def token_texts(tokenizer: Tokenizer, result: Result) -> list[str]:
     for sentence in result.sentences or [whole]:
         if not sentence.token_ids:
             continue
-        spelled_out = sentence.text != tokenizer.decode(sentence.token_ids)  # skip_special_tokens was off
-        own = (tokenizer.with_special_tokens if spelled_out else tokenizer).texts_by_token(sentence.token_ids)
+        own = _texts_by_token(tokenizer, sentence)
         gap = result.text[end : sentence.start]
         if texts:
             texts[-1] += gap
@@ -32,6 +32,14 @@ def token_texts(tokenizer: Tokenizer, result: Result) -> list[str]:
     if texts:
         texts[-1] += result.text[end:]
     return texts
+
+
+def _texts_by_token(tokenizer: Tokenizer, sentence: Sentence) -> list[str]:
+    """Tokens have no text past the place where `stop_before` cut it."""
+    spelled_out = not tokenizer.decode(sentence.token_ids).startswith(sentence.text)  # skip_special_tokens was off
+    texts = (tokenizer.with_special_tokens if spelled_out else tokenizer).texts_by_token(sentence.token_ids)
+    bounds = accumulate(map(len, texts), initial=0)
+    return [sentence.text[start:end] for start, end in pairwise(bounds)]
 
 
 def trace(decoder: Decoder, result: Result) -> list[TracedText]:

@@ -69,7 +69,7 @@ def first_working(
         return _on_gpu(bundle, gpu, backend, slots, put_to_work)
     except (DeviceError, WrongResultError) as error:
         if not bundle.manifest.cpu_graphs:
-            raise type(error)(f"{error} {_needs_gpu(bundle)}") from None
+            raise type(error)(f"{error} {needs_gpu(bundle.manifest)}") from None
         if gpu is not None or _DRIVER_FILE.exists():
             log.warning("Running on the CPU although this machine has a GPU; device='cpu' silences this. %s", error)
     return _on_cpu(bundle, backend, threads, slots, put_to_work)
@@ -91,10 +91,8 @@ def _check_request(bundle: Bundle, device: str, backend: str, threads: int | Non
         )
 
 
-def _needs_gpu(bundle: Bundle) -> str:
-    return (
-        f"This {bundle.manifest.precision} bundle runs only on a GPU. For a CPU, export with --precision int8 or fp32."
-    )
+def needs_gpu(manifest: Manifest) -> str:
+    return f"This {manifest.precision} bundle runs only on a GPU. For a CPU, export with --precision int8 or fp32."
 
 
 def _open_emulated(bundle: Bundle, threads: int | None, slots: int | None) -> Backend:
@@ -109,7 +107,7 @@ def _on_cpu(
     bundle: Bundle, backend: str, threads: int | None, slots: int | None, put_to_work: Callable[[Backend], Working]
 ) -> Working:
     if not bundle.manifest.cpu_graphs:
-        raise DeviceError(_needs_gpu(bundle))
+        raise DeviceError(needs_gpu(bundle.manifest))
     threads = threads or default_threads()
     if backend == "auto":
         backend, drawback = automatic_cpu_backend(bundle.manifest)

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.verifier.edits import Edits
-from specdec.engines.verifier.logprobs import Ranking, TopToken, TopWanted, logprobs_of
+from specdec.engines.verifier.logprobs import Ranking, TopToken, TopWanted, likeliest_tokens, logprobs_of
 from specdec.engines.verifier.slots import Slots, Source
 
 
@@ -43,6 +43,12 @@ class Verdict:
             return [self.ranking.logprob(index, token) for index, token in enumerate(tokens)]
         assert self.logits is not None
         return logprobs_of(self.logits, tokens)
+
+    def top_logprobs(self, positions: int, count: int) -> list[list[tuple[int, float]]]:
+        """The likeliest tokens at each of the first positions, before the edits, if the row wanted logits."""
+        logits = self.logits if self.ranking is None else self.ranking.fetch_logits()
+        assert logits is not None
+        return [likeliest_tokens(row, count) for row in logits[:positions]]
 
 
 class Verifier(Protocol):

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from specdec.engines.verifier.contract import Row, Verdict
 from specdec.runtime.loop.calibration import ChanceCalibration
 from specdec.runtime.loop.hypothesis import Hypothesis
-from specdec.runtime.result import FinishReason
+from specdec.runtime.result import FinishReason, Likeliest
 
 
 @dataclass(slots=True)
@@ -61,6 +61,7 @@ class Output(NamedTuple):
     finish_reason: FinishReason
     logprobs: list[float] | None  # if the options ask for them
     score: float | None = None  # beam search's
+    top_logprobs: list[Likeliest] | None = None
 
 
 class Fork(NamedTuple):

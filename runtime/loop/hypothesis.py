@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.loop.pacing import Pacing
 from specdec.runtime.loop.rules import Rules
+from specdec.runtime.result import Likeliest
 
 # What decides the chance that a copied token is right: how many tokens at the output's end match the source; whether
 # other places match as well, and go on differently; and whether the output has lately followed the source.
@@ -41,6 +42,7 @@ class Hypothesis:
     pacing: Pacing
     history: list[int]  # the decoder's start token, then the accepted output
     logprobs: list[float] = field(default_factory=list)  # of the output, if the search keeps them
+    top_logprobs: list[Likeliest] | None = None  # likewise
     slot: int = -1  # set by the loop
     state_row: int = 0  # of the verifier's state that produced the last token
     # Each is made when its drafter first runs, so that plain decoding pays for neither.

@@ -17,10 +17,11 @@ class Rules:
         options: Options,
         target_limit: int,
         target_prefix: Sequence[int] = (),
-        completes_stop_string: Callable[[list[int]], bool] | None = None,
+        stops: Sequence[Callable[[list[int]], bool]] = (),
     ) -> None:
-        self.has_stop_strings = completes_stop_string is not None
-        self._completes_stop_string = completes_stop_string
+        """Each of `stops` says whether a history has reached a text that ends the output."""
+        self.has_stop_strings = bool(stops)
+        self._stops = stops
         self.end_tokens = frozenset(token_ids(options.eos_token_id))
         self.max_tokens = options.max_tokens(target_limit)
         self.forced_last = min(token_ids(options.forced_eos_token_id), default=None)
@@ -82,8 +83,7 @@ class Rules:
         return tokens
 
     def _stops_at(self, history: list[int]) -> bool:
-        assert self._completes_stop_string is not None
-        return len(history) - 1 > self.prompt_length and self._completes_stop_string(history)
+        return len(history) - 1 > self.prompt_length and any(stops(history) for stops in self._stops)
 
     def biases(self, history: list[int]) -> dict[int, float]:
         """What to add to the logits that follow `history`, before any edit."""

@@ -8,6 +8,7 @@ On a GPU it runs none, since a driver's graphs and buffers cannot be left half m
 import os
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from specdec.runtime.loop.request import Caller, Request
 from specdec.runtime.loop.step import Loop
 from specdec.runtime.scheduling.background import BackgroundThread
 from specdec.runtime.scheduling.batcher import Batcher
+from specdec.runtime.scheduling.cores import SharedCores
 from specdec.runtime.scheduling.forks import never_free_in_a_child
 from specdec.runtime.scheduling.turns import Turn, Turns
 from specdec.runtime.scheduling.waiters import Ready, Waiters
@@ -28,12 +30,13 @@ class Status(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, loop: Loop, max_queue: int) -> None:
+    def __init__(self, loop: Loop, max_queue: int, cores: SharedCores | None = None) -> None:
         self._lock = threading.RLock()  # reentrant, because the garbage collector may cancel a request at any point
         self._waiters = Waiters(self._lock)
         self._turns = Turns(self._lock, self._waiters)
         self._batcher = Batcher(loop, max_queue, self._lock, self._waiters)
         self._background = BackgroundThread(partial(self._step_until, step=self._batcher.step_in_background))
+        self._cores = cores if self._batcher.on_cpu else None
         self._process = os.getpid()
         self._closing = False  # no more requests are accepted
         self._shut_down_after_turn = False
@@ -136,8 +139,9 @@ class Scheduler:
         turn = Turn()
         try:
             if self._turns.take_unless(turn, ready):
-                while not ready():
-                    step()
+                with self._cores.taking_turns(self, step) if self._cores else nullcontext(step) as next_step:
+                    while not ready():
+                        next_step()
         finally:
             turn.over = True
             self._waiters.wake()

@@ -13,7 +13,7 @@ from specdec.runtime.loop.acceptance import all_banned_error, overflow_error
 from specdec.runtime.loop.contracts import Fork, Output
 from specdec.runtime.loop.hypothesis import Hypothesis
 from specdec.runtime.options import Options
-from specdec.runtime.result import FinishReason, Stats
+from specdec.runtime.result import FinishReason, Likeliest, Stats
 
 
 class _Candidate(NamedTuple):
@@ -23,6 +23,7 @@ class _Candidate(NamedTuple):
     beam: Hypothesis
     history: list[int]
     logprobs: list[float]
+    top_logprobs: list[Likeliest] | None
 
 
 class _Finished(NamedTuple):
@@ -40,6 +41,7 @@ class BeamSearch:
         self._stats = stats
         self._totals = {self.hypotheses[0]: 0.0}  # of the live beams; the others only hold their slots
         self._finished: list[_Finished] = []  # the best first
+        self._ranks_on_host = self._rules.has_biases or options.top_logprobs > 0
         # For each beam: so many that enough go on, even if every end token is among them.
         self._top_count = options.num_beams + max(options.num_beams, len(self._rules.end_tokens))
 
@@ -49,7 +51,7 @@ class BeamSearch:
         position = hypothesis.position
         if (forced := self._rules.forced(position)) is not None:
             return Row(history[-1:], position, wants_logits=True, forced={0: forced}, enough_top=1)
-        if self._rules.has_biases:
+        if self._ranks_on_host:
             return Row(history[-1:], position, wants_logits=True)
         return Row(history[-1:], position, top=self._wanted(hypothesis))
 
@@ -60,13 +62,15 @@ class BeamSearch:
         """Extend every beam by a token."""
         beam_count = len(self.hypotheses)
         length = self.hypotheses[0].position + 1
+        extensions = self._extensions(verdicts)
+        top_logprobs = self._top_logprobs(verdicts)
         running = []
-        for rank, (total, beam, token, logprob) in enumerate(self._extensions(verdicts)):
+        for rank, (total, beam, token, logprob) in enumerate(extensions):
             history = [*beam.history, token]
             reason = self._rules.finish_reason(history)
             if reason is not None and rank >= beam_count:
                 continue
-            candidate = _Candidate(total, beam, history, [*beam.logprobs, logprob])
+            candidate = _Candidate(total, beam, history, [*beam.logprobs, logprob], top_logprobs.get(beam))
             if reason is None:
                 running.append(candidate)
             else:
@@ -97,12 +101,20 @@ class BeamSearch:
         extensions.sort(key=itemgetter(0), reverse=True)
         return extensions
 
+    def _top_logprobs(self, verdicts: Sequence[Verdict]) -> dict[Hypothesis, list[Likeliest]]:
+        """Of each live beam, this step's included, if the options ask for them."""
+        return {
+            beam: beam.top_logprobs + verdicts[beam.slot].top_logprobs(1, self._options.top_logprobs)
+            for beam in self._totals
+            if beam.top_logprobs is not None
+        }
+
     def _next_tokens(self, beam: Hypothesis, verdict: Verdict) -> Sequence[TopToken]:
         if not math.isfinite(verdict.scores[0]):
             raise overflow_error()
         if (forced := self._rules.forced(beam.position)) is not None:
             return [(forced, 0.0, verdict.logprobs([forced])[0])]
-        if not self._rules.has_biases:
+        if not self._ranks_on_host:
             return verdict.top
         assert verdict.logits is not None
         return top_tokens(verdict.logits[0], self._wanted(beam), self._rules.biases(beam.history))
@@ -145,14 +157,17 @@ class BeamSearch:
                 candidate = running[0]
             beam.history = candidate.history
             beam.logprobs = candidate.logprobs
+            beam.top_logprobs = candidate.top_logprobs
         return forks
 
     def _finish(self) -> None:
         if not self._finished:
             raise all_banned_error()
         outputs = [
-            Output(candidate.history[1:], reason, candidate.logprobs if self._options.logprobs else None, score)
-            for score, candidate, reason in self._finished[: self._options.num_return_sequences]
+            Output(
+                each.history[1:], reason, each.logprobs if self._options.logprobs else None, score, each.top_logprobs
+            )
+            for score, each, reason in self._finished[: self._options.num_return_sequences]
         ]
         length = len(outputs[0].token_ids)
         stats = self._stats

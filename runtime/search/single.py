@@ -57,6 +57,8 @@ class SingleSearch(ABC):
         hypothesis.state_row = verdict.state_row + len(tokens) - 1
         if self._options.logprobs:
             hypothesis.logprobs += verdict.logprobs(tokens)
+        if hypothesis.top_logprobs is not None:
+            hypothesis.top_logprobs += verdict.top_logprobs(len(tokens), self._options.top_logprobs)
 
         stats = self._stats
         stats.steps += 1
@@ -67,7 +69,8 @@ class SingleSearch(ABC):
         stats.tokens_per_step = length / stats.steps
 
         if reason := rules.finish_reason(hypothesis.history):
-            self.outputs = [Output(self.settled_ids(), reason, hypothesis.logprobs if self._options.logprobs else None)]
+            logprobs = hypothesis.logprobs if self._options.logprobs else None
+            self.outputs = [Output(self.settled_ids(), reason, logprobs, top_logprobs=hypothesis.top_logprobs)]
         return ()
 
     def settled_ids(self) -> list[int]:

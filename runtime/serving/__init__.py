@@ -1,8 +1,8 @@
-"""A Decoder as an HTTP service, on one machine or on Ray."""
+"""Decoders as an HTTP service, on one machine or on Ray."""
 
 from importlib.util import find_spec
 
 from specdec.engines.errors import MissingExtraError
 
-if not all(map(find_spec, ("fastapi", "prometheus_client", "sse_starlette", "uvicorn"))):
+if not all(map(find_spec, ("fastapi", "fastapi_offline", "prometheus_client", "sse_starlette", "uvicorn"))):
     raise MissingExtraError("Serving", "serve")

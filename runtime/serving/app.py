@@ -1,143 +1,143 @@
-"""The routes, as a FastAPI application over a Decoder that is already warm."""
+"""The routes, as a FastAPI application over Decoders that are already warm."""
 
-import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable
-from functools import partial
-from time import perf_counter
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from specdec import __version__
-from specdec.runtime import Decoder, InputError, Result, SpecDecError
-from specdec.runtime.serving import transport
+from specdec.runtime import Result, SpecDecError
+from specdec.runtime.serving import openapi, transport
+from specdec.runtime.serving.answerer import Answerer
+from specdec.runtime.serving.chat import ChatCompletion, ChatRequest, parse_chat
 from specdec.runtime.serving.completions import Completion, CompletionRequest, parse_completion
-from specdec.runtime.serving.generate import ApiCall, GenerateRequest, parse_generate
+from specdec.runtime.serving.drain import CloseWhileDraining, Drain
+from specdec.runtime.serving.exchange import RequestLog
+from specdec.runtime.serving.generate import GenerateRequest, Results, parse_generate
 from specdec.runtime.serving.metrics import Metrics
-from specdec.runtime.serving.openapi import DECODING_RESPONSES, KEY_RESPONSES, request_body
-from specdec.runtime.streams import AsyncStream
+from specdec.runtime.serving.models import Decoders, ModelDescription, ServedModel, ServedModels
 
 KEY_VARIABLE = "SPECDEC_API_KEY"
 MAX_BODY_BYTES = 1 << 20
 
-_LIGHT_BYTES = 2048  # of a body; up to here, working on the event loop is quicker than handing over to a thread
-_LIGHT_SENTENCES = 64  # likewise, of a result
-_USUAL_BEAMS = 16  # which one request may have even if they take every slot
-
-T = TypeVar("T")
+_EXAMPLE = "Good morning."
 
 
-def create_app(decoder: Decoder, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES) -> FastAPI:
-    """The key defaults to $SPECDEC_API_KEY. The caller closes the Decoder."""
+@dataclass
+class ServerInfo:
+    version: str
+    max_body_bytes: int
+    models: list[ModelDescription]
+
+
+def create_app(
+    decoder: Decoders, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES, *, echo_request_id: bool = True
+) -> FastAPI:
+    """Serve one Decoder, or a mapping of names to Decoders. The caller closes them.
+
+    The key defaults to $SPECDEC_API_KEY. `echo_request_id=False` leaves that header to a proxy which adds its own.
+    """
     key = api_key or os.environ.get(KEY_VARIABLE)
-    metrics = Metrics(decoder)
-    answerer = _Answerer(decoder, metrics, max_body_bytes)
-    app = FastAPI(title="specdec", version=__version__, redoc_url=None)
+    models = ServedModels(decoder)
+    metrics = Metrics(models)
+    drain = Drain()
+    app = FastAPIOffline(
+        title="specdec",
+        version=__version__,
+        description=openapi.INTRODUCTION,
+        redoc_url=None,
+        static_url="/docs-assets",
+        swagger_ui_parameters={"validatorUrl": None, "defaultModelsExpandDepth": 0},
+    )
+    app.state.drain = drain
+    app.add_middleware(CloseWhileDraining, drain=drain)
+    app.add_middleware(RequestLog, echo_id=echo_request_id)
     for kind in (SpecDecError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, transport.error_response)
-    keyed = APIRouter(dependencies=[Depends(transport.key_check(key))] if key else [], responses=KEY_RESPONSES)
 
-    @keyed.post(
-        "/generate",
-        response_model=Result,
-        responses=DECODING_RESPONSES,
-        openapi_extra=request_body(GenerateRequest, {"text": "Good morning."}),
+    keyed = APIRouter(dependencies=[Depends(transport.key_check(key))] if key else [], responses=openapi.KEY_RESPONSES)
+    _add_decoding(keyed, Answerer(models, metrics, drain, max_body_bytes), models)
+    _add_descriptions(keyed, models, metrics, max_body_bytes)
+    app.include_router(keyed)
+    _add_probes(app.router, models, drain)
+    return app
+
+
+def _add_decoding(router: APIRouter, answerer: Answerer, models: ServedModels) -> None:
+    def example(**fields: Any) -> dict[str, Any]:
+        return {"model": next(iter(models)).name, **fields}
+
+    @router.post(
+        "/generate", response_model=Result | Results, **openapi.decoding(GenerateRequest, example(text=_EXAMPLE))
     )
     async def generate(request: Request) -> Response:
-        """Decode one source. A stream's events each hold a piece of `text`, and the last the whole `result`."""
         return await answerer.answer(request, parse_generate)
 
-    @keyed.post(
-        "/v1/completions",
-        response_model=Completion,
-        responses=DECODING_RESPONSES,
-        openapi_extra=request_body(CompletionRequest, {"prompt": "Good morning."}),
+    @router.post(
+        "/v1/completions", response_model=Completion, **openapi.decoding(CompletionRequest, example(prompt=_EXAMPLE))
     )
     async def completions(request: Request) -> Response:
-        """OpenAI's completions, with the prompt as the source."""
-        return await answerer.answer(request, lambda body: parse_completion(body, decoder))
+        return await answerer.answer(request, parse_completion)
 
-    @keyed.get("/v1/models")
-    async def models() -> Response:
-        model = {"id": decoder.manifest.model.name, "object": "model", "created": 0, "owned_by": "specdec"}
-        return transport.json_response({"object": "list", "data": [model]})
+    messages = [{"role": "user", "content": _EXAMPLE}]
 
-    @keyed.get("/metrics", response_class=Response)
+    @router.post(
+        "/v1/chat/completions",
+        response_model=ChatCompletion,
+        **openapi.decoding(ChatRequest, example(messages=messages)),
+    )
+    async def chat_completions(request: Request) -> Response:
+        return await answerer.answer(request, parse_chat)
+
+
+def _add_descriptions(router: APIRouter, models: ServedModels, metrics: Metrics, max_body_bytes: int) -> None:
+    def listed(model: ServedModel) -> dict[str, Any]:
+        return {"id": model.name, "object": "model", "created": 0, "owned_by": "specdec"}
+
+    @router.get("/info", response_model=ServerInfo)
+    async def info() -> Response:
+        """Each model's limits, precision, back end and defaults."""
+        return transport.json_response(ServerInfo(__version__, max_body_bytes, [each.describe() for each in models]))
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        """Their names, in OpenAI's shape."""
+        return transport.json_response({"object": "list", "data": list(map(listed, models))})
+
+    @router.get("/v1/models/{name:path}", responses=openapi.MODEL_RESPONSES)
+    async def retrieve_model(name: str) -> Response:
+        """One of them."""
+        return transport.json_response(listed(models.find(name)))
+
+    @router.get("/metrics", response_class=Response)
     async def scrape() -> Response:
         """For Prometheus."""
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/health", responses={503: {"description": "The back end keeps failing"}})
+
+def _add_probes(router: APIRouter, models: ServedModels, drain: Drain) -> None:
+    decoders = [model.decoder for model in models]
+
+    @router.get("/health", responses={503: {"description": "A model's back end keeps failing"}})
     async def health() -> Response:
-        """Needs no key."""
-        status = decoder.status
-        content = {**status._asdict(), "device": decoder.device, "backend": decoder.backend}
-        return transport.json_response(content, 200 if status.healthy else 503)
+        """The liveness probe, over all the models. It needs no key."""
+        statuses = [decoder.status for decoder in decoders]
+        content = {
+            "active": sum(status.active for status in statuses),
+            "queued": sum(status.queued for status in statuses),
+            "healthy": all(status.healthy for status in statuses),
+            "device": ", ".join(sorted({decoder.device for decoder in decoders})),
+            "backend": ", ".join(sorted({decoder.backend for decoder in decoders})),
+        }
+        return transport.json_response(content, 200 if content["healthy"] else 503)
 
-    app.include_router(keyed)
-    return app
-
-
-class _Answerer:
-    """What the routes that decode have in common: read the body, decode, count, and answer whole or in events."""
-
-    def __init__(self, decoder: Decoder, metrics: Metrics, max_body_bytes: int) -> None:
-        self._decoder = decoder
-        self._metrics = metrics
-        self._max_body_bytes = max_body_bytes
-
-    async def answer(self, request: Request, parse: Callable[[dict[str, Any]], ApiCall]) -> Response:
-        arrived = perf_counter()
-        body = await transport.read_body(request, self._max_body_bytes)
-        with self._metrics.counting_failures():
-            self._decoder.require_room()
-            call, pieces = await _run(partial(self._start, body, parse), heavy=len(body) > _LIGHT_BYTES)
-        if pieces is not None:
-            return transport.event_stream(self._events(call, pieces, arrived), release=pieces.aclose)
-        results = await transport.while_connected(request.receive, self._decode(call))
-        for result in results:
-            self._metrics.count(result, arrived)
-        return await _run(lambda: transport.json_response(call.whole(results)), heavy=_is_heavy(results))
-
-    def _start(self, body: bytearray, parse: Callable[[dict[str, Any]], ApiCall]) -> tuple[ApiCall, AsyncStream | None]:
-        """The parsed call, and if it streams, its stream."""
-        call = parse(transport.parse_json(body))
-        slots = self._decoder.max_batch_size
-        beams = call.options.get("num_beams")
-        if slots > _USUAL_BEAMS and isinstance(beams, int) and beams >= slots:
-            raise InputError(f"num_beams={beams} would leave no slot for other clients. The limit is {slots - 1}.")
-        return call, self._decoder.astream(call.sources[0], **call.options) if call.streams else None
-
-    async def _decode(self, call: ApiCall) -> list[Result]:
-        with self._metrics.counting_failures():
-            if len(call.sources) == 1:
-                return [await self._decoder.agenerate(call.sources[0], **call.options)]
-            results: list[Result] = await self._decoder.agenerate_batch(call.sources, **call.options)
-            return results
-
-    async def _events(self, call: ApiCall, pieces: AsyncStream, arrived: float) -> AsyncGenerator[Any, None]:
-        try:
-            with self._metrics.counting_failures():
-                async with pieces:
-                    async for piece in pieces:
-                        yield call.piece(piece)
-        except SpecDecError as error:  # the status has been sent
-            yield transport.error_body(error)
-            return
-        assert pieces.result is not None
-        self._metrics.count(pieces.result, arrived)
-        for event in await _run(partial(call.ending, pieces.result), heavy=_is_heavy([pieces.result])):
-            yield event
-
-
-def _is_heavy(results: list[Result]) -> bool:
-    """Whether wording them takes a while. With log-probabilities, each token's own text may be worked out."""
-    return len(results) > 1 or results[0].logprobs is not None or len(results[0].sentences) > _LIGHT_SENTENCES
-
-
-async def _run(work: Callable[[], T], heavy: bool) -> T:
-    return await asyncio.to_thread(work) if heavy else work()
+    @router.get("/ready", responses={503: {"description": "The server is stopping, or is not healthy"}})
+    async def ready() -> Response:
+        """The readiness probe. It needs no key."""
+        is_ready = not drain.has_begun and all(decoder.status.healthy for decoder in decoders)
+        return transport.json_response({"ready": is_ready, "draining": drain.has_begun}, 200 if is_ready else 503)

@@ -1,68 +1,54 @@
-"""The bodies of POST /v1/completions, in OpenAI's shape. What we cannot honour is refused, never ignored."""
+"""The bodies of POST /v1/completions, in OpenAI's shape."""
 
-import time
-import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta
 
-from specdec.engines.bundle.manifest import Positive
-from specdec.runtime import Decoder, InputError, Result
-from specdec.runtime.options import Count
-from specdec.runtime.serving.generate import ApiCall, convert_fields, split_body
-from specdec.runtime.trace import token_texts
-
-_MOST_PROMPTS = 256
-
-# OpenAI's fields that we lack, each with the value at which it does nothing.
-_NEUTRAL = {
-    "n": 1,
-    "best_of": 1,
-    "echo": False,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logit_bias": {},
-    "stop": [],
-    "suffix": "",
-}
+from specdec.runtime import Result
+from specdec.runtime.options import MOST_TOP_LOGPROBS, Count
+from specdec.runtime.serving.generate import ApiCall, split_body
+from specdec.runtime.serving.models import ServedModel
+from specdec.runtime.serving.openai_calls import (
+    EndReason,
+    OpenAiCall,
+    OpenAiRequest,
+    ScoredToken,
+    Usage,
+    call_settings,
+    drop_neutral,
+    end_reason,
+)
 
 
-class _StreamOptions(msgspec.Struct):
-    include_usage: bool = False
+class CompletionRequest(OpenAiRequest, kw_only=True):
+    """OpenAI's completions, with the prompt as the source."""
 
-
-class CompletionRequest(msgspec.Struct):
-    prompt: Annotated[str | list[str | Count | list[Count]], Meta(examples=["Good morning."])]
-    model: str | None = None  # a server has one
-    max_tokens: Positive | None = None
-    temperature: Annotated[float, Meta(ge=0, description="0 is greedy, as most bundles are without it")] | None = None
-    logprobs: Annotated[Literal[0], Meta(description="0 gives those of the output's own tokens")] | None = None
-    stream: bool | None = None
-    stream_options: Annotated[dict[str, Any], Meta(examples=[{"include_usage": True}])] | None = None
-    user: str | None = None
+    prompt: Annotated[
+        str | list[str | Count | list[Count]], Meta(description="the source, as a text or token ids, or a list of them")
+    ]
+    logprobs: Annotated[
+        Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)] | None,
+        Meta(description="give each token's log-probability, and those of this many of the likeliest beside it"),
+    ] = None
 
 
 @dataclass
 class Logprobs:
     tokens: list[str]
     token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]  # in the choice's text
 
 
 @dataclass
 class Choice:
     index: int
     text: str
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: EndReason | None = None
     logprobs: Logprobs | None = None
-
-
-@dataclass
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
+    token_ids: list[int] | None = None  # of the whole output, once it is finished
 
 
 @dataclass
@@ -75,63 +61,47 @@ class Completion:
     object: Literal["text_completion"] = "text_completion"
 
 
-@dataclass(kw_only=True)
-class _CompletionCall(ApiCall):
-    decoder: Decoder
-    ends_with_usage: bool
-    id: str = field(default_factory=lambda: f"cmpl-{uuid.uuid4().hex}")
-    created: int = field(default_factory=lambda: int(time.time()))
+class _CompletionCall(OpenAiCall):
+    def whole_of(self, outputs: list[Result], usage: Usage) -> Completion:
+        return self._of([self._choice(index, each.text, each) for index, each in enumerate(outputs)], usage)
 
-    def whole(self, results: list[Result]) -> Any:
-        return self._of([self._choice(index, each, each.text) for index, each in enumerate(results)], _usage(results))
-
-    def piece(self, text: str) -> Any:
+    def piece(self, text: str) -> Completion:
         return self._of([Choice(0, text)])
 
-    def ending(self, result: Result) -> list[Any]:
-        usage = [self._of([], _usage([result]))] if self.ends_with_usage else []
-        return [self._of([self._choice(0, result, "")]), *usage, msgspec.Raw(b"[DONE]")]
+    def last_chunk(self, index: int, text: str, output: Result) -> Completion:
+        return self._of([self._choice(index, text, output)])
+
+    def usage_chunk(self, usage: Usage) -> Completion:
+        return self._of([], usage)
 
     def _of(self, choices: list[Choice], usage: Usage | None = None) -> Completion:
-        return Completion(self.id, self.created, self.decoder.manifest.model.name, choices, usage)
+        return Completion(f"cmpl-{self.id}", self.created, self.model.name, choices, usage)
 
-    def _choice(self, index: int, result: Result, text: str) -> Choice:
-        choice = Choice(index, text, "length" if result.finish_reason == "length" else "stop")
-        tokenizer = self.decoder.tokenizer
-        if result.logprobs is not None:
-            tokens = token_texts(tokenizer, result) if tokenizer else list(map(str, result.token_ids))
-            choice.logprobs = Logprobs(tokens, result.logprobs)
-        return choice
+    def _choice(self, index: int, text: str, output: Result) -> Choice:
+        scored = self.scored_tokens(output)
+        return Choice(index, text, end_reason(output), None if scored is None else _logprobs(scored), output.token_ids)
 
 
-def _usage(results: list[Result]) -> Usage:
-    read = sum(result.stats.source_tokens for result in results)
-    written = sum(len(result.token_ids) for result in results)
-    return Usage(read, written, read + written)
+def _logprobs(scored: list[ScoredToken]) -> Logprobs:
+    texts = [token.text for token in scored]
+    offsets = list(accumulate(map(len, texts), initial=0))[:-1]
+    return Logprobs(texts, [token.logprob for token in scored], list(map(_by_text, scored)), offsets)
 
 
-def parse_completion(body: dict[str, Any], decoder: Decoder) -> ApiCall:
+def _by_text(token: ScoredToken) -> dict[str, float]:
+    """The likeliest, and the token itself. Of two that are spelt alike, it or else the likelier stands."""
+    by_text: dict[str, float] = {}
+    for text, logprob in token.likeliest:
+        by_text.setdefault(text, logprob)
+    return by_text | {token.text: token.logprob}
+
+
+def parse_completion(body: dict[str, Any], model: ServedModel) -> ApiCall:
     fields, options = split_body(body, CompletionRequest)
-    for name, neutral in _NEUTRAL.items():
-        if options.pop(name, None) not in (None, neutral):
-            raise InputError(f"{name} is not supported. Leave it out.")
-    if options.get("num_return_sequences") not in (None, 1):
-        raise InputError("A completion holds one result for each prompt. For more, use /generate.")
-    options["num_return_sequences"] = 1  # whatever the Decoder's default
-    if fields.max_tokens is not None:
-        options["max_new_tokens"] = fields.max_tokens
+    drop_neutral(options, {"best_of": (1, fields.n), "echo": (False,), "suffix": ("",)})
     if fields.logprobs is not None:
-        options["logprobs"] = True
-    if fields.temperature is not None:
-        sampling = {"do_sample": True, "temperature": max(fields.temperature, 1e-6), "top_k": 0}
-        options = (sampling if fields.temperature else {"do_sample": False}) | options
-    if options.get("top_p") == 1 and not options.get("do_sample"):  # clients send it unasked
-        del options["top_p"]
-
+        options |= {"logprobs": True, "top_logprobs": fields.logprobs}
     prompt = fields.prompt
     is_one = isinstance(prompt, str) or all(isinstance(each, int) for each in prompt)  # a text, or its token ids
     sources: Any = [prompt] if is_one else prompt
-    if len(sources) > (1 if fields.stream else _MOST_PROMPTS):
-        raise InputError(f"A request takes up to {_MOST_PROMPTS} prompts, and a stream takes one. Send them apart.")
-    usage = convert_fields(fields.stream_options or {}, _StreamOptions).include_usage
-    return _CompletionCall(sources, options, bool(fields.stream), decoder=decoder, ends_with_usage=usage)
+    return _CompletionCall(sources=sources, **call_settings(fields, options, model, len(sources)))

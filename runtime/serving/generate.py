@@ -1,28 +1,38 @@
-"""The bodies of POST /generate, and what the routes have in common."""
+"""The bodies of POST /generate, and what every route's parsed request looks like."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+from msgspec import Meta
 
 from specdec.runtime import InputError, Result
 from specdec.runtime.options import Count
+from specdec.runtime.serving.models import ServedModel
 from specdec.runtime.text.sources import TextOrIds
 
+MOST_OUTPUTS = 256  # of one request
+
 Fields = TypeVar("Fields", bound=msgspec.Struct)
-Text = Annotated[str | list[Count], msgspec.Meta(description="A text, or token ids", examples=["Good morning."])]
+ModelName = Annotated[str | None, Meta(description="one of those that /info lists; a server with one needs none")]
+Streaming = Annotated[bool | None, Meta(description="answer with server-sent events, as the text is verified")]
 
 
 @dataclass
 class ApiCall:
     """A parsed request, which knows how to word its answer."""
 
+    model: ServedModel
     sources: list[TextOrIds]
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any]
     streams: bool = False
 
     def whole(self, results: list[Result]) -> Any:
         return results[0]
+
+    def opening(self) -> list[Any]:
+        """The first events of a stream."""
+        return []
 
     def piece(self, text: str) -> Any:
         return {"text": text}
@@ -49,12 +59,51 @@ def split_body(body: dict[str, Any], route_fields: type[Fields]) -> tuple[Fields
 
 
 class GenerateRequest(msgspec.Struct):
-    text: Text
-    stream: bool = False
+    """Decode one source, or a batch. A stream's events each hold a piece of `text`, and the last the whole `result`."""
+
+    text: Annotated[str | list[Count] | None, Meta(description="the source: a text, or token ids")] = None
+    texts: Annotated[
+        Annotated[list[str | list[Count]], Meta(max_length=MOST_OUTPUTS)] | None,
+        Meta(description=f"up to {MOST_OUTPUTS} sources, in place of text; the answer is a list, under results"),
+    ] = None
+    model: ModelName = None
+    stream: Streaming = None
 
 
-def parse_generate(body: dict[str, Any]) -> ApiCall:
+@dataclass
+class Results:
+    """One for each of `texts`, in their order."""
+
+    results: list[Result]
+
+
+class _BatchCall(ApiCall):
+    def whole(self, results: list[Result]) -> Results:
+        return Results(results)
+
+
+def parse_generate(body: dict[str, Any], model: ServedModel) -> ApiCall:
     if isinstance(texts := body.get("text"), list) and texts and isinstance(texts[0], str | list):
-        raise InputError('"text" is one source. Send a request for each, or the list as "prompt" to /v1/completions.')
+        raise InputError('"text" is one source. Send a list of them as "texts".')
     fields, options = split_body(body, GenerateRequest)
-    return ApiCall([fields.text], options, fields.stream)
+    if fields.texts is None:
+        if fields.text is None:
+            raise InputError(
+                'Bad request: missing required field text. Send one source as "text", or a list as "texts".'
+            )
+        return ApiCall(model, [fields.text], options, bool(fields.stream))
+    if fields.text is not None:
+        raise InputError('Send "text" or "texts", not both.')
+    if fields.stream:
+        raise InputError('A stream takes one source. Send it as "text", or leave "stream" out.')
+    check_output_count(
+        len(fields.texts), options.get("num_return_sequences", model.decoder.defaults.get("num_return_sequences"))
+    )
+    return _BatchCall(model, list(fields.texts), options)
+
+
+def check_output_count(sources: int, each: object) -> None:
+    """`each` is as the request gave it. If it is no number, the Decoder says so."""
+    count = sources * (each if isinstance(each, int) else 1)
+    if count > MOST_OUTPUTS:
+        raise InputError(f"A request may ask for up to {MOST_OUTPUTS} outputs in all. Send its sources apart.")

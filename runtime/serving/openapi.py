@@ -4,7 +4,9 @@ Those routes read their own bodies, to bound their size and to take JSON under a
 each body's schema, made from the very types that check it.
 """
 
-from typing import Any
+import html
+import inspect
+from typing import Annotated, Any, get_args
 
 import msgspec
 
@@ -13,26 +15,69 @@ from specdec.runtime.serving.transport import ErrorBody
 
 Responses = dict[int | str, dict[str, Any]]
 
-KEY_RESPONSES: Responses = {401: {"model": ErrorBody, "description": "The API key is missing or wrong"}}
+INTRODUCTION = (
+    "Speculative decoding for sequence-to-sequence models. Open a route to see all its fields. One that is left out "
+    "has the model's default, which `/info` gives, and `null` switches an option's default off. "
+    "Every answer has an `X-Request-ID`: the request's own, or a new one."
+)
 
-DECODING_RESPONSES: Responses = {
+KEY_RESPONSES: Responses = {401: {"model": ErrorBody, "description": "The API key is missing or wrong"}}
+MODEL_RESPONSES: Responses = {404: {"model": ErrorBody, "description": "There is no such model; the error lists them"}}
+
+_DECODING_RESPONSES: Responses = {
     200: {"content": {"text/event-stream": {}}},
     400: {"model": ErrorBody, "description": "The source or an option is unusable"},
+    **MODEL_RESPONSES,
     408: {"model": ErrorBody, "description": "The request's timeout passed"},
     413: {"model": ErrorBody, "description": "The body is too large"},
     500: {"model": ErrorBody, "description": "The back end failed"},
-    503: {"model": ErrorBody, "description": "The queue is full; see Retry-After"},
+    503: {"model": ErrorBody, "description": "The queue is full, or the server is stopping; see Retry-After"},
 }
 
 
-def request_body(route_fields: type[msgspec.Struct], example: dict[str, Any]) -> dict[str, Any]:
-    """A route's own fields, and every request option."""
-    options = [
-        (name, kind | None, msgspec.UNSET)
-        for name, kind in OPTION_TYPES.items()
-        if name not in route_fields.__struct_fields__
+def decoding(route_fields: type[msgspec.Struct], example: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that describe a route: its own fields, every request option, and its answers."""
+    schema = _body_schema(route_fields)
+    rows = [
+        f"| `{name}` | {_type_name(each)} | {html.escape(each['description'], quote=False)} |"
+        for name, each in schema["properties"].items()
     ]
-    body = msgspec.defstruct(route_fields.__name__, options, bases=(route_fields,), forbid_unknown_fields=True)
-    _, schemas = msgspec.json.schema_components([body])
-    content = {"application/json": {"schema": schemas[route_fields.__name__], "example": example}}
-    return {"requestBody": {"required": True, "content": content}}
+    table = "\n".join(["| Field | Type | Meaning |", "|---|---|---|", *rows])
+    content = {"application/json": {"schema": schema, "example": example}}
+    return {
+        "description": f"{inspect.getdoc(route_fields)}\n\n{table}",
+        "responses": _DECODING_RESPONSES,
+        "openapi_extra": {"requestBody": {"required": True, "content": content}},
+    }
+
+
+def _body_schema(route_fields: type[msgspec.Struct]) -> dict[str, Any]:
+    options = []
+    for name, annotated in OPTION_TYPES.items():
+        if name not in route_fields.__struct_fields__:
+            _, meta = get_args(annotated)
+            about = msgspec.Meta(description=meta.description)  # again outside the union, where a reader finds it
+            options.append((name, Annotated[annotated | None, about], msgspec.UNSET))
+    body = msgspec.defstruct("Body", options, bases=(route_fields,), forbid_unknown_fields=True, kw_only=True)
+    _, schemas = msgspec.json.schema_components([body], ref_template="{name}")
+    schema: dict[str, Any] = _with_references_filled(schemas["Body"], schemas)
+    return schema | {"title": route_fields.__name__}
+
+
+def _with_references_filled(part: Any, schemas: dict[str, Any]) -> Any:
+    """FastAPI's list of components holds only the types that it has seen itself."""
+    if isinstance(part, list):
+        return [_with_references_filled(each, schemas) for each in part]
+    if not isinstance(part, dict):
+        return part
+    return {
+        key: _with_references_filled(value, schemas) for key, value in schemas.get(part.get("$ref", ""), part).items()
+    }
+
+
+def _type_name(schema: dict[str, Any]) -> str:
+    if "anyOf" in schema:
+        return " or ".join(_type_name(each) for each in schema["anyOf"] if each.get("type") != "null")
+    if "enum" in schema:
+        return " or ".join(f'"{each}"' for each in schema["enum"])
+    return str(schema["type"])

@@ -3,7 +3,9 @@
 serve run specdec.runtime.serving.ray_serve:app bundle=/models/t5 num_cpus=4 max_replicas=8
 """
 
+import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,9 +14,14 @@ from fastapi import FastAPI
 
 from specdec.engines.bundle.manifest import Positive
 from specdec.engines.errors import MissingExtraError
-from specdec.runtime import Decoder, DeviceError, InputError
+from specdec.runtime import Decoder, DeviceError, InputError, SharedCores
+from specdec.runtime.option_text import settings_and_options
 from specdec.runtime.options import Count
 from specdec.runtime.serving.app import MAX_BODY_BYTES, create_app
+from specdec.runtime.serving.bundles import NamedBundle, named_bundles, open_bundles
+from specdec.runtime.serving.drain import GRACE_SECONDS
+from specdec.runtime.serving.logs import LogFormat, logging_to_stderr
+from specdec.runtime.serving.models import ServedModels
 
 try:
     from ray import serve
@@ -23,7 +30,8 @@ except ModuleNotFoundError as error:
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    bundle: str  # at this path on every node
+    bundle: str | None = None  # [NAME=]BUNDLE, at this path on every node
+    bundles: str | list[str] | None = None  # several, as a list or with commas between
     num_cpus: Annotated[float, msgspec.Meta(gt=0)] = 1  # for each replica
     num_gpus: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0
     min_replicas: Count = 1
@@ -33,36 +41,55 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_batch_size: Positive | None = None
     max_queue: Count = 256
     max_body_bytes: Positive = MAX_BODY_BYTES
+    log_format: LogFormat = "text"
 
 
 class Replica:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, bundles: list[NamedBundle], defaults: dict[str, Any]) -> None:
+        def open_one(bundle: str, cores: SharedCores | None) -> Decoder:
+            return Decoder(
+                bundle,
+                "cuda" if settings.num_gpus else "cpu",
+                max(int(settings.num_cpus), 1),
+                backend=settings.backend,
+                max_batch_size=settings.max_batch_size,
+                max_queue=settings.max_queue,
+                warm_up=True,
+                defaults=defaults,
+                cores=cores,
+            )
+
         self._settings = settings
-        self._decoder = Decoder(
-            settings.bundle,
-            "cuda" if settings.num_gpus else "cpu",
-            max(int(settings.num_cpus), 1),
-            backend=settings.backend,
-            max_batch_size=settings.max_batch_size,
-            max_queue=settings.max_queue,
-            warm_up=True,
-        )
+        self._opened = ExitStack()
+        logging.getLogger("specdec").setLevel(logging.INFO)
+        self._opened.enter_context(logging_to_stderr(settings.log_format))
+        self._decoders = open_bundles(bundles, open_one, self._opened)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._decoder, max_body_bytes=self._settings.max_body_bytes)
+        # Ray's proxy makes or echoes the id, and hands it on to us.
+        return create_app(self._decoders, max_body_bytes=self._settings.max_body_bytes, echo_request_id=False)
 
     def check_health(self) -> None:
-        if not self._decoder.status.healthy:
+        if not all(model.decoder.status.healthy for model in ServedModels(self._decoders)):
             raise DeviceError("The back end keeps failing, so this replica is to be replaced.")
+
+    def __del__(self) -> None:
+        """Ray calls this once the replica has drained."""
+        self._opened.close()
+
+
+def _bundles(settings: Settings) -> list[NamedBundle]:
+    several = settings.bundles.split(",") if isinstance(settings.bundles, str) else settings.bundles or []
+    given = several if settings.bundle is None else [settings.bundle, *several]
+    if not given:
+        raise InputError("There is no bundle to serve. Pass bundle=PATH, or bundles=NAME=PATH,NAME=PATH.")
+    return [NamedBundle(name, str(Path(path).expanduser().absolute())) for name, path in named_bundles(given)]
 
 
 def app(arguments: Mapping[str, Any]) -> Any:
-    """The application for `serve run`, from its `name=value` arguments."""
-    try:
-        settings = msgspec.convert(dict(arguments), Settings, strict=False)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{error}. The arguments are: {', '.join(Settings.__struct_fields__)}.") from None
-    settings = msgspec.structs.replace(settings, bundle=str(Path(settings.bundle).expanduser().absolute()))
+    """The application for `serve run`, from its `name=value` arguments. A request option among them is a default."""
+    settings, defaults = settings_and_options(arguments, Settings)
+    bundles = _bundles(settings)
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="specdec",
@@ -73,8 +100,9 @@ def app(arguments: Mapping[str, Any]) -> Any:
             "target_ongoing_requests": settings.target_requests,
         },
         # Ray's own default of 5 would leave batches empty. With more than the Decoder takes, its 503 is the one seen.
-        max_ongoing_requests=settings.max_queue + (settings.max_batch_size or 64) + 64,
+        max_ongoing_requests=len(bundles) * (settings.max_queue + (settings.max_batch_size or 64)) + 64,
         max_queued_requests=max(settings.max_queue, 1),
+        graceful_shutdown_timeout_s=GRACE_SECONDS,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(settings)
+    return deployment.bind(settings, bundles, defaults)

@@ -1,40 +1,93 @@
-"""Serve one Decoder with uvicorn until a signal says to stop."""
+"""Serve with uvicorn until a signal says to stop, and then drain."""
 
 import ipaddress
 import logging
 import os
 import signal
 import socket
+import sys
+from contextlib import suppress
+from time import monotonic
+from types import FrameType
 
 import uvicorn
 
-from specdec.runtime import Decoder, SpecDecError
+from specdec.runtime import SpecDecError
 from specdec.runtime.serving.app import KEY_VARIABLE, create_app
+from specdec.runtime.serving.drain import GRACE_SECONDS, Drain
+from specdec.runtime.serving.models import Decoders, ServedModels
 
 log = logging.getLogger("specdec")
 
 _BACKLOG = 4096
-_GRACE_SECONDS = 120  # after a signal; a client that never finishes sending must not keep the process for ever
 
 
-def serve(decoder: Decoder, host: str, port: int, max_body_bytes: int) -> None:
-    """On SIGTERM or Ctrl-C it stops listening, finishes its requests and returns."""
+class _DrainingServer(uvicorn.Server):
+    """uvicorn stops listening at the signal. This one goes on answering, /ready with a 503, until its work is done."""
+
+    def __init__(self, config: uvicorn.Config, drain: Drain, delay: float) -> None:
+        super().__init__(config)
+        self._drain = drain
+        self._delay = delay
+        self.was_interrupted = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            self.was_interrupted = True
+            if self._drain.has_begun:  # a second Ctrl-C does not wait
+                self.should_exit = self.force_exit = True
+        self._drain.begin(self._delay)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._drain.is_closed:
+            assert self._drain.closes_at is not None
+            seconds_left = self._drain.closes_at + GRACE_SECONDS - monotonic()
+            self.config.timeout_graceful_shutdown = max(int(seconds_left), 1)  # to send what is still buffered
+            if seconds_left <= 0 or not self.server_state.tasks:
+                self.should_exit = True
+        return await super().on_tick(counter)
+
+
+def serve(decoders: Decoders, host: str, port: int, max_body_bytes: int, keep_alive: int, drain_delay: float) -> None:
+    """On SIGTERM or Ctrl-C it finishes its requests and returns."""
+    _allow_more_connections()
+    with _listen(host, port) as listener:
+        bound, port = listener.getsockname()[:2]
+        if not ipaddress.ip_address(bound).is_loopback and not os.environ.get(KEY_VARIABLE):
+            log.warning("Anyone who can reach %s may use this server. To require a key, set %s.", host, KEY_VARIABLE)
+        app = create_app(decoders, max_body_bytes=max_body_bytes)
+        config = uvicorn.Config(
+            app, backlog=_BACKLOG, log_config=None, access_log=False, log_level="warning", timeout_keep_alive=keep_alive
+        )
+        server = _DrainingServer(config, app.state.drain, drain_delay)
+        signal.signal(signal.SIGTERM, server.handle_exit)  # from before it says that it serves, until it has closed
+        url = f"http://{f'[{bound}]' if ':' in bound else bound}:{port}"
+        log.info("Serving on %s, %s. The routes are at %s/docs", url, _placement(ServedModels(decoders)), url)
+        server.run([listener])
+        if server.was_interrupted:
+            raise KeyboardInterrupt
+
+
+def _listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError, OverflowError) as error:
         raise SpecDecError(f"Cannot listen on {host} port {port} ({error}). Choose another --host or --port.") from None
-    with listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        bound, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(bound).is_loopback and not os.environ.get(KEY_VARIABLE):
-            log.warning("Anyone who can reach %s may use this server. To require a key, set %s.", host, KEY_VARIABLE)
-        app = create_app(decoder, max_body_bytes=max_body_bytes)
-        config = uvicorn.Config(
-            app, backlog=_BACKLOG, access_log=False, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS
-        )
-        server = uvicorn.Server(config)
-        signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again afterwards, and this stop is clean
-        url = f"http://{f'[{bound}]' if ':' in bound else bound}:{port}"
-        log.info("Serving on %s, on %s with %s. The routes are at %s/docs", url, decoder.device, decoder.backend, url)
-        server.run([listener])
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _allow_more_connections() -> None:
+    """Each takes a file, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # macOS refuses "unlimited"
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _placement(models: ServedModels) -> str:
+    places = {model.name: f"on {model.decoder.device} with {model.decoder.backend}" for model in models}
+    return places[models.sole.name] if models.sole else "; ".join(f"{name} {place}" for name, place in places.items())

@@ -19,10 +19,12 @@ from starlette.responses import Response
 from starlette.types import Receive
 
 from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, SpecDecError
+from specdec.runtime.serving.exchange import CLIENT_LEFT
+from specdec.runtime.serving.models import UnknownModelError
 
 T = TypeVar("T")
 
-_STATUSES = {InputError: 400, RequestTimeoutError: 408, OverloadedError: 503}
+_STATUSES = {UnknownModelError: 404, InputError: 400, RequestTimeoutError: 408, OverloadedError: 503}
 
 
 @dataclass
@@ -50,7 +52,7 @@ async def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return json_response(ErrorBody(Problem(error.detail, "HTTPError")), error.status_code, error.headers)
     if not isinstance(error, SpecDecError):
-        return Response(status_code=499)  # the client has left, and reads nothing
+        return Response(status_code=CLIENT_LEFT)  # it reads nothing
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
     return json_response(error_body(error), status, {"Retry-After": "1"} if status == 503 else None)
 

@@ -158,10 +158,11 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> dict[str, Any]:
         or options.target_prefix
         or options.sequence_bias
         or options.stop_strings
+        or options.stop_before
         or (manifest.languages and manifest.languages.target != "first token" and options.target_lang)
     ):
         raise InputError(
-            "The peers are not run with sampling, target_prefix, sequence_bias, stop_strings or this model's "
+            "The peers are not run with sampling, target_prefix, sequence_bias, a stop text or this model's "
             "target_lang. Leave it out."
         )
     unused = {"max_length", "min_length", "do_sample", "temperature", "top_k", "top_p"}

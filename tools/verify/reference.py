@@ -41,8 +41,10 @@ class Reference:
         self, source: list[int], options: Mapping[str, Any]
     ) -> tuple[list[int], list[torch.Tensor], float | None]:
         """The ids, each position's scores after the rules, and with beams the output's own score."""
-        if options.get("do_sample") or options.get("target_prefix"):
-            raise InputError("Sampling and target_prefix cannot be compared with transformers. Leave them out.")
+        if options.get("do_sample") or options.get("target_prefix") or options.get("stop_before"):
+            raise InputError(
+                "Sampling, target_prefix and stop_before cannot be compared with transformers. Leave them out."
+            )
         given = {
             name: value for name, value in options.items() if name in (*HONOURED, "num_beams", "decoder_start_token_id")
         }

@@ -1,0 +1,101 @@
+"""A server's log: lines of text or of JSON on stderr, written so that a slow reader holds up no request."""
+
+import json
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from queue import Full, Queue
+from typing import Any, Literal
+
+LogFormat = Literal["text", "json"]
+
+_LOGGERS = ("specdec", "uvicorn", "py.warnings")
+_STDERR = 2
+_MOST_WAITING = 10_000  # lines
+_SECONDS_TO_FINISH = 2
+_BARE = re.compile(r"[\w.,:@+/-]+", re.ASCII)  # a value that needs no quotes
+
+
+class _TextFormatter(logging.Formatter):
+    """A record with `fields` is a line of logfmt. Any other is its message."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        if not hasattr(record, "fields"):
+            return super().format(record)
+        fields = {"time": _time(record), **record.fields}
+        return " ".join(f"{name}={_quoted(value)}" for name, value in fields.items())
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": _time(record), "level": record.levelname.lower(), "message": super().format(record)}
+        return json.dumps(line | getattr(record, "fields", {}))
+
+
+def _time(record: logging.LogRecord) -> str:
+    return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+
+
+def _quoted(value: Any) -> str:
+    return str(value) if _BARE.fullmatch(str(value)) else json.dumps(value)
+
+
+class _BackgroundHandler(logging.Handler):
+    """If stderr is a pipe that nobody reads, lines are dropped, and counted in the log once it is read again.
+
+    logging's QueueListener would wait for that pipe for ever at exit, and so would a thread that held sys.stderr.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: Queue[str | None] = Queue(_MOST_WAITING)
+        self._dropped = 0
+        self._writer = threading.Thread(target=self._write, name="specdec-log", daemon=True)
+        self._writer.start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        lines = self.format(record) + "\n"
+        if self._dropped:
+            notice = {"levelname": "WARNING", "msg": f"Lines lost while the log was not read: {self._dropped}"}
+            lines = f"{self.format(logging.makeLogRecord(notice))}\n{lines}"
+        try:
+            self._lines.put_nowait(lines)
+            self._dropped = 0
+        except Full:
+            self._dropped += 1
+
+    def finish(self) -> None:
+        with suppress(Full):
+            self._lines.put(None, timeout=_SECONDS_TO_FINISH)
+            self._writer.join(_SECONDS_TO_FINISH)
+
+    def _write(self) -> None:
+        while (lines := self._lines.get()) is not None:
+            unwritten = lines.encode(errors="backslashreplace")
+            with suppress(OSError):  # its reader has gone, or its disk is full
+                while unwritten:
+                    unwritten = unwritten[os.write(_STDERR, unwritten) :]
+
+
+@contextmanager
+def logging_to_stderr(log_format: LogFormat) -> Iterator[None]:
+    """Within the block, our messages, uvicorn's and Python's warnings all go there in this format."""
+    handler = _BackgroundHandler()
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
+    earlier = [(logger, logger.handlers, logger.propagate) for logger in map(logging.getLogger, _LOGGERS)]
+    for logger, _, _ in earlier:
+        logger.handlers = [handler]
+        logger.propagate = False
+    logging.captureWarnings(True)
+    try:
+        yield
+    finally:
+        logging.captureWarnings(False)
+        for logger, handlers, propagate in earlier:
+            logger.handlers = handlers
+            logger.propagate = propagate
+        handler.finish()

@@ -1,0 +1,72 @@
+"""What both models do: take a request at once, and answer it later from an event loop, unless it is cancelled."""
+
+import asyncio
+import logging
+import threading
+from abc import ABC, abstractmethod
+from typing import Any
+
+import triton_python_backend_utils as triton
+
+from specdec.runtime import SpecDecError
+from specdec.runtime.triton import messages
+from specdec.runtime.triton.messages import Query
+
+log = logging.getLogger("specdec")
+
+_POLL_SECONDS = 0.1  # Triton says that a request was cancelled only when it is asked
+
+
+class Responder(ABC):
+    """Triton calls `initialize`, `execute` and `finalize`."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        messages.check_numpy()
+        self.load(args)
+        self._loop = asyncio.new_event_loop()
+        self._unanswered: set[asyncio.Task[None]] = set()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="specdec-triton", daemon=True)
+        self._thread.start()
+
+    @abstractmethod
+    def load(self, args: dict[str, str]) -> None: ...
+
+    @abstractmethod
+    async def answer(self, query: Query, sender: Any) -> Any:
+        """The last response. Any before it go to `sender`."""
+
+    def execute(self, requests: list[Any]) -> None:
+        """It must not wait, since Triton gives it no more requests until it returns."""
+        for request in requests:
+            self._loop.call_soon_threadsafe(self._start, messages.read_query(request), request.get_response_sender())
+
+    def finalize(self) -> None:
+        async def finish() -> None:
+            await asyncio.gather(*self._unanswered, return_exceptions=True)
+
+        asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def _start(self, query: Query, sender: Any) -> None:
+        task = self._loop.create_task(self._respond(query, sender))
+        self._unanswered.add(task)
+        task.add_done_callback(self._unanswered.remove)
+
+    async def _respond(self, query: Query, sender: Any) -> None:
+        """Every request must get a last response, whatever happens, or Triton keeps it for ever."""
+        work = asyncio.create_task(self.answer(query, sender))
+        while not work.done():
+            await asyncio.wait([work], timeout=_POLL_SECONDS)
+            if not work.done() and not work.cancelling() and sender.is_cancelled():
+                work.cancel()
+        try:
+            response = work.result()
+        except asyncio.CancelledError:
+            response = messages.failure("The request was cancelled.", "CANCELLED")
+        except SpecDecError as error:
+            response = messages.failure(str(error), messages.error_code(error))
+        except Exception:
+            log.exception("A request failed.")
+            response = messages.failure("The request failed. Triton's log says why.", "INTERNAL")
+        sender.send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

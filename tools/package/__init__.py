@@ -1,0 +1,1 @@
+"""`specdec package`: a folder from which a bundle is deployed on Triton, in a container or on Kubernetes."""
