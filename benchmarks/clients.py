@@ -46,8 +46,17 @@ async def exchange(connection: Connection, route: str, content: bytes = b"") -> 
     request = f"{'POST' if content else 'GET'} {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n"
     writer.write(request.encode() + content)
     head = await reader.readuntil(b"\r\n\r\n")
-    body = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head.lower())[0]))
+    length = re.search(rb"content-length: (\d+)", head.lower())
+    body = await (reader.readexactly(int(length[1])) if length else read_chunks(reader))
     return Answer(int(head.split()[1]), perf_counter() - start, body)
+
+
+async def read_chunks(reader: asyncio.StreamReader) -> bytes:
+    body = b""
+    while size := int(await reader.readline(), 16):
+        body += (await reader.readexactly(size + 2))[:size]
+    await reader.readline()
+    return body
 
 
 async def clients(port: int, route: str, count: int, bodies: list[dict[str, Any]]) -> list[Answer]:

@@ -4,7 +4,8 @@ import random
 from typing import Any, NamedTuple
 
 from specdec import runtime
-from specdec.runtime.option_limits import LONGEST_BAD_WORD, MOST_ENTRIES
+from specdec.runtime.option_limits import LONGEST_WORD, MOST_ENTRIES
+from specdec.runtime.options import MOST_TOP_LOGPROBS
 
 PROMPTS = 256
 
@@ -31,7 +32,7 @@ def costliest_loads(decoder: runtime.Decoder, texts: list[str]) -> list[Load]:
     repeating = {"prompt": [long[-2:-1] * (len(long) - 1) + long[-1:]] * PROMPTS, "draft_length": limits.draft_length}
     rules = {
         "bad_words_ids": [
-            [*draw.choices(vocabulary, k=LONGEST_BAD_WORD - 1 if number < 500 else 2), draw.randrange(3, 500)]
+            [*draw.choices(vocabulary, k=LONGEST_WORD - 1 if number < 500 else 2), draw.randrange(3, 500)]
             for number in range(MOST_ENTRIES["bad_words_ids"])
         ],
         "suppress_tokens": draw.choices(range(500, 900), k=MOST_ENTRIES["suppress_tokens"]),
@@ -50,7 +51,7 @@ def costliest_loads(decoder: runtime.Decoder, texts: list[str]) -> list[Load]:
         many("long prompts, one token each", {"min_new_tokens": 0, "max_new_tokens": 1}),
         many("long prompts, the longest outputs", {}),
         many("prompts, every rule at its limit", {"prompt": ["Hello."] * PROMPTS} | rules),
-        many("long prompts, the widest drafts, logprobs", repeating | {"logprobs": 0}),
+        many("long prompts, the widest drafts, top logprobs", repeating | {"logprobs": MOST_TOP_LOGPROBS}),
         many("long prompts, the widest drafts, relaxed", repeating | {"beta": 5}),
         many("long prompts, sampled from all tokens, the widest drafts", repeating | sampling),
         many(f"long prompts, {slots - 1} beams, the most end tokens", beams | ends),

@@ -19,8 +19,8 @@ from specdec import runtime
 from specdec.export import export
 from specdec.runtime.options import OPTION_TYPES
 
-# The one for Ray Data runs in test_ray.py, which has a cluster.
-EXAMPLES = [example for example in docs.python_examples() if "import ray" not in example.code]
+# Those for Ray Data and Triton run in test_ray.py and test_triton.py, which have the servers.
+EXAMPLES = [example for example in docs.python_examples() if not re.search("import ray|tritonclient", example.code)]
 NATIVE_BENCHMARKS = {"backends.py", "ceiling.py", "step.py"}
 
 
@@ -85,7 +85,7 @@ def test_a_command_line_parses(line, stop_once_parsed):
             {"specdec": main, "specdec-export": export_main}[program]()
 
 
-@pytest.mark.parametrize("line", lines_starting("pip install"))
+@pytest.mark.parametrize("line", lines_starting('pip install "'))
 def test_an_install_line_names_real_extras(line):
     extras = tomllib.loads((docs.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert set(re.search(r"\[(.*?)\]", line)[1].split(",")) <= extras.keys()
@@ -98,11 +98,10 @@ def test_a_ray_command_builds_its_application(line):
     assert getattr(importlib.import_module(module), name)(dict(each.split("=") for each in arguments))
 
 
-@pytest.mark.parametrize("line", lines_starting("curl"))
-def test_a_curl_command_gets_an_answer(line, bundles):
-    words = shlex.split(line)
+@pytest.mark.parametrize(("route", "body"), docs.curl_requests("/generate"))
+def test_a_curl_command_gets_an_answer(route, body, bundles):
     with serving(bundles / "t5") as service:
-        answer = service.http.post(words[1].removeprefix("localhost:8000"), content=words[words.index("-d") + 1])
+        answer = service.http.post(route, content=body)
     assert answer.json()["token_ids"]
 
 
@@ -126,6 +125,7 @@ def test_the_worked_step_is_what_t5_small_does(t5_small, monkeypatch):
 
 def test_every_flag_and_option_that_the_docs_name_exists_and_every_option_is_named(cli):
     commands = ("export", "run", "serve", "verify", "info", "bench", "build", "profile", "doctor", "selftest", "train")
+    commands += ("package",)
     known = " ".join(cli(command, "--help").out for command in commands)
     known += " ".join(script.read_text() for script in (docs.ROOT / "benchmarks").glob("*.py"))
     text = " ".join(page.read_text(encoding="utf-8") for page in docs.PAGES)

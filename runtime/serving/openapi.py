@@ -6,10 +6,11 @@ each body's schema, made from the very types that check it.
 
 import html
 import inspect
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import msgspec
 
+from specdec.runtime.option_text import text_form
 from specdec.runtime.options import OPTION_TYPES
 from specdec.runtime.serving.transport import ErrorBody
 
@@ -55,8 +56,9 @@ def _body_schema(route_fields: type[msgspec.Struct]) -> dict[str, Any]:
     options = []
     for name, annotated in OPTION_TYPES.items():
         if name not in route_fields.__struct_fields__:
-            _, meta = get_args(annotated)
-            about = msgspec.Meta(description=meta.description)  # again outside the union, where a reader finds it
+            about = msgspec.Meta(
+                description=text_form(name).description
+            )  # again outside the union, where a reader finds it
             options.append((name, Annotated[annotated | None, about], msgspec.UNSET))
     body = msgspec.defstruct("Body", options, bases=(route_fields,), forbid_unknown_fields=True, kw_only=True)
     _, schemas = msgspec.json.schema_components([body], ref_template="{name}")

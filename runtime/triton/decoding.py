@@ -36,7 +36,7 @@ class DecodingModel(Responder):
         bundle = Path(args["model_repository"], args["model_version"], "bundle")
         decoder = Decoder(bundle, **msgspec.structs.asdict(settings), warm_up=True, defaults=defaults)
         self._decoder = decoder
-        self._by_ticket: dict[str, asyncio.Task[Any]] = {}
+        self._by_ticket: dict[str, asyncio.Task[Any] | None] = {}
         triton.Logger.log_info(f"{args['model_name']} is on {decoder.device} with {decoder.backend}")
         if settings.device == "auto" and decoder.device == "cpu":
             triton.Logger.log_warn(
@@ -56,10 +56,9 @@ class DecodingModel(Responder):
             return messages.piece_response("")
         if TICKET not in parameters:
             return await self._decode(query, sender)
-        task = asyncio.create_task(self._decode(Query(query.text, json.loads(parameters[FORWARDED])), sender))
-        self._by_ticket[parameters[TICKET]] = task
+        self._by_ticket[parameters[TICKET]] = asyncio.current_task()
         try:
-            return await task
+            return await self._decode(Query(query.text, json.loads(parameters[FORWARDED])), sender)
         except SpecDecError as error:
             return messages.failure_to_forward(error)
         finally:

@@ -14,7 +14,7 @@ from specdec.runtime.triton.messages import Query
 
 log = logging.getLogger("specdec")
 
-_POLL_SECONDS = 0.1  # Triton says that a request was cancelled only when it is asked
+_POLL_SECONDS = 0.25  # Triton says that a request was cancelled only when it is asked, which takes a round trip
 
 
 class Responder(ABC):
@@ -24,7 +24,8 @@ class Responder(ABC):
         messages.check_numpy()
         self.load(args)
         self._loop = asyncio.new_event_loop()
-        self._unanswered: set[asyncio.Task[None]] = set()
+        self._senders: dict[asyncio.Task[Any], Any] = {}  # of the requests that are unanswered
+        self._loop.call_soon(self._poll)
         self._thread = threading.Thread(target=self._loop.run_forever, name="specdec-triton", daemon=True)
         self._thread.start()
 
@@ -42,26 +43,27 @@ class Responder(ABC):
 
     def finalize(self) -> None:
         async def finish() -> None:
-            await asyncio.gather(*self._unanswered, return_exceptions=True)
+            await asyncio.gather(*self._senders, return_exceptions=True)
 
         asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
     def _start(self, query: Query, sender: Any) -> None:
-        task = self._loop.create_task(self._respond(query, sender))
-        self._unanswered.add(task)
-        task.add_done_callback(self._unanswered.remove)
+        task = self._loop.create_task(self.answer(query, sender))
+        self._senders[task] = sender
+        task.add_done_callback(self._finish)
 
-    async def _respond(self, query: Query, sender: Any) -> None:
-        """Every request must get a last response, whatever happens, or Triton keeps it for ever."""
-        work = asyncio.create_task(self.answer(query, sender))
-        while not work.done():
-            await asyncio.wait([work], timeout=_POLL_SECONDS)
-            if not work.done() and not work.cancelling() and sender.is_cancelled():
-                work.cancel()
+    def _poll(self) -> None:
+        self._loop.call_later(_POLL_SECONDS, self._poll)
+        for task, sender in self._senders.items():
+            if not task.cancelling() and sender.is_cancelled():
+                task.cancel()
+
+    def _finish(self, task: asyncio.Task[Any]) -> None:
+        """Every request must get a last response, whatever happened, or Triton keeps it for ever."""
         try:
-            response = work.result()
+            response = task.result()
         except asyncio.CancelledError:
             response = messages.failure("The request was cancelled.", "CANCELLED")
         except SpecDecError as error:
@@ -69,4 +71,4 @@ class Responder(ABC):
         except Exception:
             log.exception("A request failed.")
             response = messages.failure("The request failed. Triton's log says why.", "INTERNAL")
-        sender.send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        self._senders.pop(task).send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

@@ -1,6 +1,7 @@
 """The examples in the README and the docs."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,3 +31,12 @@ def command_lines():
     """Each line of the blocks that name no language, with its place."""
     shell = (block for block in blocks() if not block.language)
     return [(block.place, line) for block in shell for line in block.code.replace("\\\n", " ").splitlines()]
+
+
+def curl_requests(route_start):
+    """The route and the body of each curl command whose route starts so."""
+    commands = [shlex.split(line) for _, line in command_lines() if line.startswith("curl")]
+    requests = [(words[1].removeprefix("localhost:8000"), words[words.index("-d") + 1]) for words in commands]
+    found = [(route, body) for route, body in requests if route.startswith(route_start)]
+    assert found
+    return found

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import httpx
-
 from support.service import eventually
 
 WHEEL = "nvidia-pytriton==0.7.0"  # Triton 2.51

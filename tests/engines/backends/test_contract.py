@@ -43,6 +43,21 @@ def test_beams_samples_and_log_probabilities(zoo, open_decoder):
         np.testing.assert_allclose(sample.logprobs, chances[range(len(chances)), sample.token_ids], atol=0.01)
 
 
+def test_the_likeliest_tokens_at_each_position_are_the_models_own(zoo, open_decoder):
+    decoder, options = open_decoder(zoo.bundle("bart")), {"max_new_tokens": 8, "no_repeat_ngram_size": 1}
+    for way in ({"draft_length": 4}, {"num_beams": 3}, {"do_sample": True, "seed": 1}):
+        way |= {"num_return_sequences": 1 if "draft_length" in way else 2}
+        plain = decoder.generate(SOURCES[0], **options, **way)
+        with scripted(decoder, (SOURCES[0], plain.token_ids)):
+            result = decoder.generate(SOURCES[0], top_logprobs=3, **options, **way)
+        assert (result.token_ids, plain.top_logprobs) == (plain.token_ids, None)
+        for output in (result, *result.alternatives):
+            expected = tiny.logits(zoo.model("bart"), SOURCES[0], [2, *output.token_ids[:-1]]).log_softmax(-1).topk(3)
+            ids, logprobs = np.moveaxis(np.array(output.top_logprobs), 2, 0)
+            assert ids.tolist() == expected.indices.tolist() and len(output.logprobs) == len(ids)
+            np.testing.assert_allclose(logprobs, expected.values, atol=0.01)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "int8", "fp16", "bf16"])
 def test_a_verdict_matches_transformers_logits(zoo, open_decoder, precision):
     verifier = loop_of(open_decoder(zoo.bundle("bart", precision))).verifier

@@ -10,6 +10,7 @@ from support import tiny
 from support.drafting import scripted
 
 from specdec import runtime
+from specdec.runtime.trace import token_texts
 
 SOURCES = tiny.sources(4, seed=2)
 KINDS = st.sampled_from(["t5-v1.1", "bart"])
@@ -71,6 +72,32 @@ def test_an_output_stops_at_the_token_where_transformers_does(zoo, kind, source,
     assert beams > 1 or len(expected) == len(free) or stream.result.finish_reason == "stop"
 
 
+@given(kind=KINDS, source=st.sampled_from(SOURCES), data=st.data())
+def test_stop_before_cuts_transformers_text_where_the_first_begins_whole_or_streamed(zoo, kind, source, data):
+    decoder, free = zoo.decoder(kind), tiny.greedy(zoo.model(kind), source, **VARIED)
+    text = tiny.make_tokenizer(kind).decode(free, skip_special_tokens=True)
+    pieces = [text[at : at + size] for at in range(len(text)) for size in (1, 2, 7)]
+    almost = [piece + "\0" for piece in pieces]
+    usable = [each for each in (*pieces, *almost, "<", "s>", " " + text[:2]) if "\ufffd" not in each]
+    stops = data.draw(st.lists(st.sampled_from(usable), min_size=1, max_size=2))
+    with scripted(decoder, (source, free)):
+        stream = decoder.stream(source, stop_before=stops, draft_length=data.draw(st.sampled_from([0, 8])), **VARIED)
+        streamed = "".join(stream)
+    result = stream.result
+    assert result.token_ids == free[: len(result.token_ids)]
+    assert streamed == result.text == "".join(token_texts(decoder.tokenizer, result))
+    assert result.text in [text.partition(stop)[0] for stop in stops]
+    assert not any(stop in result.text for stop in stops)
+    assert not any(stop in decoder.tokenizer.settled(result.token_ids[:-1]) for stop in stops)
+
+
+def test_stop_before_sees_only_the_text_and_not_the_special_tokens(zoo):
+    options = {"forced_bos_token_id": 0, "max_new_tokens": 6}
+    free = zoo.decoder("bart").generate("a", **options)
+    assert zoo.decoder("bart").generate("a", stop_before="<s>", **options).token_ids == free.token_ids
+    assert zoo.decoder("bart").generate("a", stop_before="s>", skip_special_tokens=False, **options).text == "<"
+
+
 def test_a_stop_string_may_span_bytes_and_is_not_looked_for_in_the_target_prefix(zoo):
     spelt = tiny.make_tokenizer("bart")("a東b東c", add_special_tokens=False)["input_ids"]
     dictated = [[spelt[: count + 1], 100.0 * (count + 1)] for count in range(len(spelt))]
@@ -110,6 +137,8 @@ def test_a_result_and_its_stream_keep_special_tokens_if_asked(zoo):
         ({"sequence_bias": {(999,): 1.0}}, "holds the token id 999"),
         ({"sequence_bias": {(5,) * 65: 1.0}}, "limit of 64"),
         ({"stop_strings": ""}, "1 to 256 characters"),
+        ({"stop_before": ["a"] * 65}, "limit of 64"),
+        ({"top_logprobs": 21}, "<= 20"),
         ({"stop_strings": ["a"] * 65}, "limit of 64"),
     ],
 )

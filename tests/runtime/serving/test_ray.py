@@ -76,7 +76,7 @@ def test_with_a_replica_killed_under_load_answers_are_right_or_errors_and_capaci
         ):
             streamed = events(http.post("/generate", json={"text": TEXT, "stream": True, **options}))
             assert "".join(event["text"] for event in streamed) == expected.text
-            assert http.post("/v1/completions", json={"prompt": TEXT, "n": 2}).status_code == 400
+            assert http.post("/v1/completions", json={"prompt": TEXT, "echo": True}).status_code == 400
             assert http.get("/health").is_success and "specdec_batch_size" in http.get("/metrics").text
             clients = [pool.submit(load) for _ in range(4)]
             try:
@@ -91,6 +91,38 @@ def test_with_a_replica_killed_under_load_answers_are_right_or_errors_and_capaci
             for client in clients:
                 client.result()
         assert set(outcomes[:10]) == set(outcomes[recovered:]) == {200}
+    finally:
+        serve.shutdown()
+
+
+def test_a_replica_serves_several_models_with_defaults_chat_and_a_log(zoo, cluster):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    bundles = f"one={zoo.bundle('t5-v1.1')},two={zoo.bundle('bart')}"
+    arguments = {"bundles": bundles, "max_new_tokens": "5", "suppress_tokens": "7,8", "log_format": "json"}
+    try:
+        serve.run(ray_serve.app(arguments))
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http:
+            for name, kind in (("one", "t5-v1.1"), ("two", "bart")):
+                body = {"model": name, "messages": [{"role": "user", "content": TEXT}]}
+                answer = http.post("/v1/chat/completions", json=body, headers={"X-Request-ID": f"for-{name}"})
+                expected = zoo.decoder(kind).generate(TEXT, max_new_tokens=5, suppress_tokens=[7, 8])
+                assert answer.json()["choices"][0]["token_ids"] == expected.token_ids
+                assert answer.headers.get_list("X-Request-ID") == [f"for-{name}"]
+            unknown = http.post("/generate", json={"model": "three", "text": TEXT})
+            assert unknown.status_code == 404 and "one, two" in unknown.text
+            assert [model["defaults"]["suppress_tokens"] for model in http.get("/info").json()["models"]] == [
+                [7, 8]
+            ] * 2
+            assert http.get("/ready").is_success and http.get("/docs-assets/swagger-ui-bundle.js").is_success
+            assert 'specdec_output_tokens_total{model="two"} 5' in http.get("/metrics").text
+        (pid,) = replicas()
+        log = Path(f"/proc/{pid}/fd/2")
+        if log.exists():
+            eventually(lambda: unknown.headers["X-Request-ID"] in log.read_text())
+            (line,) = (json.loads(line) for line in log.read_text().splitlines() if "for-two" in line)
+            assert (line["model"], line["output_tokens"]) == ("two", 5)
     finally:
         serve.shutdown()
 
@@ -121,6 +153,10 @@ def test_the_docs_examples_for_ray_run(zoo, cluster, tmp_path, monkeypatch):
 def test_an_unknown_argument_is_named():
     with pytest.raises(runtime.InputError, match=r"replicas.*The arguments are"):
         ray_serve.app({"bundle": "b", "replicas": "2"})
+    with pytest.raises(runtime.InputError, match="Bad option num_beams"):
+        ray_serve.app({"bundle": "b", "num_beams": "many"})
+    with pytest.raises(runtime.InputError, match="no bundle"):
+        ray_serve.app({})
 
 
 def test_a_row_that_times_out_or_overflows_fails_alone(zoo, monkeypatch):

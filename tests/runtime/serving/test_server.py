@@ -1,25 +1,20 @@
 """The HTTP service, through real sockets on loopback."""
 
 import json
-import os
 import re
-import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
-from prometheus_client.parser import text_string_to_metric_families
 from sse_starlette.sse import AppStatus
 from support.drafting import loop_of
 from support.service import KEY, TEXT, events, eventually, serving
+from support.service import metrics as all_metrics
 
 from specdec.export import export
 from specdec.runtime.options import OPTION_TYPES
@@ -48,8 +43,9 @@ def held(zoo):
 
 
 def metrics(service):
-    families = text_string_to_metric_families(service.http.get("/metrics").text)
-    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+    """Of the one model, so without its label."""
+    name = service.decoder.manifest.model.name
+    return {tuple(part for part in key if part != name): value for key, value in all_metrics(service).items()}
 
 
 def test_generate_gives_the_decoders_result_whole_or_streamed(service, monkeypatch):
@@ -93,8 +89,8 @@ def test_the_openai_client_works(service):
         client.completions.create(prompt=TEXT, temperature=2, seed=n, **common).choices[0].text for n in (1, 1, 2)
     ]
     assert sampled[0] == sampled[1] != sampled[2]
-    with pytest.raises(openai.BadRequestError, match="stop is not supported"):
-        client.completions.create(prompt=TEXT, stop="x", **common)
+    with pytest.raises(openai.BadRequestError, match="echo is not supported"):
+        client.completions.create(prompt=TEXT, echo=True, **common)
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
 
@@ -109,22 +105,29 @@ def test_the_openai_client_works(service):
         (b'{"text": "a", "self": 1}', 400, "Unknown option self"),
         (b'{"text": "a", "max_tokens": 5, "stream": true}', 400, "Use max_new_tokens"),
         (json.dumps({"text": "a " * 900}).encode(), 400, "limit of 350"),
-        (b'{"text": ["a", "b"]}', 400, 'the list as "prompt" to /v1/completions'),
+        (b'{"text": ["a", "b"]}', 400, 'a list of them as "texts"'),
+        (b'{"text": "a", "texts": ["b"]}', 400, "not both"),
+        (b'{"texts": ["a"], "stream": true}', 400, "A stream takes one source"),
+        (json.dumps({"texts": ["a", "a " * 900]}).encode(), 400, "Source 1:"),
+        (json.dumps({"texts": ["a"] * 257}).encode(), 400, "256"),
+        (b'{"texts": ["a", "b"], "do_sample": true, "num_return_sequences": 129}', 400, "256 outputs in all"),
+        (b'{"text": "a", "model": 5}', 400, "must be a name"),
         (b'{"text": "a", "timeout": 1e-9}', 408, "timeout"),
         (b" " * 50_001, 413, "50,000 bytes"),
         ([b" " * 9000] * 6, 413, "50,000 bytes"),  # in chunks, with no length declared
     ],
-    ids=range(11),
+    ids=range(17),
 )
 def test_a_bad_request_gets_its_cause(service, body, status, cause):
     response = service.http.post("/generate", content=iter(body) if isinstance(body, list) else body)
     assert response.status_code == status and cause in response.json()["error"]["message"]
 
 
-def test_only_health_and_the_docs_need_no_key(service):
+def test_only_the_probes_and_the_docs_need_no_key(service):
     routes = {"/health": 200, "/docs": 200, "/openapi.json": 200, "/metrics": 401, "/v1/models": 401}
+    routes |= {"/ready": 200, "/info": 401, "/v1/models/a": 401}
     assert {route: service.http.get(route, headers={"Authorization": ""}).status_code for route in routes} == routes
-    for route in ("/generate", "/v1/completions"):
+    for route in ("/generate", "/v1/completions", "/v1/chat/completions"):
         assert service.http.post(route, json={}, headers={"Authorization": b"Bearer s\xe9same"}).status_code == 401
 
 
@@ -132,11 +135,35 @@ def test_the_schema_describes_every_option_the_answers_and_the_key(service):
     document = service.http.get("/openapi.json").json()
     operation = document["paths"]["/generate"]["post"]
     fields = operation["requestBody"]["content"]["application/json"]["schema"]["properties"]
-    assert fields.keys() == {"text", "stream", *OPTION_TYPES}
+    assert fields.keys() == {"text", "texts", "model", "stream", *OPTION_TYPES}
     assert "lossless" in json.dumps(fields["beta"]) and '"minimum": 1' in json.dumps(fields["beta"])
     assert operation["responses"]["200"]["content"].keys() == {"application/json", "text/event-stream"}
     assert document["components"]["securitySchemes"] == {"key": {"type": "http", "scheme": "bearer"}}
     assert operation["security"] == [{"key": []}] and "security" not in document["paths"]["/health"]["get"]
+
+
+@pytest.mark.parametrize("route", ["/generate", "/v1/completions", "/v1/chat/completions"])
+def test_a_routes_page_explains_every_field_and_its_example_works(service, route):
+    operation = service.http.get("/openapi.json").json()["paths"][route]["post"]
+    body = operation["requestBody"]["content"]["application/json"]
+    explained = re.findall(r"^\| `(\w+)` \| \S.* \| \S.* \|$", operation["description"], re.MULTILINE)
+    assert explained == list(body["schema"]["properties"]) and set(explained) > set(OPTION_TYPES)
+    assert service.http.post(route, json=body["example"]).is_success
+
+
+def test_the_docs_page_loads_nothing_from_elsewhere(service):
+    page = service.http.get("/docs").text
+    assets = re.findall(r'(?:src|href)="(.*?)"', page)
+    assert "://" not in page and {asset.rpartition(".")[2] for asset in assets} == {"js", "css", "png"}
+    assert all(service.http.get(asset, headers={"Authorization": ""}).is_success for asset in assets)
+
+
+def test_generate_takes_a_batch(service):
+    texts = [TEXT, [5, 6, 1], " ", "other"]
+    expected = [result.token_ids for result in service.decoder.generate_batch(texts, max_new_tokens=7)]
+    for count in (4, 1, 0):
+        answer = service.http.post("/generate", json={"texts": texts[:count], "max_new_tokens": 7}).json()
+        assert [result["token_ids"] for result in answer["results"]] == expected[:count]
 
 
 def test_a_stream_outlives_the_signal_that_stops_the_server(held, monkeypatch):
@@ -196,47 +223,22 @@ def test_a_failing_back_end_shows_in_answers_streams_and_health(zoo, monkeypatch
         assert [broken.http.post("/generate", json={"text": TEXT}).status_code for _ in range(3)] == [500] * 3
         (event,) = events(broken.http.post("/generate", json={"text": TEXT, "stream": True}))
         assert (event["error"]["type"], broken.http.get("/health").status_code) == ("DeviceError", 503)
+        assert broken.http.get("/ready").status_code == 503
 
 
 @pytest.mark.filterwarnings("ignore:.*has no effect")
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-@pytest.mark.parametrize("route", ["/generate", "/v1/completions"])
+@pytest.mark.parametrize("route", ["/generate", "/v1/completions", "/v1/chat/completions", "/v1/models/{name}"])
 def test_schemathesis_finds_no_server_error(service, route, mode):
     schema = schemathesis.openapi.from_url(f"{service.url}/openapi.json")
     schema.validate()
 
     @settings(max_examples=40, suppress_health_check=list(HealthCheck))
-    @given(case=schema[route]["POST"].as_strategy(generation_mode=mode))
+    @given(case=schema[route]["GET" if "{" in route else "POST"].as_strategy(generation_mode=mode))
     def check(case):
         case.call_and_validate(headers=service.headers, checks=[schemathesis.checks.not_a_server_error], timeout=120)
 
     check()
-
-
-@pytest.mark.skipif(os.name == "nt", reason="no SIGTERM")
-def test_the_command_listens_on_loopback_and_finishes_its_requests_on_sigterm(zoo, cli):
-    code = "import sys; from specdec.cli.main import main; sys.exit(main())"
-    command = [sys.executable, "-P", "-c", code, "serve", zoo.bundle("t5-v1.1"), "--port", "0", "--batch-size", "1"]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"SPECDEC_API_KEY": KEY}
-    ) as process:
-        try:
-            url, port = re.search(
-                r"(http://127\.0\.0\.1:(\d+))", next(each for each in process.stderr if "Serving" in each)
-            ).groups()
-            assert "Choose another" in cli("serve", zoo.bundle("t5"), "--port", port).err
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
-                assert http.post("/generate", json={}).status_code == 401
-                body, headers = {"text": TEXT, "stream": True, **LONG}, {"Authorization": f"Bearer {KEY}"}
-                responses = [
-                    http.send(http.build_request("POST", "/generate", json=body, headers=headers), stream=True)
-                    for _ in range(3)
-                ]
-                process.send_signal(signal.SIGTERM)
-                assert [len(events(each)[-1]["result"]["token_ids"]) > 250 for each in responses] == [True] * 3
-            assert process.wait(120) == 0
-        finally:
-            process.kill()
 
 
 def test_blank_text_gives_an_empty_answer_on_every_route(service):

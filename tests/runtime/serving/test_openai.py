@@ -1,0 +1,138 @@
+"""OpenAI's two routes, through the official client."""
+
+import openai
+import pytest
+from support import tiny
+from support.service import TEXT, openai_client, serving
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+RULES = {"no_repeat_ngram_size": 1}
+COMMON = {"model": "any", "max_tokens": 12, "extra_body": RULES}
+MESSAGES = [{"role": "user", "content": TEXT}]
+
+
+@pytest.fixture(scope="module")
+def service(zoo):
+    with serving(zoo.bundle("t5-v1.1")) as running:
+        yield running
+
+
+@pytest.fixture
+def client(service):
+    with openai_client(service) as opened:
+        yield opened
+
+
+@pytest.fixture
+def generate(service):
+    return lambda text=TEXT, **options: service.decoder.generate(text, max_new_tokens=12, **RULES, **options)
+
+
+def test_both_routes_give_transformers_ids(zoo, service, client, generate):
+    expected = tiny.greedy(zoo.model("t5-v1.1"), service.decoder.tokenize(TEXT), max_new_tokens=12, **RULES)
+    chat = client.chat.completions.create(messages=MESSAGES, **COMMON)
+    completion = client.completions.create(prompt=TEXT, **COMMON)
+    assert chat.choices[0].token_ids == completion.choices[0].token_ids == generate().token_ids == expected
+    assert chat.choices[0].message.content == completion.choices[0].text == generate().text
+    assert chat.usage == completion.usage and chat.usage.completion_tokens == 12
+    openai.types.chat.ChatCompletion.model_validate(chat.to_dict())  # which the client itself does not check
+
+
+def test_the_last_user_message_is_the_source_and_what_frameworks_add_is_harmless(client, generate):
+    messages = [
+        {"role": "system", "content": "You are helpful."},
+        {"role": "user", "content": "earlier"},
+        {"role": "assistant", "content": None},
+        {"role": "user", "name": "A", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b c"}]},
+    ]
+    added = {"tools": [], "response_format": {"type": "text"}, "top_p": 1, "logprobs": False, "reasoning_effort": None}
+    answer = client.chat.completions.create(
+        model="any", messages=messages, max_completion_tokens=12, stop="", extra_body=RULES, **added
+    )
+    assert answer.choices[0].token_ids == generate("a\nb c").token_ids != generate("earlier").token_ids
+
+
+def test_a_chat_stream_adds_up_to_the_whole_answer_in_the_clients_own_helper(client):
+    options = {"messages": MESSAGES, "n": 2, "temperature": 2, "seed": 1, "logprobs": True, **COMMON}
+    options |= {"max_tokens": 200, "extra_body": {"forced_eos_token_id": 1, "sequence_bias": [[[1], 5.0]]}}
+    whole = client.chat.completions.create(**options)
+    with client.chat.completions.stream(stream_options={"include_usage": True}, **options) as stream:
+        streamed = stream.get_final_completion()
+    for ours, theirs in zip(streamed.choices, whole.choices, strict=True):
+        assert (ours.message.role, ours.message.content) == ("assistant", theirs.message.content)
+        assert (ours.finish_reason, len(ours.logprobs.content)) == ("stop", len(theirs.token_ids))
+    assert streamed.usage == whole.usage
+
+
+def test_stop_is_left_out_of_the_text_whole_or_streamed(client, generate):
+    text = generate().text
+    stop = text[len(text) // 2 :][:3]
+    expected = text.partition(stop)[0]
+    (choice,) = client.completions.create(prompt=TEXT, stop=["\0", stop], logprobs=0, **COMMON).choices
+    assert (choice.text, choice.finish_reason, "".join(choice.logprobs.tokens)) == (expected, "stop", expected)
+    assert expected and len(choice.token_ids) < 12
+    chunks = client.completions.create(prompt=TEXT, stop=stop, stream=True, **COMMON)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+    chunks = client.chat.completions.create(messages=MESSAGES, stop=stop, stream=True, **COMMON)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        ({"temperature": 2, "seed": 1}, {"do_sample": True, "temperature": 2, "top_k": 0, "seed": 1}),
+        ({"extra_body": RULES | {"num_beams": 4}}, {"num_beams": 4}),
+    ],
+)
+def test_n_gives_samples_or_the_best_beams_for_each_prompt(client, generate, sent, meant):
+    results = [generate(text, num_return_sequences=3, **meant) for text in (TEXT, "other")]
+    expected = [output.token_ids for result in results for output in (result, *result.alternatives)]
+    answer = client.completions.create(prompt=[TEXT, "other"], n=3, **COMMON | sent)
+    assert [(choice.index, choice.token_ids) for choice in answer.choices] == list(enumerate(expected))
+    assert answer.usage.completion_tokens == sum(map(len, expected)) and expected[0] != expected[1]
+    texts = [""] * 3
+    for chunk in client.completions.create(prompt=TEXT, n=3, stream=True, **COMMON | sent):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [choice.text for choice in answer.choices[:3]]
+
+
+def test_n_repeats_what_greedy_search_gives(client, generate):
+    answer = client.completions.create(prompt=[TEXT, " "], n=2, temperature=0, **COMMON)
+    assert [choice.text for choice in answer.choices] == [generate().text] * 2 + [""] * 2
+
+
+def test_logprobs_are_transformers_and_name_the_likeliest_tokens(zoo, service, client):
+    (choice,) = client.completions.create(prompt=TEXT, logprobs=3, **COMMON).choices
+    (chat,) = client.chat.completions.create(messages=MESSAGES, logprobs=True, top_logprobs=3, **COMMON).choices
+    ids, found = choice.token_ids, choice.logprobs
+    expected = tiny.logits(zoo.model("t5-v1.1"), service.decoder.tokenize(TEXT), [0, *ids[:-1]]).log_softmax(-1)
+    assert found.token_logprobs == pytest.approx(expected[range(12), ids].tolist(), abs=1e-3)
+    pieces = tiny.make_tokenizer("t5-v1.1").convert_ids_to_tokens
+    for position, token in enumerate(chat.logprobs.content):
+        top = expected[position].topk(3)
+        assert [each.logprob for each in token.top_logprobs] == pytest.approx(top.values.tolist(), abs=1e-3)
+        for each, piece in zip(token.top_logprobs, pieces(top.indices.tolist()), strict=True):
+            assert position == 0 or each.token in (token.token, (piece or "").replace("▁", " "))
+        assert found.top_logprobs[position].keys() == {token.token, *(each.token for each in token.top_logprobs)}
+        assert choice.text.startswith(token.token, found.text_offset[position])
+        assert bytes(token.bytes).decode() == token.token == found.tokens[position]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": []}, 'role "user"'),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "only text"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
+        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"presence_penalty": 1}, "presence_penalty is not supported"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"n": 3, "extra_body": {"num_beams": 2}}, "needs as many beams"),
+        ({"n": 257}, "256"),
+        ({"extra_body": {"num_return_sequences": 2}}, "is n"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(client, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        client.chat.completions.create(**{"model": "any", "messages": MESSAGES} | fields)

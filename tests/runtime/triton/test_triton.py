@@ -1,0 +1,210 @@
+"""A package's model repository in a real Triton server, through NVIDIA's own clients."""
+
+import json
+import queue
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import docs, tiny, triton
+from support.service import TEXT, events, eventually
+
+from specdec.engines.bundle import Bundle
+from specdec.tools.package.write import write_package
+
+pytestmark = [pytest.mark.hub, pytest.mark.skipif(not triton.CAN_RUN, reason="NVIDIA's wheel has no Triton for this")]
+if triton.CAN_RUN:
+    from tritonclient import grpc, http
+    from tritonclient.utils import InferenceServerException
+
+KIND = "t5-v1.1"
+# Hours of work, so that a test which needs it gone cannot pass by waiting.
+ENDLESS = "It rains.\n" * 40_000, {"split": "sentences", "min_new_tokens": 340, "draft_length": 0}
+LONE_SETTINGS = {"max_batch_size": "1", "max_queue": "0", "max_new_tokens": "340", "no_repeat_ngram_size": "1"}
+
+
+@pytest.fixture(scope="module")
+def installed(zoo, made_once):
+    """Triton, and a clean Python with the package's requirements. The model `lone` has one slot and no queue."""
+
+    def prepare(folder):
+        for name in ("t5", "lone"):
+            write_package(Bundle.open(zoo.bundle(KIND)), folder / name, name=name)
+            shutil.copytree(folder / name / "models", folder / "models", dirs_exist_ok=True)
+        with (folder / "models/lone/config.pbtxt").open("a") as config:
+            for key, value in LONE_SETTINGS.items():
+                config.write(f'parameters {{ key: "{key}", value: {{ string_value: "{value}" }} }}\n')
+        triton.unpack(folder / "triton")
+        triton.install(folder / "t5", folder / "python")
+
+    return made_once("triton", prepare)
+
+
+@pytest.fixture(scope="module")
+def server(installed, tmp_path_factory):
+    log = tmp_path_factory.mktemp("triton") / "log"
+    with triton.running(installed / "triton", installed / "python", installed / "models", log) as running:
+        assert running.process.poll() is None, log.read_text()
+        yield running
+    assert running.process.returncode == 0 and "Traceback" not in log.read_text(), log.read_text()
+
+
+def connect(server, protocol):
+    return protocol.InferenceServerClient(f"127.0.0.1:{server.http_port if protocol is http else server.grpc_port}")
+
+
+def inputs(protocol, text):
+    tensor = protocol.InferInput("text_input", [1], "BYTES")
+    tensor.set_data_from_numpy(np.array([text], dtype=object))
+    return [tensor]
+
+
+@pytest.fixture(params=["http", "grpc"])
+def infer(request, server):
+    protocol = http if request.param == "http" else grpc
+
+    def call(text, timeout=None, **parameters):
+        with connect(server, protocol) as client:
+            return client.infer("t5_unary", inputs(protocol, text), parameters=parameters, timeout=timeout)
+
+    return call
+
+
+@contextmanager
+def streaming(server, model, text, parameters):
+    """The responses to one request on a gRPC stream. Leaving the block cancels it."""
+    responses = queue.Queue()
+    with connect(server, grpc) as client:
+        client.start_stream(lambda result, error: responses.put(error or result))
+        client.async_stream_infer(model, inputs(grpc, text), parameters=parameters)
+        try:
+            yield iter(lambda: responses.get(timeout=120), None)
+        finally:
+            client.stop_stream(cancel_requests=True)
+
+
+def generate(server, model, text=TEXT, route="generate", **parameters):
+    return server.http.post(f"/v2/models/{model}/{route}", json={"text_input": text, "parameters": parameters})
+
+
+def test_infer_gives_transformers_ids(zoo, infer):
+    decoder = zoo.decoder(KIND)
+    for text in (TEXT, "Grüße, 東京"):
+        expected = tiny.greedy(zoo.model(KIND), decoder.tokenize(text), max_new_tokens=9)
+        answer = infer(text, max_new_tokens=9)
+        assert answer.as_numpy("token_ids").tolist() == decoder.generate(text, max_new_tokens=9).token_ids == expected
+        assert answer.as_numpy("text_output").item().decode() == decoder.tokenizer.decode(expected)
+    assert infer(" ").as_numpy("text_output").item() == b""
+
+
+@pytest.mark.parametrize(
+    ("parameters", "options"),
+    [
+        ({"do_sample": True, "temperature": 2.5, "seed": 1, "top_k": "none"}, {"top_k": None}),
+        ({"num_beams": "3", "num_return_sequences": 2, "logprobs": True}, {"num_beams": 3}),
+        ({"bad_words_ids": "[[5, 6]]", "prefix": 'a "b":\n'}, {"bad_words_ids": [[5, 6]]}),
+    ],
+)
+def test_parameters_are_request_options_and_any_may_be_a_text(zoo, infer, parameters, options):
+    expected = zoo.decoder(KIND).generate(TEXT, max_new_tokens=9, **parameters | options)
+    result = json.loads(infer(TEXT, max_new_tokens=9, **parameters).as_numpy("result").item())
+    assert result["token_ids"] == expected.token_ids and result["logprobs"] == pytest.approx(expected.logprobs)
+    assert [each["text"] for each in result["alternatives"]] == [each.text for each in expected.alternatives]
+
+
+def test_a_stream_joins_to_the_text_over_grpc_and_http(zoo, server):
+    text, options = "It rains. It pours. It stops.", {"split": "sentences", "max_new_tokens": 20}
+    expected = zoo.decoder(KIND).generate(text, **options)
+    pieces = []
+    with streaming(server, "t5", text, {"stream": True, **options}) as responses:
+        for response in responses:
+            pieces.append(response.as_numpy("text_output").item().decode())
+            if response.as_numpy("finish_reason") is not None:
+                break
+    assert "".join(pieces) == expected.text and len(pieces) > 3
+    assert response.as_numpy("token_ids").tolist() == expected.token_ids
+    over_http = events(generate(server, "t5", text, "generate_stream", stream=True, **options))
+    assert "".join(event["text_output"] for event in over_http) == expected.text and len(over_http) > 3
+    assert generate(server, "t5", text, **options).json()["token_ids"] == expected.token_ids
+
+
+def test_requests_join_a_running_batch_and_a_bad_one_fails_alone(zoo, server, infer):
+    texts = [f"line {number}" for number in range(12)]
+    bad = [
+        ("a " * 900, {}, "limit of 350"),
+        (b"\xff", {}, "not UTF-8"),
+        (TEXT, {"beam_size": 2}, "Use num_beams"),
+        (TEXT, {"suppress_tokens": "a"}, "Bad option suppress_tokens"),
+        (TEXT, {"stream": True}, "send the request to t5"),
+    ]
+    text, options = ENDLESS
+    with streaming(server, "t5", text, {"stream": True, **options}) as endless, ThreadPoolExecutor(8) as pool:
+        next(endless)
+        good = [pool.submit(infer, text, max_new_tokens=9) for text in texts]
+        for text, parameters, cause in bad:
+            with pytest.raises(InferenceServerException, match=cause) as refusal:
+                infer(text, **parameters)
+            assert refusal.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
+        found = [call.result().as_numpy("token_ids").tolist() for call in good]
+        assert next(endless).as_numpy("finish_reason") is None
+    assert found == [result.token_ids for result in zoo.decoder(KIND).generate_batch(texts, max_new_tokens=9)]
+
+
+def test_tritons_own_timeout_is_honoured(infer):
+    with pytest.raises(InferenceServerException, match=r"timeout of 0\.05 s"):
+        infer(ENDLESS[0][:20_000], timeout=50_000, **ENDLESS[1])
+
+
+def slot_is_taken(server):
+    answers = [generate(server, model, max_new_tokens=1) for model in ("lone", "lone_unary")]
+    assert all(answer.is_success or "queue is full" in answer.text for answer in answers)
+    return not any(answer.is_success for answer in answers)
+
+
+def test_both_models_share_one_decoder_and_cancelling_a_stream_frees_its_slot(server):
+    text, options = ENDLESS
+    with streaming(server, "lone", text, {"stream": True, **options}) as responses:
+        next(responses)
+        assert slot_is_taken(server)
+    eventually(lambda: not slot_is_taken(server))
+
+
+def test_cancelling_an_infer_frees_its_slot(server):
+    text, options = ENDLESS
+    with connect(server, grpc) as client:
+        calls, refusals = [], queue.Queue()
+
+        def holds_the_slot():
+            if not calls or not refusals.empty():  # a probe may have had the slot at that moment
+                refusals.queue.clear()
+                note = lambda result, error: refusals.put(error)  # noqa: E731
+                calls.append(client.async_infer("lone_unary", inputs(grpc, text), note, parameters=options))
+            return slot_is_taken(server)
+
+        eventually(holds_the_slot)
+        calls[-1].cancel()
+        eventually(lambda: not slot_is_taken(server))
+
+
+def test_options_in_the_config_are_defaults(zoo, server):
+    expected = zoo.decoder(KIND).generate(TEXT, max_new_tokens=9, no_repeat_ngram_size=1).token_ids
+    assert generate(server, "lone", max_new_tokens=9).json()["token_ids"] == expected
+    assert generate(server, "t5", max_new_tokens=9).json()["token_ids"] != expected
+
+
+def test_the_docs_examples_for_triton_run(server, capsys):
+    (example,) = (each for each in docs.python_examples() if "tritonclient" in each.code)
+    exec(example.code.replace("localhost:8001", f"127.0.0.1:{server.grpc_port}"), {})
+    assert capsys.readouterr().out.strip()
+    for route, body in docs.curl_requests("/v2/"):
+        assert "text_output" in server.http.post(route, content=body).text
+
+
+def test_under_numpy_2_it_refuses_to_load_where_it_would_abort_later(installed, tmp_path):
+    assert not np.__version__.startswith("1.")
+    with triton.running(installed / "triton", Path(sys.prefix), installed / "t5/models", tmp_path / "log") as running:
+        assert running.process.poll() and "pip install -r requirements-triton.txt" in running.log.read_text()

@@ -1,0 +1,170 @@
+"""`specdec package`: its files, by the tools that judge such files. test_triton.py runs its models."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from importlib.metadata import version
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from support import native
+from support.service import TEXT, serving_command
+
+from specdec.engines.bundle import Bundle
+from specdec.runtime.serving.drain import GRACE_SECONDS
+from specdec.tools.package import requirements, write
+
+LINUX = pytest.mark.skipif(sys.platform != "linux", reason="a package is for Linux")
+
+
+@pytest.fixture
+def package(cli, tmp_path):
+    def make(bundle, *flags):
+        folder = tmp_path / f"package {len(list(tmp_path.iterdir()))}"
+        done = cli("package", bundle, "-o", folder, *flags)
+        assert (done.status, done.out) == (0, f"{folder}\n"), done.err
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def with_engines(zoo, machine, tmp_path):
+    bundle = shutil.copytree(zoo.bundle("t5"), tmp_path / "engines")
+    machine.add_engines(bundle, "tensorrt-rtx")
+    return bundle
+
+
+def instructions(folder, word):
+    return re.findall(rf"^{word} (.*)", (folder / "Dockerfile").read_text(), re.MULTILINE)
+
+
+def required(folder, file="requirements.txt"):
+    _, _, *lines = (folder / file).read_text().splitlines()
+    return {each.name: str(each.specifier) for each in map(Requirement, lines)}
+
+
+def pod(folder):
+    deployment, _ = yaml.safe_load_all((folder / "kubernetes.yaml").read_text())
+    return deployment["spec"]["template"]["spec"]
+
+
+@LINUX
+@pytest.mark.hub
+def test_the_dockerfiles_steps_in_a_clean_environment_give_a_server_that_answers_its_probes(zoo, package, tmp_path):
+    native.need_kernels()
+    folder, app, environment = package(zoo.bundle("t5-v1.1", "int8")), tmp_path / "app", tmp_path / "python"
+    app.mkdir()
+    venv.create(environment, with_pip=True)
+    variables = {"PATH": f"{environment / 'bin'}:{os.environ['PATH']}", "HOME": str(tmp_path)}
+    files, bundle = (line.split() for line in instructions(folder, "COPY"))
+    for name in files[:-1]:
+        shutil.copy(folder / name, app)
+    shutil.copytree(folder / bundle[-2], app / bundle[-1])
+    (install,) = instructions(folder, "RUN")
+    subprocess.run(f"{install} && pip check", shell=True, cwd=app, env=os.environ | variables, check=True)
+    frozen = subprocess.check_output([environment / "bin/pip", "list", "--format=json"])
+    found = {re.sub("[_.]", "-", each["name"].lower()): f"=={each['version']}" for each in json.loads(frozen)}
+    assert found.items() >= required(folder).items()
+    assert found.keys() - required(folder).keys() <= {"pip", "setuptools", "specdec-export"}
+
+    (container,) = pod(folder)["containers"]
+    command = [word.replace("/app", str(app)) for word in json.loads(instructions(folder, "ENTRYPOINT")[0])]
+    with serving_command(*container["args"], program=command, **variables) as service:  # on loopback, whatever it says
+        expected = zoo.decoder("t5-v1.1", "int8").generate(TEXT).token_ids
+        assert service.http.post("/generate", json={"text": TEXT}).json()["token_ids"] == expected
+        assert service.http.get("/health").json()["backend"] == "native-cpu" and service.http.get("/docs").is_success
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            assert service.http.get(container[probe]["httpGet"]["path"], headers={"Authorization": ""}).is_success
+        check = instructions(folder, "HEALTHCHECK")[0].partition(" CMD ")[2].replace("8000", str(service.port))
+        subprocess.run(json.loads(check), env=os.environ | variables, check=True)
+
+    # An install from a wheel packs the same wheel as an editable one.
+    subprocess.run([environment / "bin/specdec", "package", app / "bundle", "-o", tmp_path / "again"], check=True)
+    first, second = (zipfile.ZipFile(next(each.glob("*.whl"))) for each in (folder, tmp_path / "again"))
+    assert {each.filename: each.CRC for each in first.filelist} == {each.filename: each.CRC for each in second.filelist}
+
+
+@LINUX
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_dockerfile_and_the_manifest_pass_their_linters(zoo, package, device):
+    folder = package(zoo.bundle("t5"), "--device", device, "--name", "En_De.v2")
+    subprocess.run([Path(sys.executable).with_name("hadolint"), folder / "Dockerfile"], check=True)
+    assert instructions(folder, "USER") == ["10001:10001"]
+    for resource in yaml.safe_load_all((folder / "kubernetes.yaml").read_text()):
+        kubernetes_validate.validate(resource, kubernetes_validate.utils.latest_version(), strict=True)
+        assert resource["metadata"]["name"] == "specdec-en-de-v2"
+    (container,) = pod(folder)["containers"]
+    delay = float(container["args"][container["args"].index("--drain-delay") + 1])
+    assert pod(folder)["terminationGracePeriodSeconds"] > delay + GRACE_SECONDS
+    assert ("nvidia.com/gpu" in container["resources"]["limits"]) == (device == "cuda")
+    backend = {"cpu": "onnxruntime-cpu", "cuda": "onnxruntime-cuda"}[device]
+    assert json.loads(instructions(folder, "ENTRYPOINT")[0])[-4:] == ["--device", device, "--backend", backend]
+    assert ("cuda-bindings" in required(folder)) == (device == "cuda")
+    assert [each.name for each in folder.glob("*.whl")] == [
+        f"specdec_export-{version('specdec-export')}-py3-none-any.whl"
+    ]
+
+
+@LINUX
+def test_a_bundle_with_engines_is_packaged_for_a_gpu_with_the_tensorrt_that_built_them(with_engines, package):
+    (engines,) = Bundle.open(with_engines).manifest.engines
+    folder = package(with_engines)
+    for file in ("requirements.txt", "requirements-triton.txt"):
+        assert required(folder, file)["tensorrt-rtx"] == f"=={engines.version}"
+    assert json.loads(instructions(folder, "ENTRYPOINT")[0])[-3:] == ["cuda", "--backend", "tensorrt-rtx"]
+    assert Bundle.open(folder / "models/engines/1/bundle").manifest.engines == (engines,)
+    assert '"cuda"' in (package(with_engines, "--device", "cuda") / "models/engines/config.pbtxt").read_text()
+    assert "tensorrt-rtx" not in required(package(with_engines, "--device", "cpu"))
+
+
+def test_a_fixed_version_stands_and_what_is_installed_for_another_is_not_pinned():
+    installed = requirements.pin(["tensorrt-rtx"], {}, "x86_64").exact
+    other = requirements.pin(["tensorrt-rtx"], {"tensorrt-rtx": "1.7.0.1"}, "x86_64")
+    assert other.exact["tensorrt-rtx"] == "1.7.0.1" and other.exact["msgspec"] == version("msgspec")
+    assert "tensorrt-rtx-cu13" not in other.exact and (sys.platform != "linux" or "tensorrt-rtx-cu13" in installed)
+
+
+def test_what_is_not_installed_keeps_its_range_with_a_warning(zoo, cli, tmp_path, monkeypatch):
+    find = requirements.distributions
+    monkeypatch.setattr(requirements, "distributions", lambda name: [] if name == "uvicorn" else find(name=name))
+    done = cli("package", zoo.bundle("t5"), "-o", tmp_path / "out")
+    assert "not pinned: uvicorn[standard]>=0.30" in done.err and 'pip install "specdec-export[serve]"' in done.err
+    assert required(tmp_path / "out")["uvicorn"] == ">=0.30"
+
+
+def test_an_empty_folder_is_filled_and_one_with_files_is_left_alone(zoo, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli("package", zoo.bundle("t5"), "-o", ".").status == 0
+    Path("Dockerfile").write_text("edited")
+    done = cli("package", zoo.bundle("t5"), "-o", ".")
+    assert (done.status, Path("Dockerfile").read_text()) == (1, "edited") and "choose another" in done.err
+
+
+def test_a_folders_name_cannot_break_the_files_that_it_goes_into(zoo, package, tmp_path):
+    bundle = shutil.copytree(zoo.bundle("t5"), tmp_path / '-my $model"\nRUN é')
+    assert sorted(each.name for each in (package(bundle) / "models").iterdir()) == [
+        "my-model-RUN",
+        "my-model-RUN_unary",
+    ]
+
+
+def test_a_refusal_or_a_failure_leaves_nothing(zoo, cli, tmp_path, monkeypatch):
+    damaged = shutil.copytree(zoo.bundle("t5"), tmp_path / "damaged")
+    with (damaged / "weights.bin").open("r+b") as weights:
+        weights.write(b"damage")
+    output = "-o", tmp_path / "out"
+    assert "checksum" in cli("package", damaged, *output).err
+    assert "Bad name" in cli("package", zoo.bundle("t5"), *output, "--name", "../a").err
+    assert "only on a GPU" in cli("package", zoo.bundle("t5", "fp16"), *output, "--device", "cpu").err
+    monkeypatch.setattr(write, "_write_container", lambda *_: Path("/dev/full").write_text("x"))
+    assert cli("package", zoo.bundle("t5"), *output).status == 1
+    assert list(tmp_path.iterdir()) == [damaged]
