@@ -1,4 +1,4 @@
-"""`specdec serve` in a process of its own, and clients on bare sockets, since a library would take a share of the cores."""
+"""`specdec serve` in a process of its own, and clients on bare sockets, which take little of its cores."""
 
 import asyncio
 import json

@@ -54,8 +54,8 @@ def listening(app):
 
 @contextmanager
 def serving_command(*arguments, program=(sys.executable, "-P", "-m", "specdec", "serve"), **variables):
-    """`specdec serve` in a process of its own. `process.stderr` has the log, from after the line that gives the port."""
-    command = [*program, *map(str, arguments), "--host", "127.0.0.1", "--port", "0"]
+    """`specdec serve` in a process of its own. `process.stderr` has the log, after `first_line`."""
+    command = [*program, *map(str, arguments), "--port", "0"]
     environment = os.environ | {"SPECDEC_API_KEY": KEY} | variables
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:

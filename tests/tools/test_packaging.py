@@ -78,7 +78,7 @@ def test_the_dockerfiles_steps_in_a_clean_environment_give_a_server_that_answers
 
     (container,) = pod(folder)["containers"]
     command = [word.replace("/app", str(app)) for word in json.loads(instructions(folder, "ENTRYPOINT")[0])]
-    with serving_command(*container["args"], program=command, **variables) as service:  # on loopback, whatever it says
+    with serving_command(*container["args"], "--host", "127.0.0.1", program=command, **variables) as service:
         expected = zoo.decoder("t5-v1.1", "int8").generate(TEXT).token_ids
         assert service.http.post("/generate", json={"text": TEXT}).json()["token_ids"] == expected
         assert service.http.get("/health").json()["backend"] == "native-cpu" and service.http.get("/docs").is_success

@@ -15,7 +15,7 @@ from specdec.engines.bundle.files import MANIFEST
 from specdec.engines.errors import InputError
 from specdec.engines.scratch import is_scratch, scratch_folder
 from specdec.runtime.manifest_checks import checked_defaults
-from specdec.tools.package.destination import Destination, Device, choose_destination
+from specdec.tools.package.deployment import Deployment, Device, choose_deployment
 from specdec.tools.package.own_wheel import EXTENSION, write_wheel
 from specdec.tools.package.requirements import pin
 
@@ -34,23 +34,23 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
         raise InputError(
             "A package takes text, and this bundle has no tokenizer. Export it again with --tokenizer NAME."
         )
-    destination = choose_destination(bundle.manifest, device)
+    deployment = choose_deployment(bundle.manifest, device)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder if folder.exists() else folder.parent) as stage:
         _copy_bundle(bundle, stage / "models" / name / "1" / "bundle")
-        _write_triton_models(stage / "models", name, destination)
-        wheel = write_wheel(stage, destination.has_extension)
-        _write_requirements(stage, wheel.name, destination)
-        _write_container(stage, name, wheel.name, destination, bundle)
+        _write_triton_models(stage / "models", name, deployment)
+        wheel = write_wheel(stage, deployment.has_extension)
+        _write_requirements(stage, wheel.name, deployment)
+        _write_container(stage, name, wheel.name, deployment, bundle)
         _check_folder(folder)  # it may have been filled since
         if folder.exists():  # it may be a mounted volume, or someone's working directory
             for entry in list(stage.iterdir()):
                 entry.rename(folder / entry.name)
         else:
             stage.rename(folder)
-    log.info("Packaged %s for %s with %s.", name, destination.device, destination.backend)
-    if destination.triton_may_use_cpu:
+    log.info("Packaged %s for %s with %s.", name, deployment.device, deployment.backend)
+    if deployment.triton_may_use_cpu:
         log.info("That is because the bundle has engines. For a machine without a GPU, pass --device cpu.")
 
 
@@ -77,9 +77,9 @@ def _copy_bundle(bundle: Bundle, copy: Path) -> None:
     shutil.copyfile(bundle.path / MANIFEST, copy / MANIFEST)
 
 
-def _write_triton_models(models: Path, name: str, destination: Destination) -> None:
+def _write_triton_models(models: Path, name: str, deployment: Deployment) -> None:
     tensors = _template("tensors.pbtxt")
-    device, backend = ("auto", "auto") if destination.triton_may_use_cpu else (destination.device, destination.backend)
+    device, backend = ("auto", "auto") if deployment.triton_may_use_cpu else (deployment.device, deployment.backend)
     _write(models / name / "config.pbtxt", _template("decoding.pbtxt", tensors=tensors, device=device, backend=backend))
     _write(models / name / "1/model.py", _template("model.py", module="decoding", model="DecodingModel"))
     unary = models / f"{name}_unary"
@@ -87,10 +87,10 @@ def _write_triton_models(models: Path, name: str, destination: Destination) -> N
     _write(unary / "1/model.py", _template("model.py", module="unary", model="UnaryModel"))
 
 
-def _write_requirements(folder: Path, wheel: str, destination: Destination) -> None:
-    extras = ["serve", *destination.extras]
-    for_server = pin(extras, destination.tensorrt, destination.machine)
-    for_triton = pin(destination.extras, destination.tensorrt | {"numpy": _TRITON_NUMPY}, destination.machine)
+def _write_requirements(folder: Path, wheel: str, deployment: Deployment) -> None:
+    extras = ["serve", *deployment.extras]
+    for_server = pin(extras, deployment.tensorrt, deployment.machine)
+    for_triton = pin(deployment.extras, deployment.tensorrt | {"numpy": _TRITON_NUMPY}, deployment.machine)
     for file, user, pins in (
         ("requirements.txt", "specdec serve", for_server),
         ("requirements-triton.txt", "the Python that Triton runs", for_triton),
@@ -106,11 +106,11 @@ def _write_requirements(folder: Path, wheel: str, destination: Destination) -> N
         )
 
 
-def _write_container(folder: Path, name: str, wheel: str, destination: Destination, bundle: Bundle) -> None:
-    on_gpu = destination.device == "cuda"
-    checks_extension = destination.has_extension and not on_gpu
+def _write_container(folder: Path, name: str, wheel: str, deployment: Deployment, bundle: Bundle) -> None:
+    on_gpu = deployment.device == "cuda"
+    checks_extension = deployment.has_extension and not on_gpu
     command = ["specdec", "serve", "/app/bundle", "--host", "0.0.0.0"]
-    command += ["--device", destination.device, "--backend", destination.backend]
+    command += ["--device", deployment.device, "--backend", deployment.backend]
     image = "specdec-" + re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")  # also a name in Kubernetes' DNS
     dockerfile = _template(
         "Dockerfile",

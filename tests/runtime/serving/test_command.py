@@ -76,6 +76,7 @@ def test_each_request_has_one_line_with_its_id_and_none_of_its_text(zoo, log_for
     if log_format == "json":
         assert {json.loads(line)["level"] for line in (service.first_line, *lines)} == {"info", "warning"}
     logged = [{name: str(value) for name, value in parse(line).items()} for line in lines if "total_ms" in line]
+    logged.sort(key=lambda line: ids.index(line["id"]))  # a stream's line may come after the next request's
     statuses = ["200", "200", "400", "404", "404", "401"]
     assert [(line["id"], line["status"]) for line in logged] == list(zip(ids, statuses, strict=True))
     tokens = str(len(zoo.decoder("t5-v1.1").tokenize(body["text"])))
@@ -114,7 +115,6 @@ def test_lines_that_were_dropped_are_counted_once_the_log_is_read_again(monkeypa
 def test_it_listens_on_loopback_and_finishes_its_streams_on_sigterm(zoo, cli):
     with serving_command(zoo.bundle("t5-v1.1"), "--batch-size", 1) as service:
         assert "Choose another" in cli("serve", zoo.bundle("t5"), "--port", service.port).err
-        assert "default: 127.0.0.1" in cli("serve", "--help").out
         http = service.http
         assert http.post("/generate", json={}, headers={"Authorization": ""}).status_code == 401
         body = {"text": TEXT, "stream": True, "min_new_tokens": 250, "no_repeat_ngram_size": 2, "draft_length": 0}

@@ -15,7 +15,9 @@ SHORT = {"text": TEXT, "max_new_tokens": 6}
 def service(zoo):
     with (
         runtime.Decoder(zoo.bundle("t5-v1.1"), "cpu", max_batch_size=1, max_queue=0, defaults={"truncate": True}) as t5,
-        runtime.Decoder(zoo.bundle("nllb"), "cpu") as nllb,
+        runtime.Decoder(
+            zoo.bundle("nllb"), "cpu", defaults={"source_lang": "eng_Latn", "target_lang": "deu_Latn"}
+        ) as nllb,
         listening(create_app({"t5": t5, "org/nllb": nllb}, KEY)) as running,
     ):
         running.decoders = {"t5": t5, "org/nllb": nllb}

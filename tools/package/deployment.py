@@ -20,7 +20,7 @@ Device = Literal["auto", "cpu", "cuda"]
 _LINUX_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}  # as other systems name them
 
 
-class Destination(NamedTuple):
+class Deployment(NamedTuple):
     device: Literal["cpu", "cuda"]
     backend: str  # named, so that a server which cannot use it fails, and does not take a slower one
     machine: str
@@ -33,7 +33,7 @@ class Destination(NamedTuple):
         return list(self.tensorrt) or (["cuda"] if self.device == "cuda" else [])
 
 
-def choose_destination(manifest: Manifest, device: Device) -> Destination:
+def choose_deployment(manifest: Manifest, device: Device) -> Deployment:
     """By default, a GPU if the bundle has engines or runs on nothing else."""
     if device == "cpu" and not manifest.cpu_graphs:
         raise InputError(needs_gpu(manifest))
@@ -41,7 +41,7 @@ def choose_destination(manifest: Manifest, device: Device) -> Destination:
     machine = _LINUX_MACHINES.get(machine, machine)
     if device == "cpu" or (device == "auto" and manifest.cpu_graphs and not manifest.engines):
         backend = _cpu_backend(manifest)
-        return Destination("cpu", backend, machine, {}, has_extension=backend == NativeBackend.name)
+        return Deployment("cpu", backend, machine, {}, has_extension=backend == NativeBackend.name)
 
     for_linux = _engines_for_linux(manifest)
     tensorrt = _tensorrt_versions(for_linux)
@@ -49,7 +49,7 @@ def choose_destination(manifest: Manifest, device: Device) -> Destination:
     may_use_cpu = device == "auto" and bool(manifest.cpu_graphs)
     has_extension = may_use_cpu and _cpu_backend(manifest) == NativeBackend.name
     machine = for_linux[-1].platform.removeprefix("linux-") if for_linux else "x86_64"
-    return Destination("cuda", backend, machine, tensorrt, has_extension, may_use_cpu)
+    return Deployment("cuda", backend, machine, tensorrt, has_extension, may_use_cpu)
 
 
 def _cpu_backend(manifest: Manifest) -> str:
