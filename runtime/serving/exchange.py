@@ -97,6 +97,7 @@ def _of_results(results: list[Result]) -> dict[str, Any]:
         "texts": len(results),
         "truncated": sum(result.truncated for result in results),
         "source_tokens": sum(each.source_tokens for each in stats),
+        "unknown_tokens": sum(result.unknown_tokens for result in results),
         "output_tokens": sum(map(output_tokens, results)),
         "queue_ms": _milliseconds(min(each.queue_seconds for each in stats)),
     }

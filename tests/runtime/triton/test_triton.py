@@ -173,6 +173,15 @@ def test_both_models_share_one_decoder_and_cancelling_a_stream_frees_its_slot(se
     eventually(lambda: not slot_is_taken(server))
 
 
+def test_closing_an_http_stream_frees_its_slot(server):
+    text, options = ENDLESS
+    body = {"text_input": text, "parameters": {"stream": True, **options}}
+    with server.http.stream("POST", "/v2/models/lone/generate_stream", json=body) as response:
+        lines = response.iter_lines()
+        assert "text_output" in next(lines) and slot_is_taken(server)
+    eventually(lambda: not slot_is_taken(server))
+
+
 def test_cancelling_an_infer_frees_its_slot(server):
     text, options = ENDLESS
     with connect(server, grpc) as client:
