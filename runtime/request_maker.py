@@ -120,7 +120,9 @@ class RequestMaker:
         options = self.options
         target_prefix = read_target_prefix(self._manifest, self._tokenizer, options)
         strings = StopStrings(required(self._tokenizer), options.stop_strings) if options.stop_strings else None
-        stops = [each for each in (strings, self._stop_before) if each is not None]
+        # A beam that stopped early would compete with whole ones, and change the text before the stop.
+        before = self._stop_before if options.num_beams == 1 else None
+        stops = [each for each in (strings, before) if each is not None]
         rules = Rules(options, self._manifest.limits.target_length, target_prefix, stops)
         forced_count = rules.prompt_length + (0 if rules.forced_last is None else 1)
         if forced_count > rules.max_tokens:

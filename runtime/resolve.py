@@ -79,6 +79,8 @@ def overridden(manifest: Manifest, settings: Mapping[str, Any], given: Mapping[s
     replaced = {_REPLACES.get(name) for name in given}
     if _target_token_option(manifest) in given:
         replaced.add("target_lang")
+    if given.get("logprobs") is False:
+        replaced.add("top_logprobs")
     if given.get("do_sample") is True:  # which excludes beams
         replaced.add("num_beams")
     return {name: value for name, value in settings.items() if name not in replaced} | dict(given)

@@ -64,7 +64,10 @@ class Task:
                     other.fail(request.error)
                 raise copy.copy(request.error)  # the stored one's traceback would refer back to the request
             outputs += request.search.outputs
-        return outputs
+        return [each._replace(finish_reason="stop") if self._is_cut(each) else each for each in outputs]
+
+    def _is_cut(self, output: Output) -> bool:
+        return self._stop is not None and self._stop.is_in(output.token_ids)
 
     def _text(self, ids: Sequence[int], finished: bool = True) -> str:
         if self._tokenizer is None:

@@ -95,7 +95,7 @@ def test_an_install_line_names_real_extras(line):
 def test_a_ray_command_builds_its_application(line):
     _, _, application, *arguments = shlex.split(line)
     module, name = application.split(":")
-    assert getattr(importlib.import_module(module), name)(dict(each.split("=") for each in arguments))
+    assert getattr(importlib.import_module(module), name)(dict(each.split("=", 1) for each in arguments))
 
 
 @pytest.mark.parametrize(("route", "body"), docs.curl_requests("/generate"))

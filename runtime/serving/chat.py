@@ -16,9 +16,9 @@ from specdec.runtime.serving.openai_calls import (
     OpenAiRequest,
     ScoredToken,
     Usage,
-    call_settings,
     drop_neutral,
     end_reason,
+    make_call,
 )
 
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -161,7 +161,7 @@ def parse_chat(body: dict[str, Any], model: ServedModel) -> ApiCall:
     for name in _BOOKKEEPING:
         options.pop(name, None)
     fields.max_tokens = fields.max_completion_tokens or fields.max_tokens
-    return _ChatCall(sources=[_source(fields.messages)], **call_settings(fields, options, model, sources=1))
+    return make_call(_ChatCall, model, [_source(fields.messages)], fields, options)
 
 
 def _source(messages: list[ChatMessage]) -> str:

@@ -16,9 +16,9 @@ from specdec.runtime.serving.openai_calls import (
     OpenAiRequest,
     ScoredToken,
     Usage,
-    call_settings,
     drop_neutral,
     end_reason,
+    make_call,
 )
 
 
@@ -104,4 +104,4 @@ def parse_completion(body: dict[str, Any], model: ServedModel) -> ApiCall:
     prompt = fields.prompt
     is_one = isinstance(prompt, str) or all(isinstance(each, int) for each in prompt)  # a text, or its token ids
     sources: Any = [prompt] if is_one else prompt
-    return _CompletionCall(sources=sources, **call_settings(fields, options, model, len(sources)))
+    return make_call(_CompletionCall, model, sources, fields, options)

@@ -18,7 +18,6 @@ from specdec.runtime import InputError, Result
 from specdec.runtime.option_limits import MOST_STOP_STRINGS
 from specdec.runtime.options import OPTION_TYPES
 from specdec.runtime.resolve import overridden
-from specdec.runtime.serving.exchange import output_tokens
 from specdec.runtime.serving.generate import (
     MOST_OUTPUTS,
     ApiCall,
@@ -28,6 +27,7 @@ from specdec.runtime.serving.generate import (
     convert_fields,
 )
 from specdec.runtime.serving.models import ServedModel
+from specdec.runtime.text.sources import TextOrIds
 from specdec.runtime.text.tokenizer import Tokenizer
 from specdec.runtime.trace import token_texts
 
@@ -96,13 +96,14 @@ class OpenAiCall(ApiCall, ABC):
     def usage_chunk(self, usage: Usage) -> Any: ...
 
     def whole(self, results: list[Result]) -> Any:
-        return self.whole_of([output for result in results for output in self._outputs(result)], _usage(results))
+        outputs = [output for result in results for output in self._outputs(result)]
+        return self.whole_of(outputs, _usage(results, outputs))
 
     def ending(self, result: Result) -> list[Any]:
-        outputs = enumerate(self._outputs(result))
-        events = [self.last_chunk(index, output.text if index else "", output) for index, output in outputs]
+        outputs = self._outputs(result)
+        events = [self.last_chunk(index, output.text if index else "", output) for index, output in enumerate(outputs)]
         if self.ends_with_usage:
-            events.append(self.usage_chunk(_usage([result])))
+            events.append(self.usage_chunk(_usage([result], outputs)))
         return [*events, msgspec.Raw(b"[DONE]")]
 
     def scored_tokens(self, output: Result) -> list[ScoredToken] | None:
@@ -131,9 +132,9 @@ def end_reason(output: Result) -> EndReason:
     return "length" if output.finish_reason == "length" else "stop"
 
 
-def _usage(results: list[Result]) -> Usage:
+def _usage(results: list[Result], outputs: list[Result]) -> Usage:
     read = sum(result.stats.source_tokens for result in results)
-    written = sum(map(output_tokens, results))
+    written = sum(len(output.token_ids) for output in outputs)
     return Usage(read, written, read + written)
 
 
@@ -150,33 +151,46 @@ def drop_neutral(options: dict[str, Any], route_neutral: Mapping[str, tuple[Any,
             raise InputError(f"{name} is not supported. Leave it out.")
 
 
-def call_settings(fields: OpenAiRequest, options: dict[str, Any], model: ServedModel, sources: int) -> dict[str, Any]:
-    """The arguments that every OpenAiCall takes, besides its sources. `options` are the body's other fields."""
-    if options.get("num_return_sequences") not in (None, 1):
-        raise InputError("On this route, num_return_sequences is n. Send that.")
-    if fields.stream and sources > 1:
+def make_call(
+    kind: type[OpenAiCall], model: ServedModel, sources: list[TextOrIds], fields: OpenAiRequest, others: dict[str, Any]
+) -> OpenAiCall:
+    """`others` are the body's fields that the route does not have itself."""
+    if fields.stream and len(sources) > 1:
         raise InputError("A stream takes one prompt. Send them apart.")
+    if others.get("num_return_sequences") not in (None, 1):
+        raise InputError("On this route, num_return_sequences is n. Send that.")
     choices = fields.n or 1
-    check_output_count(sources, choices)
+    check_output_count(len(sources), choices)
 
-    options = {name: value for name, value in options.items() if value is not None or name in OPTION_TYPES}
-    if fields.max_tokens is not None:
-        options["max_new_tokens"] = fields.max_tokens
-    if stops := [stop for stop in ([fields.stop] if isinstance(fields.stop, str) else fields.stop or ()) if stop]:
-        options["stop_before"] = stops
-    if fields.temperature is not None:
-        sampling = {"do_sample": True, "temperature": max(fields.temperature, 1e-6), "top_k": 0}
-        options = (sampling if fields.temperature else {"do_sample": False}) | options
+    options = _as_options(fields, others)
     in_force = overridden(model.decoder.manifest, model.decoder.defaults, options)
     if options.get("top_p") == 1 and not in_force.get("do_sample"):  # clients send it unasked
         del options["top_p"]
-    is_greedy = not in_force.get("do_sample") and in_force.get("num_beams") in (None, 1)
-    options["num_return_sequences"] = 1 if is_greedy else choices  # whatever the Decoder's default
+    options["num_return_sequences"] = _outputs_to_search_for(choices, in_force)  # whatever the Decoder's default
+    usage = convert_fields(fields.stream_options or {}, _StreamOptions).include_usage
+    return kind(model, sources, options, bool(fields.stream), choices=choices, ends_with_usage=bool(usage))
 
-    return {
-        "model": model,
-        "options": options,
-        "streams": bool(fields.stream),
-        "choices": choices,
-        "ends_with_usage": bool(convert_fields(fields.stream_options or {}, _StreamOptions).include_usage),
-    }
+
+def _as_options(fields: OpenAiRequest, others: dict[str, Any]) -> dict[str, Any]:
+    """A field of OpenAI's that is null asks for nothing, even if we do not know it."""
+    options = {name: value for name, value in others.items() if value is not None or name in OPTION_TYPES}
+    if fields.max_tokens is not None:
+        options["max_new_tokens"] = fields.max_tokens
+    if fields.stop is not None:
+        stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop
+        options["stop_before"] = [stop for stop in stops if stop]
+    if fields.temperature is not None:
+        sampling = {"do_sample": True, "temperature": max(fields.temperature, 1e-6), "top_k": 0}
+        options = (sampling if fields.temperature else {"do_sample": False}) | options
+    return options
+
+
+def _outputs_to_search_for(choices: int, in_force: Mapping[str, Any]) -> int:
+    beams = in_force.get("num_beams")
+    if in_force.get("do_sample"):
+        return choices
+    if not isinstance(beams, int) or beams <= 1:
+        return 1
+    if choices > beams:
+        raise InputError(f"n={choices} needs as many beams, and num_beams is {beams}. Lower n, or send a temperature.")
+    return choices

@@ -38,6 +38,11 @@ class StopBefore:
         text = self._tokenizer.settled(history[1:])
         return any(string in text for string in self._strings)
 
+    def is_in(self, ids: Sequence[int]) -> bool:
+        """Whether a finished output holds one."""
+        text = self._tokenizer.decode(ids)
+        return any(string in text for string in self._strings)
+
     def cut(self, text: str, finished: bool) -> str:
         """A text that is not `finished` is also cut where one may be beginning."""
         end = min((text.find(string) for string in self._strings if string in text), default=len(text))

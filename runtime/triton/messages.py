@@ -1,6 +1,6 @@
 """Triton's requests and responses, to and from ours."""
 
-import json
+import logging
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,12 +9,9 @@ import triton_python_backend_utils as triton
 
 from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, Result, SpecDecError
 
-# Parameters that pass between the two models.
-FORWARDED = "_forwarded"  # a client's parameters, as JSON
-TICKET = "_ticket"  # a random name for the request
-CANCEL = "_cancel"  # the ticket of a request whose client has left
+log = logging.getLogger("specdec")
 
-_AFTER_CODE = "\t"
+WANTS_ADDRESS = "_relay"  # the parameter with which the unary model asks where the other's relay listens
 
 
 class Query(NamedTuple):
@@ -24,8 +21,16 @@ class Query(NamedTuple):
     parameters: dict[str, Any]
 
 
+class Failure(NamedTuple):
+    message: str
+    code: str  # the name of Triton's
+
+
 def read_query(request: Any) -> Query:
-    parameters = json.loads(request.parameters() or "{}")
+    try:
+        parameters = msgspec.json.decode(request.parameters() or "{}")
+    except (UnicodeError, msgspec.DecodeError) as error:
+        raise InputError(f"The parameters cannot be read ({error}). Send texts in UTF-8, and finite numbers.") from None
     if request.timeout():  # Triton's clients keep that name for themselves, and count in microseconds
         parameters["timeout"] = request.timeout() / 1e6
     return Query(triton.get_input_tensor_by_name(request, "text_input").as_numpy().item(), parameters)
@@ -50,28 +55,20 @@ def result_response(result: Result, unsent: str) -> Any:
     )
 
 
-def error_code(error: SpecDecError) -> str:
-    """The name of Triton's code for it."""
+def failure_of(error: Exception) -> Failure:
     if isinstance(error, InputError):
-        return "INVALID_ARG"
+        return Failure(str(error), "INVALID_ARG")
     if isinstance(error, OverloadedError | RequestTimeoutError):  # as for Triton's own timeouts
-        return "UNAVAILABLE"
-    return "INTERNAL"
+        return Failure(str(error), "UNAVAILABLE")
+    if isinstance(error, SpecDecError):
+        return Failure(str(error), "INTERNAL")
+    log.error("A request failed.", exc_info=error)
+    return Failure("The request failed. Triton's log says why.", "INTERNAL")
 
 
-def failure(message: str, code: str) -> Any:
-    return triton.InferenceResponse([], error=triton.TritonError(message, getattr(triton.TritonError, code)))
-
-
-def failure_to_forward(error: SpecDecError) -> Any:
-    """Between two models Triton keeps an error's message, and not its code."""
-    return failure(f"{error_code(error)}{_AFTER_CODE}{error}", "INTERNAL")
-
-
-def forwarded_failure(message: str) -> Any:
-    """One without a code is Triton's own."""
-    code, has_code, rest = message.partition(_AFTER_CODE)
-    return failure(rest, code) if has_code else failure(message, "INTERNAL")
+def failure_response(failure: Failure) -> Any:
+    error = triton.TritonError(failure.message, getattr(triton.TritonError, failure.code))
+    return triton.InferenceResponse([], error=error)
 
 
 def check_numpy() -> None:

@@ -1,7 +1,6 @@
 """What both models do: take a request at once, and answer it later from an event loop, unless it is cancelled."""
 
 import asyncio
-import logging
 import threading
 from abc import ABC, abstractmethod
 from typing import Any
@@ -10,9 +9,7 @@ import triton_python_backend_utils as triton
 
 from specdec.runtime import SpecDecError
 from specdec.runtime.triton import messages
-from specdec.runtime.triton.messages import Query
-
-log = logging.getLogger("specdec")
+from specdec.runtime.triton.messages import Failure, Query
 
 _POLL_SECONDS = 0.25  # Triton says that a request was cancelled only when it is asked, which takes a round trip
 
@@ -22,15 +19,18 @@ class Responder(ABC):
 
     def initialize(self, args: dict[str, str]) -> None:
         messages.check_numpy()
-        self.load(args)
         self._loop = asyncio.new_event_loop()
         self._senders: dict[asyncio.Task[Any], Any] = {}  # of the requests that are unanswered
         self._loop.call_soon(self._poll)
         self._thread = threading.Thread(target=self._loop.run_forever, name="specdec-triton", daemon=True)
         self._thread.start()
+        asyncio.run_coroutine_threadsafe(self.load(args), self._loop).result()
 
     @abstractmethod
-    def load(self, args: dict[str, str]) -> None: ...
+    async def load(self, args: dict[str, str]) -> None: ...
+
+    @abstractmethod
+    async def unload(self) -> None: ...
 
     @abstractmethod
     async def answer(self, query: Query, sender: Any) -> Any:
@@ -39,11 +39,16 @@ class Responder(ABC):
     def execute(self, requests: list[Any]) -> None:
         """It must not wait, since Triton gives it no more requests until it returns."""
         for request in requests:
-            self._loop.call_soon_threadsafe(self._start, messages.read_query(request), request.get_response_sender())
+            sender = request.get_response_sender()
+            try:
+                self._loop.call_soon_threadsafe(self._start, messages.read_query(request), sender)
+            except SpecDecError as error:
+                _send_last(sender, messages.failure_response(messages.failure_of(error)))
 
     def finalize(self) -> None:
         async def finish() -> None:
             await asyncio.gather(*self._senders, return_exceptions=True)
+            await self.unload()
 
         asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -65,10 +70,11 @@ class Responder(ABC):
         try:
             response = task.result()
         except asyncio.CancelledError:
-            response = messages.failure("The request was cancelled.", "CANCELLED")
-        except SpecDecError as error:
-            response = messages.failure(str(error), messages.error_code(error))
-        except Exception:
-            log.exception("A request failed.")
-            response = messages.failure("The request failed. Triton's log says why.", "INTERNAL")
-        self._senders.pop(task).send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            response = messages.failure_response(Failure("The request was cancelled.", "CANCELLED"))
+        except Exception as error:
+            response = messages.failure_response(messages.failure_of(error))
+        _send_last(self._senders.pop(task), response)
+
+
+def _send_last(sender: Any, response: Any) -> None:
+    sender.send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

@@ -61,14 +61,14 @@ def is_ready(http):
 
 
 @contextmanager
-def running(unpacked, environment, models, log):
+def running(unpacked, environment, models, log, *flags):
     """Once its models have loaded. If one fails to, `process` has ended, and `log` says why."""
     root = unpacked / "pytriton/tritonserver"
     http_port, grpc_port = free_ports(2)
     command = [root / "bin/tritonserver", "--backend-directory", root / "backends", "--model-repository", models]
     # Its own default is to listen on every address.
     command += ["--http-address=127.0.0.1", f"--http-port={http_port}", "--allow-metrics=false"]
-    command += ["--grpc-address=127.0.0.1", f"--grpc-port={grpc_port}"]
+    command += ["--grpc-address=127.0.0.1", f"--grpc-port={grpc_port}", *flags]
     # The stub reads no PYTHONPATH. It takes the environment of the first python3 on the PATH.
     variables = {
         "PATH": f"{environment / 'bin'}:{os.environ['PATH']}",

@@ -91,6 +91,15 @@ def test_stop_before_cuts_transformers_text_where_the_first_begins_whole_or_stre
     assert not any(stop in decoder.tokenizer.settled(result.token_ids[:-1]) for stop in stops)
 
 
+@pytest.mark.parametrize("kind", ["t5-v1.1", "bart"])
+def test_stop_before_does_not_steer_beams(zoo, kind):
+    decoder, options = zoo.decoder(kind), {"num_beams": 3, "length_penalty": 0.0, **VARIED}
+    free = decoder.generate(SOURCES[0], **options)
+    for stop in sorted(set(free.text))[:8]:
+        result = decoder.generate(SOURCES[0], stop_before=stop, **options)
+        assert (result.text, result.finish_reason) == (free.text.partition(stop)[0], "stop")
+
+
 def test_stop_before_sees_only_the_text_and_not_the_special_tokens(zoo):
     options = {"forced_bos_token_id": 0, "max_new_tokens": 6}
     free = zoo.decoder("bart").generate("a", **options)

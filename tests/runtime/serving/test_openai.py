@@ -100,6 +100,17 @@ def test_n_gives_samples_or_the_best_beams_for_each_prompt(client, generate, sen
 def test_n_repeats_what_greedy_search_gives(client, generate):
     answer = client.completions.create(prompt=[TEXT, " "], n=2, temperature=0, **COMMON)
     assert [choice.text for choice in answer.choices] == [generate().text] * 2 + [""] * 2
+    assert answer.usage.completion_tokens == 24
+
+
+def test_a_client_can_switch_off_a_default_stop_and_default_logprobs(zoo, generate):
+    text = generate().text
+    with serving(zoo.bundle("t5-v1.1"), defaults={"stop_before": text[3:5], "top_logprobs": 1}) as service:
+        create = openai_client(service).chat.completions.create
+        (usual,) = create(messages=MESSAGES, **COMMON).choices
+        (plain,) = create(messages=MESSAGES, stop=[], logprobs=False, **COMMON).choices
+    assert usual.message.content == text.partition(text[3:5])[0] and usual.logprobs
+    assert (plain.message.content, plain.logprobs) == (text, None)
 
 
 def test_logprobs_are_transformers_and_name_the_likeliest_tokens(zoo, service, client):

@@ -139,6 +139,7 @@ def test_requests_join_a_running_batch_and_a_bad_one_fails_alone(zoo, server, in
         (b"\xff", {}, "not UTF-8"),
         (TEXT, {"beam_size": 2}, "Use num_beams"),
         (TEXT, {"suppress_tokens": "a"}, "Bad option suppress_tokens"),
+        (TEXT, {"stream": "yes"}, "true or false"),
         (TEXT, {"stream": True}, "send the request to t5"),
     ]
     text, options = ENDLESS
@@ -197,6 +198,35 @@ def test_cancelling_an_infer_frees_its_slot(server):
         eventually(holds_the_slot)
         calls[-1].cancel()
         eventually(lambda: not slot_is_taken(server))
+
+
+def test_the_queue_limit_and_cancellation_hold_for_a_flood_of_infers(server):
+    """The model `t5` has six slots, and room for 256 to wait."""
+    errors, options = queue.Queue(), ENDLESS[1]
+    with connect(server, grpc) as client:
+        long = inputs(grpc, "It rains.\n" * 100)
+        calls = [
+            client.async_infer("t5_unary", long, lambda result, error: errors.put(error), parameters=options)
+            for _ in range(300)
+        ]
+        assert errors.get(timeout=120).status() == "StatusCode.UNAVAILABLE"
+        for call in calls:
+            call.cancel()
+        eventually(lambda: generate(server, "t5_unary", max_new_tokens=2).is_success)
+        assert client.infer("t5_unary", inputs(grpc, TEXT), parameters={"num_beams": 6, "max_new_tokens": 2})
+
+
+def test_the_unary_model_finds_the_other_again_once_that_is_loaded_anew(installed, tmp_path):
+    flags = "--model-control-mode=explicit", "--load-model=t5_unary"
+    with triton.running(
+        installed / "triton", installed / "python", installed / "models", tmp_path / "log", *flags
+    ) as own:
+        assert "Load the model t5 too" in generate(own, "t5_unary").text
+        for _ in range(2):
+            assert own.http.post("/v2/repository/models/t5/load").is_success
+            assert generate(own, "t5_unary", max_new_tokens=2).is_success
+            assert own.http.post("/v2/repository/models/t5/unload").is_success
+            eventually(lambda: "Load the model t5 too" in generate(own, "t5_unary", max_new_tokens=2).text)
 
 
 def test_options_in_the_config_are_defaults(zoo, server):
