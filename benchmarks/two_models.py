@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("bundles", nargs=2)
     parser.add_argument("-i", "--inputs", nargs=2, required=True)
     parser.add_argument("--limits", type=int, nargs=2, default=(64, 64), help="texts for each model")
+    parser.add_argument("--backend", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     texts = [
@@ -60,7 +61,10 @@ def main() -> None:
     ]
     with ExitStack() as stack:
         ways = {
-            name: [stack.enter_context(runtime.Decoder(bundle, "cpu", 2, cores=cores)) for bundle in args.bundles]
+            name: [
+                stack.enter_context(runtime.Decoder(bundle, "cpu", 2, backend=args.backend, cores=cores))
+                for bundle in args.bundles
+            ]
             for name, cores in (("Taking turns", runtime.SharedCores()), ("Not", None))
         }
         print("| Clients each | | Throughput, of one after the other | The first model's p50 ms | p99 ms |")
