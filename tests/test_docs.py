@@ -69,10 +69,13 @@ def lines_starting(*starts):
     return found
 
 
-@pytest.mark.parametrize("line", lines_starting("specdec", "python -m specdec", "python benchmarks/"))
+@pytest.mark.parametrize(
+    "line", lines_starting("specdec", "python -m specdec", "python benchmarks/", "PYTHONPATH=tests python")
+)
 def test_a_command_line_parses(line, stop_once_parsed):
     from specdec.cli.main import export_main, main
 
+    line = line.removeprefix("PYTHONPATH=tests ")  # which is on the tests' own path
     program, *arguments = shlex.split(line.removeprefix("python -m ").removeprefix("python "), comments=True)
     with pytest.raises(Parsed), pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [program, *arguments])

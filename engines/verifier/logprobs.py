@@ -36,14 +36,6 @@ def logprobs_of(logits: Array, tokens: Sequence[int]) -> list[float]:
     return logprobs
 
 
-def likeliest_tokens(logits: Array, count: int) -> list[tuple[int, float]]:
-    """Of one position, the likeliest first, each with its log-probability."""
-    logprobs = log_softmax(logits)
-    count = min(count, len(logprobs))
-    best = np.argpartition(logprobs, -count)[-count:].tolist()
-    return sorted(((token, logprobs.item(token)) for token in best), key=lambda pair: (-pair[1], pair[0]))
-
-
 def top_tokens(logits: Array, wanted: TopWanted, biases: Mapping[int, float] | None = None) -> list[TopToken]:
     """In any order. There are none if the model overflowed."""
     if not math.isfinite(logits.max()):
@@ -58,6 +50,12 @@ def top_tokens(logits: Array, wanted: TopWanted, biases: Mapping[int, float] | N
     count = min(wanted.tokens, len(scores))
     best = np.argpartition(scores, -count)[-count:]
     return list(zip(best.tolist(), scores[best].tolist(), logprobs[best].tolist(), strict=True))
+
+
+def likeliest_tokens(logits: Array, count: int) -> list[tuple[int, float]]:
+    """Of one position, the likeliest first, each with its log-probability."""
+    pairs = [(token, logprob) for token, _, logprob in top_tokens(logits, TopWanted(count, edits={}))]
+    return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
 
 
 class Ranking(NamedTuple):

@@ -130,7 +130,7 @@ def _add_probes(router: APIRouter, models: ServedModels, drain: Drain) -> None:
         content = {
             "active": sum(status.active for status in statuses),
             "queued": sum(status.queued for status in statuses),
-            "healthy": all(status.healthy for status in statuses),
+            "healthy": models.healthy,
             "device": ", ".join(sorted({decoder.device for decoder in decoders})),
             "backend": ", ".join(sorted({decoder.backend for decoder in decoders})),
         }
@@ -139,5 +139,5 @@ def _add_probes(router: APIRouter, models: ServedModels, drain: Drain) -> None:
     @router.get("/ready", responses={503: {"description": "The server is stopping, or is not healthy"}})
     async def ready() -> Response:
         """The readiness probe. It needs no key."""
-        is_ready = not drain.has_begun and all(decoder.status.healthy for decoder in decoders)
+        is_ready = not drain.has_begun and models.healthy
         return transport.json_response({"ready": is_ready, "draining": drain.has_begun}, 200 if is_ready else 503)

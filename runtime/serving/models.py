@@ -75,6 +75,10 @@ class ServedModels:
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._by_name.values())
 
+    @property
+    def healthy(self) -> bool:
+        return all(model.decoder.status.healthy for model in self)
+
     def find(self, name: object) -> ServedModel:
         """`name` is as the request gave it. A server with one model needs none."""
         if not isinstance(name, str | None):

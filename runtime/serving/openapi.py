@@ -56,9 +56,8 @@ def _body_schema(route_fields: type[msgspec.Struct]) -> dict[str, Any]:
     options = []
     for name, annotated in OPTION_TYPES.items():
         if name not in route_fields.__struct_fields__:
-            about = msgspec.Meta(
-                description=text_form(name).description
-            )  # again outside the union, where a reader finds it
+            # The description again, outside the union, where a reader finds it.
+            about = msgspec.Meta(description=text_form(name).description)
             options.append((name, Annotated[annotated | None, about], msgspec.UNSET))
     body = msgspec.defstruct("Body", options, bases=(route_fields,), forbid_unknown_fields=True, kw_only=True)
     _, schemas = msgspec.json.schema_components([body], ref_template="{name}")

@@ -70,7 +70,7 @@ class Replica:
         return create_app(self._decoders, max_body_bytes=self._settings.max_body_bytes, echo_request_id=False)
 
     def check_health(self) -> None:
-        if not all(model.decoder.status.healthy for model in ServedModels(self._decoders)):
+        if not ServedModels(self._decoders).healthy:
             raise DeviceError("The back end keeps failing, so this replica is to be replaced.")
 
     def __del__(self) -> None:

@@ -30,6 +30,14 @@ def eventually(condition):
         time.sleep(0.01)
 
 
+def free_ports(count):
+    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [probe.getsockname()[1] for probe in probes]
+    for probe in probes:
+        probe.close()
+    return ports
+
+
 @contextmanager
 def serving(bundle, **options):
     with runtime.Decoder(bundle, "cpu", **options) as decoder, listening(create_app(decoder, KEY, 50_000)) as service:

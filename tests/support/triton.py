@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -13,7 +12,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import httpx
-from support.service import eventually
+from support.service import eventually, free_ports
 
 WHEEL = "nvidia-pytriton==0.7.0"  # Triton 2.51
 
@@ -43,14 +42,6 @@ def install(package, environment):
     venv.create(environment)
     pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python"]
     subprocess.run([*pip, "install", "--quiet", "-r", "requirements-triton.txt"], cwd=package, check=True)
-
-
-def free_ports(count):
-    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [probe.getsockname()[1] for probe in probes]
-    for probe in probes:
-        probe.close()
-    return ports
 
 
 def is_ready(http):

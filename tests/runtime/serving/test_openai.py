@@ -12,12 +12,6 @@ COMMON = {"model": "any", "max_tokens": 12, "extra_body": RULES}
 MESSAGES = [{"role": "user", "content": TEXT}]
 
 
-@pytest.fixture(scope="module")
-def service(zoo):
-    with serving(zoo.bundle("t5-v1.1")) as running:
-        yield running
-
-
 @pytest.fixture
 def client(service):
     with openai_client(service) as opened:

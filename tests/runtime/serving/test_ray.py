@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 from support import docs
-from support.service import TEXT, events, eventually
+from support.service import TEXT, events, eventually, free_ports
 
 from specdec import runtime
 from specdec.runtime.search.greedy import GreedySearch
@@ -52,8 +51,7 @@ def replicas():
 
 
 def test_with_a_replica_killed_under_load_answers_are_right_or_errors_and_capacity_returns(zoo, cluster):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     options, outcomes, stop = {"max_new_tokens": 60, "min_new_tokens": 60}, [], threading.Event()
     expected = zoo.decoder("t5-v1.1").generate(TEXT, **options)
@@ -96,8 +94,7 @@ def test_with_a_replica_killed_under_load_answers_are_right_or_errors_and_capaci
 
 
 def test_a_replica_serves_several_models_with_defaults_chat_and_a_log(zoo, cluster):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     bundles = f"one={zoo.bundle('t5-v1.1')},two={zoo.bundle('bart')}"
     arguments = {"bundles": bundles, "max_new_tokens": "5", "suppress_tokens": "7,8", "log_format": "json"}

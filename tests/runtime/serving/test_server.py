@@ -13,19 +13,13 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 from sse_starlette.sse import AppStatus
 from support.drafting import loop_of
-from support.service import KEY, TEXT, events, eventually, serving
+from support.service import KEY, TEXT, events, eventually, openai_client, serving
 from support.service import metrics as all_metrics
 
 from specdec.export import export
 from specdec.runtime.options import OPTION_TYPES
 
 LONG = {"min_new_tokens": 250, "no_repeat_ngram_size": 2, "draft_length": 0}
-
-
-@pytest.fixture(scope="module")
-def service(zoo):
-    with serving(zoo.bundle("t5-v1.1")) as running:
-        yield running
 
 
 @pytest.fixture
@@ -69,7 +63,7 @@ def test_generate_gives_the_decoders_result_whole_or_streamed(service, monkeypat
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_openai_client_works(service):
-    client = openai.OpenAI(base_url=f"{service.url}/v1", api_key=KEY, max_retries=0)
+    client = openai_client(service)
     expected = service.decoder.generate_batch([TEXT, "other"], max_new_tokens=12, no_repeat_ngram_size=1)
     common = {"model": client.models.list().data[0].id, "max_tokens": 12, "extra_body": {"no_repeat_ngram_size": 1}}
     both = client.completions.create(prompt=[TEXT, "other"], temperature=0, logprobs=0, n=1, **common)
@@ -239,6 +233,13 @@ def test_schemathesis_finds_no_server_error(service, route, mode):
         case.call_and_validate(headers=service.headers, checks=[schemathesis.checks.not_a_server_error], timeout=120)
 
     check()
+
+
+@pytest.mark.parametrize("route", ["/info", "/ready"])
+def test_schemathesis_accepts_the_answer_of_a_route_that_takes_nothing(service, route):
+    case = schemathesis.openapi.from_url(f"{service.url}/openapi.json")[route]["GET"].Case()
+    checks = [schemathesis.checks.not_a_server_error, schemathesis.checks.response_schema_conformance]
+    assert case.call_and_validate(headers=service.headers, checks=checks, timeout=120).status_code == 200
 
 
 def test_blank_text_gives_an_empty_answer_on_every_route(service):
