@@ -41,6 +41,8 @@ def set_up() -> None:
         for stale in (ROOT / NATIVE).glob("_native*.so"):
             stale.unlink()
         run(BIN / "python", "-m", "pip", "install", "--quiet", "--editable", ".[dev]")
+        # It would bring the CPU build of ONNX Runtime, which overwrites the GPU's. The rest of its needs are ours too.
+        run(BIN / "python", "-m", "pip", "install", "--quiet", "--no-deps", "faster-whisper>=1.2")
         if not any((ROOT / NATIVE).glob("_native*.so")):
             print("The native-cpu back end was not built. To see why, run: .venv/bin/python setup.py build_ext")
         stamp.write_bytes(wanted)

@@ -30,6 +30,7 @@ from specdec.export.write import write_graphs
 from specdec.runtime.option_types import RequestOptions
 from specdec.runtime.options import parse_options, plain_options
 from specdec.runtime.resolve import given_defaults, with_defaults
+from specdec.runtime.speech.options import SPEECH_OPTION_TYPES, speech_defaults, split_options
 from specdec.runtime.text.languages import translates
 
 log = logging.getLogger("specdec")
@@ -83,8 +84,9 @@ def export(
     if neural is not None:
         draft_lengths = [*draft_lengths, *neural.draft_lengths]
         check_sizes(draft_lengths)
+    checkpoint, defaults = _defaults_apart(checkpoint, prefix, defaults)
     limits = choose_limits(checkpoint, max_source_length, max_target_length, max_batch_size, draft_lengths, defaults)
-    if max_source_length is None:
+    if max_source_length is None and checkpoint.speech is None:
         checkpoint = _with_its_truncation(checkpoint, limits)
     with staged(destination, force) as folder:
         manifest = write_bundle(
@@ -95,7 +97,9 @@ def export(
             _add_engines(Bundle(folder, manifest), engine_target, required=engines != "auto")
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     log.info("Wrote %s (%.0f MB)", destination, size / 1e6)
-    if manifest.drafter == "copy" and _may_translate(manifest, prefix):
+    if manifest.drafter == "copy" and manifest.speech is not None:
+        log.info("There is little to copy in speech, so training a drafter would help. specdec train needs only audio.")
+    elif manifest.drafter == "copy" and _may_translate(manifest, prefix):
         log.info(
             "If this model is to translate, the copy drafter will gain little, and training a drafter would help. "
             "specdec train needs only source text, with the model's flags and its task's --prefix."
@@ -126,6 +130,7 @@ def write_bundle(
         checkpoint_beams=checkpoint.generation.beams,
         tokenizer=checkpoint.tokenizer.write(folder) if checkpoint.tokenizer else None,
         languages=checkpoint.languages,
+        speech=checkpoint.speech,
         weights=WEIGHTS,
         graphs={},
         cpu_graphs={},
@@ -177,12 +182,23 @@ def _may_translate(manifest: Manifest, prefix: str) -> bool:
 
 def _prefix_apart(prefix: str | None, defaults: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
     """The prefix is no ordinary default: calibration and the checks read it too."""
-    others = plain_options(given_defaults(defaults))
+    others = dict(given_defaults(defaults))
+    plain_options({name: value for name, value in others.items() if name not in SPEECH_OPTION_TYPES})  # or it raises
     if "prefix" not in others:
         return prefix, others
     if prefix is not None:
         raise InputError("The prefix is given twice, once as a default. Leave one out.")
     return others.pop("prefix") or "", others
+
+
+def _defaults_apart(checkpoint: Checkpoint, prefix: str, defaults: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
+    """Those that only speech has go into the checkpoint. The rest are request options."""
+    if checkpoint.speech is None:
+        return checkpoint, plain_options(defaults)
+    if prefix:
+        raise InputError("A speech model takes no prefix. For text that guides it, pass --default prompt=TEXT.")
+    own, shared = split_options(defaults)
+    return dataclasses.replace(checkpoint, speech=speech_defaults(checkpoint.speech, own)), plain_options(shared)
 
 
 def _checked_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> dict[str, Any]:

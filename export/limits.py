@@ -38,9 +38,15 @@ def choose_limits(
     ):
         if asked and most and asked > most:
             raise ExportError(f"--max-{flag}-length {asked} is more than this model's {most} positions. Lower it.")
+    if checkpoint.speech is not None:
+        if source not in (None, checkpoint.source_length):
+            raise ExportError("A speech model always reads a whole window. Leave out --max-source-length.")
+        target = target or model.decoder.max_length
     if target is None:
         target = max(_DEFAULT_TARGET_LENGTH, *(each.max_new_tokens or each.max_length or 0 for each in settings))
         target = min(target, model.decoder.max_length or target)
     banned = sum(len(each.suppress_tokens + each.begin_suppress_tokens + each.bad_words_ids) for each in settings)
     edits = min(model.vocab_size, target + banned + _SPARE_EDITS)
-    return Limits(source or checkpoint.source_length, target, batch, tuple(sorted(set(draft_lengths))), edits)
+    source = source or checkpoint.source_length
+    shortest_source = 1 if checkpoint.speech is None else source
+    return Limits(source, target, batch, tuple(sorted(set(draft_lengths))), edits, shortest_source)

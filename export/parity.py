@@ -11,6 +11,7 @@ from specdec.engines.bundle.manifest import Example, Manifest, Precision
 from specdec.engines.errors import BundleError, DeviceError, ExportError, InputError
 from specdec.engines.verifier.edits import apply_edits
 from specdec.engines.verifier.replay import TOLERANCE, replay_examples
+from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.contract import Design
 from specdec.export.graphs.targets.contract import Target
@@ -45,7 +46,7 @@ def check_parity(
     drafter: Design | None,
     bundle: Bundle,
     targets: Sequence[Target],
-    sources: list[list[int]],
+    sources: list[Inputs],
 ) -> Manifest:
     """The bundle's manifest with examples added, if each target's graphs agree with torch."""
     manifest = bundle.manifest
@@ -65,7 +66,7 @@ def check_parity(
                 _require_near(target.name, "verifier", margins, precision)
 
                 if not manifest.examples:
-                    examples = tuple(_example(checkpoint, hypothesis) for hypothesis in decoded[:_EXAMPLES])
+                    examples = tuple(_example(checkpoint, *numbered) for numbered in enumerate(decoded[:_EXAMPLES]))
                     manifest = replace(manifest, examples=examples)
                 replay_examples(Bundle(bundle.path, manifest), loop.verifier)
 
@@ -80,11 +81,13 @@ def check_parity(
     return manifest
 
 
-def _sample_requests(manifest: Manifest, sources: Sequence[list[int]]) -> list[Request]:
+def _sample_requests(manifest: Manifest, sources: Sequence[Inputs]) -> list[Request]:
     """Greedy and speculative, under the bundle's own rules."""
     length = min(_DECODED_TOKENS, manifest.limits.target_length)
     settings: dict[str, object] = {"draft_length": _DRAFT_LENGTH, "max_new_tokens": length, "do_sample": False}
     settings |= {"sequence_bias": None, "stop_strings": None}  # the host applies these, and no graph does
+    if manifest.speech is not None:  # a model that hears no words would end at once
+        settings["min_new_tokens"] = length
     options = resolve_options(manifest, settings | any_languages(manifest))
     return [make_request(manifest, None, source, options) for source in sources]
 
@@ -103,7 +106,7 @@ def verifier_margins(model: Transformer, hypothesis: Hypothesis) -> list[float]:
 
 
 def drafter_margins(
-    verifier: Transformer, design: Design, manifest: Manifest, loop: Loop, sources: Sequence[list[int]]
+    verifier: Transformer, design: Design, manifest: Manifest, loop: Loop, sources: Sequence[Inputs]
 ) -> list[float]:
     """The same for what the drafter's graph guesses, in the first steps of a batch."""
     graph = loop.planner.neural  # the loop's own, which on a GPU has run behind the verifier from the second step on
@@ -141,7 +144,7 @@ def _require_near(target: str, graph: str, margins: list[float], precision: Prec
         )
 
 
-def _example(checkpoint: Checkpoint, hypothesis: Hypothesis) -> Example:
+def _example(checkpoint: Checkpoint, number: int, hypothesis: Hypothesis) -> Example:
     source = hypothesis.source.inputs
     start = checkpoint.info.start_token
     length = min(_EXAMPLE_TOKENS, hypothesis.rules.max_tokens - 1)
@@ -149,4 +152,5 @@ def _example(checkpoint: Checkpoint, hypothesis: Hypothesis) -> Example:
     logits = eager.score(checkpoint.model, source, [start, *target[:-1]])
     chosen = logits[range(len(target)), target].tolist()
     best = logits.amax(dim=-1).tolist()
-    return Example(tuple(source), tuple(target), tuple(chosen), tuple(best), eager.spread(logits))
+    stored = tuple(source) if checkpoint.speech is None else (number,)
+    return Example(stored, tuple(target), tuple(chosen), tuple(best), eager.spread(logits))

@@ -3,9 +3,12 @@
 import random
 
 from specdec.engines.bundle.manifest import Limits
+from specdec.engines.verifier.examples import babble
+from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.runtime.text.languages import english, source_marks
 
+_WINDOWS = 2
 _TEXTS = (
     "The ferry to the island leaves at nine, and it returns before dark.",
     "translate English to German: Our library will stay closed on Monday because the roof is being repaired.",
@@ -16,8 +19,25 @@ _TEXTS = (
 )
 
 
-def sample_sources(checkpoint: Checkpoint, limits: Limits, prefix: str = "") -> list[list[int]]:
-    """Real text, shortest first. For a model without a tokenizer, seeded random ids."""
+def sample_output(checkpoint: Checkpoint, source: Inputs) -> list[int]:
+    """Any fluent text shows which channels are large, so a text is its own output."""
+    speech = checkpoint.speech
+    if speech is None:
+        return [token % checkpoint.info.vocab_size for token in source]
+    assert checkpoint.tokenizer is not None
+    output = [*list(speech.languages.values())[:1], *list(speech.tasks.values())[-1:]]
+    times = list(range(speech.first_timestamp, checkpoint.info.vocab_size))
+    sentences = _TEXTS[-1].removeprefix("summarize: ").removesuffix(".").split(". ")
+    for index, sentence in enumerate(sentences):
+        start, end = (times[(len(times) - 1) * edge // len(sentences)] for edge in (index, index + 1))
+        output += [start, *checkpoint.tokenizer.loaded.encode_target(f" {sentence}."), end]
+    return [token for token in output if token < checkpoint.info.vocab_size]
+
+
+def sample_sources(checkpoint: Checkpoint, limits: Limits, prefix: str = "") -> list[Inputs]:
+    """Real text, shortest first. For a model without a tokenizer, seeded random ids; for speech, babble."""
+    if checkpoint.speech is not None:
+        return [babble(number, limits.source_length, checkpoint.speech.bins) for number in range(_WINDOWS)]
     vocab_size = checkpoint.info.source_vocab_size or checkpoint.info.vocab_size
     if checkpoint.tokenizer is None:
         draw = random.Random(0)

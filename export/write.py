@@ -10,6 +10,7 @@ from torch import nn
 
 from specdec.engines.bundle.manifest import GraphSpec, Limits, Precision
 from specdec.engines.bundle.signatures import Signature, graph_signatures
+from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.contract import Design
 from specdec.export.graphs.calibration import Calibration, Overflows, calibrate_int8, find_overflows
@@ -19,6 +20,7 @@ from specdec.export.graphs.targets.contract import GraphTarget, Target
 from specdec.export.graphs.targets.portable import PRODUCT_TYPES
 from specdec.export.graphs.weights import WEIGHTS, WeightFile
 from specdec.export.model import eager
+from specdec.export.samples import sample_output
 
 log = logging.getLogger("specdec")
 
@@ -31,7 +33,7 @@ def write_graphs(
     precision: Precision,
     limits: Limits,
     targets: Sequence[Target],
-    sources: list[list[int]],
+    sources: list[Inputs],
     folder: Path,
 ) -> dict[str, dict[str, GraphSpec]]:
     """The graphs by target and name. `sources` are samples to calibrate a narrow precision on."""
@@ -74,7 +76,7 @@ def write_graphs(
         return {name: ops[name].save(folder, name + target.suffix) for name in signatures}
 
     def write_for(target: Target) -> dict[str, GraphSpec]:
-        signatures = graph_signatures(target.layout, drafter.convention if drafter else None)
+        signatures = graph_signatures(target.layout, drafter.convention if drafter else None, model.is_speech)
         return in_onnx(target, signatures) if isinstance(target, GraphTarget) else as_programs(target, signatures)
 
     with (folder / WEIGHTS).open("wb") as file:
@@ -83,12 +85,10 @@ def write_graphs(
 
 
 @torch.no_grad()
-def _run_samples(checkpoint: Checkpoint, drafter: Design | None, sources: list[list[int]], ops: eager.TorchOps) -> None:
-    """Each source is its own output too: any fluent text shows which channels are large."""
-    info = checkpoint.info
+def _run_samples(checkpoint: Checkpoint, drafter: Design | None, sources: list[Inputs], ops: eager.TorchOps) -> None:
     length = min(_WATCHED_TOKENS, checkpoint.model.decoder.max_length or _WATCHED_TOKENS)
     for source in sources:
-        history = [info.start_token, *(token % info.vocab_size for token in source[:length])]
+        history = [checkpoint.info.start_token, *sample_output(checkpoint, source)[:length]]
         eager.score(checkpoint.model, source, history[:-1], ops)
         if drafter is not None:
             drafter.run_sample(checkpoint.model, source, history, ops)

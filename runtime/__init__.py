@@ -12,6 +12,8 @@ from specdec.runtime.decoder import Decoder
 from specdec.runtime.option_types import RequestOptions, ScoreOptions
 from specdec.runtime.result import Alternative, Result, Score, Sentence, Stats
 from specdec.runtime.scheduling.cores import SharedCores
+from specdec.runtime.speech.options import TranscribeOptions
+from specdec.runtime.speech.transcript import Segment, Transcript
 
 __all__ = [
     "Alternative",
@@ -25,8 +27,11 @@ __all__ = [
     "Result",
     "Score",
     "ScoreOptions",
+    "Segment",
     "Sentence",
     "SharedCores",
     "SpecDecError",
     "Stats",
+    "TranscribeOptions",
+    "Transcript",
 ]

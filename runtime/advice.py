@@ -50,13 +50,41 @@ _ELSEWHERE = {
 }
 
 
+_UNSUPPORTED = "{} is not supported. Leave it out: {}."
+
+# The same for a transcription, from faster-whisper too.
+_ELSEWHERE_IN_SPEECH = {
+    **dict.fromkeys(
+        ("word_timestamps", "return_token_timestamps"), _UNSUPPORTED.format("Timing each word", "segments have times")
+    ),
+    **dict.fromkeys(
+        ("vad_filter", "vad_parameters"),
+        _UNSUPPORTED.format("Voice detection", "windows without speech are skipped by no_speech_threshold"),
+    ),
+    **dict.fromkeys(("without_timestamps", "return_timestamps"), "Use timestamps."),
+    **dict.fromkeys(("initial_prompt", "hotwords", "prompt_ids", "prefix"), "Use prompt, which takes text."),
+    **dict.fromkeys(("source_lang", "target_lang"), 'Use language, and task="translate" for English.'),
+    "condition_on_previous_text": "Use condition_on_prev_tokens.",
+    "log_prob_threshold": "Use logprob_threshold.",
+    "do_sample": "Use a temperature above 0.",
+    "sampling_rate": "Leave it out: a file has its own, and samples must be at 16 kHz.",
+    **{name: _ELSEWHERE[name] for name in ("beam_size", "batch_size", "compute_type", "assistant_model", "max_tokens")},
+}
+
+
 def is_known_elsewhere(name: str) -> bool:
     return name in _ELSEWHERE
 
 
 def advice_on(name: str, options: Collection[str]) -> str:
-    if name in _ELSEWHERE:
-        return _ELSEWHERE[name]
+    return _ELSEWHERE.get(name) or _nearest(name, options)
+
+
+def advice_on_speech(name: str, options: Collection[str]) -> str:
+    return _ELSEWHERE_IN_SPEECH.get(name) or _nearest(name, options)
+
+
+def _nearest(name: str, options: Collection[str]) -> str:
     if meant := next((option for option in options if _is_misspelt(name, option)), None):
         return f"Did you mean {meant}?"
     return f"Leave it out. The options are: {', '.join(options)}."

@@ -8,8 +8,8 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.verifier.choice import open_verifier
 from specdec.engines.verifier.contract import Verifier
+from specdec.engines.verifier.examples import example_source
 from specdec.engines.verifier.replay import replay_examples
-from specdec.engines.verifier.slots import Source
 from specdec.runtime.drafters.choice import open_behind, open_copier, open_neural
 from specdec.runtime.loop.costs import VerifierCosts
 from specdec.runtime.loop.hypothesis import Hypothesis
@@ -62,7 +62,7 @@ def _try_drafter(manifest: Manifest, verifier: Verifier) -> None:
     for length in manifest.limits.draft_lengths:
         tokens = min(length + 3, manifest.limits.target_length)
         hypothesis = Hypothesis(
-            Source.of_tokens(manifest.examples[0].source),
+            example_source(manifest, manifest.examples[0]),
             Rules(Options(max_new_tokens=tokens), manifest.limits.target_length),
             Pacing(Pace.FIXED, length),
             history=[manifest.model.start_token],

@@ -16,10 +16,14 @@ from specdec.runtime.calls import Calls
 from specdec.runtime.intake import Intake
 from specdec.runtime.manifest_checks import check_tokenizer, checked_defaults, with_end_token
 from specdec.runtime.option_types import RequestOptions, ScoreOptions
-from specdec.runtime.resolve import bundle_defaults, given_defaults, with_defaults
+from specdec.runtime.resolve import bundle_defaults, given_defaults
 from specdec.runtime.result import Result, Score
 from specdec.runtime.scheduling.cores import SharedCores
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
+from specdec.runtime.speech.audio import Audio
+from specdec.runtime.speech.options import TranscribeOptions, with_any_defaults
+from specdec.runtime.speech.streams import AsyncSegmentStream, SegmentStream
+from specdec.runtime.speech.transcript import Transcript
 from specdec.runtime.streams import AsyncStream, Stream
 from specdec.runtime.text.sources import TextOrIds
 from specdec.runtime.text.tokenized import Sources
@@ -50,7 +54,7 @@ class Decoder:
         max_batch_size: int | None = None,
         max_queue: int = 256,
         warm_up: bool = False,
-        defaults: RequestOptions | Mapping[str, Any] | None = None,
+        defaults: RequestOptions | TranscribeOptions | Mapping[str, Any] | None = None,
         cores: SharedCores | None = None,
     ) -> None:
         if type(max_queue) is not int or max_queue < 0:
@@ -58,8 +62,9 @@ class Decoder:
         opened = with_end_token(Bundle.open(bundle))
         self.manifest = opened.manifest
         bundle_options = checked_defaults(opened)
-        with_own_defaults = with_defaults(opened.manifest, given_defaults(defaults))
-        self.defaults: Mapping[str, Any] = MappingProxyType(bundle_defaults(with_own_defaults))
+        with_own_defaults = with_any_defaults(opened.manifest, given_defaults(defaults))
+        of_speech = with_own_defaults.speech.defaults if with_own_defaults.speech else {}
+        self.defaults: Mapping[str, Any] = MappingProxyType(bundle_defaults(with_own_defaults) | of_speech)
         put_to_work = partial(open_loop, opened, warm_up=warm_up)
         self._loop = first_working(opened, device, backend, threads, max_batch_size, put_to_work)
         running = self._loop.verifier.slots.backend
@@ -71,7 +76,7 @@ class Decoder:
             check_tokenizer(opened, self.tokenizer, bundle_options)
             self._intake = Intake(with_own_defaults, self.tokenizer, self.max_batch_size)
             if defaults:
-                self._intake.maker({})  # which refuses more beams than slots
+                self._intake.check_defaults()
         except BaseException:
             self._loop.close()
             raise
@@ -192,6 +197,22 @@ class Decoder:
         """`score` for each source and its target, as `generate_batch` is to `generate`."""
         outcomes = self._calls.batch(partial(self._intake.to_score, sources, targets, options), return_exceptions)
         return [Score.of(outcome) if isinstance(outcome, Result) else outcome for outcome in outcomes]
+
+    def transcribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
+        """Transcribe a path, a binary file, or float samples at 16 kHz, with a speech model."""
+        return self.transcribe_iter(audio, **options).to_the_end()
+
+    async def atranscribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
+        """`transcribe`, without blocking the event loop. Cancelling the task frees the slot."""
+        return await self.atranscribe_iter(audio, **options).to_the_end()
+
+    def transcribe_iter(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> SegmentStream:
+        """The segments, as each window is finished. After the last, the stream has the `transcript`."""
+        return SegmentStream(self._scheduler, self._intake.to_transcribe(audio, options))
+
+    def atranscribe_iter(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> AsyncSegmentStream:
+        """`transcribe_iter`, for `async for`."""
+        return AsyncSegmentStream(self._scheduler, self._intake.to_transcribe(audio, options))
 
     def tokenize(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> list[int]:
         """The ids that the encoder would read for a source in one piece, prefix and special tokens included."""

@@ -1,20 +1,23 @@
 """What a Decoder does before and after decoding: a call's sources become tasks, and its likely mistakes get a word."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
 from specdec.runtime.option_types import ScoreOptions
-from specdec.runtime.options import OPTION_TYPES
+from specdec.runtime.options import OPTION_TYPES, Options
 from specdec.runtime.request_maker import RequestMaker
 from specdec.runtime.resolve import overridden, resolve_options
 from specdec.runtime.result import Result
+from specdec.runtime.speech.audio import Audio
+from specdec.runtime.speech.options import resolve_settings
+from specdec.runtime.speech.transcription import Transcription
 from specdec.runtime.tasks import Task
 from specdec.runtime.text.sentences import has_several_sentences, seems_wrapped
-from specdec.runtime.text.sources import TextOrIds, starts_with_prefix
+from specdec.runtime.text.sources import TextOrIds, required, starts_with_prefix
 from specdec.runtime.text.tokenized import Sources, each_source
 from specdec.runtime.text.tokenizer import Tokenizer
 
@@ -75,6 +78,17 @@ class Intake:
         source, own = self._with_options(item, given)
         return list(self.maker(own or given).read(source).source.inputs)
 
+    def to_transcribe(self, audio: Audio, given: Given) -> Callable[[], Transcription]:
+        """The options are checked now, and the recording is read by the call that this returns."""
+        if self._manifest.speech is None:
+            raise InputError(f"{self._manifest.model.name} reads text. To transcribe, export a Whisper model.")
+        settings = resolve_settings(self._manifest, given)
+        self._check_beams(settings.request.num_beams)
+        return partial(Transcription, self._manifest, required(self._tokenizer), settings, audio)
+
+    def check_defaults(self) -> None:
+        self._check_beams(resolve_options(self._manifest, {}).num_beams)
+
     def result(self, task: Task) -> Result:
         result = task.result()
         if _LOST_SENTENCES not in self._warned and _may_have_lost_sentences(task, result):
@@ -89,22 +103,33 @@ class Intake:
         return self._new_maker({})
 
     def _new_maker(self, given: Given) -> RequestMaker:
-        options = resolve_options(self._manifest, given)
-        if options.num_beams > self._slots:
+        options = self._text_options(given)
+        self._check_beams(options.num_beams)
+        return RequestMaker(self._manifest, self._tokenizer, options)
+
+    def _text_options(self, given: Given) -> Options:
+        if self._manifest.speech is not None:
             raise InputError(
-                f"num_beams={options.num_beams} needs a slot for each, and this Decoder has {self._slots}. "
+                f"{self._manifest.model.name} reads audio, and not text. "
+                "Use transcribe, specdec transcribe or /v1/audio/transcriptions."
+            )
+        return resolve_options(self._manifest, given)
+
+    def _check_beams(self, beams: int) -> None:
+        if beams > self._slots:
+            raise InputError(
+                f"num_beams={beams} needs a slot for each, and this Decoder has {self._slots}. "
                 "Lower it, or raise max_batch_size."
             )
-        if options.num_beams > 1:
+        if beams > 1:
             self._warn_once("Beam search runs without speculation, so it is slower than greedy decoding.")
-        return RequestMaker(self._manifest, self._tokenizer, options)
 
     def _scoring_maker(self, given: Given) -> RequestMaker:
         usable = ScoreOptions.__annotations__
         for name in given:
             if name in OPTION_TYPES and name not in usable:
                 raise InputError(f"{name} has no bearing on a score. Leave it out. These do: {', '.join(usable)}.")
-        return RequestMaker(self._manifest, self._tokenizer, resolve_options(self._manifest, given))
+        return RequestMaker(self._manifest, self._tokenizer, self._text_options(given))
 
     def _with_options(self, item: TextOrIds, given: Given) -> tuple[TextOrIds, Given | None]:
         """The source itself. If it carries options, also those together with the call's."""

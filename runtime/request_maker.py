@@ -4,6 +4,7 @@ import random
 import re
 from functools import cached_property, partial
 
+import numpy as np
 from msgspec.structs import replace
 
 from specdec.engines.bundle.manifest import Manifest
@@ -144,4 +145,6 @@ class RequestMaker:
 def make_request(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrIds, options: Options) -> Request:
     """For a loop that no Decoder runs."""
     maker = RequestMaker(manifest, tokenizer, options)
+    if manifest.speech is not None:  # a window of features, decoded with no prompt
+        return maker.to_decode(ReadSource(Source.of_features(np.asarray(given)), False, 0, False))
     return maker.to_decode(maker.read(given))

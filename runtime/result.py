@@ -74,3 +74,19 @@ class Score:
     @classmethod
     def of(cls, result: Result) -> "Score":
         return cls(result.token_ids, result.logprobs or [], result.truncated, result.unknown_tokens, result.stats)
+
+
+def combined_stats(parts: list[Stats]) -> Stats:
+    """Sums, as over the results of a batch. The wait is that of the first part."""
+    stats = Stats(queue_seconds=parts[0].queue_seconds if parts else 0.0)
+    for part in parts:
+        stats.steps += part.steps
+        stats.tokens_by_step += part.tokens_by_step
+        stats.drafted += part.drafted
+        stats.accepted += part.accepted
+        stats.encode_seconds += part.encode_seconds
+        stats.draft_seconds += part.draft_seconds
+        stats.verify_seconds += part.verify_seconds
+        stats.source_tokens += part.source_tokens
+    stats.tokens_per_step = sum(stats.tokens_by_step) / max(stats.steps, 1)
+    return stats

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from specdec.runtime.loop.contracts import Output
 from specdec.runtime.loop.request import Request
 from specdec.runtime.options import Options
-from specdec.runtime.result import Alternative, Result, Sentence, Stats
+from specdec.runtime.result import Alternative, Result, Sentence, combined_stats
 from specdec.runtime.text.sentences import SplitText, joint
 from specdec.runtime.text.stops import StopBefore
 from specdec.runtime.text.tokenizer import Tokenizer
@@ -113,7 +113,7 @@ class SplitTask(Task):
             token_ids=[token for output in outputs for token in output.token_ids],
             finish_reason="length" if "length" in reasons else "stop" if "stop" in reasons else "eos",
             truncated=any(request.truncated for request in self.requests),
-            stats=_combined([request.stats for request in self.requests]),
+            stats=combined_stats([request.stats for request in self.requests]),
             logprobs=logprobs if self._options.logprobs else None,
             unknown_tokens=sum(request.unknown_tokens for request in self.requests),
             sentences=sentences,
@@ -123,19 +123,3 @@ class SplitTask(Task):
     def _gap_after(self, index: int, text: str) -> str:
         gap = self._split.gaps[index + 1]
         return gap if index + 1 == len(self.requests) else joint(text, gap)
-
-
-def _combined(parts: list[Stats]) -> Stats:
-    """Sums, as over the results of a batch. The wait is that of the first sentence."""
-    stats = Stats(queue_seconds=parts[0].queue_seconds if parts else 0.0)
-    for part in parts:
-        stats.steps += part.steps
-        stats.tokens_by_step += part.tokens_by_step
-        stats.drafted += part.drafted
-        stats.accepted += part.accepted
-        stats.encode_seconds += part.encode_seconds
-        stats.draft_seconds += part.draft_seconds
-        stats.verify_seconds += part.verify_seconds
-        stats.source_tokens += part.source_tokens
-    stats.tokens_per_step = sum(stats.tokens_by_step) / max(stats.steps, 1)
-    return stats

@@ -30,7 +30,8 @@ def largest_top(ranking: GraphSpec) -> int:
 
 def encoder_passes(limits: Limits) -> dict[int, int]:
     """How many sources an encoder's pass may hold, by their greatest length. Its scratch memory follows from this."""
-    lengths = sorted({min(_SHORT_SOURCE, limits.source_length), limits.source_length})
+    short = max(_SHORT_SOURCE, limits.shortest_source)
+    lengths = sorted({min(short, limits.source_length), limits.source_length})
     most = {length: min(_TOKENS_IN_AN_ENCODING // length, _SCORES_IN_AN_ENCODING // length**2) for length in lengths}
     return {length: max(1, min(limits.batch_size, most[length])) for length in lengths}
 
@@ -38,12 +39,12 @@ def encoder_passes(limits: Limits) -> dict[int, int]:
 def profiles_for(graph: GraphSpec, limits: Limits) -> tuple[Profile, ...]:
     if "width" not in graph.axes:
         return tuple(
-            {"batch": AxisRange(1, 1, batch), "source": AxisRange(1, min(length, max(64, length // 2)), length)}
+            {"batch": AxisRange(1, 1, batch), "source": _sources(limits, length // 2, length)}
             for length, batch in encoder_passes(limits).items()
         )
     ranges = {
         "batch": AxisRange(1, 1, limits.batch_size),
-        "source": AxisRange(1, min(limits.source_length, max(64, limits.source_length // 4)), limits.source_length),
+        "source": _sources(limits, limits.source_length // 4, limits.source_length),
         "filled": AxisRange(1, min(64, limits.target_length), largest_filled(limits)),
         "span": AxisRange(1, min(64, limits.target_length), limits.target_length + limits.draft_length + 1),
         "edits": AxisRange(1, min(FEW_EDITS, limits.edits), limits.edits),
@@ -56,6 +57,10 @@ def profiles_for(graph: GraphSpec, limits: Limits) -> tuple[Profile, ...]:
     return tuple(
         shared | {"width": AxisRange(narrower + 1, width, width)} for narrower, width in pairwise([0, *widths])
     )
+
+
+def _sources(limits: Limits, usual: int, longest: int) -> AxisRange:
+    return AxisRange(limits.shortest_source, min(longest, max(64, usual, limits.shortest_source)), longest)
 
 
 def corner(profile: Profile, which: str) -> dict[str, int]:

@@ -60,7 +60,7 @@ class Bundle:
 
     def signatures(self, layout: Layout) -> dict[str, Signature]:
         drafter = self.manifest.neural_drafter
-        return graph_signatures(layout, drafter.design if drafter else None)
+        return graph_signatures(layout, drafter.design if drafter else None, self.manifest.speech is not None)
 
     def checked_graphs(self, target: str, layout: Layout) -> dict[str, GraphSpec]:
         """A target's graphs by name, once each has matched its signature."""

@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 FORMAT = "specdec-bundle"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 # The two targets whose graphs have a key of their own in the manifest.
 PORTABLE_TARGET = "portable"
@@ -87,6 +87,7 @@ class Limits(Struct, frozen=True):
     batch_size: Positive
     draft_lengths: Annotated[tuple[Positive, ...], Meta(min_length=1)]
     edits: Positive  # tokens that the generation rules may ban or penalize at one position
+    shortest_source: Positive = 1  # a speech model's sources are all of one length; from format 7 on
 
     @property
     def draft_length(self) -> int:
@@ -142,6 +143,24 @@ class Languages(Struct, frozen=True):
     target: Literal["first token", "start token", "before source"]
 
 
+class SpeechInfo(Struct, frozen=True):
+    """How a speech model is told what to do. It reads windows of `2 * source_length` frames."""
+
+    bins: Positive  # in a frame of log-mel features
+    languages: dict[str, int]  # by code; empty if it knows only English
+    language_names: dict[str, str]  # the code for each, with a language's usual name first
+    tasks: dict[str, int]
+    previous: int  # the token that starts earlier text
+    no_speech: int
+    no_timestamps: int  # the timestamps follow it, to the end of the vocabulary
+    latest_start: int | None  # the highest timestamp that may open a window, counted from the first
+    defaults: dict[str, Any] = {}  # options that only a transcription has
+
+    @property
+    def first_timestamp(self) -> int:
+        return self.no_timestamps + 1
+
+
 # The ways to call a drafter's graph, each named after the design that introduced it. signatures.py declares them.
 Convention = Literal["attached", "independent", "heads", "autoregressive", "block"]
 
@@ -170,7 +189,7 @@ class NeuralDrafterInfo(Struct, frozen=True):
 class Example(Struct, frozen=True):
     """What the checkpoint itself computes for one source and target, with no generation rules."""
 
-    source: tuple[int, ...]
+    source: tuple[int, ...]  # for a speech model, the one number that its features are computed from
     target: tuple[int, ...]
     logits: tuple[float, ...]  # of the target's tokens
     best: tuple[float, ...]  # the highest logit at each position
@@ -223,6 +242,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     checkpoint_beams: int = 1
     tokenizer: TokenizerInfo | None
     languages: Languages | None = None
+    speech: SpeechInfo | None = None  # from format 7 on
     drafter: Literal["none", "copy", "neural"]
     neural_drafter: NeuralDrafterInfo | None = None
     weights: str

@@ -10,7 +10,7 @@ Instruction = dict[str, int | float | str]
 class Program(Struct, frozen=True, forbid_unknown_fields=True):
     """Its first three fields name the tensors that say how the tokens of a pass form rows."""
 
-    tokens: str  # has an entry for each token
+    tokens: str  # has an entry for each token; if empty, the widths say how many there are
     widths: str  # if empty, all rows are equally wide
     positions: str  # of each row's first token; if empty, all start at 0
     instructions: list[Instruction]

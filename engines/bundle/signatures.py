@@ -96,6 +96,8 @@ class Layout(NamedTuple):
     token_axes: tuple[str | int, ...]  # of whatever the verifier gives for each token
     acceptance: Signature = Signature()  # what the verifier has besides, if a drafter reads its states
     ranking: Signature | None = None  # of a further graph, which reads the verifier's logits
+    speech_outputs: Signature = Signature()  # what a speech model's encoder has besides
+    speech_verifier: Signature = Signature()  # and its verifier
 
 
 _EACH_TOKEN = ("batch", "width")
@@ -119,6 +121,11 @@ _BEST = DeclaredTensor("best", _EACH_TOKEN)  # the best token to follow each
 _NEXT_IDS = DeclaredTensor("next_ids", _EACH_TOKEN)  # the drafted token that follows each
 _FORCED_IDS = DeclaredTensor("forced_ids", _EACH_TOKEN)  # the token that the rules force after each, or NOT_FORCED
 NOT_FORCED = -1
+
+# A speech model's encoder reads these in place of `source_ids`: a whole window of frames for each row.
+_SOURCE_FEATURES = DeclaredTensor("source_features", ("batch", FIXED, FIXED), "float32")
+_BOUNDS = DeclaredTensor("bounds", (*_EACH_TOKEN, FIXED))  # the four numbers of engines/verifier/bounds.py
+_BEST_LOGPROBS = DeclaredTensor("best_logprobs", _EACH_TOKEN, "float32")  # among the tokens that the rules allow
 
 _PADDED_VERDICT = Signature(
     inputs=(_IDS, _NEXT_IDS, _EDIT_IDS, _EDIT_FACTORS),
@@ -180,6 +187,7 @@ PADDED = Layout(
     token_axes=_EACH_TOKEN,
     acceptance=_ACCEPTANCE,
     ranking=_RANKING,
+    speech_verifier=Signature((_BOUNDS,), (_BEST_LOGPROBS,)),
 )
 
 # The same in formats 1 and 2. A pass reads all of each self cache, and copies what it needs of each cross cache.
@@ -215,6 +223,7 @@ PACKED = Layout(
 WANTS_LOGITS = 1
 WANTS_RANKS = 2  # and gaps
 WANTS_TOP = 4  # then its edits apply to log-probabilities, and only in `top_scores`
+WANTS_NOTHING = 8  # if no row of a speech model's pass wants a verdict, the pass ends before the head
 MOST_TOP = 128
 
 _ALL_TOKENS = ("tokens",)
@@ -246,6 +255,11 @@ NATIVE = Layout(
     ),
     attention=PACKED.attention,
     token_axes=_ALL_TOKENS,
+    # Training reads the encoder's states here, several times sooner than torch would give them.
+    speech_outputs=Signature(outputs=(DeclaredTensor("source_states", ("sources_tokens", FIXED), "float32"),)),
+    speech_verifier=Signature(
+        (_BOUNDS._replace(shape=("tokens", FIXED)),), (_BEST_LOGPROBS._replace(shape=_ALL_TOKENS),)
+    ),
 )
 
 # What every drafter gives. Before position 0 stands the last accepted token, as every candidate j.
@@ -269,8 +283,19 @@ _MIDDLE_STATES = DeclaredTensor("states.middle", (FIXED, FIXED), "float32", "dev
 _OWN_CACHES = ("drafter_self", "drafter_cross")
 
 
-def graph_signatures(layout: Layout, convention: Convention | None) -> dict[str, Signature]:
+def _for_speech(layout: Layout) -> Layout:
+    inputs = tuple(_SOURCE_FEATURES if each.name == "source_ids" else each for each in layout.encoder.inputs)
+    return layout._replace(
+        encoder=Signature(inputs) + layout.speech_outputs,
+        verifier=layout.verifier + layout.speech_verifier,
+        ranking=layout.ranking and layout.ranking + Signature((_BOUNDS,)),
+    )
+
+
+def graph_signatures(layout: Layout, convention: Convention | None, speech: bool = False) -> dict[str, Signature]:
     """By name, the graphs of a bundle whose neural drafter is called by `convention`."""
+    if speech:
+        layout = _for_speech(layout)
     graphs = {
         "encoder": layout.encoder + Signature(caches=("cross",)),
         "verifier": layout.verifier + Signature(caches=("self", "cross")),

@@ -22,6 +22,7 @@ class Row:
     top: TopWanted | None = None  # for a beam, whose row has one token and no other edits
     forced: Mapping[int, int] | None = None  # by index, the tokens that the rules force
     enough_top: int | None = None  # if it wants logits: a Ranking of this many tokens would do in their place
+    wants_verdict: bool = True  # if not, it only fills the cache, and its verdict may hold anything
 
 
 @dataclass(slots=True)
@@ -36,6 +37,7 @@ class Verdict:
     logits: Array | None = None  # [tokens, vocabulary] before the edits, if the row wanted them
     top: Sequence[TopToken] = ()  # if the row wanted them; some may be banned
     ranking: Ranking | None = None  # in place of the logits
+    best_logprobs: Sequence[float] = ()  # if the edits have bounds: the best token's, among those that are allowed
 
     def logprobs(self, tokens: Sequence[int]) -> list[float]:
         """Of the tokens that a search took, if the row wanted logits."""

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from specdec.engines.backends.contract import Array
+from specdec.engines.verifier.bounds import NO_BOUNDS, BoundedEdits, apply_bounds, bounds_of
 
 BANNED = 0.0
 
@@ -17,6 +18,12 @@ _FEW_BANS = 8  # up to here a loop is quicker than building arrays
 
 def apply_edits(logits: Array, edits: Edits) -> None:
     """Edit one position's logits in place, as transformers' logits processors do."""
+    _ban_and_penalize(logits, edits)
+    if isinstance(edits, BoundedEdits):
+        apply_bounds(logits, edits.bounds)
+
+
+def _ban_and_penalize(logits: Array, edits: Edits) -> None:
     if len(edits) <= _FEW_BANS and all(factor == BANNED for factor in edits.values()):
         for token in edits:
             logits[token] = -math.inf
@@ -57,3 +64,11 @@ def fill_edits(tokens: Array, factors: Array, edits_by_row: Sequence[Sequence[Ed
     all_factors = np.array([factor for each in edited for factor in each.values()], np.float32)
     tokens.reshape(-1, room)[rows] = all_tokens[places]
     factors.reshape(-1, room)[rows] = all_factors[places]
+
+
+def fill_bounds(array: Array, edits_by_row: Sequence[Sequence[Edits]]) -> None:
+    """The same for a speech model's [batch, width, 4] input."""
+    array[:] = NO_BOUNDS
+    for row, edits_by_position in enumerate(edits_by_row):
+        for position, edits in enumerate(edits_by_position):
+            array[row, position] = bounds_of(edits)

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.bundle.signatures import MOST_TOP, WANTS_LOGITS, WANTS_RANKS, WANTS_TOP
+from specdec.engines.bundle.signatures import MOST_TOP, WANTS_LOGITS, WANTS_NOTHING, WANTS_RANKS, WANTS_TOP
+from specdec.engines.verifier.bounds import bounds_of
 from specdec.engines.verifier.contract import Row, Verdict
 from specdec.engines.verifier.edits import Edits
 from specdec.engines.verifier.logprobs import TopToken, TopWanted, top_tokens
-from specdec.engines.verifier.slots import Slots, Source, require
+from specdec.engines.verifier.slots import Slots, Source, fill_rows, require
 
 _TOKENS_IN_AN_ENCODING = 512  # more gain no speed, and their states fall out of the CPU's caches
 
@@ -25,10 +26,13 @@ class NativeVerifier:
     def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:
         for together in _packs(sources):
             self.slots.assign(together, first_slot)
-            ids = [token for source in together for token in source.inputs]
-            call = self.slots.backend.bind(graph, {"batch": len(together), "sources_tokens": len(ids)}, first_slot)
-            call.host["source_ids"][:] = ids
-            call.host["source_lengths"][:] = [source.encoded_length for source in together]
+            lengths = [source.encoded_length for source in together]
+            call = self.slots.backend.bind(graph, {"batch": len(together), "sources_tokens": sum(lengths)}, first_slot)
+            if self.slots.is_speech:
+                fill_rows(call.host["source_features"], [source.inputs for source in together])
+            else:
+                call.host["source_ids"][:] = [token for source in together for token in source.inputs]
+            call.host["source_lengths"][:] = lengths
             call.run()
             first_slot += len(together)
 
@@ -64,6 +68,8 @@ class NativeVerifier:
         host["source_lengths"][:] = self.slots.source_lengths(len(rows))
         host["wants"][:] = wants
         self._fill_edits(host, edits)
+        if self.slots.is_speech:
+            return _verify_speech(call, rows, edits)
         call.run()
         return _read_verdicts(host, rows)
 
@@ -82,6 +88,20 @@ class NativeVerifier:
         host["edit_factors"][:total] = [factor for each in edits for factor in each.values()]
 
 
+def _verify_speech(call: Call, rows: Sequence[Row], edits: list[Edits]) -> list[Verdict]:
+    """The rest of `verify`, with what only a speech model's pass has."""
+    host = call.host
+    host["bounds"][:] = list(map(bounds_of, edits))
+    if not any(row.wants_verdict for row in rows):
+        host["wants"].fill(WANTS_NOTHING)
+    call.run()
+    verdicts = _read_verdicts(host, rows)
+    logprobs = host["best_logprobs"].tolist()
+    for verdict in verdicts:
+        verdict.best_logprobs = logprobs[verdict.state_row : verdict.state_row + len(verdict.best)]
+    return verdicts
+
+
 def _kernels_rank(wanted: TopWanted) -> bool:
     return wanted.tokens <= MOST_TOP and not wanted.renormalize
 
@@ -91,12 +111,12 @@ def _packs(sources: Sequence[Source]) -> Iterator[list[Source]]:
     pack: list[Source] = []
     tokens = 0
     for source in sources:
-        if pack and tokens + len(source.inputs) > _TOKENS_IN_AN_ENCODING:
+        if pack and tokens + source.encoded_length > _TOKENS_IN_AN_ENCODING:
             yield pack
             pack = []
             tokens = 0
         pack.append(source)
-        tokens += len(source.inputs)
+        tokens += source.encoded_length
     yield pack
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from specdec.engines.backends.contract import Call, PaddedBackend
 from specdec.engines.building.profiles import encoder_passes
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.edits import fill_edits
+from specdec.engines.verifier.edits import fill_bounds, fill_edits
 from specdec.engines.verifier.logprobs import top_tokens
 from specdec.engines.verifier.ranking import Ranker, fill_forced
 from specdec.engines.verifier.slots import Slots, Source, fill_range, fill_rows, require
@@ -66,6 +66,8 @@ class _PortableVerifier(ABC):
         next_ids[:, :-1] = ids[:, 1:]
         next_ids[:, -1] = 0
         fill_edits(call.host["edit_ids"], call.host["edit_factors"], edits)
+        if self.slots.is_speech:
+            fill_bounds(call.host["bounds"], edits)
         return call
 
     def _run(
@@ -79,6 +81,9 @@ class _PortableVerifier(ABC):
         }
         logits, drafter_seconds = self._backend.run_chain(len(rows), call, ranking, drafter, wanted)
         verdicts = _read_verdicts(call, rows)
+        if self.slots.is_speech:
+            for verdict, logprobs in zip(verdicts, call.host["best_logprobs"].tolist(), strict=False):
+                verdict.best_logprobs = logprobs[: len(verdict.best)]
         for slot, of_row in logits.items():
             if (top := rows[slot].top) is None:
                 verdicts[slot].logits = of_row
@@ -105,7 +110,7 @@ class PaddedVerifier(_PortableVerifier):
         super().__init__(slots)
         self.seconds_behind = 0.0
         self._drafter: Call | None = None
-        self._ranker = Ranker(self._backend, slots.limits)
+        self._ranker = Ranker(self._backend, slots)
         self._accepts = any(spec.name == "draft_lengths" for spec in self._backend.graphs["verifier"].inputs)
 
     def run_behind(self, drafter: Call) -> None:

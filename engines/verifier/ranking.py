@@ -8,18 +8,18 @@ import numpy as np
 
 from specdec.engines.backends.contract import Array, Call, PaddedBackend
 from specdec.engines.building.profiles import largest_top
-from specdec.engines.bundle.manifest import Limits
 from specdec.engines.bundle.signatures import NOT_FORCED
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.edits import fill_edits
+from specdec.engines.verifier.edits import fill_bounds, fill_edits
 from specdec.engines.verifier.logprobs import Ranking, TopToken, TopWanted
-from specdec.engines.verifier.slots import fill_range, require
+from specdec.engines.verifier.slots import Slots, fill_range, require
 
 
 class Ranker:
-    def __init__(self, backend: PaddedBackend, limits: Limits) -> None:
+    def __init__(self, backend: PaddedBackend, slots: Slots) -> None:
         self._backend = backend
-        self._most_edits = limits.edits
+        self._most_edits = slots.limits.edits
+        self._has_bounds = slots.is_speech
         self._most_top = largest_top(backend.graphs["ranking"])
 
     def tops_by_slot(self, rows: Sequence[Row]) -> dict[int, int]:
@@ -49,6 +49,8 @@ class Ranker:
         host["is_beam"][:] = [slot in beams for slot in range(batch)]
         fill_forced(host["forced_ids"], rows)
         fill_edits(host["edit_ids"], host["edit_factors"], edits)
+        if self._has_bounds:
+            fill_bounds(host["bounds"], edits)
         fill_range(host["top_range"])
         return call
 

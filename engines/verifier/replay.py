@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import product
 from statistics import median
 
 from specdec.engines.building.profiles import step_widths
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import Example, Manifest, Precision
+from specdec.engines.bundle.manifest import Example, Manifest, Precision, SpeechInfo
 from specdec.engines.errors import WrongResultError
+from specdec.engines.verifier.bounds import BoundedEdits, Bounds
 from specdec.engines.verifier.contract import Row, Verifier
+from specdec.engines.verifier.examples import example_source
 from specdec.engines.verifier.logprobs import log_softmax
-from specdec.engines.verifier.slots import Source
 
 # How far a logit may be from the checkpoint's own, in standard deviations of the logits. A wrong graph is off by 1
 # or more; docs/accuracy.md has what healthy ones reach.
@@ -31,7 +31,9 @@ def replay_examples(bundle: Bundle, verifier: Verifier) -> None:
                 f"off by {error:.3g} standard deviations, where {manifest.precision} allows "
                 f"{TOLERANCE[manifest.precision]}. Export it again, in a wider precision if this persists."
             )
-    if backend.layout.ranking is not None and not _ranks_its_logits(verifier, manifest.examples[0]):
+    if manifest.speech is not None and not _keeps_its_bounds(verifier, manifest.speech):
+        raise WrongResultError(f"On {backend.name}, {bundle.path} ignores the timestamp rules. Export it again.")
+    if backend.layout.ranking is not None and not _ranks_its_logits(verifier, manifest):
         raise WrongResultError(
             f"On {backend.name}, the ranking graph of {bundle.path} disagrees with its verifier. Export it again."
         )
@@ -41,22 +43,34 @@ def _errors(verifier: Verifier, manifest: Manifest) -> Iterator[float]:
     start_token = manifest.model.start_token
     widths = step_widths(manifest.limits)  # on a GPU each has kernels of its own
     on_gpu = verifier.slots.backend.device != "cpu"
-    for example, width in product(manifest.examples, widths if on_gpu else widths[1:2]):
-        verifier.encode([Source.of_tokens(example.source)], 0)
-        yield from _feed(verifier, [example], start_token, width)
+    is_slow_to_encode = manifest.speech is not None and not on_gpu
+    for example in manifest.examples[:1] if is_slow_to_encode else manifest.examples:
+        verifier.encode([example_source(manifest, example)], 0)
+        for width in widths if on_gpu else widths[1:2]:
+            yield from _feed(verifier, [example], start_token, width)
     if not on_gpu or len(verifier.slots) == 1:
         return
     # A GPU's caches are laid out by the batch size, which one row cannot show. Nor can it show that a slot moves.
     first, last = manifest.examples[0], manifest.examples[-1]
-    verifier.encode([Source.of_tokens(first.source), Source.of_tokens(last.source)], 0)
+    verifier.encode([example_source(manifest, first), example_source(manifest, last)], 0)
     yield from _feed(verifier, [first, last], start_token, widths[1])
     half = len(last.target) // 2
     verifier.slots.copy(1, 0, half)
     yield from _feed(verifier, [last], start_token, widths[1], first_position=half)
 
 
-def _ranks_its_logits(verifier: Verifier, example: Example) -> bool:
-    verifier.encode([Source.of_tokens(example.source)], 0)
+def _keeps_its_bounds(verifier: Verifier, speech: SpeechInfo) -> bool:
+    """With the source that slot 0 holds. The one token that is allowed must be certain."""
+    only = speech.first_timestamp
+    edits = BoundedEdits()
+    edits.bounds = Bounds(first_text=only, end_text=only, first_timestamp=only, end_timestamp=only + 1)
+    (verdict,) = verifier.verify([Row([speech.previous], 0, [edits])])
+    return verdict.best == [only] and abs(verdict.best_logprobs[0]) < _RANKING_TOLERANCE
+
+
+def _ranks_its_logits(verifier: Verifier, manifest: Manifest) -> bool:
+    example = manifest.examples[0]
+    verifier.encode([example_source(manifest, example)], 0)
     (verdict,) = verifier.verify([Row(example.target[:1], 0, wants_logits=True, enough_top=1)])
     assert verdict.ranking is not None
     logprobs = log_softmax(verdict.ranking.fetch_logits()[0])

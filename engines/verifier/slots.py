@@ -9,11 +9,14 @@ from specdec.engines.backends.contract import Array, Backend, Call
 from specdec.engines.bundle.manifest import Limits
 from specdec.engines.errors import DeviceError
 
+Inputs = Sequence[int] | Array  # token ids, or a window of audio features, [frames, bins]
+FRAMES_A_POSITION = 2
+
 
 class Source(NamedTuple):
     """What a request gives the encoder. For text, all of this follows from its token ids."""
 
-    inputs: Sequence[int]  # what the encoder reads
+    inputs: Inputs  # what the encoder reads
     encoded_length: int  # the positions that it fills in the cross caches
     copyable: Sequence[int]  # the tokens that a drafter may take from it
     copy_start: int = 0  # where in those the text itself begins, after any prefix
@@ -22,11 +25,16 @@ class Source(NamedTuple):
     def of_tokens(cls, ids: Sequence[int], copy_start: int = 0) -> "Source":
         return cls(ids, len(ids), ids, copy_start)
 
+    @classmethod
+    def of_features(cls, features: Array, earlier_text: Sequence[int] = ()) -> "Source":
+        return cls(features, len(features) // FRAMES_A_POSITION, earlier_text, len(earlier_text))
+
 
 class Slots:
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.backend = backend
         self.limits = limits
+        self.is_speech = any(spec.name == "source_features" for spec in backend.graphs["encoder"].inputs)
         self._widest = limits.draft_length + 1
         self._sources = [Source.of_tokens([0])] * backend.slots
         self._lengths = [1] * backend.slots  # of those sources, once encoded
@@ -52,12 +60,13 @@ class Slots:
         self._lengths[first_slot : first_slot + len(sources)] = [source.encoded_length for source in sources]
 
     def bind_encoder(self, graph: str, sources: Sequence[Source], first_slot: int) -> Call:
-        """`assign` the sources, and bind an encoder to them with a row of `source_ids` filled in for each."""
+        """`assign` the sources, and bind an encoder to them with a row of inputs filled in for each."""
         self.assign(sources, first_slot)
-        longest = max(len(source.inputs) for source in sources)
+        longest = max(source.encoded_length for source in sources)
         axes = {"batch": len(sources), "source": self.backend.round_up("source", longest)}
         call = self.backend.bind(graph, axes, first_slot)
-        fill_rows(call.host["source_ids"], [source.inputs for source in sources])
+        name = "source_features" if self.is_speech else "source_ids"
+        fill_rows(call.host[name], [source.inputs for source in sources])
         return call
 
     def bind_step(self, graph: str, positions: Sequence[int], width: int, **other_axes: int) -> Call:
@@ -104,7 +113,7 @@ def require(what: str, size: int, limit: int) -> None:
         raise DeviceError(f"A {what} of {size} is outside what the bundle was built for, 1 to {limit}.")
 
 
-def fill_rows(array: Array, rows: Sequence[Sequence[int]]) -> None:
+def fill_rows(array: Array, rows: Sequence[Inputs]) -> None:
     """Write rows of any lengths into a graph's input, and zeros around them."""
     array.fill(0)
     for index, row in enumerate(rows):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from specdec.engines.errors import ExportError, MissingExtraError
+from specdec.engines.verifier.examples import babble
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.locate import ADAPTER, ADAPTER_WEIGHTS, Location, read_json
 from specdec.export.checkpoints.pickles import load_safely
@@ -46,7 +47,10 @@ def refuse_imports(settings: dict[str, Any], name: str) -> None:
 
 
 def _load_base(transformers: Any, location: Location, config: Any) -> Any:
-    kind = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
+    for_speech = transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+    kind = (for_speech if type(config) in for_speech else transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)[
+        type(config)
+    ]
     tensors = read_tensors(location.weights)
     try:
         model, report = kind.from_pretrained(
@@ -69,7 +73,7 @@ def _read_adapter(folder: Path) -> dict[str, Tensor]:
 
 def _saved_vocabulary(saved: dict[str, Tensor]) -> int | None:
     """The rows of the embeddings that the adapter carries, as it does if they were resized."""
-    for module in ("shared", "embed_tokens", "lm_head"):
+    for module in ("shared", "embed_tokens", "lm_head", "proj_out"):
         for name, tensor in saved.items():
             if name.replace(".token_adapter", "").replace(".base_layer", "").endswith(f".{module}.weight"):
                 return len(tensor)
@@ -110,10 +114,13 @@ def _holds(model: Any, tensor: Tensor | None) -> bool:
 def _merged(adapted: Any, folder: Path) -> Any:
     # Merging into a tied matrix would change its other users too, which the adapter did not do in training.
     for stack in (adapted.get_encoder(), adapted.get_decoder()):
-        if isinstance(stack.embed_tokens, torch.nn.Embedding):  # after resizing, both are the one module
+        if isinstance(
+            getattr(stack, "embed_tokens", None), torch.nn.Embedding
+        ):  # after resizing, both are the one module
             stack.embed_tokens = copy.deepcopy(stack.embed_tokens)
     for name, module in adapted.named_modules():
-        if isinstance(module, torch.nn.Embedding) or (isinstance(module, torch.nn.Linear) and "lm_head" in name):
+        is_head = isinstance(module, torch.nn.Linear) and ("lm_head" in name or "proj_out" in name)
+        if is_head or isinstance(module, torch.nn.Embedding):
             module.weight = torch.nn.Parameter(module.weight.detach().clone())
     try:
         return adapted.merge_and_unload(safe_merge=True)
@@ -129,9 +136,12 @@ def _cannot_merge(folder: Path, cause: str) -> ExportError:
 def _outputs(model: Any) -> dict[str, Tensor]:
     """Some logits, and every embedding, since an adapter may change only a few."""
     encoder, decoder = model.get_encoder(), model.get_decoder()
-    source_ids, target_ids = (torch.arange(len(stack.embed_tokens.weight)) for stack in (encoder, decoder))
-    return {
-        "logits": model(input_ids=source_ids[None, 4:12], decoder_input_ids=target_ids[None, 4:12]).logits,
-        "source embeddings": encoder.embed_tokens(source_ids),
-        "output embeddings": decoder.embed_tokens(target_ids),
-    }
+    target_ids = torch.arange(len(decoder.embed_tokens.weight))
+    outputs = {"output embeddings": decoder.embed_tokens(target_ids)}
+    if model.main_input_name == "input_features":
+        source = torch.from_numpy(babble(0, model.config.max_source_positions, model.config.num_mel_bins)).T
+    else:
+        source_ids = torch.arange(len(encoder.embed_tokens.weight))
+        source = source_ids[4:12]
+        outputs["source embeddings"] = encoder.embed_tokens(source_ids)
+    return {"logits": model(source[None], decoder_input_ids=target_ids[None, 4:12]).logits} | outputs

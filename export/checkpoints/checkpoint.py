@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from specdec.engines.bundle.manifest import Languages, ModelInfo
+from specdec.engines.bundle.manifest import Languages, ModelInfo, SpeechInfo
 from specdec.engines.errors import ExportError, InputError
 from specdec.export.checkpoints.adapters import merged_model
 from specdec.export.checkpoints.config import architecture_settings, resolve_config
@@ -13,14 +13,16 @@ from specdec.export.checkpoints.fairseq.file import END, FairseqFile, read_fairs
 from specdec.export.checkpoints.fairseq.models import build_verifier
 from specdec.export.checkpoints.fairseq.text import fairseq_tokenizer
 from specdec.export.checkpoints.families import family_of
+from specdec.export.checkpoints.families.whisper import WHISPER
 from specdec.export.checkpoints.find_tokenizer import find_tokenizer
 from specdec.export.checkpoints.generation import Generation, read_generation
 from specdec.export.checkpoints.libraries import quiet_transformers
 from specdec.export.checkpoints.load_options import FAIRSEQ_ONLY, LoadOptions
 from specdec.export.checkpoints.locate import Location, locate
+from specdec.export.checkpoints.speech import SPEECH_SETTINGS, read_speech
 from specdec.export.checkpoints.tensors import Tensors, read_tensors
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer, ship_tokenizer
-from specdec.export.model.transformer import Transformer
+from specdec.export.model.transformer import SpeechEncoder, Transformer
 from specdec.runtime.text.languages import language_token
 
 _FAIRSEQ_LENGTH = 200  # new tokens, as in fairseq's own decoding
@@ -33,6 +35,7 @@ class Checkpoint:
     generation: Generation
     tokenizer: ShippedTokenizer | None
     source_length: int  # the longest that the model was made for
+    speech: SpeechInfo | None = None
 
     @property
     def languages(self) -> Languages | None:
@@ -53,7 +56,8 @@ def read_checkpoint(name: str, options: LoadOptions | None = None, with_generati
     config = resolve_config(saved, name)
     generation = Generation(0, {})
     if with_generation:
-        generation = read_generation(location.folder, saved, config, frozenset(options.drop_settings))
+        of_family = SPEECH_SETTINGS if family is WHISPER else frozenset()
+        generation = read_generation(location.folder, saved, config, frozenset(options.drop_settings), of_family)
     if location.adapter is None:
         tensors = Tensors(read_tensors(location.weights))
     else:
@@ -72,7 +76,11 @@ def read_checkpoint(name: str, options: LoadOptions | None = None, with_generati
     info = structs.replace(
         info, subfolder=options.subfolder, pad_token=tokenizer.pad_token if tokenizer else config.pad_token_id
     )
-    return Checkpoint(info, model, generation, tokenizer, model.encoder.max_length or saved.get("n_positions") or 512)
+    speech = None
+    if isinstance(model.encoder, SpeechEncoder):
+        speech = read_speech(location.folder, model.encoder, generation, tokenizer, model.vocab_size)
+    source_length = model.encoder.max_length or saved.get("n_positions") or 512
+    return Checkpoint(info, model, generation, tokenizer, source_length, speech)
 
 
 def _from_fairseq(location: Location, file: FairseqFile, options: LoadOptions) -> Checkpoint:
@@ -107,7 +115,8 @@ def _describe(
 ) -> ModelInfo:
     source_vocab_size = len(model.encoder.tokens.weight)
     has_target_tokens = tokenizer is not None and tokenizer.target_tokens is not None
-    shares_tokens = source_vocab_size == model.vocab_size and not has_target_tokens
+    # What a speech model may copy is its own earlier text.
+    shares_tokens = model.is_speech or (source_vocab_size == model.vocab_size and not has_target_tokens)
     return ModelInfo(
         name=location.name,
         family=family,

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -72,12 +72,20 @@ class Generation:
     start_token: int
     defaults: dict[str, Any]  # request options
     beams: int = 1
+    family_settings: dict[str, Any] = field(default_factory=dict)  # that only one family has, as they were saved
 
 
-def read_generation(folder: Path, saved_config: Mapping[str, Any], config: Any, dropped: frozenset[str]) -> Generation:
+def read_generation(
+    folder: Path,
+    saved_config: Mapping[str, Any],
+    config: Any,
+    dropped: frozenset[str],
+    of_family: frozenset[str] = frozenset(),
+) -> Generation:
     """`config` is transformers' own. It is asked only where transformers itself would refuse to decode."""
     file = folder / "generation_config.json"
     settings = _resolved(file, saved_config, dropped)
+    family_settings = {name: settings.pop(name) for name in sorted(of_family & settings.keys())}
     _refuse_unsupported(settings)
 
     start = settings.get("decoder_start_token_id", settings.get("bos_token_id"))
@@ -93,7 +101,7 @@ def read_generation(folder: Path, saved_config: Mapping[str, Any], config: Any, 
             "is, pass --drop-setting eos_token_id."
         )
     beams = settings.get("num_beams", 1)
-    return Generation(start, _request_options(settings), beams if type(beams) is int else 1)
+    return Generation(start, _request_options(settings), beams if type(beams) is int else 1, family_settings)
 
 
 def _resolved(file: Path, saved_config: Mapping[str, Any], dropped: frozenset[str]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ _LANDMARK = re.compile(
     r"(|.*?\.)(encoder\.block\.0\.layer\.0\.layer_norm|(model\.)?encoder\.layers\.0\.self_attn_layer_norm)\.weight"
 )
 # The words in a tensor's name which say that it may take part in generation, and so is more than a spare head.
-_MAY_GENERATE = re.compile(r"(^|\.)(encoder|decoder|shared)\.|lm_head|logits|embed|prompt|prefix|adapter|lora")
+_MAY_GENERATE = re.compile(r"(^|\.)(encoder|decoder|shared)\.|lm_head|proj_out|logits|embed|prompt|prefix|adapter|lora")
 
 
 class Tensors:
@@ -57,11 +57,14 @@ class Tensors:
             raise ExportError(f"The checkpoint's {name} holds NaN or infinity. Export an earlier, healthy checkpoint.")
         return tensor
 
-    def linear(self, names: Iterable[str], outputs: int, inputs: int, bias: bool) -> Linear:
-        """The named layers side by side as one, each of `outputs` rows."""
+    def linear(
+        self, names: Iterable[str], outputs: int, inputs: int, bias: bool, unbiased: Collection[str] = ()
+    ) -> Linear:
+        """The named layers side by side as one, each of `outputs` rows. Those that are `unbiased` get zeros."""
         names = list(names)
         weights = [self.take(f"{name}.weight", outputs, inputs) for name in names]
-        biases = torch.cat([self.take(f"{name}.bias", outputs) for name in names]) if bias else None
+        parts = (torch.zeros(outputs) if name in unbiased else self.take(f"{name}.bias", outputs) for name in names)
+        biases = torch.cat(list(parts)) if bias else None
         return Linear(weights[0] if len(names) == 1 else torch.cat(weights), biases)
 
     def embeddings(self, shared: str, users: Iterable[str], rows: int, width: int) -> list[nn.Parameter]:

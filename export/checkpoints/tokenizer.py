@@ -87,7 +87,8 @@ def ship_tokenizer(original: Any, vocab_size: int) -> ShippedTokenizer:
     longest = int(original.model_max_length) if 0 < original.model_max_length < _NO_LIMIT else None
     target = getattr(original, "target_encoder", None)
     shipped = ShippedTokenizer(info, files, original.get_vocab(), target, languages, original.pad_token_id, longest)
-    _compare(shipped, original, vocab_size)
+    # Whisper's hides timestamps and prompts from its text, which for us is a transcription's job.
+    _compare(shipped, original, original.eos_token_id if kind.startswith("Whisper") else vocab_size)
     return shipped
 
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from specdec.engines.bundle.manifest import Limits, NeuralDrafterInfo
 from specdec.engines.errors import ExportError
+from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from specdec.export.drafters.contract import PretrainedDesign
 from specdec.export.drafters.native_outputs import emit_best_tokens
@@ -64,13 +65,11 @@ class AutoregressiveDesign(PretrainedDesign):
         states = decoder.forward(ops, x, attend_output(ops, "drafter_"), attend_source(ops, "drafter_"))
         emit_best_tokens(ops, ops.linear(self.model.head, states))
 
-    def run_sample(
-        self, verifier: Transformer, source: Sequence[int], history: Sequence[int], ops: eager.TorchOps
-    ) -> None:
+    def run_sample(self, verifier: Transformer, source: Inputs, history: Sequence[int], ops: eager.TorchOps) -> None:
         eager.score(self.model, source, history[:-1], ops)
 
     def margins(
-        self, verifier: Transformer, source: Sequence[int], history: Sequence[int], draft: Sequence[int]
+        self, verifier: Transformer, source: Inputs, history: Sequence[int], draft: Sequence[int]
     ) -> list[float]:
         logits = eager.score(self.model, source, [*history, *draft[:-1]])
         return eager.margins(logits[-len(draft) :], draft)

@@ -7,10 +7,12 @@ has cached positions below t, and the last token is yet to be fed.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from specdec.engines.verifier.slots import Inputs
 from specdec.export.model import eager
 from specdec.export.model.transformer import Attention, Transformer
 
@@ -31,9 +33,17 @@ class Batch:
 
 
 def run_verifier(
-    model: Transformer, pairs: Sequence[Pair], start_token: int, ops: eager.TorchOps = eager.TORCH, anchors: int = 0
+    model: Transformer,
+    pairs: Sequence[Pair],
+    start_token: int,
+    ops: eager.TorchOps = eager.TORCH,
+    anchors: int = 0,
+    states: Tensor | None = None,
 ) -> Batch:
-    """With `anchors`, the outputs are padded to so many, and the sources to a round length."""
+    """With `anchors`, the outputs are padded to so many, and the sources to a round length.
+
+    A speech model is given its encoder's `states`. Its pairs' sources are then only tokens that may be drafted.
+    """
     device = model.head.weight.device
 
     def padded(rows: list[Sequence[int]], length: int, value: int) -> Tensor:
@@ -47,8 +57,19 @@ def run_verifier(
     lengths = torch.tensor([len(source) for source in sources], device=device)
     last = functional.pad(targets[:, :-1].clamp(min=0), (1, 0), value=start_token)
     with torch.no_grad():
-        source = eager.encode(model, ids, lengths, ops)
+        if states is None:
+            source = eager.encode(model, ids, lengths, ops)
+        else:
+            all_visible = torch.ones(len(states), 1, 1, states.shape[1], dtype=torch.bool, device=device)
+            source = eager.Encoded(states, all_visible)
         return Batch(ids, lengths, last, targets, source, eager.trace(model, source, last, ops))
+
+
+def run_on_one(model: Transformer, source: Inputs, history: Sequence[int]) -> Batch:
+    if isinstance(source, np.ndarray):
+        no_token = [model.vocab_size]
+        return run_verifier(model, [(no_token, history[1:])], history[0], states=eager.encode_one(model, source).states)
+    return run_verifier(model, [(source, history[1:])], history[0])
 
 
 def ahead(x: Tensor, length: int, fill: int = 0) -> Tensor:

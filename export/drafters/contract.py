@@ -7,6 +7,7 @@ from typing import Self
 from torch import nn
 
 from specdec.engines.bundle.manifest import Convention, Limits, NeuralDrafterInfo
+from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.native.ops import NativeOps
@@ -42,7 +43,7 @@ class Design(nn.Module, ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def run_sample(self, verifier: Transformer, source: Sequence[int], history: Sequence[int], ops: TorchOps) -> None:
+    def run_sample(self, verifier: Transformer, source: Inputs, history: Sequence[int], ops: TorchOps) -> None:
         """Run every layer through `ops`, so that calibration sees its activations."""
 
     def adjust_overflows(self, overflows: Overflows, verifier: Transformer) -> Overflows:
@@ -51,7 +52,7 @@ class Design(nn.Module, ABC):
 
     @abstractmethod
     def margins(
-        self, verifier: Transformer, source: Sequence[int], history: Sequence[int], draft: Sequence[int]
+        self, verifier: Transformer, source: Inputs, history: Sequence[int], draft: Sequence[int]
     ) -> list[float]:
         """How far each token of a draft is below torch's own choice there, in standard deviations of the logits."""
 

@@ -80,7 +80,8 @@ class DraftHead(nn.Module):
 
     def extra_ids(self, batch: Batch) -> Tensor:
         """As at run time: the source's first distinct tokens that are not in the shortlist, then the filler."""
-        unlisted = ~torch.isin(batch.source_ids, self.shortlist) & batch.source.visible[:, 0, 0]
+        places = torch.arange(batch.source_ids.shape[1], device=batch.source_ids.device)
+        unlisted = ~torch.isin(batch.source_ids, self.shortlist) & (places < batch.source_lengths[:, None])
         unlisted &= batch.source_ids < len(self.vocabulary.weight)  # the source may have tokens of its own
         rows = [list(dict.fromkeys(ids[keep].tolist())) for ids, keep in zip(batch.source_ids, unlisted, strict=True)]
         filled = [(row + [self.filler] * self.extras)[: self.extras] for row in rows]

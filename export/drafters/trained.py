@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specdec.engines.bundle.manifest import Limits, NeuralDrafterInfo, Positive, TrainingScore
-from specdec.export.drafters.batch import NO_TOKEN, Batch, ahead, run_verifier
+from specdec.engines.verifier.slots import Inputs
+from specdec.export.drafters.batch import NO_TOKEN, Batch, ahead, run_on_one
 from specdec.export.drafters.contract import Design
 from specdec.export.drafters.head import DraftHead, Evaluation
 from specdec.export.graphs.builder import Graph, Value
@@ -121,10 +122,8 @@ class TrainedDesign(Design):
         shortlist = tuple(self.head.shortlist.tolist())
         return NeuralDrafterInfo(self.convention, longest, shortlist, self.config.extras, score=self.score)
 
-    def run_sample(
-        self, verifier: Transformer, source: Sequence[int], history: Sequence[int], ops: eager.TorchOps
-    ) -> None:
-        batch = run_verifier(verifier, [(source, history[1:])], history[0])
+    def run_sample(self, verifier: Transformer, source: Inputs, history: Sequence[int], ops: eager.TorchOps) -> None:
+        batch = run_on_one(verifier, source, history)
         states = self.states(batch, min(_CALIBRATED_LENGTH, self.config.block), ops)
         ops.linear(self.head.common, states)
         if self.head.link is not None:
@@ -132,10 +131,10 @@ class TrainedDesign(Design):
 
     @torch.no_grad()
     def margins(
-        self, verifier: Transformer, source: Sequence[int], history: Sequence[int], draft: Sequence[int]
+        self, verifier: Transformer, source: Inputs, history: Sequence[int], draft: Sequence[int]
     ) -> list[float]:
         # With one more token, the last anchor is the end of `history`. No anchor reads the token that follows it.
-        batch = run_verifier(verifier, [(source, [*history[1:], draft[0]])], history[0])
+        batch = run_on_one(verifier, source, [*history, draft[0]])
         states = self.states(batch, len(draft))[:, -len(draft) :]
         return self.head.margins(states, batch, history[-1], draft)
 

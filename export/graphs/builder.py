@@ -53,6 +53,9 @@ class Graph:
     def input(self, name: str, *sizes: int) -> Value:
         return self._add_input(self._declared_inputs[name].sized(*sizes))
 
+    def declares(self, name: str) -> bool:
+        return name in self._declared_inputs
+
     def cache(self, name: str, dtype: str, shape: Sequence[int | str]) -> Value:
         return self._add_input(TensorSpec(name, cast(DataType, dtype), tuple(shape), "cache"))
 

@@ -3,7 +3,7 @@
 from specdec.engines.bundle.manifest import Limits
 from specdec.export.graphs.builder import Graph, Value
 from specdec.export.graphs.ops import OnnxOps
-from specdec.export.model.transformer import Attention, Stack, Transformer
+from specdec.export.model.transformer import Attention, SpeechEncoder, Stack, Transformer
 
 
 def cache_inputs(
@@ -47,6 +47,12 @@ def clamped(ops: OnnxOps, stack: Stack, positions: Value) -> Value:
 
 def embed(ops: OnnxOps, stack: Stack, ids: Value, positions: Value) -> Value:
     return stack.embed(ops, ids, clamped(ops, stack, positions))
+
+
+def source_input(g: Graph, encoder: Stack) -> Value:
+    if isinstance(encoder, SpeechEncoder):
+        return g.input("source_features", encoder.frames, encoder.bins)
+    return g.input("source_ids")
 
 
 def distances(g: Graph, queries: Value, keys: Value) -> Value:

@@ -16,6 +16,7 @@ from specdec.export.model.transformer import Activation, Attention, Linear, Norm
 Module = TypeVar("Module", bound=nn.Module)
 
 MASKED = -1e30  # added to a score to hide its key
+_TO_THE_END = 2**31 - 1
 
 
 class OnnxOps:
@@ -101,6 +102,14 @@ class OnnxOps:
             return g.op("MatMul", g.cast(x, dtype), weight)
         factor = self._overflows.shrunk[layer]
         return self.multiply(g.op("MatMul", g.cast(self.multiply(x, 1 / factor), dtype), weight), factor)
+
+    def neighbours(self, x: Value, stride: int) -> Value:
+        g = self.graph
+        padded = g.op("Pad", x, g.constant([0, 1, 0, 0, 1, 0]))
+        spans = (0, -2), (1, -1), (2, _TO_THE_END)
+        along_frames = g.constant([1]), g.constant([stride])
+        taps = [g.op("Slice", padded, g.constant([start]), g.constant([end]), *along_frames) for start, end in spans]
+        return g.op("Concat", *taps, axis=2)
 
     def matmul(self, a: Value, b: Value) -> Value:
         """Of two activations, with a float32 result. TensorRT-RTX has no float32 product for a T4."""

@@ -3,6 +3,7 @@
 import math
 
 from specdec.engines.bundle.signatures import NOT_FORCED
+from specdec.engines.verifier.bounds import NO_BOUNDS
 from specdec.engines.verifier.edits import BANNED
 from specdec.export.graphs.builder import Graph, Value
 
@@ -10,7 +11,7 @@ from specdec.export.graphs.builder import Graph, Value
 def write_verdict(g: Graph, logits: Value, vocab_size: int) -> Value:
     """Returns the best tokens."""
     g.output("logits", logits, vocab_size)
-    edited = _apply_edits(g, logits)
+    edited = _apply_edits(g, logits, vocab_size)
     g.block = "verdict"
     last_axis = g.constant([2])
     best = g.cast(g.op("ArgMax", edited, dtype="int64", axis=2, keepdims=0), "int32")
@@ -20,6 +21,10 @@ def write_verdict(g: Graph, logits: Value, vocab_size: int) -> Value:
     total = g.op("ReduceSum", logits, last_axis, keepdims=0)
     g.output("best", best)
     g.output("scores", g.op("Add", top, g.op("Sub", total, total)))
+
+    if g.declares("bounds"):
+        highest = g.unsqueeze(top, 2)
+        g.output("best_logprobs", g.op("Squeeze", g.op("Sub", highest, _log_sum_exp(g, edited, highest)), last_axis))
 
     drafted = g.op("GatherElements", edited, g.unsqueeze(g.input("next_ids"), 2), axis=2)
     better = g.cast(g.op("Greater", edited, drafted, dtype="bool"), "float32")
@@ -50,7 +55,7 @@ def write_ranking(g: Graph, vocab_size: int) -> None:
     last_axis = g.constant([2])
     normalizer = _log_sum_exp(g, logits, g.op("ReduceMax", logits, last_axis))
     is_beam = g.cast(g.unsqueeze(g.input("is_beam"), 1, 2), "float32")
-    scores = _apply_edits(g, g.op("Sub", logits, g.op("Mul", normalizer, is_beam)))
+    scores = _apply_edits(g, g.op("Sub", logits, g.op("Mul", normalizer, is_beam)), vocab_size)
 
     def logprobs(ids: Value) -> Value:
         return g.op("Sub", g.op("GatherElements", logits, ids, axis=2), normalizer)
@@ -74,7 +79,7 @@ def _log_sum_exp(g: Graph, values: Value, highest: Value) -> Value:
     return g.op("Add", g.op("Log", total), highest)
 
 
-def _apply_edits(g: Graph, logits: Value) -> Value:
+def _apply_edits(g: Graph, logits: Value, vocab_size: int) -> Value:
     g.block = "rules"
     tokens = g.input("edit_ids")
     factors = g.input("edit_factors")
@@ -83,7 +88,29 @@ def _apply_edits(g: Graph, logits: Value) -> Value:
     penalized = g.op("Where", negative, g.op("Mul", old, factors), g.op("Div", old, factors), dtype="float32")
     banned = g.op("Equal", factors, g.constant(BANNED, "float32"), dtype="bool")
     new = g.op("Where", banned, g.constant(-math.inf, "float32"), penalized, dtype="float32")
-    return g.op("ScatterElements", logits, tokens, new, axis=2)
+    edited = g.op("ScatterElements", logits, tokens, new, axis=2)
+    return _apply_bounds(g, edited, vocab_size) if g.declares("bounds") else edited
+
+
+def _apply_bounds(g: Graph, logits: Value, vocab_size: int) -> Value:
+    """As engines/verifier/bounds.py does."""
+    count = len(NO_BOUNDS)
+    bounds = g.multi("Split", [g.input("bounds", count)], count, axis=2, num_outputs=count)
+    tokens = g.constant(range(vocab_size), "int32")
+    banned = g.constant(-math.inf, "float32")
+    last_axis = g.constant([2])
+
+    def only(first: Value, end: Value) -> Value:
+        below_end = g.op("Where", g.op("Less", tokens, end, dtype="bool"), logits, banned, dtype="float32")
+        return g.op("Where", g.op("Less", tokens, first, dtype="bool"), banned, below_end, dtype="float32")
+
+    text = only(*bounds[:2])
+    timestamps = only(*bounds[2:])
+    allowed = g.op("Max", text, timestamps)
+    highest = g.op("ReduceMax", allowed, last_axis)
+    together = _log_sum_exp(g, timestamps, highest)
+    are_likelier = g.op("Greater", together, g.op("ReduceMax", text, last_axis), dtype="bool")
+    return g.op("Where", are_likelier, timestamps, allowed, dtype="float32")
 
 
 def _clamp(g: Graph, ids: Value, highest: int) -> Value:

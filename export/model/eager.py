@@ -3,12 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Padding, Stack, Table, Transformer
+from specdec.engines.verifier.slots import FRAMES_A_POSITION, Inputs
+from specdec.export.model.transformer import (
+    TAPS,
+    Activation,
+    Attention,
+    Linear,
+    Norm,
+    Padding,
+    Stack,
+    Table,
+    Transformer,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -34,6 +47,9 @@ class TorchOps:
 
     def linear(self, layer: Linear, x: Tensor) -> Tensor:
         return functional.linear(x, layer.weight, layer.bias)
+
+    def neighbours(self, x: Tensor, stride: int) -> Tensor:
+        return functional.pad(x, (0, 0, 1, 1)).unfold(1, TAPS, stride).mT.flatten(2)
 
     def norm(self, layer: Norm, x: Tensor) -> Tensor:
         if layer.bias is None:
@@ -108,7 +124,9 @@ def side_by_side(context: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TORCH) -> Encoded:
-    positions = torch.arange(ids.shape[1], device=ids.device)
+    """For a speech model `ids` are features. `lengths` count the positions of the result."""
+    length = ids.shape[1] // FRAMES_A_POSITION if model.is_speech else ids.shape[1]
+    positions = torch.arange(length, device=ids.device)
     visible = (positions < lengths[:, None])[:, None, None]
     distances = positions - positions[:, None]
 
@@ -118,6 +136,20 @@ def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TOR
 
     x = model.encoder.embed(ops, ids, clamped(model.encoder, positions))
     return Encoded(model.encoder.forward(ops, x, attend_self), visible)
+
+
+_encoded_windows: WeakKeyDictionary[Transformer, dict[bytes, Encoded]] = WeakKeyDictionary()
+
+
+def encode_one(model: Transformer, source: Inputs, ops: TorchOps = TORCH) -> Encoded:
+    """A window of features takes seconds, and export's checks ask for each of theirs many times, so it is kept."""
+    if not isinstance(source, np.ndarray):
+        return encode(model, torch.tensor([source]), torch.tensor([len(source)]), ops)
+    known = _encoded_windows.setdefault(model, {}) if ops is TORCH else {}
+    key = source.tobytes()
+    if key not in known:
+        known[key] = encode(model, torch.tensor(source[None]), torch.tensor([len(source) // FRAMES_A_POSITION]), ops)
+    return known[key]
 
 
 def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORCH) -> Trace:
@@ -141,9 +173,9 @@ def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORC
 
 
 @torch.inference_mode()
-def score(model: Transformer, source: Sequence[int], target: Sequence[int], ops: TorchOps = TORCH) -> Tensor:
+def score(model: Transformer, source: Inputs, target: Sequence[int], ops: TorchOps = TORCH) -> Tensor:
     """[len(target), vocabulary]: the logits after each target token, the start token being the first."""
-    encoded = encode(model, torch.tensor([source]), torch.tensor([len(source)]), ops)
+    encoded = encode_one(model, source, ops)
     return ops.linear(model.head, trace(model, encoded, torch.tensor([target]), ops).final)[0]
 
 

@@ -9,9 +9,12 @@ from typing import Literal, NamedTuple, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 
+from specdec.engines.verifier.slots import FRAMES_A_POSITION
+
 T = TypeVar("T")
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+TAPS = 3  # frames that a speech model's convolution reads at once
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:
@@ -54,6 +57,9 @@ class Ops(Protocol[T]):
     def lookup(self, table: Table, indices: T) -> T: ...
     def lookup_around(self, padding: Padding, table: Table, ids: T, positions: T) -> T: ...
     def linear(self, layer: Linear, x: T) -> T: ...
+    def neighbours(self, x: T, stride: int) -> T:
+        """Every `stride`-th frame, with the one before and the one after it at its sides. Zeros lie beyond the ends."""
+
     def norm(self, layer: Norm, x: T) -> T: ...
     def activate(self, kind: Activation, x: T) -> T: ...
     def split(self, x: T, parts: int) -> Sequence[T]: ...
@@ -181,6 +187,24 @@ class Stack(nn.Module):
         return x if self.last_norm is None else ops.norm(self.last_norm, x)
 
 
+class SpeechEncoder(Stack):
+    """It has no tokens. Two convolutions turn a window of features, [frames, bins], into half as many positions."""
+
+    def __init__(self, stack: Stack, first: Linear, second: Linear) -> None:
+        super().__init__(stack.tokens, list(stack), positions=stack.positions, last_norm=stack.last_norm)
+        self.first = first
+        self.second = second
+        self.bins = first.weight.shape[1] // TAPS
+        self.frames = FRAMES_A_POSITION * (self.max_length or 0)
+
+    def embed(self, ops: Ops[T], ids: T, positions: T) -> T:
+        """The features stand in the place of `ids`."""
+        assert self.positions is not None
+        x = ops.activate("gelu", ops.linear(self.first, ops.neighbours(ids, stride=1)))
+        x = ops.activate("gelu", ops.linear(self.second, ops.neighbours(x, stride=FRAMES_A_POSITION)))
+        return ops.add(x, ops.lookup(self.positions, positions))
+
+
 class Transformer(nn.Module):
     def __init__(self, encoder: Stack, decoder: Stack, head: Linear) -> None:
         super().__init__()
@@ -191,6 +215,10 @@ class Transformer(nn.Module):
     @property
     def vocab_size(self) -> int:
         return len(self.head.weight)
+
+    @property
+    def is_speech(self) -> bool:
+        return isinstance(self.encoder, SpeechEncoder)
 
     @property
     def width(self) -> int:

@@ -10,8 +10,10 @@ from time import monotonic
 from typing import Any, BinaryIO
 
 import msgspec
+import numpy as np
 
 from specdec.engines.atomic import replacing
+from specdec.engines.backends.contract import Array
 from specdec.engines.errors import InputError
 from specdec.export.drafters.batch import Pair
 
@@ -19,6 +21,7 @@ FORMAT_VERSION = 2
 _HELD_OUT = 100  # texts of each input
 _HOLD_EVERY = 10  # so that a short input keeps most of its texts for learning
 _COMMIT_EVERY = 30.0  # seconds
+_STATES = "states.{}.npy"
 
 
 class UnusableDataError(InputError):
@@ -62,6 +65,8 @@ class Corpus:
     def remove(folder: Path) -> None:
         for name in ("corpus.json", "pairs.bin"):
             (folder / name).unlink(missing_ok=True)
+        for file in folder.glob(_STATES.format("*")):
+            file.unlink()
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -102,7 +107,7 @@ class Corpus:
     def sample(self) -> list[Pair]:
         return self.to_learn(0, min(len(self), 1000))
 
-    def extend(self, checksum: str, pairs: Iterable[Pair]) -> None:
+    def extend(self, checksum: str, pairs: Iterable[Pair], most_held_out: int = _HELD_OUT) -> None:
         """Add pairs from the input with that checksum. The time that they take to come counts as distilling."""
         held_out = self._index.inputs.setdefault(checksum, _Input()).held_out
         with self._appending() as file:
@@ -114,12 +119,23 @@ class Corpus:
                     self._offsets.append(self._index.size)
                     self._index.size += len(record)
                     self._sources.add(hash(tuple(source)))
-                    if len(self) % _HOLD_EVERY == 0 and len(held_out) < _HELD_OUT:
+                    if len(self) % _HOLD_EVERY == 0 and len(held_out) < most_held_out:
                         held_out.append(len(self) - 1)
                     if monotonic() - last_commit > _COMMIT_EVERY:
                         last_commit = self._commit(file, since=last_commit)
             finally:
                 self._commit(file, since=last_commit)
+
+    def save_states(self, key: int, states: Array) -> None:
+        """A speech encoder's, for the pair whose source will start with `key`."""
+        with replacing(self.folder / _STATES.format(key)) as file:
+            np.save(file, states)
+
+    def read_states(self, pairs: Sequence[Pair]) -> Array:
+        try:
+            return np.stack([np.load(self.folder / _STATES.format(source[0])) for source, _ in pairs])
+        except (OSError, ValueError, EOFError):
+            raise InputError(f"The distilled data in {self.folder} is damaged. Remove it, and train again.") from None
 
     def finish(self, checksum: str) -> None:
         self._index.inputs[checksum].finished = True

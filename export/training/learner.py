@@ -28,10 +28,8 @@ _STARTING_BATCHES = 12  # that the first weights are fitted to
 
 
 class Learner:
-    def __init__(
-        self, checkpoint: Checkpoint, drafter: TrainedDesign, device: torch.device, pairs: Sequence[Pair]
-    ) -> None:
-        """Moves both models to the device, and fits the drafter's first weights to some of the `pairs`."""
+    def __init__(self, checkpoint: Checkpoint, drafter: TrainedDesign, device: torch.device, corpus: Corpus) -> None:
+        """Moves both models to the device, and fits the drafter's first weights to some of the `corpus`."""
         self.drafter = drafter.to(device)
         self.device = device
         self.batch_tokens = _BATCH_TOKENS[device.type]
@@ -39,9 +37,10 @@ class Learner:
         self.earlier_steps = 0  # of the drafters that it started from
         self._verifier = checkpoint.model.to(device)
         self._start_token = checkpoint.info.start_token
+        self._corpus = corpus
         self._ops = MixedOps(device)
 
-        batches = batched(pairs, self.batch_tokens)
+        batches = batched(corpus.sample(), self.batch_tokens)
         spaced = batches[:: -(-len(batches) // _STARTING_BATCHES)]
         with torch.no_grad():
             sizes = drafter.initialize(self._verifier, [self._run_verifier(each) for each in spaced])
@@ -75,7 +74,7 @@ class Learner:
     ) -> "Learner":
         torch.manual_seed(0)
         drafter = TRAINED[config.design](checkpoint.model, config, torch.tensor(shortlist), checkpoint.info.start_token)
-        return cls(checkpoint, drafter, device, corpus.sample())
+        return cls(checkpoint, drafter, device, corpus)
 
     def state(self) -> dict[str, Any]:
         return self._optimizer.state()
@@ -91,7 +90,10 @@ class Learner:
 
     def _run_verifier(self, pairs: Sequence[Pair]) -> Batch:
         anchors = padded_length(max(len(output) for _, output in pairs), self.batch_tokens)
-        return run_verifier(self._verifier, pairs, self._start_token, self._ops, anchors)
+        states = None
+        if self._verifier.is_speech:
+            states = torch.from_numpy(self._corpus.read_states(pairs)).to(self.device, self._ops.dtype)
+        return run_verifier(self._verifier, pairs, self._start_token, self._ops, anchors, states)
 
     def step(self, batch: Batch, progress: float) -> None:
         """`progress` runs from 0 to 1 over the time that training has."""

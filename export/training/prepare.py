@@ -14,7 +14,7 @@ from specdec.export.training.learner import Learner
 from specdec.export.training.run import MOST_DISTILLING
 from specdec.export.training.start import Start
 from specdec.export.training.state import RunState, Stopped, unfinished_run_error
-from specdec.export.training.teacher import Teacher
+from specdec.export.training.teacher import Distiller
 
 log = logging.getLogger("specdec")
 
@@ -58,7 +58,7 @@ def first_place(start: Start, corpus: Corpus) -> Place:
     return Place(fresh=min(start.finished.description.texts_seen or len(corpus), len(corpus)))
 
 
-def distil_first(teacher: Teacher, corpus: Corpus, start: Start, seconds: float) -> float:
+def distil_first(teacher: Distiller, corpus: Corpus, start: Start, seconds: float) -> float:
     """For a run that has `seconds`. Returns those that it owes for data that was already there."""
     if start.finished is not None:
         reused = 0.0

@@ -12,7 +12,7 @@ from specdec.export.training.corpus import Corpus
 from specdec.export.training.feed import POOL, Feed, batched
 from specdec.export.training.learner import Learner
 from specdec.export.training.state import RunState, resume_path, save_state
-from specdec.export.training.teacher import Teacher
+from specdec.export.training.teacher import Distiller
 
 log = logging.getLogger("specdec")
 
@@ -24,7 +24,7 @@ _SETBACK = 0.98  # times the score that a further run began with; a smaller fall
 
 class TrainingRun:
     def __init__(
-        self, learner: Learner, teacher: Teacher, corpus: Corpus, state: RunState, max_steps: int | None
+        self, learner: Learner, teacher: Distiller, corpus: Corpus, state: RunState, max_steps: int | None
     ) -> None:
         """It lasts until the drafter has had the minutes that `state` allows, or for `max_steps` updates."""
         self._learner = learner

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from time import monotonic
+from typing import Protocol
 
 import torch
 
@@ -29,8 +30,8 @@ from specdec.runtime.records.record import Record
 log = logging.getLogger("specdec")
 
 FEWEST_TEXTS = 200
-_LONGEST_OUTPUT = 160  # tokens of one output that are learned from; attention over anchors grows with its square
-_REPORT_EVERY = 30.0  # seconds
+LONGEST_OUTPUT = 160  # tokens of one output that are learned from; attention over anchors grows with its square
+REPORT_EVERY = 30.0  # seconds
 
 
 class Texts:
@@ -69,6 +70,26 @@ def _as_file(name: str, stack: ExitStack) -> str:
     return copy.name
 
 
+def write_teacher(checkpoint: Checkpoint, prefix: str, device: torch.device, stack: ExitStack) -> Path:
+    """An int8 bundle, which lasts as long as `stack`."""
+    limits = choose_limits(checkpoint, source=None, target=None, batch=32, draft_lengths=[16])
+    targets = TARGETS if device.type == "cuda" else [CpuTarget(), NativeTarget()]
+    scratch = stack.enter_context(scratch_folder())
+    write_bundle(checkpoint, scratch, "int8", limits, prefix, targets=targets)
+    return scratch
+
+
+class Distiller(Protocol):
+    """What adds to a run's corpus: a `Teacher` for text, or a `Listener` for speech."""
+
+    @property
+    def has_more(self) -> bool: ...
+
+    def open(self, device: torch.device) -> None: ...
+
+    def distil(self, most: int, seconds: float) -> None: ...
+
+
 class Teacher:
     """The verifier in int8: several times faster than torch, and under the very rules that its bundle will have."""
 
@@ -89,12 +110,8 @@ class Teacher:
         """Call this while the verifier's weights are still on the CPU. It does nothing if all is distilled."""
         if not self.has_more:
             return
-        on_gpu = device.type == "cuda"
-        limits = choose_limits(self._checkpoint, source=None, target=None, batch=32, draft_lengths=[16])
-        targets = TARGETS if on_gpu else [CpuTarget(), NativeTarget()]
-        scratch = self._stack.enter_context(scratch_folder())
-        write_bundle(self._checkpoint, scratch, "int8", limits, self._prefix, targets=targets)
-        decoder = Decoder(scratch, "auto" if on_gpu else "cpu", torch.get_num_threads())
+        bundle = write_teacher(self._checkpoint, self._prefix, device, self._stack)
+        decoder = Decoder(bundle, "auto" if device.type == "cuda" else "cpu", torch.get_num_threads())
         self._decoder = self._stack.enter_context(decoder)
 
     def distil(self, most: int, seconds: float) -> None:
@@ -127,8 +144,8 @@ class Teacher:
             last_report = monotonic()
             for result in decoder.generate_iter(sources(), do_sample=False):
                 source = decoding.popleft()
-                yield source, result.token_ids[:_LONGEST_OUTPUT] or source[-1:]  # a text with no tokens just ends
-                if monotonic() - last_report > _REPORT_EVERY:
+                yield source, result.token_ids[:LONGEST_OUTPUT] or source[-1:]  # a text with no tokens just ends
+                if monotonic() - last_report > REPORT_EVERY:
                     last_report = monotonic()
                     needed = f" of the {FEWEST_TEXTS} that training needs" if len(corpus) < FEWEST_TEXTS else ""
                     log.info("Distilled %s texts%s", f"{len(corpus):,}", needed)

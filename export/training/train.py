@@ -20,12 +20,13 @@ from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.drafters import file as drafter_file
 from specdec.export.drafters.designs import TRAINED
 from specdec.export.training.learner import Learner
+from specdec.export.training.listener import Listener, Recordings
 from specdec.export.training.outcome import copy_tokens_per_step, report_outcome
 from specdec.export.training.prepare import distil_first, first_place, resume, training_before
 from specdec.export.training.run import TrainingRun
 from specdec.export.training.start import earlier_drafter, find_start, open_corpus, own_data
 from specdec.export.training.state import RunState, resume_path
-from specdec.export.training.teacher import Teacher, Texts
+from specdec.export.training.teacher import Distiller, Teacher, Texts
 from specdec.runtime.records.files import Format
 
 log = logging.getLogger("specdec")
@@ -51,7 +52,7 @@ def train(
     force: bool = False,
     **load_options: Any,
 ) -> drafter_file.DrafterFile:
-    """Train a drafter for `model` on the file `texts`.
+    """Train a drafter for `model` on the file `texts`, or for a speech model on the recordings that it names.
 
     The same call resumes one that was stopped, and with more `minutes` continues one that has finished.
     """
@@ -64,9 +65,14 @@ def train(
 
     with ExitStack() as stack:
         stack.enter_context(_using_threads(threads))
-        given = Texts(os.fspath(texts), text_format, field, stack)
         name, options = drafter_file.follow_drafter(os.fspath(model), options)
         checkpoint = read_checkpoint(name, options)
+        given: Texts | Recordings
+        if checkpoint.speech is None:
+            given = Texts(os.fspath(texts), text_format, field, stack)
+        else:
+            _check_for_speech(design, prefix)
+            given = Recordings(os.fspath(texts), field)
         verifier = _describe_verifier(name, options, checkpoint, path.resolve().parent)
         identity = {  # the keys are stored, and are the words of the message if one differs
             "model": verifier.fingerprint,
@@ -82,7 +88,11 @@ def train(
         corpus = open_corpus(path, shared, identity, given.checksum, start, force)
         if force:
             resume_path(path).unlink(missing_ok=True)
-        teacher = Teacher(checkpoint, prefix, given, corpus, stack)
+        teacher: Distiller
+        if isinstance(given, Texts):
+            teacher = Teacher(checkpoint, prefix, given, corpus, stack)
+        else:
+            teacher = Listener(checkpoint, given, corpus, stack)
         teacher.open(where)
 
         if start.stopped is not None:
@@ -133,6 +143,13 @@ def _check_settings(design: str, minutes: float, threads: int | None) -> None:
         raise InputError(f"Bad option minutes={minutes!r}. Expected a number above 0.")
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
         raise InputError(f"Bad option threads={threads!r}. Expected a whole number from 1 to {_MOST_THREADS}.")
+
+
+def _check_for_speech(design: str, prefix: str) -> None:
+    if design == "independent":
+        raise InputError("The independent design would run a speech model's encoder twice. Leave out --design.")
+    if prefix:
+        raise InputError("A speech model takes no prefix. Leave out --prefix.")
 
 
 def _describe_verifier(

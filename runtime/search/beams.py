@@ -33,8 +33,11 @@ class _Finished(NamedTuple):
 
 
 class BeamSearch:
-    def __init__(self, first: Hypothesis, options: Options, stats: Stats) -> None:
-        self.hypotheses = [dataclasses.replace(first) for _ in range(options.num_beams)]
+    def __init__(
+        self, first: Hypothesis, options: Options, stats: Stats, beams: list[Hypothesis] | None = None
+    ) -> None:
+        """`beams` are for a search that takes over slots. Each must be where `first` is."""
+        self.hypotheses = beams or [dataclasses.replace(first) for _ in range(options.num_beams)]
         self.outputs: list[Output] = []
         self._rules = first.rules
         self._options = options

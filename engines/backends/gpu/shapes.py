@@ -22,10 +22,11 @@ class Buckets:
         self._graphs = graphs
         self._limits = limits
         doubling = [2**power for power in range(24)]
+        sources = [step * factor for factor in doubling for step in (64, 96)]
         self.sizes = {
             "batch": _up_to(slots, doubling),
             "width": step_widths(limits),
-            "source": _up_to(limits.source_length, (step * factor for factor in doubling for step in (64, 96))),
+            "source": _up_to(limits.source_length, (size for size in sources if size >= limits.shortest_source)),
             # Few outputs pass 128 tokens, and a summary spends most of its steps below that.
             "filled": _up_to(largest_filled(limits), (96, *(64 * factor for factor in doubling))),
             "span": _up_to(limits.target_length + limits.draft_length + 1, (32 * factor for factor in doubling)),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.engines.errors import ExportError
-from specdec.export.checkpoints.families import bart, m2m100, marian, t5
+from specdec.export.checkpoints.families import bart, m2m100, marian, t5, whisper
 from specdec.export.checkpoints.families.description import Family
 
 FAMILIES: dict[str, Family] = {
@@ -16,6 +16,7 @@ FAMILIES: dict[str, Family] = {
     "marian": marian.MARIAN,
     "pegasus": marian.PEGASUS,
     "m2m_100": m2m100.M2M100,
+    "whisper": whisper.WHISPER,
 }
 
 

@@ -40,6 +40,7 @@ class Architecture:
     norm_first: bool
     embedding_norm: bool
     last_norm: bool
+    key_bias: bool = True
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def build_stack(tensors: Tensors, root: str, tokens: Table, architecture: Archit
         return Norm(tensors.take(f"{name}.weight", width), tensors.take(f"{name}.bias", width), 1e-5)
 
     def project(block: str, *parts: str) -> Linear:
-        return tensors.linear((f"{block}.{part}_proj" for part in parts), width, width, bias=True)
+        unbiased = [] if architecture.key_bias else [f"{block}.k_proj"]
+        return tensors.linear((f"{block}.{part}_proj" for part in parts), width, width, bias=True, unbiased=unbiased)
 
     def attention(block: str, parts: str, source: Linear | None = None) -> Attention:
         inputs = project(block, *parts)

@@ -16,7 +16,7 @@ from specdec.engines.bundle.programs import Instruction, Program
 from specdec.engines.bundle.signatures import Signature
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.weights import Weight, WeightFile
-from specdec.export.model.transformer import Activation, Linear, Norm, Padding, Table
+from specdec.export.model.transformer import TAPS, Activation, Linear, Norm, Padding, Table
 
 _STORE_STEPS = ("activation", "multiplier", "addend")  # in the order in which a linear layer applies them
 
@@ -93,6 +93,9 @@ class NativeOps:
             scales=scales,
             bias=None if bias is None else bias.values.offset,
         )
+
+    def neighbours(self, x: Operand, stride: int) -> Operand:
+        return self.compute("neighbours", TAPS * x.width, input=x, stride=stride)
 
     def head(self, layer: Linear, states: Operand) -> Operand:
         """A linear layer whose largest few outputs are computed from wider weights."""

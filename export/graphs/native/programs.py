@@ -1,17 +1,28 @@
 """The encoder and the verifier as native programs."""
 
 from specdec.engines.bundle.manifest import Limits
+from specdec.engines.verifier.bounds import NO_BOUNDS
 from specdec.export.graphs.native.attention import attend_all, attend_output, attend_source, store_source
 from specdec.export.graphs.native.ops import TOKEN_POSITIONS, NativeOps, Operand
-from specdec.export.model.transformer import Transformer
+from specdec.export.model.transformer import SpeechEncoder, Stack, Transformer
 
 
 def write_encoder(ops: NativeOps, model: Transformer, cache_prefix: str = "") -> None:
-    ops.rows(tokens="source_ids", widths="source_lengths")
-    embedded = model.encoder.embed(ops, ops.tensor("source_ids"), TOKEN_POSITIONS)
+    embedded = model.encoder.embed(ops, _source(ops, model.encoder), TOKEN_POSITIONS)
     states = model.encoder.forward(ops, embedded, attend_all(ops))
+    if model.is_speech:
+        ops.emit("save", input=states, tensor=ops.tensor("source_states", model.width))
     for index, (attention, (keys, values)) in enumerate(model.source_keys_values(ops, states)):
         store_source(ops, cache_prefix, index, attention, keys, values)
+
+
+def _source(ops: NativeOps, encoder: Stack) -> Operand:
+    if not isinstance(encoder, SpeechEncoder):
+        ops.rows(tokens="source_ids", widths="source_lengths")
+        return ops.tensor("source_ids")
+    ops.rows(tokens="", widths="source_lengths")
+    features = ops.tensor("source_features", encoder.frames, encoder.bins)
+    return ops.compute("load_frames", encoder.bins, tensor=features, frames=encoder.frames, width=encoder.bins)
 
 
 def write_verifier(ops: NativeOps, model: Transformer, limits: Limits, states_layer: int | None) -> None:
@@ -23,7 +34,10 @@ def write_verifier(ops: NativeOps, model: Transformer, limits: Limits, states_la
     if states_layer is not None:
         ops.emit("save", input=final, tensor=ops.tensor("states.final", model.width))
         ops.emit("save", input=entering[states_layer], tensor=ops.tensor("states.middle", model.width))
-    ops.emit("verdict", input=ops.head(model.head, final))
+    if model.is_speech:
+        ops.emit("end_if_unwanted")
+        ops.tensor("bounds", len(NO_BOUNDS))
+    ops.emit("verdict", input=ops.head(model.head, final), bounded=1 if model.is_speech else None)
     ops.tensor("logits", model.vocab_size)
     for name in ("edit_ids", "edit_factors"):
         ops.tensor(name, limits.state_rows * limits.edits)

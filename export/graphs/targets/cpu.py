@@ -29,8 +29,8 @@ class CpuTarget(GraphTarget):
 
     def write_encoder(self, ops: OnnxOps, model: Transformer, limits: Limits, cache_prefix: str = "") -> None:
         g = ops.graph
-        ids = g.input("source_ids")
-        keys = g.count_to(g.sizes(ids, 1, 2))
+        ids = caches.source_input(g, model.encoder)
+        keys = g.count_to(g.constant([limits.source_length]) if model.is_speech else g.sizes(ids, 1, 2))
         positions = g.unsqueeze(keys, 0)
         distances = caches.distances(g, positions, keys)
 

@@ -59,6 +59,10 @@ class CpuOps(OnnxOps):
     def new_rows(self) -> None:
         self._zeros.clear()
 
+    def neighbours(self, x: Value, stride: int) -> Value:
+        self.new_rows()
+        return super().neighbours(x, stride)
+
     def activate(self, kind: Activation, x: Value) -> Value:
         y = super().activate(kind, x)
         self._activated[y] = kind, x

@@ -101,7 +101,7 @@ class PortableTarget(GraphTarget):
 
 def write_padded_encoder(ops: OnnxOps, model: Transformer, source_caches: SourceCaches) -> None:
     g = ops.graph
-    ids = g.input("source_ids")
+    ids = caches.source_input(g, model.encoder)
     keys = g.input("source_range")
     mask = padding_mask(ops, keys, g.input("source_lengths"))
     positions = g.unsqueeze(keys, 0)

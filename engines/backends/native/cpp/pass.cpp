@@ -1,5 +1,7 @@
 #include "pass.h"
 
+#include <numeric>
+
 #include "fault.h"
 
 namespace specdec {
@@ -29,8 +31,10 @@ Pass::Pass(Machine& machine, const std::vector<int>& buffer_of_value, const RowL
     require_within("the first slot", slots.first, 0, machine.capacities.slots - 1);
     require_within("the end of the slots", slots.end, slots.first + 1, machine.capacities.slots);
     const int batch = slots.end - slots.first;
-    const int count = int(require_within("the number of tokens", integers(layout.tokens).size, 1, kLargestSize));
     const int32_t* widths = layout.widths.empty() ? nullptr : integers(layout.widths, batch).data;
+    const int64_t given = layout.tokens.empty() && widths ? std::accumulate(widths, widths + batch, int64_t(0))
+                                                          : int64_t(integers(layout.tokens).size);
+    const int count = int(require_within("the number of tokens", given, 1, kLargestSize));
     const int32_t* positions = layout.positions.empty() ? nullptr : integers(layout.positions, batch).data;
 
     for (int row = 0; row < batch; ++row) {

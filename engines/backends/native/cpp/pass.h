@@ -51,7 +51,7 @@ struct Row {
 
 // The names of the tensors that say how a program's tokens form rows.
 struct RowLayout {
-    std::string tokens;     // has an entry for each token
+    std::string tokens;     // has an entry for each token; if empty, the widths say how many there are
     std::string widths;     // if empty, all rows are equally wide
     std::string positions;  // if empty, all start at 0
 };
@@ -63,6 +63,7 @@ public:
 
     Machine& machine;
     const Kernels& kernels;
+    bool ended = false;  // no further instruction is to run
 
     const std::vector<Row>& rows() const { return rows_; }
     int batch() const { return int(rows_.size()); }

@@ -8,7 +8,7 @@ namespace {
 std::unique_ptr<Operation> read_operation(Instruction& instruction) {
     const std::string& name = instruction.text("op");
     for (const Operations* family : {&kLookupOperations, &kRowOperations, &kLinearOperations, &kAttentionOperations,
-                                     &kVerdictOperations, &kDraftOperations}) {
+                                     &kVerdictOperations, &kDraftOperations, &kFrameOperations}) {
         if (auto found = family->find(name); found != family->end()) {
             std::unique_ptr<Operation> operation = found->second(instruction);
             instruction.require_all_taken();
@@ -52,7 +52,9 @@ void Program::assign_buffers(const ValueTable& values) {
 void Program::run(const Tensors& tensors, Range slots) const {
     Pass pass(machine_, buffer_of_value_, layout_, tensors, slots);
     for (const auto& operation : operations_) {
-        operation->run(pass);
+        if (!pass.ended) {
+            operation->run(pass);
+        }
     }
 }
 

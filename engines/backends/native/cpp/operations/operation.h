@@ -30,5 +30,6 @@ extern const Operations kLinearOperations;
 extern const Operations kAttentionOperations;
 extern const Operations kVerdictOperations;
 extern const Operations kDraftOperations;
+extern const Operations kFrameOperations;
 
 }  // namespace specdec

@@ -11,6 +11,7 @@ namespace {
 constexpr int kWantsLogits = 1;
 constexpr int kWantsRanks = 2;
 constexpr int kWantsTop = 4;
+constexpr int kWantsNothing = 8;
 
 constexpr float kBanned = 0;  // as in engines/verifier/edits.py
 
@@ -27,6 +28,29 @@ void apply(const Edits& edits, float* logits, float normalizer = 0) {
         const float factor = edits.factors[index];
         const float old = logit - normalizer;
         logit = factor == kBanned ? -INFINITY : (old < 0 ? old * factor : old / factor) + normalizer;
+    }
+}
+
+// A speech model's timestamp rules, as in engines/verifier/bounds.py.
+constexpr int kBoundsSize = 4;
+
+void apply_bounds(const Kernels& kernels, const int32_t* bounds, float* logits, int width) {
+    const int first_text = std::clamp(bounds[0], 0, width);
+    const int end_text = std::clamp(bounds[1], first_text, width);
+    const int first_timestamp = std::clamp(bounds[2], end_text, width);
+    const int end_timestamp = std::clamp(bounds[3], first_timestamp, width);
+    std::fill(logits, logits + first_text, -INFINITY);
+    std::fill(logits + end_text, logits + first_timestamp, -INFINITY);
+    std::fill(logits + end_timestamp, logits + width, -INFINITY);
+    Scored best;
+    find_top(kernels, logits + first_timestamp, end_timestamp - first_timestamp, &best, 1);
+    if (!std::isfinite(best.value)) {
+        return;
+    }
+    const float total = kernels.sum_exp(logits + first_timestamp, end_timestamp - first_timestamp, best.value);
+    const float together = best.value + std::log(total);
+    if (kernels.find_above(logits, {first_text, end_text}, together) == end_text) {
+        std::fill(logits + first_text, logits + end_text, -INFINITY);
     }
 }
 
@@ -73,21 +97,28 @@ struct VerdictTensors {
 
 struct Verdict : Operation {
     Value input;
+    bool bounded;  // then it reads `bounds`, and gives `best_logprobs`
 
-    explicit Verdict(Instruction& in) : input(in.input()) {}
+    explicit Verdict(Instruction& in) : input(in.input()), bounded(in.has("bounded") && in.integer("bounded", 0, 1)) {}
 
     void run(Pass& pass) const override {
         Matrix rows = pass.read(input, pass.tokens());
         const VerdictTensors tensors(pass, input.width);
+        const int32_t* all_bounds = bounded ? pass.integers("bounds", size_t(pass.tokens()) * kBoundsSize).data : nullptr;
+        float* best_logprobs = bounded ? pass.floats("best_logprobs", pass.tokens()).data : nullptr;
         pass.for_each(pass.tokens(), input.width, [&](int token, int) {
             const Row& row = pass.rows()[pass.row_of_token(token)];
             const int wants = tensors.wants[pass.row_of_token(token)];
             float* logits = rows[token];
+            const int32_t* bounds = bounded ? all_bounds + size_t(token) * kBoundsSize : nullptr;
             if (wants & kWantsLogits) {
                 std::copy_n(logits, input.width, &tensors.logits[size_t(token) * input.width]);
             }
             if (!(wants & kWantsTop)) {
                 apply(tensors.edits[token], logits);
+                if (bounds) {
+                    apply_bounds(pass.kernels, bounds, logits, input.width);
+                }
             }
             Scored best;
             find_top(pass.kernels, logits, input.width, &best, 1);
@@ -100,14 +131,16 @@ struct Verdict : Operation {
                 tensors.gaps[token] = best.value - drafted;
             }
             if (wants & kWantsTop) {
-                write_top(pass.kernels, tensors, token, logits, best.value);
+                write_top(pass.kernels, tensors, token, logits, best.value, bounds);
+            } else if (bounded) {
+                best_logprobs[token] = -std::log(pass.kernels.sum_exp(logits, input.width, best.value));
             }
         });
     }
 
     // For beams, whose rules edit log-probabilities.
     void write_top(const Kernels& kernels, const VerdictTensors& tensors, int token, float* logits,
-                   float largest) const {
+                   float largest, const int32_t* bounds) const {
         const float normalizer = largest + std::log(kernels.sum_exp(logits, input.width, largest));
         const Edits& edits = tensors.edits[token];
         std::vector<float> unedited(edits.count);
@@ -115,6 +148,9 @@ struct Verdict : Operation {
             unedited[index] = logits[edits.tokens[index]];
         }
         apply(edits, logits, normalizer);
+        if (bounds) {
+            apply_bounds(kernels, bounds, logits, input.width);
+        }
         std::vector<Scored> top(tensors.top);
         find_top(kernels, logits, input.width, top.data(), tensors.top);
         for (int index = 0; index < edits.count; ++index) {
@@ -129,8 +165,18 @@ struct Verdict : Operation {
     }
 };
 
+// Spares a pass that only fills the caches the head, which is most of a small speech model's weights.
+struct EndIfUnwanted : Operation {
+    explicit EndIfUnwanted(Instruction&) {}
+
+    void run(Pass& pass) const override {
+        const int32_t* wants = pass.integers("wants", pass.batch()).data;
+        pass.ended = std::all_of(wants, wants + pass.batch(), [](int32_t bits) { return bits & kWantsNothing; });
+    }
+};
+
 }  // namespace
 
-const Operations kVerdictOperations = {{"verdict", make<Verdict>}};
+const Operations kVerdictOperations = {{"verdict", make<Verdict>}, {"end_if_unwanted", make<EndIfUnwanted>}};
 
 }  // namespace specdec

@@ -1,0 +1,109 @@
+"""What a Whisper checkpoint says besides its weights: its special tokens, its prompt and its features."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from specdec.engines.bundle.manifest import SpeechInfo
+from specdec.engines.errors import ExportError, InputError
+from specdec.export.checkpoints.generation import Generation
+from specdec.export.checkpoints.locate import read_json
+from specdec.export.checkpoints.tokenizer import ShippedTokenizer
+from specdec.export.model.transformer import SpeechEncoder
+from specdec.runtime.speech.features import FRAME_LENGTH, HOP, SAMPLE_RATE
+from specdec.runtime.speech.options import TASKS, speech_defaults
+
+# The generation settings that are options of a transcription here too.
+_OPTIONS = ("language", "task", "condition_on_prev_tokens", "logprob_threshold", "no_speech_threshold")
+SPEECH_SETTINGS = frozenset(
+    {
+        *_OPTIONS,
+        *("forced_decoder_ids", "is_multilingual", "lang_to_id", "task_to_id"),
+        *("max_initial_timestamp_index", "no_timestamps_token_id", "prev_sot_token_id"),
+        *("alignment_heads", "return_timestamps"),  # for word timestamps; and a transcription says for itself
+    }
+)
+_SMALLEST_MULTILINGUAL_VOCABULARY = 51865
+
+
+def read_speech(
+    folder: Path, encoder: SpeechEncoder, generation: Generation, tokenizer: ShippedTokenizer | None, vocab_size: int
+) -> SpeechInfo:
+    """What the generation settings lack, as those of older fine-tunes do, comes from the tokenizer."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    _check_features(folder / "preprocessor_config.json", encoder.bins)
+    if tokenizer is None:
+        raise ExportError(
+            "This speech model has no tokenizer beside it. Name one, as in --tokenizer openai/whisper-base."
+        )
+    settings = generation.family_settings
+    tokens = tokenizer.tokens
+    no_timestamps = tokens.get("<|notimestamps|>")
+    if no_timestamps is None or no_timestamps != settings.get("no_timestamps_token_id", no_timestamps):
+        raise ExportError("The tokenizer's <|notimestamps|> is not this model's. Name its own with --tokenizer.")
+
+    languages: dict[str, int] = {}
+    tasks: dict[str, int] = {}
+    if settings.get("is_multilingual", vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY):
+        usual = {f"<|{code}|>": tokens[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in tokens}
+        languages = {piece.strip("<|>"): token for piece, token in _token_map(settings, "lang_to_id", usual).items()}
+        tasks = _token_map(settings, "task_to_id", {task: tokens.get(f"<|{task}|>") for task in TASKS})
+    names = {name: code for code, name in LANGUAGES.items()} | TO_LANGUAGE_CODE
+    latest_start = settings.get("max_initial_timestamp_index")
+    speech = SpeechInfo(
+        bins=encoder.bins,
+        languages=languages,
+        language_names={name: code for name, code in names.items() if code in (languages or ["en"])},
+        tasks=tasks,
+        previous=settings.get("prev_sot_token_id", no_timestamps - 2),
+        no_speech=no_timestamps - 1,
+        no_timestamps=no_timestamps,
+        latest_start=latest_start,
+    )
+    ids = [speech.previous, speech.first_timestamp, latest_start or 0, *languages.values(), *tasks.values()]
+    if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
+        raise ExportError("The checkpoint's special tokens are outside its vocabulary. Correct generation_config.json.")
+    try:
+        return speech_defaults(speech, _options(settings, speech))
+    except InputError as error:
+        raise ExportError(f"The checkpoint's generation settings are not valid. {error}") from None
+
+
+def _token_map(settings: Mapping[str, Any], name: str, usual: dict[str, Any]) -> dict[str, Any]:
+    found = settings.get(name, usual)
+    if not isinstance(found, dict) or not found:
+        raise ExportError(f"The checkpoint's {name} names no tokens. Correct it, or pass --drop-setting {name}.")
+    return found
+
+
+def _options(settings: Mapping[str, Any], speech: SpeechInfo) -> dict[str, Any]:
+    """As in transformers, `forced_decoder_ids` counts only where neither a language nor a task is set."""
+    options = {name: settings[name] for name in _OPTIONS if name in settings}
+    if "language" in options or "task" in options:
+        return options
+    meanings = {token: ("language", code) for code, token in speech.languages.items()}
+    meanings |= {token: ("task", task) for task, token in speech.tasks.items()}
+    for forced in settings.get("forced_decoder_ids") or ():
+        match forced:
+            case [int(), int(token)] if token in meanings:
+                options.update([meanings[token]])
+            case [int(), None | speech.no_timestamps]:
+                pass
+            case _:
+                raise InputError(
+                    f"forced_decoder_ids holds {forced!r:.40}, which is no language or task. "
+                    "To decode without it, export with --drop-setting forced_decoder_ids."
+                )
+    return options
+
+
+def _check_features(file: Path, bins: int) -> None:
+    saved = read_json(file) if file.is_file() else {}
+    ours = {"feature_size": bins, "sampling_rate": SAMPLE_RATE, "n_fft": FRAME_LENGTH, "hop_length": HOP, "dither": 0}
+    for name, value in ours.items():
+        if saved.get(name, value) != value:
+            raise ExportError(
+                f"The model's {file.name} sets {name}={saved[name]!r:.40}, and its features are computed with "
+                f"{value}. If the file is another model's, replace it; otherwise this model is not supported."
+            )

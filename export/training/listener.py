@@ -1,0 +1,186 @@
+"""Distillation for a speech model: it transcribes windows of the user's audio, and they join the corpus."""
+
+import logging
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
+from time import monotonic
+
+import numpy as np
+import torch
+import xxhash
+
+from specdec.engines.backends.choice import first_working
+from specdec.engines.backends.contract import Array
+from specdec.engines.bundle import Bundle
+from specdec.engines.errors import InputError
+from specdec.engines.verifier.slots import FRAMES_A_POSITION, Source
+from specdec.export.checkpoints.checkpoint import Checkpoint
+from specdec.export.drafters.batch import Pair
+from specdec.export.model import eager
+from specdec.export.training.corpus import Corpus
+from specdec.export.training.teacher import LONGEST_OUTPUT, REPORT_EVERY, write_teacher
+from specdec.runtime.assembly import open_loop
+from specdec.runtime.loop.request import Request
+from specdec.runtime.loop.step import Loop
+from specdec.runtime.speech.audio import read_samples
+from specdec.runtime.speech.features import HOP, SAMPLE_RATE, Spectrogram
+from specdec.runtime.speech.options import resolve_settings
+from specdec.runtime.speech.recordings import list_recordings
+from specdec.runtime.speech.window import Language, WindowPlan, WindowSearch
+
+log = logging.getLogger("specdec")
+
+FEWEST_WINDOWS = 20
+_HELD_OUT = 24  # windows; each keeps its source's keys and values in memory
+_TOGETHER = 8  # windows in a batch
+_IN_A_ROW = 16  # recordings that stay in their order, since neighbours often continue each other
+_WITHOUT_TIMESTAMPS = 5  # one window in so many
+_KEYS = 1 << 30
+
+
+class Recordings:
+    """The input. Reading it all would take too long, so a file that turns out to be bad is skipped with a warning."""
+
+    def __init__(self, name: str, field: str | None) -> None:
+        paths = [recording.path for recording in list_recordings(name, field)]
+        self.checksum = xxhash.xxh3_128_hexdigest(repr([(path.name, path.stat().st_size) for path in paths]).encode())
+        runs = [paths[start : start + _IN_A_ROW] for start in range(0, len(paths), _IN_A_ROW)]
+        random.Random(0).shuffle(runs)  # time may run out long before the end
+        self._paths = [path for run in runs for path in run]
+
+    def windows(self, length: int) -> Iterator[Array]:
+        """Of so many samples. The recordings are joined, since the encoder takes as long for padding as for speech."""
+        pending = np.zeros(0, np.float32)
+        for path in self._paths:
+            try:
+                for samples in read_samples(path):
+                    pending = np.concatenate([pending, samples])
+                    while len(pending) >= length:
+                        yield pending[:length]
+                        pending = pending[length:]
+            except InputError as error:
+                log.warning("Skipping a recording. %s", error)
+        if len(pending):
+            yield pending
+
+
+class Listener:
+    """What a `Teacher` is for text.
+
+    A pair's source is the window's key, which lies above every token, and then the text before it, from which a
+    drafter may take tokens. The encoder's states are stored under that key, so that training never runs the encoder.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, recordings: Recordings, corpus: Corpus, stack: ExitStack) -> None:
+        """`stack` owns what this opens."""
+        self._checkpoint = checkpoint
+        self._checksum = recordings.checksum
+        self._corpus = corpus
+        self._stack = stack
+        self._samples = FRAMES_A_POSITION * checkpoint.source_length * HOP  # in a window
+        self._windows = stack.enter_context(closing(recordings.windows(self._samples)))
+        self._known = {source[0] for source, _ in corpus} if len(corpus) else set()
+        self._earlier: list[int] = []
+        self._loop: Loop | None = None
+
+    @property
+    def has_more(self) -> bool:
+        return not self._corpus.has_finished(self._checksum)
+
+    def open(self, device: torch.device) -> None:
+        if not self.has_more:
+            return
+        bundle = Bundle.open(write_teacher(self._checkpoint, "", device, self._stack))
+        self._manifest = bundle.manifest
+        self._device = device
+        where = "auto" if device.type == "cuda" else "cpu"
+        loop = first_working(bundle, where, "auto", torch.get_num_threads(), _TOGETHER, partial(open_loop, bundle))
+        self._loop = self._stack.enter_context(closing(loop))
+
+    def distil(self, most: int, seconds: float) -> None:
+        """Add `most` new windows, or as many as `seconds` allow once the corpus holds the fewest that will do."""
+        loop = self._loop
+        if loop is None or not self.has_more:
+            return
+        corpus = self._corpus
+        wanted = len(corpus) + most
+        deadline = monotonic() + seconds
+        ran_out = False
+
+        def pairs() -> Iterator[Pair]:
+            nonlocal ran_out
+            last_report = monotonic()
+            while not ran_out and (len(corpus) < FEWEST_WINDOWS or (len(corpus) < wanted and monotonic() < deadline)):
+                windows = list(islice(self._windows, _TOGETHER))
+                yield from self._transcribe(loop, windows)
+                ran_out = len(windows) < _TOGETHER
+                if monotonic() - last_report > REPORT_EVERY:
+                    last_report = monotonic()
+                    log.info("Distilled %.0f minutes of audio", self._minutes(len(corpus)))
+
+        corpus.extend(self._checksum, pairs(), _HELD_OUT)
+        if len(corpus) < FEWEST_WINDOWS:
+            raise InputError(
+                f"The input holds {self._minutes(len(corpus)):.1f} minutes of distinct speech, and training needs at "
+                f"least {self._minutes(FEWEST_WINDOWS):.3g}; five hours are a good start. Give more recordings."
+            )
+        if ran_out:
+            corpus.finish(self._checksum)
+
+    def _minutes(self, windows: int) -> float:
+        return windows * self._samples / SAMPLE_RATE / 60
+
+    def _transcribe(self, loop: Loop, windows: list[Array]) -> Iterator[Pair]:
+        assert self._manifest.speech is not None
+        started = []
+        for samples in windows:
+            key = self._checkpoint.info.vocab_size + xxhash.xxh3_64_intdigest(samples.tobytes()) % _KEYS
+            if key in self._known:
+                continue
+            self._known.add(key)
+            spectrogram = Spectrogram([samples], self._manifest.speech.bins, self._samples // HOP)
+            window = spectrogram.window(0)
+            spectrogram.close()
+            if not window.is_silent:
+                request = self._request(window.features, timestamps=key % _WITHOUT_TIMESTAMPS > 0)
+                loop.join([request])
+                started.append((key, request, self._states(loop, window.features)))
+        loop.run([])
+        for key, request, states in started:
+            if request.error is not None:
+                raise request.error
+            search = request.search
+            assert isinstance(search, WindowSearch)
+            if search.is_speech:
+                tokens = search.outputs[0].token_ids
+                self._corpus.save_states(key, states)
+                yield [key, *self._earlier], (search.prompt[1:] + tokens)[:LONGEST_OUTPUT]
+                self._earlier = tokens
+
+    def _request(self, features: Array, timestamps: bool) -> Request:
+        manifest = self._manifest
+        assert manifest.speech is not None and self._checkpoint.tokenizer is not None
+        most = min(LONGEST_OUTPUT, manifest.limits.target_length)
+        settings = resolve_settings(manifest, {"temperature": 0, "timestamps": timestamps, "max_new_tokens": most})
+        code = settings.speech.language if manifest.speech.languages else "en"
+        source = Source.of_features(features)
+        text_of = self._checkpoint.tokenizer.loaded.decode
+        plan = WindowPlan(manifest, settings, text_of, source, None if code is None else Language(code))
+        return Request(source, partial(WindowSearch, plan))
+
+    def _states(self, loop: Loop, features: Array) -> Array:
+        """Of the window that has just been encoded. Only the native encoder gives them, and otherwise torch does."""
+        backend = loop.verifier.slots.backend
+        length = len(features) // FRAMES_A_POSITION
+        if backend.layout.speech_outputs.outputs:
+            host = backend.bind("encoder", {"batch": 1, "sources_tokens": length}).host
+            return host["source_states"].astype(np.float16)
+        model = self._checkpoint.model.to(self._device)
+        given = torch.tensor(features[None], device=self._device)
+        with torch.no_grad():
+            return (
+                eager.encode(model, given, torch.tensor([length], device=self._device)).states[0].half().cpu().numpy()
+            )

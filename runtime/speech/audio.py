@@ -1,0 +1,139 @@
+"""Read a recording as mono samples at 16 kHz, a piece at a time."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from specdec.engines.backends.contract import Array
+from specdec.engines.errors import InputError, MissingExtraError
+from specdec.runtime.speech.features import SAMPLE_RATE
+from specdec.runtime.speech.truncation import Extent, ends_within_its_container
+
+Audio = str | os.PathLike[str] | IO[bytes] | bytes | Array | Sequence[float]
+
+LONGEST_HOURS = 12
+_LOUDEST = 64.0  # a float file may pass 1, but 16-bit values that were never scaled pass this
+_SAMPLES_AT_ONCE = 1 << 16  # for the resampler, whose calls cost more than its work
+# A playlist names other files and addresses, which FFmpeg would go and read.
+_ONLY_THIS_FILE = {"protocol_whitelist": "none"}
+_COPY_AGAIN = "Copy it again, or keep what there is with: ffmpeg -i FILE whole.wav"
+
+
+def read_samples(audio: Audio) -> Iterator[Array]:
+    name, pieces = _open(audio)
+    count = 0
+    for piece in pieces:
+        count += len(piece)
+        _require_length(name, count / SAMPLE_RATE)
+        if len(piece) and not -_LOUDEST <= piece.min() <= piece.max() <= _LOUDEST:
+            raise InputError(f"{name} holds samples that are NaN or far outside -1 to 1. Divide 16-bit ones by 32768.")
+        yield piece
+
+
+def _open(audio: Any) -> tuple[str, Iterator[Array]]:
+    """What to call it in a message, and its samples."""
+    if isinstance(audio, str | os.PathLike):
+        name = f"{os.fsdecode(audio):.300}"
+        return name, _from_path(Path(audio), name)
+    if isinstance(audio, bytes):
+        audio = io.BytesIO(audio)
+    if not hasattr(audio, "read"):
+        return "The audio", iter([_as_samples(audio)])
+    if isinstance(audio, io.TextIOBase) or getattr(audio, "closed", False):
+        raise InputError('The audio file is closed, or open as text. Open it with mode "rb".')
+    return "The file", _decode(audio, "The file")
+
+
+def _as_samples(audio: Any) -> Array:
+    try:
+        samples = np.asarray(audio)
+    except (TypeError, ValueError, RuntimeError):
+        samples = np.asarray(None)
+    if samples.dtype.kind != "f" or samples.ndim != 1:
+        found = f"{samples.dtype} of shape {samples.shape}" if samples.ndim else type(audio).__name__
+        raise InputError(
+            f"Audio is a path, a binary file, or one channel of float samples at 16 kHz, and this is {found}. "
+            "Average several channels, and divide 16-bit samples by 32768."
+        )
+    return samples
+
+
+def _from_path(path: Path, name: str) -> Iterator[Array]:
+    """Python opens it, so that FFmpeg never takes a name for an address."""
+    try:
+        file = path.open("rb")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot read {name}: {getattr(error, 'strerror', error)}. Give an audio file's path."
+        ) from None
+    with file:
+        yield from _decode(file, name)
+
+
+def _decode(file: IO[bytes], name: str) -> Iterator[Array]:
+    try:
+        import av
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("Reading audio files", "speech") from error
+
+    if ends_within_its_container(file):
+        raise InputError(f"{name} is cut short: it ends before its own header says. {_COPY_AGAIN}")
+    try:
+        container = av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="ignore")
+    except (av.FFmpegError, OSError):
+        raise InputError(
+            f"{name} is not audio, or is cut short or empty. Give a whole file in a format such as WAV, MP3 or M4A."
+        ) from None
+    with container:
+        if not container.streams.audio:
+            raise InputError(f"{name} holds no audio. Give a recording, or a video with sound.")
+        stream = container.streams.best("audio") or container.streams.audio[0]
+        extent = Extent(container, stream)
+        _require_length(name, extent.declared)
+
+        def frames() -> Iterator[Any]:
+            for packet in container.demux():
+                extent.add(packet)
+                if packet.stream.index == stream.index:
+                    yield from packet.decode()
+
+        try:
+            yield from _resampled(frames())
+        except av.FFmpegError:
+            raise InputError(f"{name} is damaged or cut short at {extent.reached:.1f} s. {_COPY_AGAIN}") from None
+        if extent.falls_short:
+            raise InputError(
+                f"{name} is cut short: it has {extent.reached:.1f} s of {extent.declared:.1f}. {_COPY_AGAIN}"
+            )
+
+
+def _resampled(frames: Iterator[Any]) -> Iterator[Array]:
+    """The channels are averaged. FFmpeg's own mix would make stereo louder than the same sound in mono."""
+    import av
+
+    def mono(converted: list[Any]) -> Iterator[Array]:
+        for frame in converted:
+            yield frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
+
+    # A stream may change its rate or its channels on the way, and a resampler cannot.
+    for _, alike in groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name)):
+        resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
+        waiting = av.AudioFifo()
+        for frame in alike:
+            frame.pts = None
+            waiting.write(frame)
+            if waiting.samples >= _SAMPLES_AT_ONCE:
+                yield from mono(resampler.resample(waiting.read()))
+        if waiting.samples:
+            yield from mono(resampler.resample(waiting.read()))
+        yield from mono(resampler.resample(None))
+
+
+def _require_length(name: str, seconds: float) -> None:
+    if seconds > LONGEST_HOURS * 3600:
+        raise InputError(f"{name} is over the limit of {LONGEST_HOURS} hours. Split it into parts.")

@@ -1,0 +1,54 @@
+"""The generation rules of a speech model, which add the timestamps' to those of any request."""
+
+from collections.abc import Sequence
+
+from specdec.engines.bundle.manifest import SpeechInfo
+from specdec.engines.verifier.bounds import NO_BOUNDS, PAST_THE_END, BoundedEdits, Bounds
+from specdec.engines.verifier.edits import Edits
+from specdec.runtime.loop.rules import Rules
+from specdec.runtime.options import Options
+
+
+class SpeechRules(Rules):
+    """For one window. A history starts with the whole `prompt`.
+
+    With timestamps, the output is segments of text, each between two of them, and they never decrease.
+    """
+
+    def __init__(
+        self, options: Options, target_limit: int, prompt: Sequence[int], speech: SpeechInfo, timestamps: bool
+    ) -> None:
+        super().__init__(options, target_limit, target_prefix=prompt[1:])
+        self._start = len(prompt)
+        self._speech = speech
+        self._timestamps = timestamps
+        self._end_of_text = min(self.end_tokens, default=0)
+
+    def edits(self, history: list[int]) -> Edits:
+        edits = BoundedEdits(super().edits(history))
+        edits.bounds = self._bounds(history)
+        return edits
+
+    def edits_along(self, history: list[int], draft: Sequence[int]) -> list[Edits]:
+        return [self.edits([*history, *draft[:count]]) for count in range(len(draft) + 1)]
+
+    def leave_alone(self, history: list[int], draft: Sequence[int]) -> bool:
+        return max([history[-1], *draft]) < self._speech.no_timestamps and super().leave_alone(history, draft)
+
+    def bans(self, history: list[int], token: int) -> bool:
+        return super().bans(history, token) or not self._bounds(history).allow(token)
+
+    def _bounds(self, history: list[int]) -> Bounds:
+        if not self._timestamps:
+            return NO_BOUNDS
+        speech = self._speech
+        first = speech.first_timestamp
+        output = history[self._start :]
+        if not output:
+            return Bounds(0, 0, first, PAST_THE_END if speech.latest_start is None else first + speech.latest_start + 1)
+        if output[-1] < first:  # within a segment, which must end later than it began
+            began = next((token for token in reversed(output) if token >= first), first - 1)
+            return Bounds(0, speech.no_timestamps, began + 1)
+        if len(output) == 1 or output[-2] >= first:  # a segment has just begun
+            return Bounds(0, speech.no_timestamps)
+        return Bounds(self._end_of_text, speech.no_timestamps, output[-1])  # one has just ended

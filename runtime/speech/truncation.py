@@ -1,0 +1,57 @@
+"""Tell that an audio file was cut short. FFmpeg mostly just stops, and the transcript would lack its end in silence."""
+
+import os
+from typing import IO, Any
+
+_UNKNOWN_SIZE = 0x7FFF_0000  # a WAV that was written to a pipe claims at least this many bytes
+_RIFF_SLACK = 64  # bytes by which some writers miscount
+_OGG_PAGE = b"OggS\0"
+_OGG_HEADER = 27  # bytes, of which the last counts the sizes that follow
+_LONGEST_OGG_PAGE = 65_307
+_SECONDS_OF_SLACK = 0.5  # for an encoder's padding
+_MICROSECONDS = 1e6
+
+
+def ends_within_its_container(file: IO[bytes]) -> bool:
+    """For WAV and Ogg, whose duration FFmpeg takes from however much there is."""
+    if not (hasattr(file, "seekable") and file.seekable()):
+        return False
+    start = file.tell()
+    head = file.read(8)
+    size = file.seek(0, os.SEEK_END) - start
+    file.seek(max(start, start + size - _LONGEST_OGG_PAGE))
+    tail = file.read()
+    file.seek(start)
+    if head.startswith(b"RIFF"):
+        return size + _RIFF_SLACK < int.from_bytes(head[4:], "little") < _UNKNOWN_SIZE
+    if head.startswith(_OGG_PAGE):
+        page = tail[tail.rfind(_OGG_PAGE) :]
+        if len(page) < _OGG_HEADER:
+            return True
+        count = page[_OGG_HEADER - 1]
+        return len(page) < _OGG_HEADER + count + sum(page[_OGG_HEADER : _OGG_HEADER + count])
+    return False
+
+
+class Extent:
+    """How far a container says that it goes, and how far its packets went. Both are in seconds."""
+
+    def __init__(self, container: Any, audio: Any) -> None:
+        self.declared: float = (container.duration or 0) / _MICROSECONDS
+        self.reached = 0.0
+        self._bit_rate = audio.bit_rate if len(container.streams.audio) == 1 else None
+        self._bytes = 0
+
+    def add(self, packet: Any) -> None:
+        """Of any stream, since a video may outlast its sound."""
+        self._bytes += packet.size
+        if packet.pts is not None:
+            base = packet.time_base
+            self.reached = max(self.reached, (packet.pts + (packet.duration or 0)) * base.numerator / base.denominator)
+
+    @property
+    def falls_short(self) -> bool:
+        """An MP3 without a header declares a mere guess from its size, and then no bytes are missing."""
+        wanted = self.declared - _SECONDS_OF_SLACK
+        is_guess = bool(self._bit_rate) and 8 * self._bytes >= wanted * self._bit_rate
+        return self.reached < wanted and not is_guess

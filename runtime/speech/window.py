@@ -1,0 +1,205 @@
+"""The search for one window of a recording.
+
+It detects the language if need be, feeds the prompt in wide passes, and then lets an ordinary search decode. If that
+output fails its checks, a hotter one starts from the same caches, so the encoder runs once for all attempts.
+"""
+
+import dataclasses
+import math
+import random
+import zlib
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from specdec.engines.bundle.manifest import Manifest
+from specdec.engines.verifier.contract import Row, Verdict
+from specdec.engines.verifier.logprobs import log_softmax
+from specdec.engines.verifier.slots import Source
+from specdec.runtime.loop.acceptance import overflow_error
+from specdec.runtime.loop.contracts import Fork, Output, Search
+from specdec.runtime.loop.hypothesis import Hypothesis
+from specdec.runtime.loop.pacing import Pace, Pacing
+from specdec.runtime.loop.rules import Rules
+from specdec.runtime.options import Options
+from specdec.runtime.result import Stats
+from specdec.runtime.search.beams import BeamSearch
+from specdec.runtime.search.greedy import GreedySearch
+from specdec.runtime.search.sampling import SamplingSearch
+from specdec.runtime.speech.options import Settings
+from specdec.runtime.speech.rules import SpeechRules
+from specdec.runtime.speech.transcript import Confidence
+
+_NO_DRAFTS = Pacing(Pace.FIXED, 0, takes_best=False)
+
+
+class Language(NamedTuple):
+    code: str
+    probability: float = 1.0
+
+
+class WindowPlan(NamedTuple):
+    manifest: Manifest
+    settings: Settings
+    text_of: Callable[[Sequence[int]], str]
+    source: Source
+    language: Language | None  # None to detect it
+    earlier: Sequence[int] = ()  # the text that the model is given as what came before
+    first_frame: int = 0
+
+
+class WindowSearch:
+    """Once it has `outputs`, which hold no prompt, its other attributes say how they came about."""
+
+    def __init__(self, plan: WindowPlan, stats: Stats) -> None:
+        assert plan.manifest.speech is not None
+        self.outputs: list[Output] = []
+        self.language = plan.language
+        self.prompt: list[int] = []
+        self.confidence = Confidence()
+        self.is_speech = True
+        self._plan = plan
+        self._speech = plan.manifest.speech
+        self._stats = stats
+        self._start_token = plan.manifest.model.start_token
+        no_rules = Rules(Options(), plan.manifest.limits.target_length)
+        self._first = Hypothesis(plan.source, no_rules, _NO_DRAFTS, history=[self._start_token])
+        self.hypotheses = [self._first]
+        self.hypotheses += [dataclasses.replace(self._first) for _ in range(plan.settings.request.num_beams - 1)]
+        self._temperatures = list(plan.settings.speech.temperatures)  # that are left
+        self._attempt: Search | None = None
+        self._logprob = 0.0  # of the attempt's tokens so far
+        self._preparation = self._prepare()
+        self._preparing_row = next(self._preparation)
+
+    def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row:
+        if self._attempt is not None and hypothesis in self._attempt.hypotheses:
+            return self._attempt.row(hypothesis, draft)
+        if hypothesis is self._first:
+            return self._preparing_row
+        return Row([self._start_token], 0, wants_verdict=False)  # a beam that only holds its slot
+
+    def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
+        verdict = verdicts[self._first.slot]
+        if self._attempt is None:
+            try:
+                self._preparing_row = self._preparation.send(verdict)
+            except StopIteration:
+                return self._start_attempt()
+            return ()
+        length = len(self._first.history)
+        forks = self._attempt.accept(rows, verdicts)
+        if not isinstance(self._attempt, BeamSearch):
+            self._logprob += self._logprob_of(self._first.history[length:], verdict)
+        return self._judge(self._attempt.outputs[0]) if self._attempt.outputs else forks
+
+    def settled_ids(self) -> list[int]:
+        """Any attempt may yet be thrown away."""
+        return []
+
+    def _prepare(self) -> Generator[Row, Verdict, None]:
+        """The first hypothesis's rows before decoding. Its history is always what is cached, and one token more."""
+        if self.language is None:
+            verdict = yield Row([self._start_token], 0, wants_logits=True)
+            self.language = self._likeliest_language(verdict)
+        earlier, instruction = self._prompt_parts(self.language)
+        self.prompt = earlier + instruction
+        widest = self._plan.manifest.limits.draft_length + 1
+        for position in range(0, len(earlier), widest):
+            self._first.history = self.prompt[: position + 1]
+            yield Row(earlier[position : position + widest], position, wants_verdict=False)
+        # The start token's own logits say whether there is any speech. The prompt's last token is the search's to feed.
+        no_speech = self._speech.no_speech
+        fed = instruction[:-1] or instruction
+        for start in range(0, len(fed), widest):
+            self._first.history = self.prompt[: len(earlier) + start + 1]
+            tokens = fed[start : start + widest]
+            verdict = yield Row(tokens, self._first.position, wants_logits=True, forced={0: no_speech}, enough_top=1)
+            self._first.state_row = verdict.state_row + len(tokens) - 1
+            if start == 0:
+                self.confidence = Confidence(no_speech_prob=math.exp(verdict.logprobs([no_speech])[0]))
+
+    def _likeliest_language(self, verdict: Verdict) -> Language:
+        assert verdict.logits is not None
+        languages = self._speech.languages
+        logits = verdict.logits[0, list(languages.values())]
+        if not np.isfinite(logits).all():
+            raise overflow_error()
+        best = int(logits.argmax())
+        return Language(list(languages)[best], math.exp(log_softmax(logits)[best]))
+
+    def _prompt_parts(self, language: Language) -> tuple[list[int], list[int]]:
+        """The earlier text with its mark, and then the tokens that say what to do."""
+        speech = self._speech
+        options = self._plan.settings.speech
+        instruction = [self._start_token]
+        if speech.languages:
+            instruction += [speech.languages[language.code], speech.tasks[options.task]]
+        if not options.timestamps:
+            instruction.append(speech.no_timestamps)
+        return [speech.previous, *self._plan.earlier] if self._plan.earlier else [], instruction
+
+    def _start_attempt(self) -> list[Fork]:
+        """At the next temperature. The first hypothesis's cache holds the prompt, whatever it has decoded since."""
+        plan = self._plan
+        temperature = self._temperatures.pop(0)
+        options = replace(plan.settings.request, max_new_tokens=self._most_tokens())
+        if temperature > 0:
+            seed = random.Random(f"{options.seed or 0} {plan.first_frame} {len(self._temperatures)}").getrandbits(64)
+            options = replace(options, do_sample=True, temperature=max(temperature, 1e-6), num_beams=1, seed=seed)
+        limit = plan.manifest.limits.target_length
+        rules = SpeechRules(options, limit, self.prompt, self._speech, plan.settings.speech.timestamps)
+        for hypothesis in self.hypotheses:
+            hypothesis.history = self.prompt.copy()
+            hypothesis.logprobs = []
+            hypothesis.rules = rules
+            hypothesis.copy_state = None
+        self._first.pacing = Pacing.of(options)
+        self.confidence = dataclasses.replace(self.confidence, temperature=temperature)
+        self._logprob = 0.0
+        if options.num_beams > 1:
+            self._attempt = BeamSearch(self._first, options, self._stats, self.hypotheses)
+            return [Fork(self._first, beam) for beam in self.hypotheses[1:]]
+        self._attempt = (SamplingSearch if options.do_sample else GreedySearch)(self._first, options, self._stats)
+        return []
+
+    def _most_tokens(self) -> int:
+        """After the first of the prompt. A length that was asked for counts from the prompt's end."""
+        limit = self._plan.manifest.limits.target_length
+        options = self._plan.settings.request
+        wanted = options.max_new_tokens or options.max_length or limit
+        return min(len(self.prompt) - 1 + wanted, limit - 1)
+
+    def _logprob_of(self, tokens: list[int], verdict: Verdict) -> float:
+        """Among the tokens that the rules allowed, and at no temperature."""
+        total = sum(verdict.best_logprobs[: len(tokens)])
+        if tokens != (best := verdict.best[: len(tokens)]):
+            total += sum(verdict.logprobs(tokens)) - sum(verdict.logprobs(best))
+        return total
+
+    def _judge(self, output: Output) -> list[Fork]:
+        """Keep an attempt's output, or start the next."""
+        options = self._plan.settings.speech
+        tokens = output.token_ids[len(self.prompt) - 1 :]
+        if output.score is not None:
+            self._logprob = output.score * len(tokens) ** self._plan.settings.request.length_penalty
+        text = self._plan.text_of(tokens).strip().encode()
+        found = self.confidence = dataclasses.replace(
+            self.confidence,
+            avg_logprob=self._logprob / len(tokens),
+            compression_ratio=len(text) / len(zlib.compress(text)),
+        )
+        is_unlikely = _exceeds(options.logprob_threshold, found.avg_logprob)
+        is_repetitive = _exceeds(found.compression_ratio, options.compression_ratio_threshold)
+        self.is_speech = not (is_unlikely and _exceeds(found.no_speech_prob, options.no_speech_threshold))
+        if self.is_speech and (is_unlikely or is_repetitive) and self._temperatures:
+            return self._start_attempt()
+        self.outputs = [Output(tokens, output.finish_reason, logprobs=None)]
+        return []
+
+
+def _exceeds(value: float | None, other: float | None) -> bool:
+    """False if a threshold is switched off."""
+    return value is not None and other is not None and value > other
