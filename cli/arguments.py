@@ -9,10 +9,13 @@ from tqdm import tqdm
 
 from specdec.engines.backends.choice import BACKENDS, EMULATED
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import Manifest
 from specdec.runtime import Decoder, InputError
 from specdec.runtime.option_text import whole_numbers
-from specdec.runtime.records.files import Format
+from specdec.runtime.records.files import Format, read_lines
+from specdec.runtime.records.record import Record
 from specdec.runtime.resolve import bundle_defaults
+from specdec.runtime.speech.recordings import list_recordings
 
 Value = TypeVar("Value")
 
@@ -42,12 +45,21 @@ def as_argument_type(read: Callable[[str], Value]) -> Callable[[str], Value]:
 numbers = as_argument_type(whole_numbers)
 
 
-def add_input(parser: ArgumentParser, required: bool) -> None:
+def add_input(parser: ArgumentParser, required: bool, speech_too: bool = True) -> None:
     add = parser.add_argument
     text = "a text a line, CSV, TSV, JSON, JSON Lines or Parquet; it may be gzipped; - for stdin"
+    if speech_too:
+        text += '. For a speech model: a folder of recordings, or JSON Lines with "audio"'
     add("-i", "--input", metavar="FILE", required=required, help=text)
     add("--format", choices=get_args(Format), default="auto", help="of the input (default: by name, or line 1)")
     add("--field", metavar="NAME", help="the column or key that holds the texts (default: text)")
+
+
+def read_input(args: Namespace, manifest: Manifest) -> list[Record]:
+    """The first `--limit` texts. For a speech model each is a recording's path."""
+    if manifest.speech is not None:
+        return list_recordings(args.input, args.field)[: args.limit]
+    return read_lines(args.input, args.format, args.limit, args.field)
 
 
 def add_model_files(parser: ArgumentParser) -> None:

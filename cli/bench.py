@@ -1,4 +1,4 @@
-"""Time plain against speculative decoding on your text, and against CTranslate2 and transformers."""
+"""Time plain against speculative decoding on your input, and against CTranslate2, transformers or faster-whisper."""
 
 import dataclasses
 import json
@@ -13,7 +13,7 @@ from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
 from specdec.runtime.options import Options
-from specdec.runtime.records.files import read_lines, read_with_references
+from specdec.runtime.records.files import read_with_references
 from specdec.tools.bench.race import Report, Totals, bench, ways_to_compare
 from specdec.tools.tables import FigureTable, figure
 
@@ -21,16 +21,17 @@ if TYPE_CHECKING:
     from specdec.tools.bench.peers import Measurement
 
 _PEERS = ("ctranslate2", "transformers")
+_SPEECH_PEER = "faster-whisper"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_device(parser, batch_size=1)
-    add_request_options(parser)
+    add_request_options(parser, speech_too=True)
     arguments.add_input(parser, required=True)
     add = parser.add_argument
     add("--limit", type=arguments.positive, default=100, metavar="N", help="texts (default: 100)")
     add("--against", metavar="MODEL", help="also time this checkpoint in the peers, a process each")
-    add("--peers", nargs="+", choices=_PEERS, default=_PEERS, help="default: both")
+    add("--peers", nargs="+", choices=(*_PEERS, _SPEECH_PEER), help="default: the first two; for speech, the last")
     add("--starts", type=arguments.positive, default=1, metavar="N", help="with --against, time the best of N starts")
     add("--report", type=Path, metavar="FILE", help="sweep the settings, and plot them in this HTML file")
     add("--references", metavar="FILE", help="with --report, the right output for each input line")
@@ -42,13 +43,20 @@ def run(args: Namespace) -> int:
     options, resolved = request_options(args)
     if resolved.split != "none":
         raise arguments.UsageError("bench times texts in one piece. Pass --split none, and a sentence on each line")
+    manifest = Bundle.open(args.bundle).manifest
+    usable_peers = _PEERS if manifest.speech is None else (_SPEECH_PEER,)
+    args.peers = args.peers or usable_peers
+    if not set(args.peers) <= set(usable_peers):
+        raise arguments.UsageError(f"this model's peers are: {', '.join(usable_peers)}. Leave out --peers")
+    if manifest.speech is not None and (args.report or (args.against and args.batch_size > 1)):
+        raise arguments.UsageError("for speech there is no --report, and --against takes one recording at a time")
     if args.report:
         return _report(args, options, resolved)
     if args.references:
         raise arguments.UsageError("--references is for --report")
     if resolved.num_beams > 1 and not args.against:
         raise arguments.UsageError("beams run without speculation, so compare them with a peer: --against MODEL")
-    lines = read_lines(args.input, args.format, args.limit, args.field)
+    lines = arguments.read_input(args, manifest)
     if args.against:
         return _against_peers(args, options, [line.text for line in lines], with_beams=resolved.num_beams > 1)
     with arguments.open_decoder(args) as decoder, arguments.progress(args, total=len(lines)) as bar:

@@ -10,8 +10,11 @@ from specdec.engines.backends.gpu.memory import device_memory, gigabytes
 from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
 from specdec.engines.building.targets import describe, install_line
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import EngineSet, Manifest
+from specdec.engines.bundle.manifest import EngineSet, Limits, Manifest, SpeechInfo
+from specdec.engines.verifier.slots import FRAMES_A_POSITION
 from specdec.runtime.resolve import bundle_defaults
+from specdec.runtime.speech.audio import LONGEST_HOURS
+from specdec.runtime.speech.features import FRAMES_A_SECOND
 
 _NEXT_LINE = "\n" + " " * 11
 
@@ -34,7 +37,7 @@ def run(args: Namespace) -> int:
         return 0
     limits = manifest.limits
     model = manifest.model
-    defaults = bundle_defaults(manifest)
+    defaults = bundle_defaults(manifest) | (manifest.speech.defaults if manifest.speech else {})
     beams = f" (the checkpoint asks for {manifest.checkpoint_beams} beams)" if manifest.checkpoint_beams > 1 else ""
     drafter = f"{manifest.neural_drafter.design} and copy" if manifest.neural_drafter else manifest.drafter
     score = manifest.neural_drafter.score if manifest.neural_drafter else None
@@ -56,8 +59,17 @@ def run(args: Namespace) -> int:
         "Files": f"{sum(file.size for file in manifest.files.values()) / 1e6:,.1f} MB, checksums match",
         "Format": f"version {manifest.format_version}",
     }
-    _print_rows(rows)
+    _print_rows(rows if manifest.speech is None else rows | _speech_rows(manifest.speech, limits))
     return 0
+
+
+def _speech_rows(speech: SpeechInfo, limits: Limits) -> dict[str, str]:
+    seconds = FRAMES_A_POSITION * limits.source_length / FRAMES_A_SECOND
+    return {
+        "Limits": f"{LONGEST_HOURS} hours, {limits.target_length} tokens a window, batch {limits.batch_size}",
+        "Input": f"audio, in windows of {seconds:g} s with {speech.bins} mel bins",
+        "Languages": " ".join(speech.languages) or "en",
+    }
 
 
 def _search(defaults: dict[str, Any]) -> str:

@@ -7,21 +7,37 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
 from specdec import __version__
-from specdec.cli import bench, build, doctor, export, info, package, profile, run, selftest, serve, train, verify
+from specdec.cli import (
+    bench,
+    build,
+    doctor,
+    export,
+    info,
+    package,
+    profile,
+    run,
+    selftest,
+    serve,
+    train,
+    transcribe,
+    verify,
+)
 from specdec.cli.arguments import UsageError
 from specdec.engines.errors import DISK_FULL, SpecDecError
-from specdec.runtime.advice import advice_on, is_known_elsewhere
+from specdec.runtime.advice import advice_on_foreign
 from specdec.runtime.options import OPTION_TYPES
+from specdec.runtime.speech.options import TRANSCRIBE_OPTIONS
 
 _COMMANDS = {
     "run": run,
+    "transcribe": transcribe,
     "serve": serve,
     "package": package,
     "verify": verify,
@@ -39,13 +55,16 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None) -> None:
         super().__init__(prog, description=description, allow_abbrev=False)
 
-    def refuse_foreign_flags(self, arguments: list[str]) -> None:
+    def refuse_foreign_flags(self, arguments: list[str], for_speech: bool) -> None:
         """Answer another library's name, such as --beam-size, with ours."""
         for argument in takewhile(lambda word: word != "--", arguments):
             flag = argument.partition("=")[0]
             name = flag.removeprefix("--").replace("-", "_")
-            if flag.startswith("--") and flag not in self._option_string_actions and is_known_elsewhere(name):
-                self.error(f"there is no {flag}. {_as_flags(advice_on(name, OPTION_TYPES))}")
+            advice = advice_on_foreign(name, for_speech)
+            if advice and flag.startswith("--") and flag not in self._option_string_actions:
+                self.error(
+                    f"there is no {flag}. {_as_flags(advice, TRANSCRIBE_OPTIONS if for_speech else OPTION_TYPES)}"
+                )
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message.rstrip('.')}. See {self.prog} --help.\n")
@@ -75,7 +94,7 @@ def _execute(program: str, command: ModuleType, arguments: list[str]) -> int:
     parser = _Parser(program, command.__doc__)
     command.add_arguments(parser)
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress, only warnings and errors")
-    parser.refuse_foreign_flags(arguments)
+    parser.refuse_foreign_flags(arguments, for_speech=command is transcribe)
     args = parser.parse_intermixed_args(arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -108,9 +127,9 @@ def _execute(program: str, command: ModuleType, arguments: list[str]) -> int:
         log.removeHandler(handler)
 
 
-def _as_flags(advice: str) -> str:
+def _as_flags(advice: str, options: Iterable[str]) -> str:
     """With each option that it names spelt as a flag."""
-    names = "|".join(OPTION_TYPES)
+    names = "|".join(options)
     return re.sub(rf"\b({names})\b(=True)?", lambda found: f"--{found[1].replace('_', '-')}", advice)
 
 

@@ -1,21 +1,36 @@
 """The request options on the command line: as flags, as an export's defaults, and as fields of a file."""
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Mapping
 from typing import Any
 
 from specdec.cli.arguments import UsageError, as_argument_type
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError
 from specdec.runtime.manifest_checks import checked_defaults
-from specdec.runtime.option_text import text_form
+from specdec.runtime.option_text import TextForm, text_form
 from specdec.runtime.options import OPTION_TYPES, Options
 from specdec.runtime.resolve import resolve_options
+from specdec.runtime.speech.options import SPEECH_OPTION_TYPES, TRANSCRIBE_OPTIONS, option_form, resolve_settings
+
+_ONLY_FOR_SPEECH = [name for name in SPEECH_OPTION_TYPES if name not in OPTION_TYPES]
 
 
-def add_request_options(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("request options (default: the bundle's; none switches off its number or ids)")
-    for name in OPTION_TYPES:
-        form = text_form(name)
+def add_request_options(parser: ArgumentParser, speech_too: bool = False) -> None:
+    title = "request options (default: the bundle's; none switches off its number or ids)"
+    _add_flags(parser, title, {name: text_form(name) for name in OPTION_TYPES})
+    if speech_too:
+        _add_flags(parser, "for a speech model", {name: option_form(name) for name in _ONLY_FOR_SPEECH})
+
+
+def add_speech_options(parser: ArgumentParser) -> None:
+    title = "options (default: the bundle's; none switches off its number or ids)"
+    _add_flags(parser, title, {name: option_form(name) for name in TRANSCRIBE_OPTIONS})
+
+
+def _add_flags(parser: ArgumentParser, title: str, forms: Mapping[str, TextForm]) -> None:
+    group = parser.add_argument_group(title)
+    for name, form in forms.items():
         flag = f"--{name.replace('_', '-')}"
         if form.placeholder is None:
             group.add_argument(flag, action=BooleanOptionalAction, default=SUPPRESS, help=form.description)
@@ -25,7 +40,7 @@ def add_request_options(parser: ArgumentParser) -> None:
 
 
 def given_options(args: Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(args).items() if name in OPTION_TYPES}
+    return {name: value for name, value in vars(args).items() if name in OPTION_TYPES or name in _ONLY_FOR_SPEECH}
 
 
 def request_options(args: Namespace) -> tuple[dict[str, Any], Options]:
@@ -34,6 +49,8 @@ def request_options(args: Namespace) -> tuple[dict[str, Any], Options]:
     bundle = Bundle.open(args.bundle)
     checked_defaults(bundle)
     try:
+        if bundle.manifest.speech is not None:
+            return given, resolve_settings(bundle.manifest, given).request
         return given, resolve_options(bundle.manifest, given)
     except InputError as error:
         raise UsageError(error) from None
@@ -45,7 +62,8 @@ def option_and_value(text: str) -> tuple[str, Any]:
     if not equals:
         raise ArgumentTypeError(f"expected NAME=VALUE, such as num_beams=4, not {text!r}")
     name = name.replace("-", "_")
-    return name, text_form(name).read(value)
+    form = option_form(name) if name in _ONLY_FOR_SPEECH else text_form(name)
+    return name, form.read(value)
 
 
 @as_argument_type

@@ -9,7 +9,7 @@ from specdec.cli import arguments
 from specdec.engines.building.targets import KINDS, describe
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import MissingExtraError
-from specdec.runtime.records.files import read_lines
+from specdec.engines.verifier.examples import example_source
 from specdec.runtime.text.sources import TextOrIds
 from specdec.tools.tables import FigureTable
 
@@ -33,9 +33,9 @@ def run(args: Namespace) -> int:
     except ModuleNotFoundError as error:
         raise MissingExtraError("Profiling", "tensorrt") from error
 
-    sources: list[TextOrIds] = [example.source for example in bundle.manifest.examples]
+    sources: list[TextOrIds] = [example_source(bundle.manifest, example).inputs for example in bundle.manifest.examples]
     if args.input:
-        sources = [line.text for line in read_lines(args.input, args.format, args.limit, args.field)]
+        sources = [line.text for line in arguments.read_input(args, bundle.manifest)]
     else:
         log.info("Using the bundle's stored examples. For figures that hold on your text, pass -i FILE.")
     engines = trtexec.engines_to_time(bundle, args.engines)

@@ -16,6 +16,7 @@ from msgspec.structs import asdict
 from specdec.cli import arguments
 from specdec.cli.options import add_request_options, option_and_field, request_options
 from specdec.cli.run_checks import can_be_resumed, check_arguments, check_output_format
+from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import MANIFEST, describe_file
 from specdec.runtime import Decoder, Result, SpecDecError
 from specdec.runtime.options import Options
@@ -39,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_request_options(parser)
     add = parser.add_argument
     add("texts", nargs="*", metavar="TEXT", help="with no TEXT and no -i, standard input is read")
-    arguments.add_input(parser, required=False)
+    arguments.add_input(parser, required=False, speech_too=False)
     add("-o", "--output", default="-", metavar="FILE", help="default: standard output; a .gz is compressed")
     add("--output-field", metavar="NAME", help="write the input's own records, with the output in this new field")
     text = "take this request option from each record's field of that name, or from FIELD"
@@ -58,6 +59,8 @@ def run(args: Namespace) -> int:
     if not args.texts:
         args.input = args.input or "-"
     check_arguments(args)
+    if Bundle.open(args.bundle).manifest.speech is not None:
+        raise arguments.UsageError(f"{args.bundle} is a speech model. Use specdec transcribe")
     options, resolved = request_options(args)
     if args.input == "-" and standard_input().isatty():
         args.batch_size = 1  # answer each line as it is typed

@@ -21,12 +21,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     text = "requests that may wait for each model; more get 503 (default: 256)"
     add("--max-queue", type=int, default=256, metavar="N", help=text)
     add("--max-body-bytes", type=arguments.positive, default=1 << 20, metavar="N", help="default: 1 MiB")
+    text = "of a request with a recording (default: 100 MiB)"
+    add("--max-audio-bytes", type=arguments.positive, default=100 << 20, metavar="N", help=text)
     add("--log-format", choices=("text", "json"), default="text", help="of the log, on stderr (default: text)")
     text = f"close a connection that is idle for this long (default: {_KEEP_ALIVE_SECONDS})"
     add("--keep-alive", type=arguments.positive, default=_KEEP_ALIVE_SECONDS, metavar="SECONDS", help=text)
     text = "after SIGTERM, take new requests for this long while /ready gives 503 (default: 0)"
     add("--drain-delay", type=float, default=0.0, metavar="SECONDS", help=text)
-    options.add_request_options(parser)
+    options.add_request_options(parser, speech_too=True)
 
 
 def run(args: Namespace) -> int:
@@ -49,5 +51,7 @@ def run(args: Namespace) -> int:
             decoders = open_bundles(named_bundles(args.bundles), open_one, stack)
         except InputError as error:
             raise arguments.UsageError(error) from None
-        serve(decoders, args.host, args.port, args.max_body_bytes, args.keep_alive, args.drain_delay)
+        serve(
+            decoders, args.host, args.port, args.max_body_bytes, args.keep_alive, args.drain_delay, args.max_audio_bytes
+        )
     return 0

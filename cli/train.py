@@ -1,4 +1,4 @@
-"""Train a drafter for a model, from source text alone."""
+"""Train a drafter for a model, from source text or audio alone."""
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace

@@ -1,7 +1,9 @@
-"""Compare a bundle's output with transformers' on your text."""
+"""Compare a bundle's output with transformers' on your text or recordings."""
 
 import logging
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 
 from specdec.cli import arguments
@@ -11,13 +13,15 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import find_gpu
 from specdec.engines.errors import DeviceError, InputError
 from specdec.runtime.records.files import open_lines
+from specdec.runtime.records.record import Record
+from specdec.runtime.speech.recordings import list_recordings
 
 log = logging.getLogger("specdec")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_device(parser)
-    add_request_options(parser)
+    add_request_options(parser, speech_too=True)
     arguments.add_input(parser, required=True)
     add = parser.add_argument
     add("--against", metavar="MODEL", required=True, help="the checkpoint that the bundle was exported from")
@@ -32,6 +36,7 @@ def run(args: Namespace) -> int:
         raise arguments.UsageError("transformers does not split. Pass --split none, and a sentence on each line")
     from specdec.tools.verify.compare import NEAR_TIE, compare_lines
     from specdec.tools.verify.reference import Reference
+    from specdec.tools.verify.speech import compare_recordings
 
     if args.backend == "auto" and _needs_emulation(args):
         args.backend = EMULATED
@@ -41,11 +46,13 @@ def run(args: Namespace) -> int:
             "That is slow, and checks the bundle but not a GPU's kernels."
         )
     same = near = faults = 0
-    with open_lines(args.input, args.format, args.field) as lines, arguments.open_decoder(args) as decoder:
+    is_speech = Bundle.open(args.bundle).manifest.speech is not None
+    compare = compare_recordings if is_speech else compare_lines
+    with _open_input(args, is_speech) as lines, arguments.open_decoder(args) as decoder:
         allowed = NEAR_TIE[decoder.manifest.precision] if args.max_margin is None else args.max_margin
         files = {name: getattr(args, name) for name in ("tokenizer", "config", "base", "revision", "subfolder")}
         reference = Reference(args.against, decoder.manifest.model.vocab_size, **files)
-        comparisons = compare_lines(decoder, reference, islice(lines, args.limit), **options)
+        comparisons = compare(decoder, reference, islice(lines, args.limit), **options)
         with arguments.progress(args, comparisons, args.limit) as bar:
             for each in bar:
                 if each.difference is None:
@@ -66,6 +73,12 @@ def run(args: Namespace) -> int:
     )
     print(counts + (" (by emulation, not on a GPU)" if args.backend == EMULATED else ""))
     return 1 if faults else 0
+
+
+def _open_input(args: Namespace, is_speech: bool) -> AbstractContextManager[Iterable[Record]]:
+    if is_speech:
+        return nullcontext(list_recordings(args.input, args.field))
+    return open_lines(args.input, args.format, args.field)
 
 
 def _needs_emulation(args: Namespace) -> bool:

@@ -72,8 +72,9 @@ _ELSEWHERE_IN_SPEECH = {
 }
 
 
-def is_known_elsewhere(name: str) -> bool:
-    return name in _ELSEWHERE
+def advice_on_foreign(name: str, for_speech: bool) -> str | None:
+    """None unless another library has that name."""
+    return (_ELSEWHERE_IN_SPEECH if for_speech else _ELSEWHERE).get(name)
 
 
 def advice_on(name: str, options: Collection[str]) -> str:

@@ -26,7 +26,11 @@ def text_form(name: str) -> TextForm:
     """It follows from the option's type."""
     if name not in OPTION_TYPES:
         raise unknown_option(name)
-    described = inspect.type_info(OPTION_TYPES[name])
+    return form_of_type(OPTION_TYPES[name])
+
+
+def form_of_type(annotated: Any) -> TextForm:
+    described = inspect.type_info(annotated)
     assert isinstance(described, inspect.Metadata) and described.extra_json_schema
     return TextForm(described.extra_json_schema["description"], *_placeholder_and_reader(described.type))
 
@@ -66,6 +70,8 @@ def _placeholder_and_reader(kind: inspect.Type) -> tuple[str | None, Callable[[s
         return "TEXT", _text_or_list if isinstance(item, inspect.StrType) else str
     if isinstance(item, inspect.IntType):
         return "IDS", _or_none(whole_numbers)
+    if isinstance(item, inspect.FloatType):
+        return "X,X", _numbers
     if item is not None:
         return "JSON", _json
     if inspect.LiteralType in by_class:  # it has words of its own, beside which "none" would mislead
@@ -78,6 +84,10 @@ def whole_numbers(text: str) -> list[int]:
         return [int(part) for part in text.split(",") if part.strip()]
     except ValueError:
         raise InputError(f"expected whole numbers separated by commas, not {text!r:.80}") from None
+
+
+def _numbers(text: str) -> list[Any]:
+    return [_scalar(part) for part in text.strip("[] ").split(",")]
 
 
 def _or_none(read: Callable[[str], Any]) -> Callable[[str], Any]:

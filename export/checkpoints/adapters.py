@@ -46,11 +46,15 @@ def refuse_imports(settings: dict[str, Any], name: str) -> None:
         raise ExportError(f"{name} sets megatron_config, with which PEFT imports a module that it names. Remove it.")
 
 
+def model_class(transformers: Any, config: Any) -> Any:
+    """The one of transformers' that generates."""
+    if config.model_type == "whisper":
+        return transformers.WhisperForConditionalGeneration
+    return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
+
+
 def _load_base(transformers: Any, location: Location, config: Any) -> Any:
-    for_speech = transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
-    kind = (for_speech if type(config) in for_speech else transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)[
-        type(config)
-    ]
+    kind = model_class(transformers, config)
     tensors = read_tensors(location.weights)
     try:
         model, report = kind.from_pretrained(

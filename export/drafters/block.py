@@ -14,6 +14,7 @@ from torch import Tensor
 
 from specdec.engines.bundle.manifest import Limits, NeuralDrafterInfo
 from specdec.engines.errors import ExportError
+from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.checkpoints.fairseq.file import UNKNOWN, read_fairseq_file
 from specdec.export.checkpoints.fairseq.models import build_block_drafter
@@ -90,7 +91,7 @@ class BlockDesign(PretrainedDesign):
         return x if decoder.last_norm is None else ops.norm(decoder.last_norm, x)
 
     @torch.no_grad()
-    def _logits(self, source: Sequence[int], output: Sequence[int], ops: eager.TorchOps = eager.TORCH) -> Tensor:
+    def _logits(self, source: Inputs, output: Sequence[int], ops: eager.TorchOps = eager.TORCH) -> Tensor:
         """[block, vocabulary], with torch."""
         model = self.model
         source_ids = torch.tensor([source])
@@ -120,14 +121,12 @@ class BlockDesign(PretrainedDesign):
         states = self._states(ops, x, position_rows, attend, attend_source)
         return ops.linear(model.head, states[:, -self.block :])[0]
 
-    def run_sample(
-        self, verifier: Transformer, source: Sequence[int], history: Sequence[int], ops: eager.TorchOps
-    ) -> None:
+    def run_sample(self, verifier: Transformer, source: Inputs, history: Sequence[int], ops: eager.TorchOps) -> None:
         output = history[1:]
         self._logits(source, output[: len(output) // 2], ops)
 
     def margins(
-        self, verifier: Transformer, source: Sequence[int], history: Sequence[int], draft: Sequence[int]
+        self, verifier: Transformer, source: Inputs, history: Sequence[int], draft: Sequence[int]
     ) -> list[float]:
         return eager.margins(self._logits(source, history[1:])[: len(draft)], draft)
 

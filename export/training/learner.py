@@ -1,12 +1,13 @@
 """One drafter and its optimizer: a training step, and tokens a step on held-out text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
+from specdec.engines.backends.contract import Array
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.batch import NO_TOKEN, Batch, Pair, run_verifier
 from specdec.export.drafters.designs import TRAINED
@@ -28,8 +29,18 @@ _STARTING_BATCHES = 12  # that the first weights are fitted to
 
 
 class Learner:
-    def __init__(self, checkpoint: Checkpoint, drafter: TrainedDesign, device: torch.device, corpus: Corpus) -> None:
-        """Moves both models to the device, and fits the drafter's first weights to some of the `corpus`."""
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        drafter: TrainedDesign,
+        device: torch.device,
+        pairs: Sequence[Pair],
+        read_states: Callable[[Sequence[Pair]], Array] | None = None,
+    ) -> None:
+        """Moves both models to the device, and fits the drafter's first weights to some of the `pairs`.
+
+        For a speech model, `read_states` gives its encoder's.
+        """
         self.drafter = drafter.to(device)
         self.device = device
         self.batch_tokens = _BATCH_TOKENS[device.type]
@@ -37,10 +48,10 @@ class Learner:
         self.earlier_steps = 0  # of the drafters that it started from
         self._verifier = checkpoint.model.to(device)
         self._start_token = checkpoint.info.start_token
-        self._corpus = corpus
+        self._read_states = read_states
         self._ops = MixedOps(device)
 
-        batches = batched(corpus.sample(), self.batch_tokens)
+        batches = batched(pairs, self.batch_tokens)
         spaced = batches[:: -(-len(batches) // _STARTING_BATCHES)]
         with torch.no_grad():
             sizes = drafter.initialize(self._verifier, [self._run_verifier(each) for each in spaced])
@@ -74,7 +85,7 @@ class Learner:
     ) -> "Learner":
         torch.manual_seed(0)
         drafter = TRAINED[config.design](checkpoint.model, config, torch.tensor(shortlist), checkpoint.info.start_token)
-        return cls(checkpoint, drafter, device, corpus)
+        return cls(checkpoint, drafter, device, corpus.sample(), corpus.read_states if checkpoint.speech else None)
 
     def state(self) -> dict[str, Any]:
         return self._optimizer.state()
@@ -91,8 +102,8 @@ class Learner:
     def _run_verifier(self, pairs: Sequence[Pair]) -> Batch:
         anchors = padded_length(max(len(output) for _, output in pairs), self.batch_tokens)
         states = None
-        if self._verifier.is_speech:
-            states = torch.from_numpy(self._corpus.read_states(pairs)).to(self.device, self._ops.dtype)
+        if self._read_states is not None:
+            states = torch.from_numpy(self._read_states(pairs)).to(self.device, self._ops.dtype)
         return run_verifier(self._verifier, pairs, self._start_token, self._ops, anchors, states)
 
     def step(self, batch: Batch, progress: float) -> None:

@@ -2,10 +2,11 @@
 
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from time import monotonic
 
 import numpy as np
@@ -16,7 +17,7 @@ from specdec.engines.backends.choice import first_working
 from specdec.engines.backends.contract import Array
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError
-from specdec.engines.verifier.slots import FRAMES_A_POSITION, Source
+from specdec.engines.verifier.slots import FRAMES_A_POSITION
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.batch import Pair
 from specdec.export.model import eager
@@ -26,10 +27,11 @@ from specdec.runtime.assembly import open_loop
 from specdec.runtime.loop.request import Request
 from specdec.runtime.loop.step import Loop
 from specdec.runtime.speech.audio import read_samples
-from specdec.runtime.speech.features import HOP, SAMPLE_RATE, Spectrogram
+from specdec.runtime.speech.features import HOP, SAMPLE_RATE
 from specdec.runtime.speech.options import resolve_settings
 from specdec.runtime.speech.recordings import list_recordings
-from specdec.runtime.speech.window import Language, WindowPlan, WindowSearch
+from specdec.runtime.speech.transcription import first_request
+from specdec.runtime.speech.window import WindowSearch
 
 log = logging.getLogger("specdec")
 
@@ -45,13 +47,13 @@ class Recordings:
     """The input. Reading it all would take too long, so a file that turns out to be bad is skipped with a warning."""
 
     def __init__(self, name: str, field: str | None) -> None:
-        paths = [recording.path for recording in list_recordings(name, field)]
+        paths = [Path(recording.text) for recording in list_recordings(name, field)]
         self.checksum = xxhash.xxh3_128_hexdigest(repr([(path.name, path.stat().st_size) for path in paths]).encode())
         runs = [paths[start : start + _IN_A_ROW] for start in range(0, len(paths), _IN_A_ROW)]
         random.Random(0).shuffle(runs)  # time may run out long before the end
         self._paths = [path for run in runs for path in run]
 
-    def windows(self, length: int) -> Iterator[Array]:
+    def windows(self, length: int) -> Generator[Array, None, None]:
         """Of so many samples. The recordings are joined, since the encoder takes as long for padding as for speech."""
         pending = np.zeros(0, np.float32)
         for path in self._paths:
@@ -134,20 +136,13 @@ class Listener:
         return windows * self._samples / SAMPLE_RATE / 60
 
     def _transcribe(self, loop: Loop, windows: list[Array]) -> Iterator[Pair]:
-        assert self._manifest.speech is not None
         started = []
         for samples in windows:
             key = self._checkpoint.info.vocab_size + xxhash.xxh3_64_intdigest(samples.tobytes()) % _KEYS
-            if key in self._known:
-                continue
-            self._known.add(key)
-            spectrogram = Spectrogram([samples], self._manifest.speech.bins, self._samples // HOP)
-            window = spectrogram.window(0)
-            spectrogram.close()
-            if not window.is_silent:
-                request = self._request(window.features, timestamps=key % _WITHOUT_TIMESTAMPS > 0)
+            if key not in self._known and (request := self._request(samples, key % _WITHOUT_TIMESTAMPS > 0)):
+                self._known.add(key)
                 loop.join([request])
-                started.append((key, request, self._states(loop, window.features)))
+                started.append((key, request, self._states(loop, np.asarray(request.source.inputs))))
         loop.run([])
         for key, request, states in started:
             if request.error is not None:
@@ -160,16 +155,14 @@ class Listener:
                 yield [key, *self._earlier], (search.prompt[1:] + tokens)[:LONGEST_OUTPUT]
                 self._earlier = tokens
 
-    def _request(self, features: Array, timestamps: bool) -> Request:
-        manifest = self._manifest
-        assert manifest.speech is not None and self._checkpoint.tokenizer is not None
-        most = min(LONGEST_OUTPUT, manifest.limits.target_length)
-        settings = resolve_settings(manifest, {"temperature": 0, "timestamps": timestamps, "max_new_tokens": most})
-        code = settings.speech.language if manifest.speech.languages else "en"
-        source = Source.of_features(features)
-        text_of = self._checkpoint.tokenizer.loaded.decode
-        plan = WindowPlan(manifest, settings, text_of, source, None if code is None else Language(code))
-        return Request(source, partial(WindowSearch, plan))
+    def _request(self, samples: Array, timestamps: bool) -> Request | None:
+        """None for silence."""
+        assert self._checkpoint.tokenizer is not None
+        most = min(LONGEST_OUTPUT, self._manifest.limits.target_length)
+        settings = resolve_settings(
+            self._manifest, {"temperature": 0, "timestamps": timestamps, "max_new_tokens": most}
+        )
+        return first_request(self._manifest, self._checkpoint.tokenizer.loaded, settings, samples)
 
     def _states(self, loop: Loop, features: Array) -> Array:
         """Of the window that has just been encoded. Only the native encoder gives them, and otherwise torch does."""

@@ -1,7 +1,9 @@
 """The routes, as a FastAPI application over Decoders that are already warm."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -14,6 +16,8 @@ from specdec import __version__
 from specdec.runtime import Result, SpecDecError
 from specdec.runtime.serving import openapi, transport
 from specdec.runtime.serving.answerer import Answerer
+from specdec.runtime.serving.audio import AudioRequest, TranscribedText
+from specdec.runtime.serving.audio_answerer import AudioAnswerer
 from specdec.runtime.serving.chat import ChatCompletion, ChatRequest, parse_chat
 from specdec.runtime.serving.completions import Completion, CompletionRequest, parse_completion
 from specdec.runtime.serving.drain import CloseWhileDraining, Drain
@@ -24,6 +28,7 @@ from specdec.runtime.serving.models import Decoders, ModelDescription, ServedMod
 
 KEY_VARIABLE = "SPECDEC_API_KEY"
 MAX_BODY_BYTES = 1 << 20
+MAX_AUDIO_BYTES = 100 << 20
 
 _EXAMPLE = "Good morning."
 
@@ -33,10 +38,16 @@ class ServerInfo:
     version: str
     max_body_bytes: int
     models: list[ModelDescription]
+    max_audio_bytes: int
 
 
 def create_app(
-    decoder: Decoders, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES, *, echo_request_id: bool = True
+    decoder: Decoders,
+    api_key: str | None = None,
+    max_body_bytes: int = MAX_BODY_BYTES,
+    *,
+    echo_request_id: bool = True,
+    max_audio_bytes: int = MAX_AUDIO_BYTES,
 ) -> FastAPI:
     """Serve one Decoder, or a mapping of names to Decoders. The caller closes them.
 
@@ -62,7 +73,9 @@ def create_app(
 
     keyed = APIRouter(dependencies=[Depends(transport.key_check(key))] if key else [], responses=openapi.KEY_RESPONSES)
     _add_decoding(keyed, Answerer(models, metrics, drain, max_body_bytes), models)
-    _add_descriptions(keyed, models, metrics, max_body_bytes)
+    _add_speech(keyed, AudioAnswerer(models, metrics, drain, max_audio_bytes))
+    described = partial(ServerInfo, __version__, max_body_bytes, max_audio_bytes=max_audio_bytes)
+    _add_descriptions(keyed, models, metrics, described)
     app.include_router(keyed)
     _add_probes(app.router, models, drain)
     return app
@@ -95,14 +108,26 @@ def _add_decoding(router: APIRouter, answerer: Answerer, models: ServedModels) -
         return await answerer.answer(request, parse_chat)
 
 
-def _add_descriptions(router: APIRouter, models: ServedModels, metrics: Metrics, max_body_bytes: int) -> None:
+def _add_speech(router: APIRouter, answerer: AudioAnswerer) -> None:
+    @router.post("/v1/audio/transcriptions", response_model=TranscribedText, **openapi.transcribing(AudioRequest))
+    async def transcriptions(request: Request) -> Response:
+        return await answerer.answer(request, "transcribe")
+
+    @router.post("/v1/audio/translations", response_model=TranscribedText, **openapi.transcribing(AudioRequest))
+    async def translations(request: Request) -> Response:
+        return await answerer.answer(request, "translate")
+
+
+def _add_descriptions(
+    router: APIRouter, models: ServedModels, metrics: Metrics, described: Callable[[list[ModelDescription]], ServerInfo]
+) -> None:
     def listed(model: ServedModel) -> dict[str, Any]:
         return {"id": model.name, "object": "model", "created": 0, "owned_by": "specdec"}
 
     @router.get("/info", response_model=ServerInfo)
     async def info() -> Response:
         """Each model's limits, precision, back end and defaults."""
-        return transport.json_response(ServerInfo(__version__, max_body_bytes, [each.describe() for each in models]))
+        return transport.json_response(described([each.describe() for each in models]))
 
     @router.get("/v1/models")
     async def list_models() -> Response:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from specdec.engines.bundle.manifest import Precision
 from specdec.runtime import Decoder, InputError, OverloadedError
@@ -34,6 +34,7 @@ class ModelDescription:
     limits: ServedLimits
     defaults: dict[str, Any]  # request options
     languages: list[str]  # the codes of a multilingual model
+    input: Literal["text", "audio"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class ServedModel:
         decoder = self.decoder
         manifest = decoder.manifest
         limits = manifest.limits
+        codes = manifest.languages.codes if manifest.languages else {}
+        if manifest.speech is not None:
+            codes = manifest.speech.languages
         return ModelDescription(
             name=self.name,
             checkpoint=manifest.model.name,
@@ -57,7 +61,8 @@ class ServedModel:
                 limits.source_length, limits.target_length, limits.draft_length, decoder.max_batch_size
             ),
             defaults=dict(decoder.defaults),
-            languages=list(manifest.languages.codes) if manifest.languages else [],
+            languages=list(codes),
+            input="text" if manifest.speech is None else "audio",
         )
 
 

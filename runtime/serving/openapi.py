@@ -10,9 +10,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from specdec.runtime.option_text import text_form
+from specdec.runtime.option_text import form_of_type
 from specdec.runtime.options import OPTION_TYPES
 from specdec.runtime.serving.transport import ErrorBody
+from specdec.runtime.speech.options import SPEECH_OPTION_TYPES, TRANSCRIBE_OPTIONS
 
 Responses = dict[int | str, dict[str, Any]]
 
@@ -38,13 +39,28 @@ _DECODING_RESPONSES: Responses = {
 
 def decoding(route_fields: type[msgspec.Struct], example: dict[str, Any]) -> dict[str, Any]:
     """The arguments that describe a route: its own fields, every request option, and its answers."""
-    schema = _body_schema(route_fields)
+    schema = _body_schema(route_fields, OPTION_TYPES)
+    return _described(route_fields, schema, {"application/json": {"schema": schema, "example": example}})
+
+
+def transcribing(route_fields: type[msgspec.Struct]) -> dict[str, Any]:
+    """The same for a route that takes a recording."""
+    types = OPTION_TYPES | SPEECH_OPTION_TYPES
+    schema = _body_schema(route_fields, {name: types[name] for name in TRANSCRIBE_OPTIONS})
+    file = {"type": "string", "format": "binary", "description": "the recording: audio or video in any common format"}
+    schema |= {"properties": {"file": file} | schema["properties"], "required": ["file"]}
+    # The page's form would fill every option with a made-up value, so it gets only the route's own fields.
+    own = {name: each for name, each in schema["properties"].items() if name not in TRANSCRIBE_OPTIONS}
+    form = {"type": "object", "properties": own | {"model": {"type": "string", "example": ""}}, "required": ["file"]}
+    return _described(route_fields, schema, {"multipart/form-data": {"schema": form}})
+
+
+def _described(route_fields: type[msgspec.Struct], schema: dict[str, Any], content: dict[str, Any]) -> dict[str, Any]:
     rows = [
         f"| `{name}` | {_type_name(each)} | {html.escape(each['description'], quote=False)} |"
         for name, each in schema["properties"].items()
     ]
     table = "\n".join(["| Field | Type | Meaning |", "|---|---|---|", *rows])
-    content = {"application/json": {"schema": schema, "example": example}}
     return {
         "description": f"{inspect.getdoc(route_fields)}\n\n{table}",
         "responses": _DECODING_RESPONSES,
@@ -52,12 +68,12 @@ def decoding(route_fields: type[msgspec.Struct], example: dict[str, Any]) -> dic
     }
 
 
-def _body_schema(route_fields: type[msgspec.Struct]) -> dict[str, Any]:
+def _body_schema(route_fields: type[msgspec.Struct], option_types: dict[str, Any]) -> dict[str, Any]:
     options = []
-    for name, annotated in OPTION_TYPES.items():
+    for name, annotated in option_types.items():
         if name not in route_fields.__struct_fields__:
             # The description again, outside the union, where a reader finds it.
-            about = msgspec.Meta(description=text_form(name).description)
+            about = msgspec.Meta(description=form_of_type(annotated).description)
             options.append((name, Annotated[annotated | None, about], msgspec.UNSET))
     body = msgspec.defstruct("Body", options, bases=(route_fields,), forbid_unknown_fields=True, kw_only=True)
     _, schemas = msgspec.json.schema_components([body], ref_template="{name}")

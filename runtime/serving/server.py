@@ -13,7 +13,7 @@ from types import FrameType
 import uvicorn
 
 from specdec.runtime import SpecDecError
-from specdec.runtime.serving.app import KEY_VARIABLE, create_app
+from specdec.runtime.serving.app import KEY_VARIABLE, MAX_AUDIO_BYTES, create_app
 from specdec.runtime.serving.drain import GRACE_SECONDS, Drain
 from specdec.runtime.serving.models import Decoders, ServedModels
 
@@ -48,14 +48,22 @@ class _DrainingServer(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-def serve(decoders: Decoders, host: str, port: int, max_body_bytes: int, keep_alive: int, drain_delay: float) -> None:
+def serve(
+    decoders: Decoders,
+    host: str,
+    port: int,
+    max_body_bytes: int,
+    keep_alive: int,
+    drain_delay: float,
+    max_audio_bytes: int = MAX_AUDIO_BYTES,
+) -> None:
     """On SIGTERM or Ctrl-C it finishes its requests and returns."""
     _allow_more_connections()
     with _listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(bound).is_loopback and not os.environ.get(KEY_VARIABLE):
             log.warning("Anyone who can reach %s may use this server. To require a key, set %s.", host, KEY_VARIABLE)
-        app = create_app(decoders, max_body_bytes=max_body_bytes)
+        app = create_app(decoders, max_body_bytes=max_body_bytes, max_audio_bytes=max_audio_bytes)
         config = uvicorn.Config(
             app, backlog=_BACKLOG, log_config=None, access_log=False, log_level="warning", timeout_keep_alive=keep_alive
         )

@@ -3,8 +3,8 @@
 import asyncio
 import math
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -13,7 +13,9 @@ from fastapi import Depends
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
+from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive
@@ -70,16 +72,39 @@ def key_check(key: str) -> Callable[..., Awaitable[None]]:
 
 
 async def read_body(request: Request, most_bytes: int) -> bytearray:
+    body = bytearray()
+    async for chunk in _chunks(request, most_bytes):
+        body += chunk
+    return body
+
+
+@asynccontextmanager
+async def read_form(request: Request, most_bytes: int) -> AsyncIterator[FormData]:
+    """A multipart form with one file, which waits on the disk if it is large."""
+    expected = 'The body must be multipart/form-data, with one "file"'
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise InputError(f"{expected}. With curl: -F file=@talk.mp3")
+    try:
+        form = await MultiPartParser(request.headers, _chunks(request, most_bytes), max_files=1, max_fields=64).parse()
+    except (MultiPartException, ValueError) as error:
+        raise InputError(f"{expected} ({error!s:.100}).") from None
+    try:
+        yield form
+    finally:
+        await form.close()
+
+
+async def _chunks(request: Request, most_bytes: int) -> AsyncGenerator[bytes, None]:
     too_large = HTTPException(413, f"The body is over this server's limit of {most_bytes:,} bytes. Send less.")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared[:30]) > most_bytes:
         raise too_large
-    body = bytearray()
+    received = 0
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > most_bytes:
+        received += len(chunk)
+        if received > most_bytes:
             raise too_large
-    return body
+        yield chunk
 
 
 def parse_json(body: bytearray) -> dict[str, Any]:

@@ -116,7 +116,7 @@ def _hann_window() -> Array:
 
 @cache
 def _mel_filters(bins: int) -> Array:
-    """[frequencies, bins]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz and then a logarithm."""
+    """[frequencies, bins]: triangles of equal area on Slaney's scale, which is linear to 1 kHz and then a log."""
     mels_at_1_khz = 15
     log_step = np.log(6.4) / 27
     mels = np.linspace(0, mels_at_1_khz + np.log(SAMPLE_RATE / 2 / 1000) / log_step, bins + 2)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from specdec.engines.bundle.manifest import Manifest, SpeechInfo
 from specdec.engines.errors import InputError
 from specdec.runtime.advice import advice_on_speech
+from specdec.runtime.option_text import TextForm, form_of_type, text_form
 from specdec.runtime.options import Options
 from specdec.runtime.resolve import resolve_options, with_defaults
 
@@ -84,6 +85,7 @@ class TranscribeOptions(TypedDict, total=False):
     seed: int | None
 
 
+TRANSCRIBE_OPTIONS = tuple(TranscribeOptions.__annotations__)
 _SAMPLING = ("top_k", "top_p")  # which apply once a window falls back
 
 
@@ -107,11 +109,21 @@ def resolve_settings(manifest: Manifest, given: Mapping[str, Any]) -> Settings:
 
 def split_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those that only speech has, and the request options."""
-    usable = TranscribeOptions.__annotations__
-    for name in map(str, given.keys() - usable.keys()):
-        raise InputError(f"A transcription has no option {name:.80}. {advice_on_speech(name[:80], usable)}")
+    for name in given:
+        _require_known(str(name))
     own = {name: value for name, value in given.items() if name in SPEECH_OPTION_TYPES}
     return own, {name: value for name, value in given.items() if name not in own}
+
+
+def option_form(name: str) -> TextForm:
+    """How any option of a transcription is typed."""
+    _require_known(name)
+    return form_of_type(SPEECH_OPTION_TYPES[name]) if name in SPEECH_OPTION_TYPES else text_form(name)
+
+
+def _require_known(name: str) -> None:
+    if name not in TRANSCRIBE_OPTIONS:
+        raise InputError(f"A transcription has no option {name:.80}. {advice_on_speech(name[:80], TRANSCRIBE_OPTIONS)}")
 
 
 def with_any_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> Manifest:

@@ -1,11 +1,11 @@
 """The recordings that a command's input names: a folder of them, JSON Lines with "audio", or just one."""
 
-from collections.abc import Iterator
+import os
 from pathlib import Path
-from typing import NamedTuple
 
 from specdec.engines.errors import InputError
 from specdec.runtime.records.files import open_lines
+from specdec.runtime.records.record import Record
 
 _SUFFIXES = {
     *(".wav", ".flac", ".mp3", ".m4a", ".m4b", ".aac", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".wma", ".amr"),
@@ -13,34 +13,25 @@ _SUFFIXES = {
 }
 
 
-class Recording(NamedTuple):
-    path: Path
-    reference: str | None = None
-
-
-def list_recordings(name: str, field: str | None = None) -> list[Recording]:
-    """A folder's are found at any depth, by their suffixes. Paths in JSON Lines start from that file's folder."""
+def list_recordings(name: str, field: str | None = None) -> list[Record]:
+    """Each record's text is a path. A folder is searched at any depth, and a list's paths start from its folder."""
     path = Path(name)
     if path.is_dir():
-        recordings = [Recording(file) for file in sorted(path.rglob("*")) if _is_audio(file.relative_to(path))]
+        files = [file for file in sorted(path.rglob("*")) if _is_audio(file.relative_to(path)) and not file.is_dir()]
+        recordings = [Record(str(file), str(file)) for file in files]
     elif path.suffix.lower() in _SUFFIXES:
-        recordings = [Recording(path)]
+        recordings = [Record(name, name)]
     else:
-        recordings = list(_listed_in(path, field or "audio"))
+        with open_lines(name, "auto", field or "audio") as lines:
+            recordings = [line._replace(text=str(path.parent / line.text)) for line in lines if line.text]
     if not recordings:
         raise InputError(f'{name} holds no recordings. Give a folder of audio files, or JSON Lines with "audio".')
-    if missing := next((each.path for each in recordings if not each.path.is_file()), None):
-        raise InputError(f"There is no file at {missing!s:.300}. Correct the path.")
+    for recording in recordings:
+        if not os.path.isfile(recording.text):  # noqa: PTH113 (which is false for any bad name, where Path may raise)
+            raise InputError(f"{recording.place}: there is no file at {recording.text:.300}. Correct the path.")
     return recordings
 
 
 def _is_audio(file: Path) -> bool:
     """Hidden files are not, such as the ._NAME.wav that macOS leaves."""
     return file.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in file.parts)
-
-
-def _listed_in(path: Path, field: str) -> Iterator[Recording]:
-    with open_lines(str(path), "jsonl", field) as lines:
-        for line in lines:
-            if line.text:
-                yield Recording(path.parent / line.text, line.reference)

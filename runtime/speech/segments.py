@@ -20,7 +20,7 @@ class Cut(NamedTuple):
 
 
 def cut_window(tokens: list[int], first_timestamp: int) -> Cut:
-    """A segment ends between two timestamps. Text after the last such pair was cut off by the window, and is dropped."""
+    """A segment ends between two timestamps. Text after the last such pair was cut off, and is dropped."""
 
     def frame(token: int) -> int:
         return max(token - first_timestamp, 0) * FRAMES_A_POSITION

@@ -25,6 +25,17 @@ class _Segments:
         self._caller = Caller()
         self._ready: deque[Segment] = deque()
 
+    @property
+    def duration(self) -> float:
+        """Of the recording in seconds, once it has been read."""
+        return 0.0 if self._transcription is None else self._transcription.duration
+
+    @property
+    def language(self) -> str | None:
+        """Its code, once the first window is finished."""
+        found = self._transcription and self._transcription.language
+        return found.code if found else None
+
     def close(self) -> None:
         self._scheduler.cancel(self._caller)
         if self._transcription is not None:
@@ -95,18 +106,24 @@ class SegmentStream(_Segments):
 
 
 class AsyncSegmentStream(_Segments):
-    """It reads the recording in a thread, when the first segment is asked for."""
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Segment:
+    async def read(self) -> None:
+        """Read the recording, in a thread. Asking for the first segment does this too."""
         from asyncio import to_thread
 
         try:
             if self._transcription is None and not self._caller.has_left:
                 self._scheduler.reserve(self._caller)
                 self._transcription = await to_thread(self._new_transcription)
+        except BaseException:
+            self.close()
+            raise
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Segment:
+        await self.read()
+        try:
             while self._transcription is not None and not self._ready and not self._caller.has_left:
                 if (request := self._submit_next(self._transcription)) is not None:
                     self._scheduler.run_in_background(request)
@@ -128,6 +145,7 @@ class AsyncSegmentStream(_Segments):
         self.close()
 
     async def __aenter__(self) -> Self:
+        await self.read()
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specdec.runtime.result import FinishReason, Stats
+from specdec.runtime.result import FinishReason, Result, Stats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,7 @@ class Segment(Confidence):
     end: float
     text: str  # as the model wrote it, which is mostly with a space first
     token_ids: list[int]  # its timestamps too
+    seek: int = 0  # where its window starts, in hundredths of a second
     finish_reason: FinishReason = "eos"  # "length" if the limit on tokens cut it off, so that speech after it is lost
 
 
@@ -41,3 +42,7 @@ class Transcript:
     @property
     def finish_reason(self) -> FinishReason:
         return "length" if any(segment.finish_reason == "length" for segment in self.segments) else "eos"
+
+    def as_result(self) -> Result:
+        """For what counts and times the results of any model."""
+        return Result(self.text, self.token_ids, self.finish_reason, truncated=False, stats=self.stats)

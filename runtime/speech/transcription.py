@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 
 from specdec.engines.bundle.manifest import Manifest
@@ -35,7 +36,7 @@ class Transcription:
         self._earlier = self._prompt  # the end of the text so far
         self._follows_earlier = settings.speech.condition_on_prev_tokens
         code = settings.speech.language if manifest.speech.languages else "en"
-        self._language = None if code is None else Language(code)
+        self.language = None if code is None else Language(code)
         self._segments: list[Segment] = []
         self._stats: list[Stats] = []
         self._frame = 0  # at which the current window starts
@@ -43,9 +44,13 @@ class Transcription:
         window = FRAMES_A_POSITION * manifest.limits.source_length
         self._spectrogram = Spectrogram(read_samples(audio), manifest.speech.bins, window)
 
+    @property
+    def duration(self) -> float:
+        return self._spectrogram.duration
+
     def next_request(self) -> Request | None:
         """None once the recording is over."""
-        while self._frame < self._spectrogram.frames and self._spectrogram.duration:
+        while self._frame < self._spectrogram.frames and self.duration:
             window = self._spectrogram.window(self._frame)
             self._window_frames = window.frames
             if window.is_silent and self._settings.speech.no_speech_threshold is not None:
@@ -53,7 +58,7 @@ class Transcription:
                 continue
             source = Source.of_features(window.features, self._earlier)
             earlier = self._earlier if self._follows_earlier else self._prompt
-            plan = WindowPlan(self._manifest, self._settings, self._text, source, self._language, earlier, self._frame)
+            plan = WindowPlan(self._manifest, self._settings, self._text, source, self.language, earlier, self._frame)
             return Request(source, partial(WindowSearch, plan), timeout=self._settings.request.timeout)
         return None
 
@@ -63,7 +68,7 @@ class Transcription:
             raise copy.copy(request.error)
         search = request.search
         assert isinstance(search, WindowSearch)
-        self._language = search.language
+        self.language = search.language
         self._stats.append(request.stats)
         is_cool = search.confidence.temperature < _TOO_HOT_TO_FOLLOW
         self._follows_earlier = self._settings.speech.condition_on_prev_tokens and is_cool
@@ -74,13 +79,13 @@ class Transcription:
         (output,) = search.outputs
         tokens = output.token_ids[:-1] if output.finish_reason == "eos" else output.token_ids
         pieces, resume_at = cut_window(tokens, self._speech.first_timestamp)
-        window_end = min((self._frame + self._window_frames) / FRAMES_A_SECOND, self._spectrogram.duration)
+        window_end = min((self._frame + self._window_frames) / FRAMES_A_SECOND, self.duration)
         segments = []
         for piece in pieces:
             start = (self._frame + piece.start) / FRAMES_A_SECOND
             end = max(window_end, start) if piece.end is None else (self._frame + piece.end) / FRAMES_A_SECOND
             text = self._text(piece.tokens)
-            segment = Segment(start, end, text, piece.tokens, **vars(search.confidence))
+            segment = Segment(start, end, text, piece.tokens, self._frame, **vars(search.confidence))
             if output.finish_reason == "length" and resume_at is None and piece is pieces[-1]:
                 segment = dataclasses.replace(segment, text=text.rstrip("\ufffd"), finish_reason="length")
             segments.append(segment)
@@ -91,10 +96,10 @@ class Transcription:
 
     def transcript(self) -> Transcript:
         """So far. A recording with no sound at all has no language, unless one was given."""
-        code, probability = self._language or Language("", 0.0)
+        code, probability = self.language or Language("", 0.0)
         text = "".join(segment.text for segment in self._segments)
         stats = combined_stats(self._stats)
-        return Transcript(text, code, probability, self._spectrogram.duration, self._segments.copy(), stats)
+        return Transcript(text, code, probability, self.duration, self._segments.copy(), stats)
 
     def close(self) -> None:
         self._spectrogram.close()
@@ -112,3 +117,9 @@ class Transcription:
     def _remember(self, tokens: list[int]) -> None:
         ends_in_a_pair = len(tokens) > 2 and tokens[-2] >= self._speech.first_timestamp
         self._earlier = [*self._earlier, *(tokens[:-1] if ends_in_a_pair else tokens)][-self._longest_earlier :]
+
+
+def first_request(manifest: Manifest, tokenizer: Tokenizer, settings: Settings, audio: Audio) -> Request | None:
+    """That of a recording's first window with any sound, for a loop that no Decoder runs."""
+    with closing(Transcription(manifest, tokenizer, settings, audio)) as transcription:
+        return transcription.next_request()

@@ -39,7 +39,7 @@ class Extent:
     def __init__(self, container: Any, audio: Any) -> None:
         self.declared: float = (container.duration or 0) / _MICROSECONDS
         self.reached = 0.0
-        self._bit_rate = audio.bit_rate if len(container.streams.audio) == 1 else None
+        self._bit_rate = (audio.bit_rate or 0) if len(container.streams.audio) == 1 else 0
         self._bytes = 0
 
     def add(self, packet: Any) -> None:

@@ -183,7 +183,8 @@ class WindowSearch:
         """Keep an attempt's output, or start the next."""
         options = self._plan.settings.speech
         tokens = output.token_ids[len(self.prompt) - 1 :]
-        if output.score is not None:
+        if output.score is not None:  # of beams, whose statistics would count the prompt
+            self._stats.tokens_by_step = [1] * len(tokens) + [0] * (self._stats.steps - len(tokens))
             self._logprob = output.score * len(tokens) ** self._plan.settings.request.length_penalty
         text = self._plan.text_of(tokens).strip().encode()
         found = self.confidence = dataclasses.replace(

@@ -1,10 +1,12 @@
 """One system under test, run by peers.py as a script. It reads a list of texts a line, and answers in a line.
 
-Timings include the tokenizer. Each library is imported only in its own process, so that peak memory is its own.
+For speech the texts are paths. Timings include the tokenizer, and reading the audio. Each library is imported only in
+its own process, so that peak memory is its own.
 """
 
 import importlib
 import json
+import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +27,10 @@ def specdec(job: WorkerJob) -> Decode:
     )
 
     def decode(texts: list[str]) -> list[dict[str, Any]]:
-        results = decoder.generate_batch(texts, **job["options"] | {"truncate": True})
+        if "speech" in job:
+            results = [decoder.transcribe(path or _short_sound(), **job["options"]).as_result() for path in texts]
+        else:
+            results = decoder.generate_batch(texts, **job["options"] | {"truncate": True})
         return [
             {"text": r.text, "tokens": len(r.token_ids), "steps": r.stats.steps, "encode": r.stats.encode_seconds}
             for r in results
@@ -129,9 +134,48 @@ def transformers(job: WorkerJob) -> Decode:
     return decode
 
 
+def faster_whisper(job: WorkerJob) -> Decode:
+    sys.modules.update(dict.fromkeys(("torch", "transformers")))  # type: ignore[arg-type]
+    shutil.copy(job["tokenizer"], Path(job["model"], "tokenizer.json"))  # or it downloads one
+    if (features := Path(job["original"], "preprocessor_config.json")).is_file():
+        shutil.copy(features, job["model"])
+    device, _, index = job["device"].partition(":")
+    model = importlib.import_module("faster_whisper").WhisperModel(
+        job["model"], device, int(index or 0), compute_type=job["type"], cpu_threads=job["threads"]
+    )
+    speech, rules = job["speech"], job["settings"]
+    settings = {name: speech[name] for name in ("language", "task", "temperature", "no_speech_threshold")}
+    settings |= {name: rules[name] for name in ("length_penalty", "repetition_penalty", "no_repeat_ngram_size")}
+
+    def transcribe(path: str) -> dict[str, Any]:
+        segments, _ = model.transcribe(
+            path or _short_sound(),
+            beam_size=rules["num_beams"],
+            best_of=1,  # samples at a fallback
+            max_new_tokens=rules["max_new_tokens"],
+            without_timestamps=not speech["timestamps"],
+            initial_prompt=speech["prompt"] or None,
+            condition_on_previous_text=speech["condition_on_prev_tokens"],
+            compression_ratio_threshold=speech["compression_ratio_threshold"],
+            log_prob_threshold=speech["logprob_threshold"],
+            **settings,
+        )
+        found = list(segments)
+        return {"text": "".join(each.text for each in found), "tokens": sum(len(each.tokens) for each in found)}
+
+    return lambda paths: list(map(transcribe, paths))
+
+
+def _short_sound() -> Any:
+    """To warm up on, since a recording may take minutes."""
+    numpy = importlib.import_module("numpy")
+    return numpy.sin(numpy.arange(16_000, dtype="float32") / 5) / 4
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
-    decode = {system.__name__: system for system in (specdec, ctranslate2, transformers)}[job["system"]](job)
+    systems = {system.__name__: system for system in (specdec, ctranslate2, transformers, faster_whisper)}
+    decode = systems[job["system"].replace("-", "_")](job)
     for line in sys.stdin:
         start = time.perf_counter()
         outputs = decode(json.loads(line))

@@ -18,6 +18,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from msgspec.structs import asdict
+
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError, MissingExtraError, SpecDecError
 from specdec.export.checkpoints.generation import HONOURED
@@ -25,11 +27,16 @@ from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import locate
 from specdec.export.drafters.file import follow_drafter
 from specdec.runtime.resolve import resolve_options
+from specdec.runtime.speech.options import resolve_settings
 from specdec.tools.bench.race import rotated
 
 _TYPES = {"fp32": "float32", "int8": "int8", "fp16": "float16", "bf16": "bfloat16"}
 _CHARACTERS_A_TURN = 1000  # at batch 1
 _BATCHES_A_TURN = 16
+_INSTALL_FASTER_WHISPER = (
+    'Comparing with faster-whisper needs: pip install "specdec-export[bench,speech]"; pip install --no-deps '
+    "faster-whisper. With its dependencies it would overwrite ONNX Runtime with another build."
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Setup:
 @dataclass(frozen=True)
 class System:
     label: str
-    library: str  # "specdec", "ctranslate2" or "transformers"
+    library: str  # "specdec", "ctranslate2", "transformers" or "faster-whisper"
     options: Mapping[str, Any]  # request options, which the peers follow too
     bundle: Path | None = None  # in place of the common one
 
@@ -126,22 +133,27 @@ def compare(
         for system in systems:
             # The tokenizer always comes from "original", since converting the model leaves it behind.
             job = worker_job(bundle, system, setup) | {"model": str(location.folder), "original": str(location.folder)}
-            if system.library == "ctranslate2":
+            if system.library == "faster-whisper" and importlib.util.find_spec("faster_whisper") is None:
+                raise SpecDecError(_INSTALL_FASTER_WHISPER)
+            if system.library in ("ctranslate2", "faster-whisper"):
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 job["model"] = str(convert(location.folder, job["type"], scratch / "model"))
+            first = texts[-setup.batch_size :] if bundle.manifest.speech is None else [""]  # which is a short sound
             starts = []
             for _ in range(setup.starts - 1):
                 with ExitStack() as trial:
-                    starts.append(_Worker(trial, system.label, job, texts[-setup.batch_size :]).start_seconds)
-            workers.append(_Worker(stack, system.label, job, texts[-setup.batch_size :]))
+                    starts.append(_Worker(trial, system.label, job, first).start_seconds)
+            workers.append(_Worker(stack, system.label, job, first))
             workers[-1].start_seconds = min([*starts, workers[-1].start_seconds])
 
         # Turns of about a second: long enough that refilling the CPU's caches is no part of the result.
         per_turn = _BATCHES_A_TURN * setup.batch_size
-        if setup.batch_size == 1:
+        if bundle.manifest.speech is not None:
+            per_turn = 1
+        elif setup.batch_size == 1:
             per_turn = max(1, _CHARACTERS_A_TURN * len(texts) // sum(map(len, texts)))
-        for turn, first in enumerate(range(0, len(texts), per_turn)):
-            group = texts[first : first + per_turn]
+        for turn, start in enumerate(range(0, len(texts), per_turn)):
+            group = texts[start : start + per_turn]
             for worker in rotated(workers, turn):
                 worker.replies.append(worker.decode(group))
             advance(len(group))
@@ -152,6 +164,16 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> dict[str, Any]:
     manifest = bundle.manifest
     if manifest.tokenizer is None:
         raise InputError("This bundle has no tokenizer, so it cannot read text. Export it again with --tokenizer.")
+    common = vars(setup) | {
+        "system": system.library,
+        "bundle": str(system.bundle or bundle.path),
+        "options": dict(system.options),
+        "type": _TYPES[manifest.precision],
+    }
+    if manifest.speech is not None:
+        speech, request = resolve_settings(manifest, system.options)
+        tokenizer = str(bundle.path / manifest.tokenizer.file)
+        return common | {"speech": asdict(speech), "settings": asdict(request), "tokenizer": tokenizer}
     options = resolve_options(manifest, system.options)
     if (
         options.do_sample
@@ -171,14 +193,10 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> dict[str, Any]:
     settings |= {"max_new_tokens": options.max_tokens(manifest.limits.target_length)}
     settings |= {"min_new_tokens": max(options.min_tokens, 0)}
     plain_file = manifest.tokenizer.scheme == "tokenizers" and manifest.languages is None
-    return vars(setup) | {
-        "system": system.library,
-        "bundle": str(system.bundle or bundle.path),
-        "options": dict(system.options),
+    return common | {
         "settings": settings,
         "prefix": options.prefix,
         "source_lang": options.source_lang,
-        "type": _TYPES[manifest.precision],
         "source_length": manifest.limits.source_length,
         "tokenizer": str(bundle.path / manifest.tokenizer.file) if plain_file else None,
     }

@@ -1,6 +1,7 @@
 """Time plain decoding, copying and a neural drafter on the user's own text."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeVar
@@ -38,7 +39,7 @@ class Totals:
             encode, draft, verify = total("encode_seconds"), total("draft_seconds"), total("verify_seconds")
             other = seconds - encode - draft - verify
         acceptance = total("accepted") / total("drafted") if total("drafted") else None
-        return cls(seconds, tokens, tokens / total("steps"), acceptance, encode, draft, verify, other)
+        return cls(seconds, tokens, tokens / max(total("steps"), 1), acceptance, encode, draft, verify, other)
 
     @property
     def decode_seconds(self) -> float | None:
@@ -77,16 +78,25 @@ def race(
 ) -> list[TimedResults]:
     """The ways take turns, and turns at going first, so that drift in the machine's speed falls on all."""
     size = 1 if decoder.max_batch_size == 1 else 2 * decoder.max_batch_size
-    list(decode_lines(decoder, lines[: decoder.max_batch_size], **ways[-1]))  # warm up
+    _decode(decoder, lines[: decoder.max_batch_size], ways[-1])  # warm up
     runs = [(way, TimedResults()) for way in ways]
     for turn, first in enumerate(range(0, len(lines), size)):
         group = lines[first : first + size]
         for way, run in rotated(runs, turn):
             start = perf_counter()
-            run.results += filter(None, decode_lines(decoder, group, **way))
+            run.results += _decode(decoder, group, way)
             run.seconds += perf_counter() - start
         advance(len(group))
     return [run for _, run in runs]
+
+
+def _decode(decoder: Decoder, lines: Sequence[Record], options: Mapping[str, Any]) -> list[Result]:
+    """For a speech model, each line's text is a recording's path."""
+    if decoder.manifest.speech is None:
+        return list(filter(None, decode_lines(decoder, lines, **options)))
+    with ThreadPoolExecutor(decoder.max_batch_size) as pool:
+        each = pool.map if decoder.max_batch_size > 1 else map
+        return list(each(lambda line: decoder.transcribe(line.text, **options).as_result(), lines))
 
 
 def ways_to_compare(manifest: Manifest, options: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -35,13 +35,15 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
             "A package takes text, and this bundle has no tokenizer. Export it again with --tokenizer NAME."
         )
     deployment = choose_deployment(bundle.manifest, device)
+    is_speech = bundle.manifest.speech is not None
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder if folder.exists() else folder.parent) as stage:
         _copy_bundle(bundle, stage / "models" / name / "1" / "bundle")
-        _write_triton_models(stage / "models", name, deployment)
+        if not is_speech:
+            _write_triton_models(stage / "models", name, deployment)
         wheel = write_wheel(stage, deployment.has_extension)
-        _write_requirements(stage, wheel.name, deployment)
+        _write_requirements(stage, wheel.name, deployment, is_speech)
         _write_container(stage, name, wheel.name, deployment, bundle)
         _check_folder(folder)  # it may have been filled since
         if folder.exists():  # it may be a mounted volume, or someone's working directory
@@ -50,6 +52,8 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
         else:
             stage.rename(folder)
     log.info("Packaged %s for %s with %s.", name, deployment.device, deployment.backend)
+    if is_speech:
+        log.info("It is for specdec serve alone, since our Triton models take only text.")
     if deployment.triton_may_use_cpu:
         log.info("That is because the bundle has engines. For a machine without a GPU, pass --device cpu.")
 
@@ -87,14 +91,14 @@ def _write_triton_models(models: Path, name: str, deployment: Deployment) -> Non
     _write(unary / "1/model.py", _template("model.py", module="unary", model="UnaryModel"))
 
 
-def _write_requirements(folder: Path, wheel: str, deployment: Deployment) -> None:
-    extras = ["serve", *deployment.extras]
+def _write_requirements(folder: Path, wheel: str, deployment: Deployment, is_speech: bool) -> None:
+    extras = ["serve", *(["speech"] if is_speech else []), *deployment.extras]
     for_server = pin(extras, deployment.tensorrt, deployment.machine)
-    for_triton = pin(deployment.extras, deployment.tensorrt | {"numpy": _TRITON_NUMPY}, deployment.machine)
-    for file, user, pins in (
-        ("requirements.txt", "specdec serve", for_server),
-        ("requirements-triton.txt", "the Python that Triton runs", for_triton),
-    ):
+    files = [("requirements.txt", "specdec serve", for_server)]
+    if not is_speech:
+        for_triton = pin(deployment.extras, deployment.tensorrt | {"numpy": _TRITON_NUMPY}, deployment.machine)
+        files.append(("requirements-triton.txt", "the Python that Triton runs", for_triton))
+    for file, user, pins in files:
         lines = [f"# For {user}. Install them from this folder: pip install -r {file}", f"./{wheel}", *pins.lines()]
         _write(folder / file, "\n".join(lines) + "\n")
     if for_server.ranges:

@@ -19,14 +19,17 @@ from specdec.engines.backends.gpu.device import BoundGraph, Enqueue
 from specdec.engines.backends.gpu.host_device import HostDevice, host_bytes
 from specdec.engines.building.profiles import profiles_for, step_widths, tightest
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import EngineSet, Profile
+from specdec.engines.bundle.manifest import EngineSet, Manifest, Profile
 from specdec.engines.errors import InputError
 from specdec.engines.verifier.replay import TOLERANCE
 from specdec.runtime.assembly import open_loop
+from specdec.runtime.loop.request import Request
 from specdec.runtime.request_maker import make_request
 from specdec.runtime.resolve import resolve_options
+from specdec.runtime.speech.options import resolve_settings
+from specdec.runtime.speech.transcription import first_request
 from specdec.runtime.text.languages import any_languages
-from specdec.runtime.text.sources import TextOrIds
+from specdec.runtime.text.sources import TextOrIds, required
 from specdec.runtime.text.tokenizer import Tokenizer
 from specdec.tools.profile import polygraphy, trtexec
 
@@ -135,13 +138,21 @@ def _decode(
             log.info("Decoding with draft length %d", width - 1)
             backend.least_width = width
             recorder.runs = Counter()
-            options = resolve_options(
-                manifest, {"draft_length": width - 1, "truncate": True, **any_languages(manifest)}
-            )
-            requests = [make_request(manifest, tokenizer, source, options) for source in sources]
+            requests = [_request(manifest, tokenizer, source, width - 1) for source in sources]
             loop.run(requests)
             runs[width - 1] = {name: count / len(requests) for name, count in recorder.runs.items()}
     return sum(request.stats.steps for request in requests) / len(requests), runs  # the last were plain
+
+
+def _request(manifest: Manifest, tokenizer: Tokenizer | None, source: TextOrIds, draft_length: int) -> Request:
+    """For a speech model a text is a recording's path, and its first window is decoded."""
+    if manifest.speech is None or not isinstance(source, str):
+        options = resolve_options(manifest, {"draft_length": draft_length, "truncate": True, **any_languages(manifest)})
+        return make_request(manifest, tokenizer, source, options)
+    settings = resolve_settings(manifest, {"draft_length": draft_length, "temperature": 0})
+    if (request := first_request(manifest, required(tokenizer), settings, source)) is None:
+        raise InputError(f"{source} is silent. Give recordings with speech.")
+    return request
 
 
 def _write_commands(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import tee
 from typing import Any
 
-from specdec.engines.bundle.manifest import Precision
+from specdec.engines.bundle.manifest import Manifest, Precision
 from specdec.engines.errors import ExportError
 from specdec.runtime import Decoder, Result
 from specdec.runtime.records.decoding import decode_lines
@@ -30,12 +30,7 @@ def compare_lines(
 ) -> Iterator[Comparison]:
     """A comparison for each line that is not blank. The reference follows its own generation settings."""
     manifest = decoder.manifest
-    vocab_size = len(reference.model.get_output_embeddings().weight)
-    if vocab_size != manifest.model.vocab_size:
-        raise ExportError(
-            f"The reference has {vocab_size} tokens and the bundle {manifest.model.vocab_size}, "
-            f"so they are different models. The bundle was exported from {manifest.model.name}."
-        )
+    require_same_vocabulary(manifest, reference)
     resolved = resolve_options(manifest, options)
     settings = overridden(manifest, manifest.defaults, options)
     settings["max_new_tokens"] = resolved.max_tokens(manifest.limits.target_length)
@@ -50,6 +45,15 @@ def compare_lines(
                 yield Comparison(line.place, "the tokenizers give different ids", math.inf)
             else:
                 yield _compare(reference, source, settings, result, line.place)
+
+
+def require_same_vocabulary(manifest: Manifest, reference: Reference) -> None:
+    vocab_size = len(reference.model.get_output_embeddings().weight)
+    if vocab_size != manifest.model.vocab_size:
+        raise ExportError(
+            f"The reference has {vocab_size} tokens and the bundle {manifest.model.vocab_size}, "
+            f"so they are different models. The bundle was exported from {manifest.model.name}."
+        )
 
 
 def _compare(reference: Reference, source: list[int], settings: dict[str, Any], ours: Result, place: str) -> Comparison:

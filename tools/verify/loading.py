@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from specdec.engines.errors import ExportError
-from specdec.export.checkpoints.adapters import refuse_imports
+from specdec.export.checkpoints.adapters import model_class, refuse_imports
 from specdec.export.checkpoints.fairseq.file import read_fairseq_file
 from specdec.export.checkpoints.find_tokenizer import has_vocabulary
 from specdec.export.checkpoints.load_options import LoadOptions
@@ -59,12 +59,13 @@ def _whole_model(name: str, where: dict[str, str], config_name: str | None) -> A
         config_name = config_name or str(path.parent)
         settings["config"] = transformers.AutoConfig.from_pretrained(config_name, **_NO_CODE)
         settings["generation_config"] = _generation_config(config_name)
+    kind = model_class(
+        transformers, settings.get("config") or transformers.AutoConfig.from_pretrained(name, **where, **_NO_CODE)
+    )
     if path.is_file():
-        kind = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(settings["config"])]
         model, report = kind.from_pretrained(None, state_dict=read_tensors(path), **settings)
     else:
-        auto = transformers.AutoModelForSeq2SeqLM
-        model, report = auto.from_pretrained(name, weights_only=True, **where, **settings, **_NO_CODE)
+        model, report = kind.from_pretrained(name, weights_only=True, **where, **settings, **_NO_CODE)
     if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
         raise ExportError(f"transformers finds no {missing[0]} in {name}, and would make it up. Give the weights file.")
     return model

@@ -1,0 +1,129 @@
+"""The bodies of POST /v1/audio/transcriptions and /v1/audio/translations, in OpenAI's shape.
+
+A field that we cannot honour is refused, never ignored.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import IO, Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+from starlette.datastructures import FormData, UploadFile
+from starlette.responses import Response
+
+from specdec.runtime import InputError, Segment, Transcript
+from specdec.runtime.serving.generate import ModelName
+from specdec.runtime.serving.models import ServedModel
+from specdec.runtime.serving.transport import json_response
+from specdec.runtime.speech.formats import TextFormat, lines_of
+from specdec.runtime.speech.options import SpeechTask, option_form
+
+_TEXT_FORMATS: dict[str, tuple[TextFormat, str]] = {"srt": ("srt", "text/plain"), "vtt": ("vtt", "text/vtt")}
+_REFUSED = {
+    "chunking_strategy": "Voice detection is not supported",
+    "include": "Each token's log-probability is not given, but verbose_json has their mean",
+    **dict.fromkeys(("known_speaker_names", "known_speaker_references"), "Telling speakers apart is not supported"),
+}
+
+
+class AudioRequest(msgspec.Struct, kw_only=True):
+    """OpenAI's speech to text, for a speech model. The body is a multipart form."""
+
+    model: ModelName = None
+    response_format: Annotated[
+        Literal["json", "text", "srt", "vtt", "verbose_json"], Meta(description="default: json, with the text alone")
+    ] = "json"
+    stream: Annotated[bool, Meta(description="send each segment's text as a server-sent event")] = False
+
+
+@dataclass
+class AudioUsage:
+    seconds: int
+    type: Literal["duration"] = "duration"
+
+
+@dataclass
+class TranscribedText:
+    text: str
+    usage: AudioUsage
+
+
+@dataclass
+class AudioCall:
+    model: ServedModel
+    file: IO[bytes]
+    options: dict[str, Any]
+    fields: AudioRequest
+
+    def whole(self, transcript: Transcript) -> Response:
+        """OpenAI's formats have no place to say that text was cut off, so a header does."""
+        headers = {"X-Finish-Reason": transcript.finish_reason, "X-Content-Type-Options": "nosniff"}
+        text = transcript.text.strip()
+        wanted = self.fields.response_format
+        if wanted == "text":
+            return Response(f"{text}\n", 200, headers, "text/plain")
+        if wanted in _TEXT_FORMATS:
+            kind, media_type = _TEXT_FORMATS[wanted]
+            return Response("".join(lines_of(transcript.segments, kind)), 200, headers, media_type)
+        content = vars(TranscribedText(text, AudioUsage(math.ceil(transcript.duration))))
+        return json_response(content | self._details(transcript) if wanted == "verbose_json" else content, 200, headers)
+
+    def _details(self, transcript: Transcript) -> dict[str, Any]:
+        speech = self.model.decoder.manifest.speech
+        assert speech is not None
+        names = (name for name, code in speech.language_names.items() if code == transcript.language)
+        return {
+            "task": self.options["task"],
+            "language": next(names, transcript.language),
+            "duration": transcript.duration,
+            "segments": [_segment(number, each) for number, each in enumerate(transcript.segments)],
+        }
+
+
+def _segment(number: int, segment: Segment) -> dict[str, Any]:
+    fields = {"id": number, **vars(segment)}
+    fields["tokens"] = fields.pop("token_ids")
+    return fields
+
+
+def delta_event(text: str) -> dict[str, Any]:
+    return {"type": "transcript.text.delta", "delta": text}
+
+
+def done_event(transcript: Transcript) -> dict[str, Any]:
+    """Its text is the deltas', joined."""
+    return {"type": "transcript.text.done", "text": transcript.text, "finish_reason": transcript.finish_reason}
+
+
+def parse_audio(form: FormData, model: ServedModel, task: SpeechTask) -> AudioCall:
+    upload = form.get("file")
+    if not isinstance(upload, UploadFile):
+        raise InputError('Send the recording as the form\'s "file", with a file name. With curl: -F file=@talk.mp3')
+    own = {}
+    options: dict[str, Any] = {"task": task}
+    for key, value in form.multi_items():
+        name = key.partition("[")[0]  # as in timestamp_granularities[]
+        if name in _REFUSED:
+            raise InputError(f"{_REFUSED[name]}. Leave out {name}.")
+        if not isinstance(value, str) or not value:  # the file, or a field that was left empty
+            continue
+        if name == "timestamp_granularities":
+            if value != "segment":
+                raise InputError('Timing each word is not supported. In timestamp_granularities, send only "segment".')
+        elif name in AudioRequest.__struct_fields__:
+            own[name] = value
+        else:
+            read = option_form(name).read
+            try:
+                options[name] = read(value)
+            except InputError as error:
+                raise InputError(f"Bad option {name}: {error}.") from None
+    try:
+        fields = msgspec.convert(own, AudioRequest, strict=False)
+    except msgspec.ValidationError as error:
+        formats = "json, text, srt, vtt or verbose_json"
+        raise InputError(f"{error!s:.120}. response_format is {formats}, and stream is true or false.") from None
+    if fields.stream and fields.response_format not in ("json", "text"):
+        raise InputError(f"A stream has only text. For {fields.response_format}, leave out stream.")
+    return AudioCall(model, upload.file, options, fields)

@@ -1,0 +1,49 @@
+"""A transcript as plain text, as subtitles or as JSON. Whatever a model writes, it stays text in each."""
+
+import html
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from specdec.runtime.speech.transcript import Segment, Transcript
+
+TextFormat = Literal["txt", "srt", "vtt"]
+
+_SPACES = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")  # a line break would end a cue, and an escape would steer a terminal
+_SRT_MARKUP = re.compile(r"<(?=\s*/?\s*[A-Za-z])|\{(?=\\|[A-Za-z]:)|\\(?=[Nnh])|--(?=>)")
+_WORD_JOINER = "\u2060"  # SRT has no escapes, but this has no width
+
+
+def lines_of(segments: Iterable[Segment], kind: TextFormat) -> Iterator[str]:
+    """A piece for each segment that has any text, as soon as it comes."""
+    if kind == "vtt":
+        yield "WEBVTT\n\n"
+    number = 0
+    for segment in segments:
+        text = _SPACES.sub(" ", segment.text).strip()
+        if not text:
+            continue
+        number += 1
+        if kind == "txt":
+            yield f"{text}\n"
+        elif kind == "vtt":
+            yield f"{_span(segment, '.')}\n{html.escape(text, quote=False)}\n\n"
+        else:
+            inert = _SRT_MARKUP.sub(lambda found: found[0] + _WORD_JOINER, text)
+            yield f"{number}\n{_span(segment, ',')}\n{inert}\n\n"
+
+
+def as_plain_values(transcript: Transcript) -> dict[str, Any]:
+    """For JSON."""
+    fields = {name: value for name, value in vars(transcript).items() if name not in ("segments", "stats")}
+    segments = [{"start": each.start, "end": each.end, "text": each.text} | vars(each) for each in transcript.segments]
+    return fields | {"finish_reason": transcript.finish_reason, "segments": segments}
+
+
+def _span(segment: Segment, decimal_mark: str) -> str:
+    return f"{_clock(segment.start, decimal_mark)} --> {_clock(segment.end, decimal_mark)}"
+
+
+def _clock(seconds: float, decimal_mark: str) -> str:
+    whole, milliseconds = divmod(round(1000 * seconds), 1000)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"

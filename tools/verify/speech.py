@@ -1,0 +1,165 @@
+"""Compare a speech bundle with transformers on the user's recordings, and tell rounding from faults."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import groupby, zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+
+from specdec.engines.errors import ExportError, InputError
+from specdec.export.checkpoints.generation import HONOURED
+from specdec.export.checkpoints.libraries import brief, quiet_transformers
+from specdec.runtime import Decoder, Transcript
+from specdec.runtime.records.record import Record
+from specdec.runtime.speech.audio import read_samples
+from specdec.runtime.speech.features import HOP, SAMPLE_RATE
+from specdec.runtime.speech.options import SpeechOptions, resolve_settings
+from specdec.tools.verify.compare import Comparison, require_same_vocabulary
+from specdec.tools.verify.reference import Reference
+
+# A fallback draws at random, and the checks that skip a window are left out on both sides.
+_ONE_ATTEMPT: dict[str, Any] = {"temperature": 0, "no_speech_threshold": None}
+
+
+class _Decoded(NamedTuple):
+    """What transformers made of one window."""
+
+    prompt: list[int]
+    output: list[int]
+    kept: list[int]  # the start of that, which is in its segments
+
+
+def compare_recordings(
+    decoder: Decoder, reference: Reference, recordings: Iterable[Record], **options: Any
+) -> Iterator[Comparison]:
+    require_same_vocabulary(decoder.manifest, reference)
+    if options.get("temperature"):
+        raise InputError("Sampling cannot be compared with transformers. Leave out the temperature.")
+    speech = resolve_settings(decoder.manifest, options).speech
+    shared = {name: value for name, value in (decoder.manifest.defaults | options).items() if name in HONOURED}
+    beams = options.get("num_beams", decoder.manifest.defaults.get("num_beams")) or 1
+    theirs = _SpeechReference(reference, speech, shared | {"num_beams": beams})
+    for recording in recordings:
+        samples = np.concatenate([np.zeros(0, np.float32), *read_samples(recording.text)])
+        if len(samples):
+            ours = decoder.transcribe(samples, **options | _ONE_ATTEMPT)
+            with quiet_transformers(), torch.inference_mode():
+                comparison = theirs.compare(samples, ours, recording.place)
+            yield comparison
+
+
+class _SpeechReference:
+    def __init__(self, reference: Reference, options: SpeechOptions, settings: dict[str, Any]) -> None:
+        self._model = model = reference.model
+        self._tokenizer = reference.tokenizer
+        self._options = options
+        self._frames = 2 * model.config.max_source_positions
+        self._extractor = transformers.WhisperFeatureExtractor(model.config.num_mel_bins)
+        self._first_timestamp = self._tokenizer.convert_tokens_to_ids("<|notimestamps|>") + 1
+        self._settings = settings | {"temperature": 0.0, "return_timestamps": options.timestamps}
+        self._settings["condition_on_prev_tokens"] = options.condition_on_prev_tokens
+        if getattr(model.generation_config, "is_multilingual", False):
+            self._settings |= {"language": options.language, "task": options.task}
+        if options.prompt.strip():
+            self._settings["prompt_ids"] = self._tokenizer.get_prompt_ids(options.prompt, return_tensors="pt")
+
+    def compare(self, samples: Any, ours: Transcript, place: str) -> Comparison:
+        length = max(len(samples), self._frames * HOP)
+        features = self._extractor(samples, sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="pt")
+        features = features["input_features"]
+        by_window = groupby(ours.segments, lambda segment: segment.seek)
+        windows = [(seek, [token for each in segments for token in each.token_ids]) for seek, segments in by_window]
+        theirs = [window for window in self._decode(features, ours.language) if window.kept]
+        for own, other in zip_longest(windows, theirs):
+            if own is None or other is None:
+                return Comparison(
+                    place, f"{len(windows)} windows have text, and in transformers {len(theirs)}", math.inf
+                )
+            seek, tokens = own
+            if tokens != other.kept:
+                window = torch.nn.functional.pad(features, (0, self._frames))[:, :, seek : seek + self._frames]
+                difference, margin = self._first_difference(window, tokens, other, ours.language)
+                return Comparison(place, f"in the window at {seek * HOP / SAMPLE_RATE:g} s, {difference}", margin)
+        if ours.text.replace("\ufffd", "") != "".join(map(self._text, theirs)).replace("\ufffd", ""):
+            return Comparison(place, "the same ids decode to different text", math.inf)
+        return Comparison(place)
+
+    def _text(self, window: _Decoded) -> str:
+        tokens = [token for token in window.kept if token < self._first_timestamp]
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _decode(self, features: torch.Tensor, language: str) -> Iterator[_Decoded]:
+        """transformers takes a long recording only with timestamps. Without, it is given a window at a time."""
+        parts = [features] if self._options.timestamps else features.split(self._frames, dim=-1)
+        if len(parts) > 1 and self._options.condition_on_prev_tokens:
+            raise InputError(
+                "Without timestamps, transformers gives a window no earlier text. Leave out one of the two."
+            )
+        settings = self._settings
+        for part in parts:
+            padded = torch.nn.functional.pad(part, (0, max(self._frames - part.shape[-1], 0)))
+            try:
+                (segments,) = self._model.generate(padded, **settings, return_segments=True)["segments"]
+            except ValueError as error:
+                raise ExportError(f"transformers refuses to decode ({brief(error)}). Check its settings.") from error
+            for _, group in groupby(segments, lambda segment: segment["result"].data_ptr()):
+                first, *others = group
+                sequence, start = first["result"].tolist(), first["idxs"][0]
+                kept = [token for each in (first, *others) for token in each["tokens"].tolist()]
+                yield _Decoded(sequence[:start], sequence[start:], kept)
+            if "language" in settings:  # it is detected once
+                settings = settings | {"language": language}
+
+    def _first_difference(
+        self, features: torch.Tensor, ours: list[int], theirs: _Decoded, language: str
+    ) -> tuple[str, float]:
+        end = self._tokenizer.eos_token_id
+        if "language" in self._settings:
+            token = self._tokenizer.convert_tokens_to_ids(f"<|{language}|>")
+            start = theirs.prompt.index(self._model.generation_config.decoder_start_token_id)
+            if (wanted := theirs.prompt[start + 1]) != token:
+                logits = self._model(features, decoder_input_ids=torch.tensor([[theirs.prompt[start]]])).logits[0, 0]
+                return self._pair("the language", token, wanted), float(logits[wanted] - logits[token])
+        scores = self._scores(features, theirs.prompt, theirs.output)
+        if self._settings["num_beams"] > 1:
+            own = self._scores(features, theirs.prompt, ours)[range(len(ours)), ours]
+            other = scores[range(len(theirs.kept)), theirs.kept]
+            return "beam search found another output", abs(float(own.mean() - other.mean()))
+        pairs = zip([*ours, end], theirs.output, strict=False)
+        index = next((index for index, (token, wanted) in enumerate(pairs) if token != wanted), len(scores) - 1)
+        token = [*ours, end][min(index, len(ours))]
+        margin = self._regret(scores[index], token)
+        if index >= len(ours):  # we may have gone on, with text that the window cut off and that we dropped
+            runners_up = scores[index:].topk(2).indices[:, 1].tolist()
+            margin = min(margin, *map(self._regret, scores[index:], runners_up))
+        return self._pair(f"token {index + 1}", token, theirs.output[index]), margin
+
+    def _pair(self, what: str, ours: int, theirs: int) -> str:
+        pieces = self._tokenizer.convert_ids_to_tokens([ours, theirs])
+        return f"{what} is {pieces[0] or ours!r}, and transformers' is {pieces[1] or theirs!r}"
+
+    def _scores(self, features: torch.Tensor, prompt: list[int], output: list[int]) -> torch.Tensor:
+        """The log-probabilities before each token, with the bans that do not depend on them."""
+        config = self._model.generation_config
+        ids = torch.tensor([prompt + output[:-1]])
+        scores: torch.Tensor = self._model(features, decoder_input_ids=ids).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        scores[:, self._settings.get("suppress_tokens", config.suppress_tokens) or []] = -math.inf
+        scores[0, self._settings.get("begin_suppress_tokens", config.begin_suppress_tokens) or []] = -math.inf
+        if self._options.timestamps:
+            rules = transformers.WhisperTimeStampLogitsProcessor(config, len(prompt), False)
+            for index in range(len(scores)):
+                scores[index] = rules(ids[:, : len(prompt) + index], scores[index][None])[0]
+        return scores
+
+    def _regret(self, scores: torch.Tensor, token: int) -> float:
+        """By how much the scores would have to move for `token` to be chosen."""
+        if not self._options.timestamps:
+            return float(scores.max() - scores[token])
+        text, timestamps = scores[: self._first_timestamp], scores[self._first_timestamp :]
+        together = timestamps.logsumexp(dim=0)
+        if token < self._first_timestamp:
+            return float(max(text.max(), together) - scores[token])
+        return float(max(timestamps.max() - scores[token], text.max() - together))
