@@ -10,7 +10,7 @@ import hypothesis
 import pytest
 import transformers
 from filelock import FileLock
-from support import fairseq_files, native, tiny, toy
+from support import fairseq_files, native, speech, tiny, toy
 
 from specdec import runtime
 from specdec.cli.main import export_main, main
@@ -93,6 +93,39 @@ def lab(made_once):
         return made_once(f"toy-{kind}-{design}-{precision}", make)
 
     return SimpleNamespace(texts=texts, model=model, drafter=drafter, bundle=bundle)
+
+
+@pytest.fixture(scope="session")
+def whisper(made_once):
+    """Tiny speech models, as `zoo` has those of text, and trained drafters for the first kind."""
+    model = functools.cache(speech.make_model)
+
+    def folder(kind="small"):
+        return made_once(f"whisper-{kind}", lambda path: speech.save(model(kind), kind, path))
+
+    def record(path):
+        path.mkdir()
+        for number in range(12):
+            speech.write_audio(path / f"{number}.wav", speech.sound(7.3, seed=100 + number))
+
+    def drafter(design):
+        make = functools.partial(train, folder(), recordings(), design=design, max_steps=40, device="cpu")
+        return made_once(f"whisper-{design}.pt", make)
+
+    def recordings():
+        return made_once("recordings", record)
+
+    def bundle(precision="fp32", design="copy", kind="small"):
+        named = {"copy": "copy", "autoregressive": folder(kind)}.get(design) or drafter(design)
+        limits = {"max_batch_size": 6, "draft_lengths": [4]}
+        make = functools.partial(export, folder(kind), drafter=named, precision=precision, engines="none", **limits)
+        return made_once(f"whisper-{kind}-{design}-{precision}", make)
+
+    @functools.cache
+    def decoder(*arguments):
+        return runtime.Decoder(bundle(*arguments), device="cpu")
+
+    return SimpleNamespace(model=model, folder=folder, recordings=recordings, drafter=drafter, bundle=bundle, decoder=decoder)
 
 
 @pytest.fixture(scope="session")

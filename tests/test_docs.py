@@ -10,7 +10,7 @@ import tomllib
 
 import pytest
 import transformers
-from support import docs
+from support import docs, speech
 from support.drafting import loop_of
 from support.native import need_kernels
 from support.service import KEY, serving
@@ -18,6 +18,7 @@ from support.service import KEY, serving
 from specdec import runtime
 from specdec.export import export
 from specdec.runtime.options import OPTION_TYPES
+from specdec.runtime.speech.options import TRANSCRIBE_OPTIONS
 
 # Those for Ray Data and Triton run in test_ray.py and test_triton.py, which have the servers.
 EXAMPLES = [example for example in docs.python_examples() if not re.search("import ray|tritonclient", example.code)]
@@ -25,11 +26,13 @@ NATIVE_BENCHMARKS = {"backends.py", "ceiling.py", "step.py"}
 
 
 @pytest.fixture(scope="module")
-def bundles(zoo, tmp_path_factory):
+def bundles(zoo, whisper, tmp_path_factory):
     """Tiny bundles under the names that the docs use."""
     folder = tmp_path_factory.mktemp("docs")
     (folder / "bart").symlink_to(zoo.bundle("bart"))
     (folder / "nllb").symlink_to(zoo.bundle("nllb"))
+    (folder / "whisper").symlink_to(whisper.bundle())
+    speech.write_audio(folder / "talk.mp3", speech.sound(3), "libmp3lame")
     export(zoo.folder("t5-v1.1"), folder / "t5", prefix="translate English to German: ", engines="none")
     return folder
 
@@ -38,7 +41,7 @@ def bundles(zoo, tmp_path_factory):
 def test_a_python_example_runs_and_prints(example, bundles, monkeypatch, capsys):
     monkeypatch.chdir(bundles)
     monkeypatch.setenv("SPECDEC_API_KEY", KEY)
-    with serving("t5") as service:
+    with serving("whisper" if ".audio." in example.code else "t5") as service:
         exec(example.code.replace("http://localhost:8000", service.url), {"__name__": "__main__"})
     assert capsys.readouterr().out
 
@@ -128,13 +131,14 @@ def test_the_worked_step_is_what_t5_small_does(t5_small, monkeypatch):
 
 def test_every_flag_and_option_that_the_docs_name_exists_and_every_option_is_named(cli):
     commands = ("export", "run", "serve", "verify", "info", "bench", "build", "profile", "doctor", "selftest", "train")
-    commands += ("package",)
+    commands += ("package", "transcribe")
     known = " ".join(cli(command, "--help").out for command in commands)
     known += " --model-repository --stop-timeout "  # Triton's and Docker's
     known += " ".join(script.read_text() for script in (docs.ROOT / "benchmarks").glob("*.py"))
     text = " ".join(page.read_text(encoding="utf-8") for page in docs.PAGES)
     assert set(re.findall(r"[` ](--[a-z][\w-]+)", text)) - set(re.findall(r"--[\w-]+", known)) == set()
     assert [name for name in OPTION_TYPES if f"`{name}`" not in (docs.ROOT / "docs/python.md").read_text()] == []
+    assert [name for name in TRANSCRIBE_OPTIONS if f"`{name}`" not in (docs.ROOT / "docs/speech.md").read_text()] == []
 
 
 @pytest.mark.parametrize("page", docs.PAGES, ids=lambda page: page.name)

@@ -1,0 +1,339 @@
+"""Transcription against transformers, on tiny random checkpoints."""
+
+import asyncio
+import dataclasses
+import math
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import speech
+from support.drafting import loop_of
+from support.speech import ONE_ATTEMPT, RATE, sound
+from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
+
+from specdec import runtime
+from specdec.runtime.loop.contracts import Draft
+from specdec.runtime.speech.segments import cut_window
+
+LONG = sound(7, seed=1)
+CLIPS = [sound(1.3), sound(2, seed=2), LONG]
+
+
+@pytest.fixture
+def model(whisper):
+    return whisper.model("small")
+
+
+@pytest.fixture
+def decoder(whisper):
+    return whisper.decoder()
+
+
+SETTINGS = [
+    {},
+    {"language": "de", "task": "translate"},
+    {"condition_on_prev_tokens": True},
+    {"num_beams": 3},
+    {"num_beams": 3, "condition_on_prev_tokens": True, "length_penalty": 0.5},
+    {"max_new_tokens": 5},
+    {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2},
+]
+
+
+@pytest.mark.parametrize("options", SETTINGS, ids=str)
+def test_segments_are_transformers_own(options, decoder, model):
+    for samples in CLIPS:
+        ours = decoder.transcribe(samples, **options, **ONE_ATTEMPT).segments
+        theirs = speech.segments(model, samples, **options)
+        assert [each.token_ids for each in ours] == [each["tokens"].tolist() for each in theirs]
+        assert [each.start for each in ours] == pytest.approx([float(each["start"]) for each in theirs])
+        if samples is LONG and "max_new_tokens" not in options:
+            assert [each.end for each in ours[:-1]] == pytest.approx([float(each["end"]) for each in theirs[:-1]])
+
+
+def test_every_back_end_gives_transformers_ids(open_decoder, whisper, model):
+    decoder = open_decoder(whisper.bundle(design="attached"))
+    for options in ({"draft_length": 3, "condition_on_prev_tokens": True}, {"num_beams": 3}):
+        theirs = {name: value for name, value in options.items() if name != "draft_length"}
+        assert decoder.transcribe(LONG, **options, **ONE_ATTEMPT).token_ids == speech.ids(model, LONG, **theirs)
+    on_the_cpu = whisper.decoder().transcribe(LONG, temperature=0.7)
+    sampled = decoder.transcribe(LONG, temperature=0.7)
+    assert sampled.token_ids == on_the_cpu.token_ids
+    for ours, expected in zip(sampled.segments, on_the_cpu.segments, strict=True):
+        assert (ours.avg_logprob, ours.no_speech_prob) == pytest.approx((expected.avg_logprob, expected.no_speech_prob), rel=1e-2)
+
+
+@pytest.mark.parametrize(("kind", "size", "bins"), [("en", 51_864, 80), ("99", 51_865, 80), ("v3", 51_866, 128)])
+def test_each_vocabulary_and_bin_count(kind, size, bins, whisper):
+    with runtime.Decoder(whisper.bundle(kind=kind), "cpu") as decoder:
+        manifest = decoder.manifest
+        assert (manifest.model.vocab_size, manifest.speech.bins) == (size, bins)
+        assert (manifest.speech.no_speech, manifest.speech.no_timestamps) == (size - 1503, size - 1502)
+        for timestamps in (True, False):
+            expected = speech.ids(whisper.model(kind), CLIPS[0], return_timestamps=timestamps, max_new_tokens=12)
+            found = decoder.transcribe(CLIPS[0], timestamps=timestamps, max_new_tokens=12, **ONE_ATTEMPT)
+            assert found.token_ids == expected
+        if kind == "en":
+            assert found.language == decoder.transcribe([0.0], language="English").language == "en"
+            for options in ({"language": "de"}, {"task": "translate"}):
+                with pytest.raises(runtime.InputError, match=r"one of: en\.|cannot translate"):
+                    decoder.transcribe(CLIPS[0], **options)
+
+
+def test_the_language_and_the_confidence_are_the_models_own(decoder, model):
+    samples = CLIPS[1]
+    transcript = decoder.transcribe(samples, **ONE_ATTEMPT)
+    features = speech.features(model, samples)
+    config = model.generation_config
+    with torch.no_grad():
+        logits = model(features, decoder_input_ids=torch.tensor([[config.decoder_start_token_id]])).logits[0, 0]
+    token = config.lang_to_id[f"<|{transcript.language}|>"]
+    assert token == int(model.detect_language(features))
+    assert transcript.language_probability == pytest.approx(float((logits[token] - logits[list(config.lang_to_id.values())].logsumexp(0)).exp()), rel=1e-3)
+
+    first = transcript.segments[0]
+    result = speech.segments(model, samples, return_dict_in_generate=True, output_scores=True)[0]["result"]
+    output = result["sequences"][-len(result["scores"]) :]
+    text = speech.make_tokenizer("small").decode(output[output < config.eos_token_id]).strip().encode()
+    assert first.avg_logprob == pytest.approx(float(model._retrieve_avg_logprobs(result["scores"], output, 0)), abs=1e-3)
+    assert first.no_speech_prob == pytest.approx(float(logits.softmax(0)[config.no_timestamps_token_id - 1]), rel=1e-3)
+    assert first.compression_ratio == len(text) / len(zlib.compress(text))
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_prompt_is_earlier_text(follows, decoder, model):
+    prompt_ids = speech.make_tokenizer("small").get_prompt_ids("Zoë's talk", return_tensors="pt")
+    ours = decoder.transcribe(LONG, prompt="Zoë's talk", condition_on_prev_tokens=follows, **ONE_ATTEMPT).token_ids
+    assert ours == speech.ids(model, LONG, prompt_ids=prompt_ids, condition_on_prev_tokens=follows)
+    assert ours != speech.ids(model, LONG, condition_on_prev_tokens=follows)
+
+
+def test_a_prompt_that_spells_a_special_token_stays_text(decoder, model):
+    tokenizer = speech.make_tokenizer("small")
+    spelt = [tokenizer.encode(character, add_special_tokens=False)[0] for character in " <|translate|><|0.00|>"]
+    prompt_ids = torch.tensor([model.generation_config.prev_sot_token_id, *spelt])
+    found = decoder.transcribe(CLIPS[0], prompt="<|translate|><|0.00|>", **ONE_ATTEMPT)
+    assert found.token_ids == speech.ids(model, CLIPS[0], prompt_ids=prompt_ids)
+
+
+def test_the_longest_prompt_and_the_longest_output_fill_the_positions_and_say_so(decoder, model):
+    never_ending = [model.config.eos_token_id, *range(model.generation_config.no_timestamps_token_id, model.config.vocab_size)]
+    options = {"timestamps": False, "suppress_tokens": never_ending, "prompt": "many words " * 100}
+    transcript = decoder.transcribe(CLIPS[0], **options, **ONE_ATTEMPT)
+    prompt_length = speech.POSITIONS // 2 + 4
+    assert len(transcript.token_ids) == speech.POSITIONS - prompt_length
+    assert transcript.finish_reason == transcript.segments[-1].finish_reason == "length"
+
+
+def test_the_limit_leaves_no_broken_character(decoder):
+    first_byte = speech.make_tokenizer("small").encode("東", add_special_tokens=False)[0]
+    others = [token for token in range(decoder.manifest.model.vocab_size) if token != first_byte]
+    transcript = decoder.transcribe(CLIPS[0], timestamps=False, suppress_tokens=others, max_new_tokens=1, **ONE_ATTEMPT)
+    assert (transcript.token_ids, transcript.text, transcript.finish_reason) == ([first_byte], "", "length")
+
+
+def test_without_timestamps_a_long_recording_goes_window_by_window(decoder, model):
+    config = model.generation_config
+    banned = [*config.suppress_tokens, *range(config.no_timestamps_token_id, model.config.vocab_size)]
+    options = {"language": "fr", "suppress_tokens": banned}
+    transcript = decoder.transcribe(LONG, timestamps=False, **options, **ONE_ATTEMPT)
+    windows = torch.nn.functional.pad(speech.features(model, LONG), (0, 100)).split(200, dim=-1)
+    expected = [model.generate(window, return_timestamps=False, **options)[0].tolist() for window in windows]
+    assert [each.token_ids for each in transcript.segments] == expected
+    assert [(each.start, each.end) for each in transcript.segments] == [(0, 2), (2, 4), (4, 6), (6, 7)]
+
+
+class Adversary:
+    """Drafts the true output with some tokens changed, banned timestamps among them."""
+
+    def __init__(self, vocab_size):
+        self.outputs = {}
+        self.vocab_size = vocab_size
+        self.draw = np.random.default_rng(0)
+
+    def draft(self, hypotheses, allowances):
+        drafts = []
+        for hypothesis, allowance in zip(hypotheses, allowances, strict=True):
+            known = self.outputs.setdefault(hypothesis.source.inputs.tobytes(), hypothesis).history
+            true = known[len(hypothesis.history) :][: allowance.length]
+            tokens = [int(self.draw.integers(self.vocab_size)) if self.draw.random() < 0.15 else each for each in true]
+            drafts.append(Draft(tokens, [0.9] * len(tokens)))
+        return drafts
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("options", [{}, {"timestamps": False}, {"temperature": 0.8}], ids=str)
+def test_no_draft_changes_an_id(precision, options, whisper, monkeypatch):
+    decoder = whisper.decoder(precision)
+    adversary = Adversary(decoder.manifest.model.vocab_size)
+    monkeypatch.setattr(loop_of(decoder).planner, "copier", adversary)
+    plain = decoder.transcribe(LONG, **ONE_ATTEMPT | options, draft_length=4)  # from which it learns the output
+    drafted = decoder.transcribe(LONG, **ONE_ATTEMPT | options, draft_length=4)
+    assert plain.stats.drafted == 0
+    assert 20 < drafted.stats.accepted < drafted.stats.drafted
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.segments[0].avg_logprob == pytest.approx(plain.segments[0].avg_logprob, abs=1e-4)
+
+
+@pytest.mark.parametrize("design", ["attached", "heads", "autoregressive"])
+def test_a_neural_drafter_drafts_and_changes_no_id(design, whisper):
+    decoder = whisper.decoder("int8", design)
+    for options in (ONE_ATTEMPT, {"condition_on_prev_tokens": True}):  # and the second falls back
+        plain = decoder.transcribe(LONG, draft_length=0, **options)
+        drafted = decoder.transcribe(LONG, draft_length=3, **options)
+        assert drafted.token_ids == plain.token_ids
+        assert drafted.stats.steps < 0.9 * plain.stats.steps
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_window_that_fails_is_tried_hotter_without_encoding_it_again(beams, decoder, monkeypatch):
+    verifier = loop_of(decoder).verifier
+    encode, encoded = verifier.encode, []
+    monkeypatch.setattr(verifier, "encode", lambda *arguments: encoded.append(1) or encode(*arguments))
+    samples = CLIPS[0]
+    options = {"timestamps": False, "language": "en", "num_beams": beams, "max_new_tokens": 6, "no_speech_threshold": None}
+    options["suppress_tokens"] = list(range(decoder.manifest.speech.no_timestamps, decoder.manifest.model.vocab_size))
+    (cold,) = decoder.transcribe(samples, temperature=0, **options).segments
+    lenient = {"logprob_threshold": cold.avg_logprob - 0.01, "compression_ratio_threshold": cold.compression_ratio}
+    assert decoder.transcribe(samples, **options, **lenient).segments == [cold]
+
+    (hot,) = decoder.transcribe(samples, temperature=5, **options).segments
+    assert hot.token_ids != cold.token_ids
+    for strict in ({"logprob_threshold": cold.avg_logprob + 0.01}, {"compression_ratio_threshold": 0.01}):
+        encoded.clear()
+        assert decoder.transcribe(samples, temperature=[0, 5], **options, **lenient | strict).segments == [hot]
+        assert len(encoded) == 1
+
+
+def test_earlier_text_is_dropped_after_a_hot_window(decoder):
+    def ids(temperature, follows):
+        return decoder.transcribe(LONG, temperature=temperature, condition_on_prev_tokens=follows).token_ids
+
+    assert ids(0.6, follows=True) == ids(0.6, follows=False)
+    assert ids(0.4, follows=True) != ids(0.4, follows=False)
+
+
+def test_a_window_is_skipped_only_if_it_is_unlikely_and_seems_to_hold_no_speech(decoder, model):
+    first = decoder.transcribe(LONG, **ONE_ATTEMPT).segments[0]
+    for logprob, no_speech, skipped in ((0.01, 0.99, True), (-0.01, 0.99, False), (0.01, 1.01, False)):
+        limits = {"logprob_threshold": first.avg_logprob + logprob, "no_speech_threshold": first.no_speech_prob * no_speech}
+        transcript = decoder.transcribe(LONG, temperature=0, **limits)
+        assert (first not in transcript.segments) == skipped
+        assert transcript.token_ids == speech.ids(model, LONG, temperature=0.0, **limits)
+
+
+def test_no_samples_one_sample_silence_and_exactly_one_window(decoder, model):
+    for count in (0, 1, 2 * RATE, 9 * RATE):
+        transcript = decoder.transcribe(np.zeros(count, np.float32))
+        assert (transcript.text, transcript.segments, transcript.duration) == ("", [], count / RATE)
+    for samples in (np.float32([0.5]), np.zeros(2 * RATE, np.float32), sound(2), sound(2.01)):
+        assert decoder.transcribe(samples, **ONE_ATTEMPT).token_ids == speech.ids(model, samples)
+
+
+@given(st.lists(st.sampled_from([1, 2, 100, 101, 130, 150]), max_size=9))
+def test_a_window_is_cut_as_transformers_cuts_it_and_always_advances(tokens):
+    pieces, resume_at = cut_window(tokens, first_timestamp=100)
+    theirs, offset = WhisperGenerationMixin._retrieve_segment(
+        torch.tensor(tokens, dtype=torch.long), [None], torch.zeros(1), 100, torch.tensor([999]), 0.02, 0.01, 2, 0, 0, False, torch.zeros(1, 1)
+    )
+    if offset == 0:  # where transformers would decode the same window for ever
+        assert resume_at is None
+    else:
+        assert (resume_at or 999) == offset
+        assert [piece.tokens for piece in pieces] == [each["tokens"].tolist() for each in theirs if len(each["tokens"])]
+
+
+def test_segments_come_as_their_windows_finish(decoder):
+    whole = decoder.transcribe(LONG, **ONE_ATTEMPT)
+    steps = []
+    decoder.watch_steps(steps.append)
+    try:
+        with decoder.transcribe_iter(LONG, **ONE_ATTEMPT) as segments:
+            assert (segments.duration, segments.language) == (7, None)
+            first = next(segments)
+            steps_for_the_first = len(steps)
+            assert (segments.language, segments.transcript) == (whole.language, None)
+            assert [dataclasses.replace(each, avg_logprob=0) for each in (first, *segments)] == [
+                dataclasses.replace(each, avg_logprob=0) for each in whole.segments
+            ]
+    finally:
+        decoder.watch_steps(None)
+    assert steps_for_the_first < len(steps) / 2
+    assert segments.transcript.text == whole.text == "".join(each.text for each in whole.segments)
+
+
+def test_a_stream_that_is_closed_gives_no_more_and_holds_nothing(decoder):
+    with decoder.transcribe_iter(LONG, **ONE_ATTEMPT) as segments:
+        next(segments)
+    assert (list(segments), segments.transcript, decoder.status[:2]) == ([], None, (0, 0))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_recordings_share_a_batch_and_get_what_they_get_alone(precision, whisper):
+    decoder = whisper.decoder(precision, "attached")
+    calls = [(sound(9, seed), {"num_beams": 1 + seed % 2, "condition_on_prev_tokens": seed > 1}) for seed in range(4)]
+    alone = [decoder.transcribe(samples, **options).token_ids for samples, options in calls]
+
+    async def together():
+        return await asyncio.gather(*(decoder.atranscribe(samples, **options) for samples, options in calls))
+
+    batches = []
+    decoder.watch_steps(batches.append)
+    try:
+        assert [each.token_ids for each in asyncio.run(together())] == alone
+    finally:
+        decoder.watch_steps(None)
+    assert max(batches) > 2
+
+
+def test_a_timeout_is_for_the_whole_recording(decoder):
+    with pytest.raises(runtime.RequestTimeoutError):
+        decoder.transcribe(LONG, timeout=1e-9)
+    assert decoder.status[:2] == (0, 0)
+
+
+@pytest.mark.parametrize("spelling", ["de", "DE", "German", "<|de|>", "de-AT", "de_CH"])
+def test_a_language_may_be_spelt_in_any_usual_way(spelling, decoder):
+    assert decoder.transcribe([0.0], language=spelling).language == "de"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"word_timestamps": True}, "word_timestamps. Timing each word is not supported"),
+        ({"vad_filter": True}, "vad_filter. Voice detection is not supported"),
+        ({"beam_size": 5}, "Use num_beams"),
+        ({"initial_prompt": "a"}, "Use prompt"),
+        ({"langauge": "en"}, "Did you mean language"),
+        ({"split": "sentences"}, "no option split"),
+        ({"language": "Klingon"}, "does not know the language 'Klingon'.* de, el, en"),
+        ({"task": "summarize"}, "transcribe or translate"),
+        ({"temperature": []}, "Bad option temperature"),
+        ({"temperature": math.nan}, "Bad option temperature"),
+        ({"prompt": "a" * 20_000}, "Bad option prompt"),
+        ({"num_beams": 7}, "needs a slot for each"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_option_is_refused_by_name_before_the_audio_is_read(options, message, decoder):
+    with pytest.raises(runtime.InputError, match=message):
+        decoder.transcribe("no such file.wav", **options)
+
+
+def test_a_decoders_defaults_hold_unless_a_call_overrides_them(whisper, model):
+    with runtime.Decoder(whisper.bundle(), "cpu", defaults={"language": "german", "num_beams": 2, **ONE_ATTEMPT}) as decoder:
+        assert decoder.defaults["language"] == "de"
+        assert decoder.transcribe(LONG).token_ids == speech.ids(model, LONG, language="de", num_beams=2)
+        assert decoder.transcribe(LONG, language=None, num_beams=1).token_ids == speech.ids(model, LONG)
+
+
+def test_each_kind_of_model_names_the_call_that_it_takes(decoder, zoo):
+    for call in (decoder.generate, decoder.tokenize, decoder.stream, lambda text: decoder.score(text, text)):
+        with pytest.raises(runtime.InputError, match=r"reads audio.*Use transcribe"):
+            call("Hello")
+    with pytest.raises(runtime.InputError, match="reads text"):
+        zoo.decoder("bart").transcribe(LONG)
