@@ -125,7 +125,9 @@ def whisper(made_once):
     def decoder(*arguments):
         return runtime.Decoder(bundle(*arguments), device="cpu")
 
-    return SimpleNamespace(model=model, folder=folder, recordings=recordings, drafter=drafter, bundle=bundle, decoder=decoder)
+    return SimpleNamespace(
+        model=model, folder=folder, recordings=recordings, drafter=drafter, bundle=bundle, decoder=decoder
+    )
 
 
 @pytest.fixture(scope="session")
@@ -157,6 +159,12 @@ def t5_small(made_once):
     """The real model's bundle, from English to German. A test that uses it needs the mark `hub`."""
     make = functools.partial(export, "google-t5/t5-small", prefix="translate English to German: ", engines="none")
     return made_once("t5-small", make)
+
+
+@pytest.fixture(scope="session")
+def whisper_tiny(made_once):
+    """The real model's, in int8. This needs the mark `hub` too."""
+    return made_once("whisper-tiny", functools.partial(export, "openai/whisper-tiny", precision="int8", engines="none"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,15 @@
 """What the tests of the native-cpu back end need of this machine. CI has all of it, and skips nothing."""
 
+import json
 import os
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 from specdec.engines.backends.native.extension import choose_kernels
+from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import describe_file, write_manifest
 from specdec.engines.errors import DeviceError
 
 
@@ -28,3 +32,10 @@ def need_kernels():
     from specdec.engines.backends.native._native import supported_kernels
 
     return supported_kernels()
+
+
+def rewrite(folder, name, program):
+    """With a checksum to match, as a tool that wrote a wrong program would leave it."""
+    manifest = Bundle.open(folder).manifest
+    (folder / name).write_text(json.dumps(program))
+    write_manifest(folder, replace(manifest, files=manifest.files | {name: describe_file(folder / name)}))

@@ -129,7 +129,10 @@ def test_a_video_gives_its_sound_even_if_the_picture_lasts_longer(tmp_path):
 
 def test_a_stream_may_change_its_rate(tmp_path):
     bare = {"options": {"write_xing": "0", "id3v2_version": "0"}}
-    parts = [write_audio(tmp_path / f"{rate}.mp3", sound(2, rate=rate), "libmp3lame", rate, **bare) for rate in (32_000, 48_000)]
+    parts = [
+        write_audio(tmp_path / f"{rate}.mp3", sound(2, rate=rate), "libmp3lame", rate, **bare)
+        for rate in (32_000, 48_000)
+    ]
     assert len(read(b"".join(part.read_bytes() for part in parts))) == pytest.approx(4 * RATE, abs=3000)
 
 

@@ -64,7 +64,9 @@ def test_every_back_end_gives_transformers_ids(open_decoder, whisper, model):
     sampled = decoder.transcribe(LONG, temperature=0.7)
     assert sampled.token_ids == on_the_cpu.token_ids
     for ours, expected in zip(sampled.segments, on_the_cpu.segments, strict=True):
-        assert (ours.avg_logprob, ours.no_speech_prob) == pytest.approx((expected.avg_logprob, expected.no_speech_prob), rel=1e-2)
+        assert (ours.avg_logprob, ours.no_speech_prob) == pytest.approx(
+            (expected.avg_logprob, expected.no_speech_prob), rel=1e-2
+        )
 
 
 @pytest.mark.parametrize(("kind", "size", "bins"), [("en", 51_864, 80), ("99", 51_865, 80), ("v3", 51_866, 128)])
@@ -93,13 +95,17 @@ def test_the_language_and_the_confidence_are_the_models_own(decoder, model):
         logits = model(features, decoder_input_ids=torch.tensor([[config.decoder_start_token_id]])).logits[0, 0]
     token = config.lang_to_id[f"<|{transcript.language}|>"]
     assert token == int(model.detect_language(features))
-    assert transcript.language_probability == pytest.approx(float((logits[token] - logits[list(config.lang_to_id.values())].logsumexp(0)).exp()), rel=1e-3)
+    assert transcript.language_probability == pytest.approx(
+        float((logits[token] - logits[list(config.lang_to_id.values())].logsumexp(0)).exp()), rel=1e-3
+    )
 
     first = transcript.segments[0]
     result = speech.segments(model, samples, return_dict_in_generate=True, output_scores=True)[0]["result"]
     output = result["sequences"][-len(result["scores"]) :]
     text = speech.make_tokenizer("small").decode(output[output < config.eos_token_id]).strip().encode()
-    assert first.avg_logprob == pytest.approx(float(model._retrieve_avg_logprobs(result["scores"], output, 0)), abs=1e-3)
+    assert first.avg_logprob == pytest.approx(
+        float(model._retrieve_avg_logprobs(result["scores"], output, 0)), abs=1e-3
+    )
     assert first.no_speech_prob == pytest.approx(float(logits.softmax(0)[config.no_timestamps_token_id - 1]), rel=1e-3)
     assert first.compression_ratio == len(text) / len(zlib.compress(text))
 
@@ -121,7 +127,10 @@ def test_a_prompt_that_spells_a_special_token_stays_text(decoder, model):
 
 
 def test_the_longest_prompt_and_the_longest_output_fill_the_positions_and_say_so(decoder, model):
-    never_ending = [model.config.eos_token_id, *range(model.generation_config.no_timestamps_token_id, model.config.vocab_size)]
+    never_ending = [
+        model.config.eos_token_id,
+        *range(model.generation_config.no_timestamps_token_id, model.config.vocab_size),
+    ]
     options = {"timestamps": False, "suppress_tokens": never_ending, "prompt": "many words " * 100}
     transcript = decoder.transcribe(CLIPS[0], **options, **ONE_ATTEMPT)
     prompt_length = speech.POSITIONS // 2 + 4
@@ -195,7 +204,13 @@ def test_a_window_that_fails_is_tried_hotter_without_encoding_it_again(beams, de
     encode, encoded = verifier.encode, []
     monkeypatch.setattr(verifier, "encode", lambda *arguments: encoded.append(1) or encode(*arguments))
     samples = CLIPS[0]
-    options = {"timestamps": False, "language": "en", "num_beams": beams, "max_new_tokens": 6, "no_speech_threshold": None}
+    options = {
+        "timestamps": False,
+        "language": "en",
+        "num_beams": beams,
+        "max_new_tokens": 6,
+        "no_speech_threshold": None,
+    }
     options["suppress_tokens"] = list(range(decoder.manifest.speech.no_timestamps, decoder.manifest.model.vocab_size))
     (cold,) = decoder.transcribe(samples, temperature=0, **options).segments
     lenient = {"logprob_threshold": cold.avg_logprob - 0.01, "compression_ratio_threshold": cold.compression_ratio}
@@ -220,7 +235,10 @@ def test_earlier_text_is_dropped_after_a_hot_window(decoder):
 def test_a_window_is_skipped_only_if_it_is_unlikely_and_seems_to_hold_no_speech(decoder, model):
     first = decoder.transcribe(LONG, **ONE_ATTEMPT).segments[0]
     for logprob, no_speech, skipped in ((0.01, 0.99, True), (-0.01, 0.99, False), (0.01, 1.01, False)):
-        limits = {"logprob_threshold": first.avg_logprob + logprob, "no_speech_threshold": first.no_speech_prob * no_speech}
+        limits = {
+            "logprob_threshold": first.avg_logprob + logprob,
+            "no_speech_threshold": first.no_speech_prob * no_speech,
+        }
         transcript = decoder.transcribe(LONG, temperature=0, **limits)
         assert (first not in transcript.segments) == skipped
         assert transcript.token_ids == speech.ids(model, LONG, temperature=0.0, **limits)
@@ -238,7 +256,18 @@ def test_no_samples_one_sample_silence_and_exactly_one_window(decoder, model):
 def test_a_window_is_cut_as_transformers_cuts_it_and_always_advances(tokens):
     pieces, resume_at = cut_window(tokens, first_timestamp=100)
     theirs, offset = WhisperGenerationMixin._retrieve_segment(
-        torch.tensor(tokens, dtype=torch.long), [None], torch.zeros(1), 100, torch.tensor([999]), 0.02, 0.01, 2, 0, 0, False, torch.zeros(1, 1)
+        torch.tensor(tokens, dtype=torch.long),
+        [None],
+        torch.zeros(1),
+        100,
+        torch.tensor([999]),
+        0.02,
+        0.01,
+        2,
+        0,
+        0,
+        False,
+        torch.zeros(1, 1),
     )
     if offset == 0:  # where transformers would decode the same window for ever
         assert resume_at is None
@@ -325,7 +354,9 @@ def test_a_bad_option_is_refused_by_name_before_the_audio_is_read(options, messa
 
 
 def test_a_decoders_defaults_hold_unless_a_call_overrides_them(whisper, model):
-    with runtime.Decoder(whisper.bundle(), "cpu", defaults={"language": "german", "num_beams": 2, **ONE_ATTEMPT}) as decoder:
+    with runtime.Decoder(
+        whisper.bundle(), "cpu", defaults={"language": "german", "num_beams": 2, **ONE_ATTEMPT}
+    ) as decoder:
         assert decoder.defaults["language"] == "de"
         assert decoder.transcribe(LONG).token_ids == speech.ids(model, LONG, language="de", num_beams=2)
         assert decoder.transcribe(LONG, language=None, num_beams=1).token_ids == speech.ids(model, LONG)

@@ -6,17 +6,15 @@ import shutil
 from contextlib import closing
 
 import pytest
-from msgspec.structs import replace
 from support import toy
 from support.drafting import loop_of
 from support.graphs import encode
 from support.manifests import write_with_checksum
-from support.native import need_kernels
+from support.native import need_kernels, rewrite
 
 from specdec import runtime
 from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.files import describe_file, write_manifest
 from specdec.engines.verifier.contract import Row
 from specdec.engines.verifier.logprobs import TopWanted
 
@@ -27,13 +25,6 @@ SOURCES = [[5, 6, 7, 2], [9] * 20, [8, 2]]
 @pytest.fixture(autouse=True)
 def kernels():
     need_kernels()
-
-
-def rewrite(folder, name, program):
-    """With a checksum to match, as a tool that wrote a wrong program would leave it."""
-    manifest = Bundle.open(folder).manifest
-    (folder / name).write_text(json.dumps(program))
-    write_manifest(folder, replace(manifest, files=manifest.files | {name: describe_file(folder / name)}))
 
 
 def decode(folder):

@@ -1,0 +1,145 @@
+"""The audio routes, with the official client."""
+
+import asyncio
+import logging
+
+import openai
+import pytest
+from support.service import KEY, eventually, listening, metrics, openai_client
+from support.speech import ONE_ATTEMPT, sound, write_audio
+
+from specdec import runtime
+from specdec.runtime.serving.app import create_app
+from specdec.runtime.speech.formats import lines_of
+
+ROUTE = "/v1/audio/transcriptions"
+
+
+@pytest.fixture(scope="module")
+def service(whisper, zoo):
+    with runtime.Decoder(whisper.bundle(), "cpu", defaults=ONE_ATTEMPT) as decoder:
+        app = create_app({"whisper-1": decoder, "bart": zoo.decoder("bart")}, KEY, 1000, max_audio_bytes=3_000_000)
+        with listening(app) as running:
+            running.decoder = decoder
+            yield running
+
+
+@pytest.fixture
+def audio(service):
+    with openai_client(service) as client:
+        yield client.audio
+
+
+@pytest.fixture
+def talk(tmp_path):
+    return write_audio(tmp_path / "talk.mp3", sound(5), "libmp3lame")
+
+
+def test_every_response_format_has_the_decoders_transcript(service, audio, talk):
+    expected = service.decoder.transcribe(talk, language="de", prompt="Zoë")
+    asked = {"file": talk, "model": "whisper-1", "language": "de", "prompt": "Zoë"}
+    found = audio.transcriptions.create(**asked)
+    assert (found.text, found.usage.seconds) == (expected.text.strip(), 5)
+    assert audio.transcriptions.create(**asked, response_format="text") == f"{expected.text.strip()}\n"
+    for kind in ("srt", "vtt"):
+        assert audio.transcriptions.create(**asked, response_format=kind) == "".join(lines_of(expected.segments, kind))
+    verbose = audio.transcriptions.create(**asked, response_format="verbose_json", timestamp_granularities=["segment"])
+    openai.types.audio.TranscriptionVerbose.model_validate(verbose.to_dict())
+    assert (verbose.language, verbose.duration) == ("german", expected.duration)
+    assert [(each.start, each.end, each.text, each.tokens) for each in verbose.segments] == [
+        (each.start, each.end, each.text, each.token_ids) for each in expected.segments
+    ]
+
+
+def test_translation_and_our_own_options(service, audio, talk):
+    options = {"num_beams": 2, "condition_on_prev_tokens": True}
+    expected = service.decoder.transcribe(talk, task="translate", **options).text.strip()
+    assert audio.translations.create(file=talk, model="whisper-1", extra_body=options).text == expected
+    assert expected != service.decoder.transcribe(talk, **options).text.strip()
+    hot = audio.transcriptions.create(file=talk, model="whisper-1", temperature=0.9).text
+    assert hot == service.decoder.transcribe(talk, temperature=0.9).text.strip()
+
+
+def test_a_stream_gives_each_segment(service, audio, talk):
+    expected = service.decoder.transcribe(talk)
+    *deltas, done = audio.transcriptions.create(file=talk, model="whisper-1", stream=True)
+    assert [event.delta for event in deltas] == [each.text for each in expected.segments]
+    assert (done.type, done.text) == ("transcript.text.done", expected.text)
+
+
+def test_text_that_was_cut_off_is_reported(service, talk):
+    answer = service.http.post(
+        ROUTE, files={"file": talk.read_bytes()}, data={"model": "whisper-1", "max_new_tokens": 2}
+    )
+    assert answer.headers["x-finish-reason"] == "length"
+
+
+def test_concurrent_recordings_share_a_batch(service, tmp_path):
+    files = [write_audio(tmp_path / f"{seed}.wav", sound(20, seed)) for seed in range(3)]
+    alone = [service.decoder.transcribe(file).text.strip() for file in files]
+
+    async def together():
+        async with openai.AsyncOpenAI(base_url=f"{service.url}/v1", api_key=KEY, max_retries=0) as client:
+            return await asyncio.gather(
+                *(client.audio.transcriptions.create(file=file, model="whisper-1") for file in files)
+            )
+
+    def shared_steps():
+        found = metrics(service)
+        return found["specdec_batch_size_sum", "whisper-1"] - found["specdec_batch_size_count", "whisper-1"]
+
+    before = shared_steps()
+    assert [each.text for each in asyncio.run(together())] == alone
+    assert shared_steps() > before
+
+
+def test_a_client_that_leaves_stops_its_transcription(service, audio, tmp_path):
+    long = write_audio(tmp_path / "long.mp3", sound(300), "libmp3lame")
+    before = metrics(service)["specdec_requests_total", "cancelled", "whisper-1"]
+    with audio.transcriptions.create(file=long, model="whisper-1", stream=True) as events:
+        next(events)
+    eventually(lambda: metrics(service)["specdec_requests_total", "cancelled", "whisper-1"] == before + 1)
+    assert service.decoder.status[:2] == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "message"),
+    [
+        ({"timestamp_granularities": ["word"]}, 400, "Timing each word is not supported"),
+        ({"chunking_strategy": {"type": "server_vad"}}, 400, "Voice detection is not supported"),
+        ({"extra_body": {"vad_filter": True}}, 400, "Voice detection is not supported"),
+        ({"include": ["logprobs"]}, 400, "Leave out include"),
+        ({"response_format": "diarized_json"}, 400, "json, text, srt, vtt or verbose_json"),
+        ({"response_format": "srt", "stream": True}, 400, "A stream has only text"),
+        ({"language": "xx"}, 400, "does not know the language"),
+        ({"temperature": -1}, 400, "Bad option temperature"),
+        ({"file": b"not a recording", "stream": True}, 400, "is not audio"),
+        ({"file": bytes(3_000_001)}, 413, "limit of 3,000,000 bytes"),
+        ({"model": "bart"}, 400, "reads text"),
+        ({"model": "other"}, 404, "The models are: whisper-1, bart"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_cannot_be_honoured_is_refused(fields, status, message, audio, talk):
+    with pytest.raises(openai.APIStatusError, match=message) as refused:
+        audio.transcriptions.create(**{"file": talk, "model": "whisper-1"} | fields)
+    assert refused.value.status_code == status
+
+
+def test_a_body_that_is_no_form_with_a_file_is_refused(service):
+    form = {"content-type": "multipart/form-data; boundary=x"}
+    for request in ({"json": {}}, {"content": b"junk", "headers": form}, {"files": {"model": (None, "whisper-1")}}):
+        answer = service.http.post(ROUTE, **request)
+        assert (answer.status_code, '"file"' in answer.json()["error"]["message"]) == (400, True)
+    assert service.http.post(ROUTE, headers={"Authorization": "Bearer wrong"}).status_code == 401
+    assert "reads audio" in service.http.post("/generate", json={"model": "whisper-1", "text": "a"}).text
+
+
+def test_the_log_and_info_describe_it_without_the_clients_words(service, audio, talk, caplog):
+    with caplog.at_level(logging.INFO, "specdec.requests"):
+        audio.transcriptions.create(file=talk, model="whisper-1", prompt="secret")
+        eventually(lambda: [record for record in caplog.records if record.name == "specdec.requests"])
+    fields = next(record.fields for record in caplog.records if record.name == "specdec.requests")
+    assert (fields["route"], fields["status"], fields["output_tokens"] > 0) == (ROUTE, 200, True)
+    assert "secret" not in str(fields) and "talk" not in str(fields)
+    assert [model["input"] for model in service.http.get("/info").json()["models"]] == ["audio", "text"]
