@@ -99,7 +99,7 @@ def _decode(file: IO[bytes], name: str) -> Iterator[Array]:
         def frames() -> Iterator[Any]:
             for packet in container.demux():
                 extent.add(packet)
-                if packet.stream.index == stream.index:
+                if packet.stream_index == stream.index:
                     yield from packet.decode()
 
         try:

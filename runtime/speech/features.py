@@ -18,7 +18,7 @@ FRAMES_A_SECOND = SAMPLE_RATE // HOP
 
 _FLOOR = 1e-10  # of a bin's power
 _RANGE = 8.0  # powers of ten below the recording's peak, at which the features are cut off
-_BLOCK = 500 * HOP  # samples that are transformed at once
+_BLOCK = 100 * HOP  # samples that are transformed at once; more would fall out of the CPU's cache
 _KEPT_IN_MEMORY = 2 << 20  # bytes; about a minute
 
 
@@ -103,9 +103,13 @@ def log_mel(samples: Iterable[Array], bins: int) -> Iterator[Array]:
 
 def _transformed(samples: Array, bins: int) -> Array:
     frames = sliding_window_view(samples, FRAME_LENGTH)[::HOP]
-    spectrum = np.fft.rfft(frames * _hann_window())
+    # Without a norm, NumPy would convert to float64 and take ten times as long.
+    spectrum = np.fft.rfft(frames * _hann_window(), norm="forward") * np.float32(FRAME_LENGTH)
     power = (spectrum.real**2 + spectrum.imag**2).astype(np.float32, copy=False)
-    logs: Array = np.log10(np.maximum(power @ _mel_filters(bins), np.float32(_FLOOR)))
+    # Not a matrix product, after which BLAS's threads would spin on the cores that the encoder needs.
+    frequencies, weights, starts = _mel_filters(bins)
+    mels = np.add.reduceat(power[:, frequencies] * weights, starts, axis=1)
+    logs: Array = np.log10(np.maximum(mels, np.float32(_FLOOR)))
     return logs
 
 
@@ -115,8 +119,11 @@ def _hann_window() -> Array:
 
 
 @cache
-def _mel_filters(bins: int) -> Array:
-    """[frequencies, bins]: triangles of equal area on Slaney's scale, which is linear to 1 kHz and then a log."""
+def _mel_filters(bins: int) -> tuple[Array, Array, Array]:
+    """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz and then a logarithm.
+
+    They lie end to end: the frequencies under them, the weights of those, and where each triangle starts.
+    """
     mels_at_1_khz = 15
     log_step = np.log(6.4) / 27
     mels = np.linspace(0, mels_at_1_khz + np.log(SAMPLE_RATE / 2 / 1000) / log_step, bins + 2)
@@ -124,5 +131,7 @@ def _mel_filters(bins: int) -> Array:
     low, centre, high = corners[:-2], corners[1:-1], corners[2:]
     frequencies = np.fft.rfftfreq(FRAME_LENGTH, 1 / SAMPLE_RATE)[:, None]
     triangles = np.minimum((frequencies - low) / (centre - low), (high - frequencies) / (high - centre))
-    filters: Array = np.maximum(triangles, 0) * 2 / (high - low)
-    return filters.astype(np.float32)
+    filters = (np.maximum(triangles, 0) * 2 / (high - low)).T.astype(np.float32)
+    is_under = (filters > 0) | (triangles == triangles.max(axis=0)).T  # at least one, however narrow it is
+    of_bin, under = np.nonzero(is_under)
+    return under, filters[is_under], np.searchsorted(of_bin, range(bins))

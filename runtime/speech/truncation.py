@@ -38,16 +38,19 @@ class Extent:
 
     def __init__(self, container: Any, audio: Any) -> None:
         self.declared: float = (container.duration or 0) / _MICROSECONDS
-        self.reached = 0.0
         self._bit_rate = (audio.bit_rate or 0) if len(container.streams.audio) == 1 else 0
         self._bytes = 0
+        self._last: dict[int, Any] = {}  # packet, of every stream, since a video may outlast its sound
 
     def add(self, packet: Any) -> None:
-        """Of any stream, since a video may outlast its sound."""
         self._bytes += packet.size
         if packet.pts is not None:
-            base = packet.time_base
-            self.reached = max(self.reached, (packet.pts + (packet.duration or 0)) * base.numerator / base.denominator)
+            self._last[packet.stream_index] = packet
+
+    @property
+    def reached(self) -> float:
+        ends = (float((each.pts + (each.duration or 0)) * each.time_base) for each in self._last.values())
+        return max(ends, default=0.0)
 
     @property
     def falls_short(self) -> bool:

@@ -16,6 +16,11 @@ def attend_all(ops: NativeOps, lengths: Operand | None = None, margin: int | Non
     return attend
 
 
+def attend_long(ops: NativeOps) -> Attend[Operand]:
+    """The same for a speech encoder's long rows, in 16-bit integers."""
+    return lambda _, attention, qkv: _attend(ops, "attend_long", attention, qkv)
+
+
 def attend_output(ops: NativeOps, cache_prefix: str = "", first_layer: int = 0) -> Attend[Operand]:
     def attend(index: int, attention: Attention, qkv: Operand) -> Operand:
         return _attend(ops, "attend_output", attention, qkv, cache=f"{cache_prefix}self", layer=first_layer + index)

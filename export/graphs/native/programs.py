@@ -2,14 +2,14 @@
 
 from specdec.engines.bundle.manifest import Limits
 from specdec.engines.verifier.bounds import NO_BOUNDS
-from specdec.export.graphs.native.attention import attend_all, attend_output, attend_source, store_source
+from specdec.export.graphs.native.attention import attend_all, attend_long, attend_output, attend_source, store_source
 from specdec.export.graphs.native.ops import TOKEN_POSITIONS, NativeOps, Operand
 from specdec.export.model.transformer import SpeechEncoder, Stack, Transformer
 
 
 def write_encoder(ops: NativeOps, model: Transformer, cache_prefix: str = "") -> None:
     embedded = model.encoder.embed(ops, _source(ops, model.encoder), TOKEN_POSITIONS)
-    states = model.encoder.forward(ops, embedded, attend_all(ops))
+    states = model.encoder.forward(ops, embedded, attend_long(ops) if model.is_speech else attend_all(ops))
     if model.is_speech:
         ops.emit("save", input=states, tensor=ops.tensor("source_states", model.width))
     for index, (attention, (keys, values)) in enumerate(model.source_keys_values(ops, states)):

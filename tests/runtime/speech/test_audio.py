@@ -44,7 +44,7 @@ def test_features_are_transformers_own(bins, count):
     np.testing.assert_allclose(all_features([samples], bins, 3000), expected_features(samples, bins, 3000), atol=2e-4)
 
 
-@given(st.lists(st.sampled_from([0, 1, 160, 200, 201, 399, 79_800, 79_999, 80_000, 80_160]), min_size=1, max_size=4))
+@given(st.lists(st.sampled_from([0, 1, 160, 200, 201, 399, 15_800, 15_999, 16_000, 16_160]), min_size=1, max_size=4))
 def test_features_do_not_depend_on_how_the_samples_arrive(lengths):
     samples = np.random.default_rng(0).normal(0, 0.1, sum(lengths) + 1).astype(np.float32)
     pieces = np.split(samples, np.cumsum(lengths))

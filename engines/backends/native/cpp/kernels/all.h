@@ -6,12 +6,14 @@
 //   load_halves, store_halves        float16 in memory
 //   load_bytes, store_bytes          int8 in memory
 //   dot_start, dot                   adds kQuad products of weights and activations to each lane
+//   dot_pairs(sums, a, b)            adds the two products of 16-bit halves to each lane
 //
 // The kernels have internal linkage, so that the linker cannot give one instruction set's code to another. The inline
 // functions that they share with other files are safe only through the order in which setup.py links.
 #pragma once
 
 #include "attention.h"
+#include "long_attention.h"
 #include "product.h"
 #include "rows.h"
 
@@ -19,7 +21,8 @@ namespace specdec {
 namespace {
 
 constexpr Kernels all_kernels(const char* name) {
-    return {name, quantize, multiply, store_key_value, attend, normalize, dequantize, dot_rows, sum_exp, find_above};
+    return {name,      quantize,   multiply, store_key_value, attend,    attend_long,
+            normalize, dequantize, dot_rows, sum_exp,         find_above};
 }
 
 }  // namespace

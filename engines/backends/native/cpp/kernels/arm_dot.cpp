@@ -35,6 +35,13 @@ inline Ints dot(Ints sums, Ints weights, Ints activations) {
     return vdotq_s32(sums, vreinterpretq_s8_u8(centred), vreinterpretq_s8_s32(activations));
 }
 
+inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
+    const int16x8_t left = vreinterpretq_s16_s32(a);
+    const int16x8_t right = vreinterpretq_s16_s32(b);
+    const int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
+    return vaddq_s32(sums, vpaddq_s32(low, vmull_high_s16(left, right)));
+}
+
 }  // namespace
 }  // namespace specdec
 

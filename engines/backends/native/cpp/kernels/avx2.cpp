@@ -41,6 +41,12 @@ inline Ints dot(Ints sums, Ints weights, Ints activations) {
     return sums;
 }
 
+inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
+    sums = Ints(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+    asm("" : "+x"(sums));  // likewise
+    return sums;
+}
+
 }  // namespace
 }  // namespace specdec
 

@@ -39,6 +39,10 @@ inline Ints dot(Ints sums, Ints weights, Ints activations) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(activations)));
 }
 
+inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
+    return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+
 }  // namespace
 }  // namespace specdec
 

@@ -94,6 +94,28 @@ constexpr size_t attention_scratch(int keys, int size) {
     return size_t(kQueryTile) * (round_up(keys, kBlock) + round_up(size, kBlock));
 }
 
+// One head of a long sequence, all of whose queries see all its keys. Up to a vector past a head's part is read.
+struct LongAttention {
+    const float* queries;
+    const float* key_rows;
+    const float* value_rows;
+    size_t stride;  // of all three
+    int keys;       // up to kMostLongKeys
+    int size;
+    float scale;  // above 0
+    float* output;
+    size_t output_stride;
+    int32_t* scratch;  // long_attention_scratch() words
+};
+
+constexpr int kMostLongKeys = 1 << 16;  // their weights' sum fits in 32 bits
+
+constexpr size_t long_attention_scratch(int keys, int size) {
+    const size_t padded = round_up(keys, 2 * kBlock);
+    const size_t channels = round_up(size, 2 * kBlock);
+    return padded * (channels + kQueryTile) + 2 * kQueryTile * channels;
+}
+
 struct Norm {
     const float* weight;
     const float* bias;  // null for a root-mean-square norm
@@ -111,6 +133,7 @@ struct Kernels {
     void (*store)(const HeadCache& cache, int position, const float* key, const float* value);
     void (*attend)(const Attention& attention);
 
+    void (*attend_long)(const LongAttention& attention, Range queries);
     void (*normalize)(const Norm& norm, const float* row, int width, float* output);
     void (*dequantize)(const int8_t* row, float scale, int width, float* output);
     float (*dot)(const float* a, const float* b, int width);

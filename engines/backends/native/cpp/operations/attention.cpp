@@ -1,5 +1,6 @@
 // Attention of each kind. A task is one head of one row, so no two threads write to the same head of a cache.
 #include <algorithm>
+#include <numeric>
 
 #include "operation.h"
 
@@ -126,6 +127,39 @@ struct AttendAll : AttentionOperation {
             attention.bias = bias.seen_from(0, head);
             store_row(pass.kernels, attention, {0, visible[index]});
             pass.kernels.attend(attention);
+        });
+    }
+};
+
+// The same for rows so long that attention is half their time, as a speech encoder's are. It computes in integers.
+struct AttendLong : AttentionOperation {
+    static constexpr int kMostParts = 4;  // of a head's queries; each part rounds the head's keys and values again
+
+    explicit AttendLong(Instruction& in) : AttentionOperation(in, 3) { require(scale > 0, "a scale is not above 0"); }
+
+    void run(Pass& pass) const override {
+        Matrix from = pass.read(input, pass.tokens());
+        Matrix to = pass.write(output, pass.tokens());
+        for (const Row& row : pass.rows()) {
+            require_within("a row's width", row.width, 1, kMostLongKeys);
+        }
+        const int threads = pass.machine.pool.threads();
+        const int parts = std::min(threads / std::gcd(threads, shape.heads), kMostParts);
+        for_each_head(pass, pass.batch() * parts, [&](int index, int head, Memory& scratch) {
+            const Row& row = pass.rows()[index / parts];
+            LongAttention attention = {};
+            attention.queries = from[row.first_token] + head * shape.size;
+            attention.key_rows = attention.queries + shape.width();
+            attention.value_rows = attention.key_rows + shape.width();
+            attention.stride = from.stride;
+            attention.keys = row.width;
+            attention.size = shape.size;
+            attention.scale = scale;
+            attention.output = to[row.first_token] + head * shape.size;
+            attention.output_stride = to.stride;
+            attention.scratch = scratch.reserve<int32_t>(long_attention_scratch(row.width, shape.size));
+            const int part = index % parts;
+            pass.kernels.attend_long(attention, {row.width * part / parts, row.width * (part + 1) / parts});
         });
     }
 };
@@ -260,10 +294,8 @@ struct StoreSource : Operation {
 }  // namespace
 
 const Operations kAttentionOperations = {
-    {"attend_all", make<AttendAll>},
-    {"attend_output", make<AttendOutput>},
-    {"attend_source", make<AttendSource>},
-    {"store_source", make<StoreSource>},
+    {"attend_all", make<AttendAll>},       {"attend_long", make<AttendLong>},   {"attend_output", make<AttendOutput>},
+    {"attend_source", make<AttendSource>}, {"store_source", make<StoreSource>},
 };
 
 }  // namespace specdec

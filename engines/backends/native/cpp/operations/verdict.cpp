@@ -104,7 +104,8 @@ struct Verdict : Operation {
     void run(Pass& pass) const override {
         Matrix rows = pass.read(input, pass.tokens());
         const VerdictTensors tensors(pass, input.width);
-        const int32_t* all_bounds = bounded ? pass.integers("bounds", size_t(pass.tokens()) * kBoundsSize).data : nullptr;
+        const int32_t* all_bounds =
+            bounded ? pass.integers("bounds", size_t(pass.tokens()) * kBoundsSize).data : nullptr;
         float* best_logprobs = bounded ? pass.floats("best_logprobs", pass.tokens()).data : nullptr;
         pass.for_each(pass.tokens(), input.width, [&](int token, int) {
             const Row& row = pass.rows()[pass.row_of_token(token)];
@@ -139,8 +140,8 @@ struct Verdict : Operation {
     }
 
     // For beams, whose rules edit log-probabilities.
-    void write_top(const Kernels& kernels, const VerdictTensors& tensors, int token, float* logits,
-                   float largest, const int32_t* bounds) const {
+    void write_top(const Kernels& kernels, const VerdictTensors& tensors, int token, float* logits, float largest,
+                   const int32_t* bounds) const {
         const float normalizer = largest + std::log(kernels.sum_exp(logits, input.width, largest));
         const Edits& edits = tensors.edits[token];
         std::vector<float> unedited(edits.count);
