@@ -16,9 +16,10 @@ from specdec.export.model.mixed import MixedOps
 from specdec.export.training.corpus import Corpus
 from specdec.export.training.feed import batched, padded_length
 from specdec.export.training.optimizer import Optimizer
-from specdec.export.training.shortlist import choose_shortlist, count_extras
+from specdec.export.training.shortlist import choose_shortlist, choose_speech_shortlist, count_extras
 
 _BATCH_TOKENS = {"cpu": 720, "cuda": 5040}  # each has many divisors, which outputs are padded to
+_SPEECH_COST = 2  # tokens of text that one of speech takes as long as, with its long source
 _RATE = 0.011  # of each weight's own size
 # The rate also falls as this power of all the updates so far, so that a short run does not undo a long one's work.
 _AGEING = 0.35
@@ -43,7 +44,7 @@ class Learner:
         """
         self.drafter = drafter.to(device)
         self.device = device
-        self.batch_tokens = _BATCH_TOKENS[device.type]
+        self.batch_tokens = _BATCH_TOKENS[device.type] // (1 if checkpoint.speech is None else _SPEECH_COST)
         self.steps = 0  # in this run
         self.earlier_steps = 0  # of the drafters that it started from
         self._verifier = checkpoint.model.to(device)
@@ -60,7 +61,7 @@ class Learner:
 
     @classmethod
     def new(cls, checkpoint: Checkpoint, design: str, corpus: Corpus, device: torch.device) -> "Learner":
-        shortlist = choose_shortlist(corpus)
+        shortlist = _shortlist(checkpoint, corpus)
         config = TRAINED[design].default_config(design, checkpoint.model, count_extras(corpus, shortlist))
         return cls._of(checkpoint, config, shortlist, corpus, device)
 
@@ -72,7 +73,7 @@ class Learner:
         config = earlier.config
         shortlist = earlier.head.shortlist.tolist()
         if relist:
-            shortlist = choose_shortlist(corpus, shortlist)
+            shortlist = _shortlist(checkpoint, corpus, shortlist)
             config = msgspec.structs.replace(config, extras=max(config.extras, count_extras(corpus, shortlist)))
         learner = cls._of(checkpoint, config, shortlist, corpus, device)
         with torch.no_grad():
@@ -100,7 +101,10 @@ class Learner:
         return batch
 
     def _run_verifier(self, pairs: Sequence[Pair]) -> Batch:
-        anchors = padded_length(max(len(output) for _, output in pairs), self.batch_tokens)
+        anchors = max(len(output) for _, output in pairs)
+        # A window's output is long, so padding it wastes much, and only bfloat16 gains by that.
+        if not self._verifier.is_speech or self._ops.dtype != torch.float32:
+            anchors = padded_length(anchors, self.batch_tokens)
         states = None
         if self._read_states is not None:
             states = torch.from_numpy(self._read_states(pairs)).to(self.device, self._ops.dtype)
@@ -133,3 +137,9 @@ class Learner:
                     steps += 1
                 tokens += length
         return tokens / steps
+
+
+def _shortlist(checkpoint: Checkpoint, corpus: Corpus, earlier: Sequence[int] = ()) -> list[int]:
+    if checkpoint.speech is None:
+        return choose_shortlist(corpus, earlier)
+    return choose_speech_shortlist(checkpoint, corpus, earlier)
