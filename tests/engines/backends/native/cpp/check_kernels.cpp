@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <random>
+#include <utility>
 
 #include "reference.h"
 
@@ -165,6 +166,42 @@ void check_attention(int count, int visible, int size, bool causal, float shrink
     }
 }
 
+// With `flat`, every weight and value is at its highest level, which is where a sum would overflow.
+void check_long_attention(int length, int size, bool flat) {
+    Floats rows = random_rows(length, 3 * size);
+    const size_t stride = rows.size() / length;
+    std::vector<Doubles> keys, values;
+    for (int position = 0; position < length; ++position) {
+        float* row = &rows[position * stride];
+        if (flat) {
+            std::fill_n(row, 3 * size, 1.0f);
+        }
+        keys.emplace_back(row + size, row + 2 * size);
+        values.emplace_back(row + 2 * size, row + 3 * size);
+    }
+    const Range queries = {length / 3, std::min(length / 3 + 8, length)};
+    const float scale = 8 / std::sqrt(float(size));
+    Floats found(length * size);
+    std::vector<int32_t> scratch(long_attention_scratch(length, size), -1);
+    const LongAttention attention = {&rows[0], &rows[size], &rows[2 * size], stride,       length,
+                                     size,     scale,       found.data(),    size_t(size), scratch.data()};
+    kernels.attend_long(attention, queries);
+    for (int query = queries.first; query < queries.end; ++query) {
+        Doubles x(&rows[query * stride], &rows[query * stride] + size);
+        Doubles wanted = reference::attend(x, keys, values, length, scale, nullptr);
+        for (int index = 0; index < size; ++index) {
+            expect_near(found[query * size + index], wanted[index], 3e-3, "long attention");
+        }
+    }
+    for (int part = 0; part < 3; ++part) {  // a query, a key and a value
+        float& poisoned = rows[queries.first * stride + part * size];
+        const float healthy = std::exchange(poisoned, part == 1 ? INFINITY : NAN);
+        kernels.attend_long(attention, queries);
+        expect(!std::isfinite(found[queries.first * size]), "an overflow in long attention");
+        poisoned = healthy;
+    }
+}
+
 void check_rows(int width) {
     const Floats row = random_row(width, 40), weight = random_row(width), bias = random_row(width);
     const Doubles x(row.begin(), row.begin() + width);
@@ -221,6 +258,10 @@ int main() {
                             count % 4 ? 1 : 1 << 20);
         }
         check_attention(1, 1, size, true, 1);
+        for (int length : {1, 17, 32, 270}) {
+            check_long_attention(length, size, false);
+        }
+        check_long_attention(140, size, true);
     }
     for (int width : {1, 7, 16, 33, 64, 100, 1024}) {
         check_rows(width);

@@ -1,0 +1,78 @@
+"""Time a speech bundle against faster-whisper on one recording, and score what each heard. Run nothing else meanwhile.
+
+With --times, it gives instead our peak memory for the recording, and for so many of it end to end.
+"""
+
+import argparse
+import tempfile
+import wave
+from pathlib import Path
+
+import numpy as np
+from wer import word_error_rate
+
+from specdec.engines.bundle import Bundle
+from specdec.runtime.speech.audio import read_samples
+from specdec.runtime.speech.features import SAMPLE_RATE
+from specdec.tools.bench.peers import Setup, System, compare
+from specdec.tools.tables import FigureTable, figure
+
+
+def speed(bundle: Bundle, args: argparse.Namespace) -> None:
+    options = {"num_beams": args.num_beams, "condition_on_prev_tokens": args.condition_on_prev_tokens}
+    systems = [System("faster-whisper", "faster-whisper", options)]
+    if args.num_beams == 1:
+        systems.append(System("plain", "specdec", options | {"draft_length": 0}))
+    if args.num_beams == 1 and bundle.manifest.neural_drafter is not None:
+        systems.append(System("copying", "specdec", options | {"copy_only": True}))
+    systems.append(System("default", "specdec", options))
+    rows = compare(bundle, args.against, systems, [str(args.recording)] * args.rounds, Setup("cpu", args.threads))
+    reference = args.recording.with_suffix(".txt").read_text(encoding="utf-8")
+    cells = [
+        (
+            row.system,
+            figure(row.seconds / args.rounds, ".2f"),
+            figure(rows[0].seconds / row.seconds, ".2f", "x"),
+            figure(row.encode_seconds and row.encode_seconds / args.rounds, ".2f"),
+            figure(row.encode_seconds and (row.seconds - row.encode_seconds) / args.rounds, ".2f"),
+            figure(row.steps and row.tokens / row.steps, ".2f"),
+            figure(row.peak_mb, ".0f"),
+            figure(word_error_rate([reference], row.texts[:1]), ".2f"),
+            set(row.texts) == set(rows[-1].texts),
+        )
+        for row in rows
+    ]
+    print(
+        FigureTable(("", "s", "speed", "encoder s", "rest s", "a step", "peak MB", "WER", "our text"), cells).as_text()
+    )
+
+
+def memory(bundle: Bundle, args: argparse.Namespace) -> None:
+    samples = (np.concatenate(list(read_samples(args.recording))).clip(-1, 1) * 32767).astype("<i2").tobytes()
+    for times in (1, args.times):
+        with tempfile.TemporaryDirectory() as scratch:
+            path = str(Path(scratch, "recording.wav"))
+            with wave.open(path, "wb") as file:
+                file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+                for _ in range(times):
+                    file.writeframes(samples)
+            (row,) = compare(bundle, args.against, [System("ours", "specdec", {})], [path], Setup("cpu", args.threads))
+        print(f"{times} times: {row.tokens} tokens, peak {row.peak_mb:.0f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", metavar="BUNDLE")
+    parser.add_argument("recording", metavar="RECORDING", type=Path, help="with its words in a .txt file beside it")
+    parser.add_argument("--against", metavar="MODEL", required=True)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--num-beams", type=int, default=1)
+    parser.add_argument("--condition-on-prev-tokens", action="store_true")
+    parser.add_argument("--times", type=int)
+    args = parser.parse_args()
+    (memory if args.times else speed)(Bundle.open(args.bundle), args)
+
+
+if __name__ == "__main__":
+    main()
