@@ -14,8 +14,8 @@ from specdec.runtime import Decoder, InputError
 from specdec.runtime.option_text import whole_numbers
 from specdec.runtime.records.files import Format, read_lines
 from specdec.runtime.records.record import Record
+from specdec.runtime.records.recordings import list_recordings
 from specdec.runtime.resolve import bundle_defaults
-from specdec.runtime.speech.recordings import list_recordings
 
 Value = TypeVar("Value")
 

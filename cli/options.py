@@ -18,7 +18,7 @@ _ONLY_FOR_SPEECH = [name for name in SPEECH_OPTION_TYPES if name not in OPTION_T
 
 def add_request_options(parser: ArgumentParser, speech_too: bool = False) -> None:
     title = "request options (default: the bundle's; none switches off its number or ids)"
-    _add_flags(parser, title, {name: text_form(name) for name in OPTION_TYPES})
+    _add_flags(parser, title, {name: _any_form(name) if speech_too else text_form(name) for name in OPTION_TYPES})
     if speech_too:
         _add_flags(parser, "for a speech model", {name: option_form(name) for name in _ONLY_FOR_SPEECH})
 
@@ -26,6 +26,16 @@ def add_request_options(parser: ArgumentParser, speech_too: bool = False) -> Non
 def add_speech_options(parser: ArgumentParser) -> None:
     title = "options (default: the bundle's; none switches off its number or ids)"
     _add_flags(parser, title, {name: option_form(name) for name in TRANSCRIBE_OPTIONS})
+
+
+def _any_form(name: str) -> TextForm:
+    """For a command that takes either kind of model. A speech model's temperature may be a list."""
+    if name in _ONLY_FOR_SPEECH:
+        return option_form(name)
+    form = text_form(name)
+    if name not in SPEECH_OPTION_TYPES:
+        return form
+    return form._replace(read=lambda text: (option_form(name) if "," in text else form).read(text))
 
 
 def _add_flags(parser: ArgumentParser, title: str, forms: Mapping[str, TextForm]) -> None:
@@ -62,8 +72,7 @@ def option_and_value(text: str) -> tuple[str, Any]:
     if not equals:
         raise ArgumentTypeError(f"expected NAME=VALUE, such as num_beams=4, not {text!r}")
     name = name.replace("-", "_")
-    form = option_form(name) if name in _ONLY_FOR_SPEECH else text_form(name)
-    return name, form.read(value)
+    return name, _any_form(name).read(value)
 
 
 @as_argument_type

@@ -14,7 +14,7 @@ from specdec.engines.cuda import find_gpu
 from specdec.engines.errors import DeviceError, InputError
 from specdec.runtime.records.files import open_lines
 from specdec.runtime.records.record import Record
-from specdec.runtime.speech.recordings import list_recordings
+from specdec.runtime.records.recordings import list_recordings
 
 log = logging.getLogger("specdec")
 

@@ -9,6 +9,7 @@ from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.runtime.options import parse_options
 
 _DEFAULT_TARGET_LENGTH = 256
+_SHORTEST_SPEECH_TARGET = 16
 _LONGEST_DRAFT = 64
 _SPARE_EDITS = 1024  # for tokens that a request bans beyond the checkpoint's
 
@@ -41,6 +42,10 @@ def choose_limits(
     if checkpoint.speech is not None:
         if source not in (None, checkpoint.source_length):
             raise ExportError("A speech model always reads a whole window. Leave out --max-source-length.")
+        if target is not None and target < _SHORTEST_SPEECH_TARGET:
+            raise ExportError(
+                f"A speech model's prompt needs room. Raise --max-target-length to {_SHORTEST_SPEECH_TARGET}."
+            )
         target = target or model.decoder.max_length
     if target is None:
         target = max(_DEFAULT_TARGET_LENGTH, *(each.max_new_tokens or each.max_length or 0 for each in settings))

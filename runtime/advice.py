@@ -77,15 +77,9 @@ def advice_on_foreign(name: str, for_speech: bool) -> str | None:
     return (_ELSEWHERE_IN_SPEECH if for_speech else _ELSEWHERE).get(name)
 
 
-def advice_on(name: str, options: Collection[str]) -> str:
-    return _ELSEWHERE.get(name) or _nearest(name, options)
-
-
-def advice_on_speech(name: str, options: Collection[str]) -> str:
-    return _ELSEWHERE_IN_SPEECH.get(name) or _nearest(name, options)
-
-
-def _nearest(name: str, options: Collection[str]) -> str:
+def advice_on(name: str, options: Collection[str], for_speech: bool = False) -> str:
+    if advice := advice_on_foreign(name, for_speech):
+        return advice
     if meant := next((option for option in options if _is_misspelt(name, option)), None):
         return f"Did you mean {meant}?"
     return f"Leave it out. The options are: {', '.join(options)}."

@@ -118,9 +118,8 @@ def _holds(model: Any, tensor: Tensor | None) -> bool:
 def _merged(adapted: Any, folder: Path) -> Any:
     # Merging into a tied matrix would change its other users too, which the adapter did not do in training.
     for stack in (adapted.get_encoder(), adapted.get_decoder()):
-        if isinstance(
-            getattr(stack, "embed_tokens", None), torch.nn.Embedding
-        ):  # after resizing, both are the one module
+        # After resizing, both are the one module. A speech encoder has none.
+        if isinstance(getattr(stack, "embed_tokens", None), torch.nn.Embedding):
             stack.embed_tokens = copy.deepcopy(stack.embed_tokens)
     for name, module in adapted.named_modules():
         is_head = isinstance(module, torch.nn.Linear) and ("lm_head" in name or "proj_out" in name)

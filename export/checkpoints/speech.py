@@ -23,6 +23,7 @@ SPEECH_SETTINGS = frozenset(
         *("alignment_heads", "return_timestamps"),  # for word timestamps; and a transcription says for itself
     }
 )
+_ONLY_FOR_TEXT = ("forced_bos_token_id", "min_new_tokens", "sequence_bias", "stop_strings")
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
 
 
@@ -37,6 +38,8 @@ def read_speech(
         raise ExportError(
             "This speech model has no tokenizer beside it. Name one, as in --tokenizer openai/whisper-base."
         )
+    if name := next((name for name in _ONLY_FOR_TEXT if generation.defaults.get(name) not in (None, [])), None):
+        raise ExportError(f"The checkpoint sets {name}, which a transcription lacks. Pass --drop-setting {name}.")
     settings = generation.family_settings
     tokens = tokenizer.tokens
     no_timestamps = tokens.get("<|notimestamps|>")

@@ -26,10 +26,10 @@ from specdec.export.training.teacher import LONGEST_OUTPUT, REPORT_EVERY, write_
 from specdec.runtime.assembly import open_loop
 from specdec.runtime.loop.request import Request
 from specdec.runtime.loop.step import Loop
+from specdec.runtime.records.recordings import list_recordings
 from specdec.runtime.speech.audio import read_samples
 from specdec.runtime.speech.features import HOP, SAMPLE_RATE
 from specdec.runtime.speech.options import resolve_settings
-from specdec.runtime.speech.recordings import list_recordings
 from specdec.runtime.speech.transcription import first_request
 from specdec.runtime.speech.window import WindowSearch
 
@@ -169,6 +169,7 @@ class Listener:
         backend = loop.verifier.slots.backend
         length = len(features) // FRAMES_A_POSITION
         if backend.layout.speech_outputs.outputs:
+            # Every binding of a graph has the same host buffers, so this one still holds the last pass's output.
             host = backend.bind("encoder", {"batch": 1, "sources_tokens": length}).host
             return host["source_states"].astype(np.float16)
         model = self._checkpoint.model.to(self._device)

@@ -62,6 +62,8 @@ def train(
     _check_settings(design, minutes, threads)
     start = find_start(path, Path(start_from).expanduser() if start_from else None, minutes, force)
     where = _choose_device(device)
+    if os.fspath(texts) != "-" and not Path(texts).exists():  # before the model, which says what kind of input it is
+        raise InputError(f"Cannot read {texts}: No such file or directory. Check the path.")
 
     with ExitStack() as stack:
         stack.enter_context(_using_threads(threads))

@@ -65,7 +65,8 @@ class Loop:
             seconds -= behind.seconds
             for request in requests:
                 request.stats.draft_seconds += behind.seconds
-        self.planner.costs.observe(widths, seconds)
+        if rows[0].wants_verdict:  # or the pass may have ended early
+            self.planner.costs.observe(widths, seconds)
         for request in requests:
             request.stats.verify_seconds += seconds
         return rows, verdicts

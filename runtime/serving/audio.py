@@ -4,6 +4,7 @@ A field that we cannot honour is refused, never ignored.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Annotated, Any, Literal
 
@@ -96,20 +97,28 @@ def done_event(transcript: Transcript) -> dict[str, Any]:
     return {"type": "transcript.text.done", "text": transcript.text, "finish_reason": transcript.finish_reason}
 
 
+def _texts(form: FormData) -> Iterator[tuple[str, str]]:
+    """The fields that are filled in. A list comes as NAME[] for each item, and is given with commas between them."""
+    for key in form:
+        name = key.partition("[")[0]
+        values = [value for value in form.getlist(key) if isinstance(value, str) and value]
+        if name in _REFUSED:
+            raise InputError(f"{_REFUSED[name]}. Leave out {name}.")
+        if key != f"{name}[]" and (key != name or len(values) > 1):
+            raise InputError(f"{name:.80} is nested, or given twice. Send it once, and a list of lists as JSON text.")
+        if values:
+            yield name, ",".join(values)
+
+
 def parse_audio(form: FormData, model: ServedModel, task: SpeechTask) -> AudioCall:
     upload = form.get("file")
     if not isinstance(upload, UploadFile):
         raise InputError('Send the recording as the form\'s "file", with a file name. With curl: -F file=@talk.mp3')
     own = {}
     options: dict[str, Any] = {"task": task}
-    for key, value in form.multi_items():
-        name = key.partition("[")[0]  # as in timestamp_granularities[]
-        if name in _REFUSED:
-            raise InputError(f"{_REFUSED[name]}. Leave out {name}.")
-        if not isinstance(value, str) or not value:  # the file, or a field that was left empty
-            continue
+    for name, value in _texts(form):
         if name == "timestamp_granularities":
-            if value != "segment":
+            if set(value.split(",")) != {"segment"}:
                 raise InputError('Timing each word is not supported. In timestamp_granularities, send only "segment".')
         elif name in AudioRequest.__struct_fields__:
             own[name] = value

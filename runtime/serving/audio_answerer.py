@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from specdec.runtime import SpecDecError, Transcript
+from specdec.runtime import InputError, SpecDecError, Transcript
 from specdec.runtime.option_limits import check_a_clients_beams
 from specdec.runtime.serving import transport
 from specdec.runtime.serving.audio import delta_event, done_event, parse_audio
@@ -24,6 +24,7 @@ class AudioAnswerer:
         self._metrics = metrics
         self._drain = drain
         self._max_bytes = max_bytes
+        self._has_speech = any(model.decoder.manifest.speech for model in models)
 
     async def answer(self, request: Request, task: SpeechTask) -> Response:
         exchange = exchange_of(request.scope)
@@ -31,6 +32,8 @@ class AudioAnswerer:
             exchange.model = self._models.sole.name
         with self._metrics.counting_failures(exchange):
             self._drain.require_open()
+            if not self._has_speech:  # before a large body is read
+                raise InputError("No model of this server reads audio. Serve a Whisper model.")
             self._models.require_room()
         async with transport.read_form(request, self._max_bytes) as form:
             with self._metrics.counting_failures(exchange):

@@ -1,6 +1,7 @@
 """Read a recording as mono samples at 16 kHz, a piece at a time."""
 
 import io
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -14,10 +15,13 @@ from specdec.engines.errors import InputError, MissingExtraError
 from specdec.runtime.speech.features import SAMPLE_RATE
 from specdec.runtime.speech.truncation import Extent, ends_within_its_container
 
+log = logging.getLogger("specdec")
+
 Audio = str | os.PathLike[str] | IO[bytes] | bytes | Array | Sequence[float]
 
 LONGEST_HOURS = 12
 _LOUDEST = 64.0  # a float file may pass 1, but 16-bit values that were never scaled pass this
+_MOST_BAD_PACKETS = 16
 _SAMPLES_AT_ONCE = 1 << 16  # for the resampler, whose calls cost more than its work
 # A playlist names other files and addresses, which FFmpeg would go and read.
 _ONLY_THIS_FILE = {"protocol_whitelist": "none"}
@@ -96,20 +100,32 @@ def _decode(file: IO[bytes], name: str) -> Iterator[Array]:
         extent = Extent(container, stream)
         _require_length(name, extent.declared)
 
-        def frames() -> Iterator[Any]:
-            for packet in container.demux():
-                extent.add(packet)
-                if packet.stream_index == stream.index:
-                    yield from packet.decode()
-
         try:
-            yield from _resampled(frames())
+            yield from _resampled(_frames(container, stream, extent))
         except av.FFmpegError:
             raise InputError(f"{name} is damaged or cut short at {extent.reached:.1f} s. {_COPY_AGAIN}") from None
         if extent.falls_short:
             raise InputError(
                 f"{name} is cut short: it has {extent.reached:.1f} s of {extent.declared:.1f}. {_COPY_AGAIN}"
             )
+
+
+def _frames(container: Any, stream: Any, extent: Extent) -> Iterator[Any]:
+    """A few packets may be no audio, such as the padding after an MP3 or the tag between two that were joined."""
+    import av
+
+    bad_packets = 0
+    for packet in container.demux():
+        extent.add(packet)
+        if packet.stream_index != stream.index:
+            continue
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            bad_packets += 1
+            if bad_packets > _MOST_BAD_PACKETS:
+                raise
+            log.warning("At %.1f s a recording has a packet that is not audio, which is skipped.", extent.reached)
 
 
 def _resampled(frames: Iterator[Any]) -> Iterator[Array]:

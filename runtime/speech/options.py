@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from specdec.engines.bundle.manifest import Manifest, SpeechInfo
 from specdec.engines.errors import InputError
-from specdec.runtime.advice import advice_on_speech
+from specdec.runtime.advice import advice_on
 from specdec.runtime.option_text import TextForm, form_of_type, text_form
 from specdec.runtime.options import Options
 from specdec.runtime.resolve import resolve_options, with_defaults
@@ -25,7 +25,7 @@ LONGEST_PROMPT = 16_384  # characters
 class SpeechOptions(msgspec.Struct, frozen=True, kw_only=True):
     language: Annotated[
         Annotated[str, Meta(max_length=64)] | None,
-        Meta(description="the spoken language, such as en or german (default: detected in the first window)"),
+        Meta(description="the spoken language, such as en or german (default: detected where speech begins)"),
     ] = None
     task: Annotated[SpeechTask, Meta(description="transcribe (default), or translate into English")] = "transcribe"
     timestamps: Annotated[bool, Meta(description="time each segment (default), or give one for each window")] = True
@@ -89,12 +89,12 @@ TRANSCRIBE_OPTIONS = tuple(TranscribeOptions.__annotations__)
 _SAMPLING = ("top_k", "top_p")  # which apply once a window falls back
 
 
-class Settings(NamedTuple):
+class SpeechSettings(NamedTuple):
     speech: SpeechOptions  # with the language as its code
     request: Options
 
 
-def resolve_settings(manifest: Manifest, given: Mapping[str, Any]) -> Settings:
+def resolve_settings(manifest: Manifest, given: Mapping[str, Any]) -> SpeechSettings:
     """The bundle's defaults, overridden by the caller's. `None` switches a threshold or a language off."""
     assert manifest.speech is not None
     own, shared = split_options(given)
@@ -104,7 +104,7 @@ def resolve_settings(manifest: Manifest, given: Mapping[str, Any]) -> Settings:
     if sampling:
         sampled = resolve_options(manifest, sampling | {"do_sample": True})
         request = replace(request, top_k=sampled.top_k, top_p=sampled.top_p)
-    return Settings(speech, request)
+    return SpeechSettings(speech, request)
 
 
 def split_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -123,7 +123,9 @@ def option_form(name: str) -> TextForm:
 
 def _require_known(name: str) -> None:
     if name not in TRANSCRIBE_OPTIONS:
-        raise InputError(f"A transcription has no option {name:.80}. {advice_on_speech(name[:80], TRANSCRIBE_OPTIONS)}")
+        raise InputError(
+            f"A transcription has no option {name:.80}. {advice_on(name[:80], TRANSCRIBE_OPTIONS, for_speech=True)}"
+        )
 
 
 def with_any_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> Manifest:

@@ -32,7 +32,7 @@ class _Segments:
 
     @property
     def language(self) -> str | None:
-        """Its code, once the first window is finished."""
+        """Its code, once the first window with speech is finished."""
         found = self._transcription and self._transcription.language
         return found.code if found else None
 

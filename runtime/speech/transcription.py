@@ -12,7 +12,7 @@ from specdec.runtime.loop.request import Request
 from specdec.runtime.result import Stats, combined_stats
 from specdec.runtime.speech.audio import Audio, read_samples
 from specdec.runtime.speech.features import FRAMES_A_SECOND, Spectrogram
-from specdec.runtime.speech.options import Settings
+from specdec.runtime.speech.options import SpeechSettings
 from specdec.runtime.speech.segments import cut_window
 from specdec.runtime.speech.transcript import Segment, Transcript
 from specdec.runtime.speech.window import Language, WindowPlan, WindowSearch
@@ -24,7 +24,7 @@ _TOO_HOT_TO_FOLLOW = 0.5  # text that was sampled at this temperature is not giv
 class Transcription:
     """Call `next_request` and `finish` in turn, and `close` at the end."""
 
-    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, settings: Settings, audio: Audio) -> None:
+    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, settings: SpeechSettings, audio: Audio) -> None:
         """This reads the whole recording."""
         assert manifest.speech is not None
         self._manifest = manifest
@@ -68,7 +68,6 @@ class Transcription:
             raise copy.copy(request.error)
         search = request.search
         assert isinstance(search, WindowSearch)
-        self.language = search.language
         self._stats.append(request.stats)
         is_cool = search.confidence.temperature < _TOO_HOT_TO_FOLLOW
         self._follows_earlier = self._settings.speech.condition_on_prev_tokens and is_cool
@@ -76,6 +75,7 @@ class Transcription:
             self._frame += self._window_frames
             return []
 
+        self.language = search.language  # only now, since what the model takes music for says nothing
         (output,) = search.outputs
         tokens = output.token_ids[:-1] if output.finish_reason == "eos" else output.token_ids
         pieces, resume_at = cut_window(tokens, self._speech.first_timestamp)
@@ -95,7 +95,7 @@ class Transcription:
         return segments
 
     def transcript(self) -> Transcript:
-        """So far. A recording with no sound at all has no language, unless one was given."""
+        """So far. A recording without speech has no language, unless one was given."""
         code, probability = self.language or Language("", 0.0)
         text = "".join(segment.text for segment in self._segments)
         stats = combined_stats(self._stats)
@@ -119,7 +119,7 @@ class Transcription:
         self._earlier = [*self._earlier, *(tokens[:-1] if ends_in_a_pair else tokens)][-self._longest_earlier :]
 
 
-def first_request(manifest: Manifest, tokenizer: Tokenizer, settings: Settings, audio: Audio) -> Request | None:
+def first_request(manifest: Manifest, tokenizer: Tokenizer, settings: SpeechSettings, audio: Audio) -> Request | None:
     """That of a recording's first window with any sound, for a loop that no Decoder runs."""
     with closing(Transcription(manifest, tokenizer, settings, audio)) as transcription:
         return transcription.next_request()

@@ -1,12 +1,18 @@
 """Tell that an audio file was cut short. FFmpeg mostly just stops, and the transcript would lack its end in silence."""
 
+import logging
 import os
 from typing import IO, Any
 
-_UNKNOWN_SIZE = 0x7FFF_0000  # a WAV that was written to a pipe claims at least this many bytes
+log = logging.getLogger("specdec")
+
+_WAV_SIZES = {b"RIFF": slice(4, 8), b"riff": slice(16, 24), b"RF64": slice(20, 28)}  # where each kind says its size
+# What one claims that was written to a pipe.
+_UNKNOWN_SIZES = (0x7FFF_0000, 0x8000_FFFF), (0xFFFF_0000, 0xFFFF_FFFF), (2**62, 2**64)
 _RIFF_SLACK = 64  # bytes by which some writers miscount
 _OGG_PAGE = b"OggS\0"
 _OGG_HEADER = 27  # bytes, of which the last counts the sizes that follow
+_END_OF_STREAM = 4  # among a page's flags
 _LONGEST_OGG_PAGE = 65_307
 _SECONDS_OF_SLACK = 0.5  # for an encoder's padding
 _MICROSECONDS = 1e6
@@ -17,19 +23,25 @@ def ends_within_its_container(file: IO[bytes]) -> bool:
     if not (hasattr(file, "seekable") and file.seekable()):
         return False
     start = file.tell()
-    head = file.read(8)
+    head = file.read(28)
     size = file.seek(0, os.SEEK_END) - start
     file.seek(max(start, start + size - _LONGEST_OGG_PAGE))
     tail = file.read()
     file.seek(start)
-    if head.startswith(b"RIFF"):
-        return size + _RIFF_SLACK < int.from_bytes(head[4:], "little") < _UNKNOWN_SIZE
+    if head[:4] in _WAV_SIZES:
+        declared = int.from_bytes(head[_WAV_SIZES[head[:4]]], "little")
+        return size + _RIFF_SLACK < declared and not any(low <= declared <= high for low, high in _UNKNOWN_SIZES)
     if head.startswith(_OGG_PAGE):
         page = tail[tail.rfind(_OGG_PAGE) :]
         if len(page) < _OGG_HEADER:
             return True
         count = page[_OGG_HEADER - 1]
-        return len(page) < _OGG_HEADER + count + sum(page[_OGG_HEADER : _OGG_HEADER + count])
+        if len(page) < _OGG_HEADER + count + sum(page[_OGG_HEADER : _OGG_HEADER + count]):
+            return True
+        if not page[len(_OGG_PAGE)] & _END_OF_STREAM:
+            log.warning(
+                "A recording lacks its mark of an end. Unless it was taken from a live stream, it is cut short."
+            )
     return False
 
 

@@ -28,7 +28,7 @@ from specdec.runtime.result import Stats
 from specdec.runtime.search.beams import BeamSearch
 from specdec.runtime.search.greedy import GreedySearch
 from specdec.runtime.search.sampling import SamplingSearch
-from specdec.runtime.speech.options import Settings
+from specdec.runtime.speech.options import SpeechSettings
 from specdec.runtime.speech.rules import SpeechRules
 from specdec.runtime.speech.transcript import Confidence
 
@@ -42,7 +42,7 @@ class Language(NamedTuple):
 
 class WindowPlan(NamedTuple):
     manifest: Manifest
-    settings: Settings
+    settings: SpeechSettings
     text_of: Callable[[Sequence[int]], str]
     source: Source
     language: Language | None  # None to detect it
@@ -156,6 +156,8 @@ class WindowSearch:
             hypothesis.logprobs = []
             hypothesis.rules = rules
             hypothesis.copy_state = None
+        if (drafter := self._first.neural_state) is not None:
+            drafter.cached = min(drafter.cached, self._first.position)
         self._first.pacing = Pacing.of(options)
         self.confidence = dataclasses.replace(self.confidence, temperature=temperature)
         self._logprob = 0.0

@@ -58,7 +58,7 @@ def test_special_tokens_that_older_settings_lack_come_from_the_tokenizer(whisper
 
 
 def test_defaults_are_stored_at_export(whisper, tmp_path, cli):
-    flags = "--default", "language=french", "--default", "num_beams=2", "--default", "temperature=0"
+    flags = "--default", "language=french", "--default", "num_beams=2", "--default", "temperature=0,0"
     assert (
         cli(
             "export", whisper.folder(), "-o", tmp_path / "bundle", *flags, "--default", "no_speech_threshold=none"
@@ -81,6 +81,8 @@ def test_defaults_are_stored_at_export(whisper, tmp_path, cli):
         ({"file": "preprocessor_config.json", "feature_size": 128}, {}, "feature_size=128"),
         ({"file": "preprocessor_config.json", "sampling_rate": 8000}, {}, "sampling_rate=8000"),
         ({}, {"max_source_length": 50}, "always reads a whole window"),
+        ({"forced_bos_token_id": 5}, {}, "--drop-setting forced_bos_token_id"),
+        ({}, {"max_target_length": 4}, "prompt needs room"),
         ({}, {"prefix": "go: "}, "takes no prefix"),
     ],
     ids=lambda value: str(value)[:30],

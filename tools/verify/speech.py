@@ -54,6 +54,7 @@ def compare_recordings(
 class _SpeechReference:
     def __init__(self, reference: Reference, options: SpeechOptions, settings: dict[str, Any]) -> None:
         self._model = model = reference.model
+        model.generation_config.logprob_threshold = model.generation_config.no_speech_threshold = None
         self._tokenizer = reference.tokenizer
         self._options = options
         self._frames = 2 * model.config.max_source_positions

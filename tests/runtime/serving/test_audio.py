@@ -5,7 +5,7 @@ import logging
 
 import openai
 import pytest
-from support.service import KEY, eventually, listening, metrics, openai_client
+from support.service import KEY, eventually, listening, metrics, openai_client, serving
 from support.speech import ONE_ATTEMPT, sound, write_audio
 
 from specdec import runtime
@@ -52,7 +52,7 @@ def test_every_response_format_has_the_decoders_transcript(service, audio, talk)
 
 
 def test_translation_and_our_own_options(service, audio, talk):
-    options = {"num_beams": 2, "condition_on_prev_tokens": True}
+    options = {"num_beams": 2, "condition_on_prev_tokens": True, "temperature": [0.8, 0], "suppress_tokens": [55, 187]}
     expected = service.decoder.transcribe(talk, task="translate", **options).text.strip()
     assert audio.translations.create(file=talk, model="whisper-1", extra_body=options).text == expected
     assert expected != service.decoder.transcribe(talk, **options).text.strip()
@@ -111,6 +111,7 @@ def test_a_client_that_leaves_stops_its_transcription(service, audio, tmp_path):
         ({"include": ["logprobs"]}, 400, "Leave out include"),
         ({"response_format": "diarized_json"}, 400, "json, text, srt, vtt or verbose_json"),
         ({"response_format": "srt", "stream": True}, 400, "A stream has only text"),
+        ({"extra_body": {"bad_words_ids": [[1, 2], [3]]}}, 400, "a list of lists as JSON text"),
         ({"language": "xx"}, 400, "does not know the language"),
         ({"temperature": -1}, 400, "Bad option temperature"),
         ({"file": b"not a recording", "stream": True}, 400, "is not audio"),
@@ -133,6 +134,11 @@ def test_a_body_that_is_no_form_with_a_file_is_refused(service):
         assert (answer.status_code, '"file"' in answer.json()["error"]["message"]) == (400, True)
     assert service.http.post(ROUTE, headers={"Authorization": "Bearer wrong"}).status_code == 401
     assert "reads audio" in service.http.post("/generate", json={"model": "whisper-1", "text": "a"}).text
+
+
+def test_a_server_without_a_speech_model_takes_no_upload(zoo):
+    with serving(zoo.bundle("bart")) as text_only:
+        assert "No model of this server reads audio" in text_only.http.post(ROUTE, content=b"").text
 
 
 def test_the_log_and_info_describe_it_without_the_clients_words(service, audio, talk, caplog):

@@ -76,6 +76,8 @@ COMPRESSED = {
     "a.flac": ("flac", {}),
     "a.wav": ("pcm_s16le", {}),
     "a.aiff": ("pcm_s16be", {}),
+    "a.w64": ("pcm_s16le", {}),
+    "rf64.wav": ("pcm_s16le", {"options": {"rf64": "always"}}),
 }
 
 
@@ -105,6 +107,25 @@ def test_files_that_only_seem_cut_short_are_read(tmp_path):
         frame.sample_rate = RATE
         container.mux([*stream.encode(frame), *stream.encode(None)])
     assert len(read(tmp_path / "a.mp3")) == pytest.approx(12 * RATE, abs=3000)
+
+
+def test_padding_and_tags_among_an_mp3s_frames_are_skipped_but_not_much_damage(tmp_path, caplog):
+    whole = write_audio(tmp_path / "a.mp3", sound(4), "libmp3lame").read_bytes()
+    assert len(read(whole + bytes(2000))) == pytest.approx(4 * RATE, abs=2000)
+    assert len(read(whole + whole)) == pytest.approx(8 * RATE, abs=4000)
+    assert "not audio, which is skipped" in caplog.text
+    damaged = bytearray(write_audio(tmp_path / "a.m4a", sound(8), "aac").read_bytes())
+    damaged[len(damaged) // 4 : len(damaged) // 2] = b"\x21" * (len(damaged) // 2 - len(damaged) // 4)
+    with pytest.raises(InputError, match="is damaged"):
+        read(bytes(damaged))
+
+
+def test_an_ogg_that_ends_between_two_pages_gets_a_warning(tmp_path, caplog):
+    whole = write_audio(tmp_path / "a.opus", sound(4), "libopus").read_bytes()
+    read(whole)
+    assert not caplog.text
+    read(whole[: whole.rindex(b"OggS")])
+    assert "lacks its mark of an end" in caplog.text
 
 
 def write_video(path, seconds, samples=None):

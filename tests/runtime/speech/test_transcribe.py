@@ -244,6 +244,17 @@ def test_a_window_is_skipped_only_if_it_is_unlikely_and_seems_to_hold_no_speech(
         assert transcript.token_ids == speech.ids(model, LONG, temperature=0.0, **limits)
 
 
+def test_a_window_that_is_skipped_does_not_decide_the_language(decoder):
+    opening, rest = sound(2, seed=7), sound(2)
+    first, later = (decoder.transcribe(each, **ONE_ATTEMPT) for each in (opening, rest))
+    between = math.sqrt(first.segments[0].no_speech_prob * later.segments[0].no_speech_prob)
+    found = decoder.transcribe(
+        np.concatenate([opening, rest]), temperature=0, logprob_threshold=0, no_speech_threshold=between
+    )
+    assert found.segments[0].seek == 200
+    assert found.language == later.language != first.language
+
+
 def test_no_samples_one_sample_silence_and_exactly_one_window(decoder, model):
     for count in (0, 1, 2 * RATE, 9 * RATE):
         transcript = decoder.transcribe(np.zeros(count, np.float32))

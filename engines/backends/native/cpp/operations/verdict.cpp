@@ -166,7 +166,7 @@ struct Verdict : Operation {
     }
 };
 
-// Spares a pass that only fills the caches the head, which is most of a small speech model's weights.
+// Skips the head when a pass only fills the caches. It is most of a small speech model's weights.
 struct EndIfUnwanted : Operation {
     explicit EndIfUnwanted(Instruction&) {}
 
