@@ -95,7 +95,9 @@ def build_stack(tensors: Tensors, root: str, tokens: Table, architecture: Archit
     )
 
 
-class BartConfig(msgspec.Struct):
+class LayersConfig(msgspec.Struct):
+    """What the configs of all these families have."""
+
     vocab_size: Positive
     d_model: Positive
     encoder_layers: Positive
@@ -104,14 +106,21 @@ class BartConfig(msgspec.Struct):
     decoder_attention_heads: Positive
     encoder_ffn_dim: Positive
     decoder_ffn_dim: Positive
-    max_position_embeddings: Positive
     activation_function: str
-    scale_embedding: bool | None
     tie_word_embeddings: bool
 
     def __post_init__(self) -> None:
         if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
             raise ValueError("d_model is not a multiple of the number of heads")
+
+    def sizes_of(self, side: str, positions: int, scales_tokens: bool) -> Sizes:
+        layers, heads, hidden = (getattr(self, f"{side}_{name}") for name in ("layers", "attention_heads", "ffn_dim"))
+        return Sizes(layers, heads, hidden, positions, self.activation_function, scales_tokens)
+
+
+class BartConfig(LayersConfig):
+    max_position_embeddings: Positive
+    scale_embedding: bool | None
 
     @property
     def own_target_size(self) -> int | None:
@@ -119,10 +128,7 @@ class BartConfig(msgspec.Struct):
         return None
 
     def sizes(self, side: str) -> Sizes:
-        layers, heads, hidden = (getattr(self, f"{side}_{name}") for name in ("layers", "attention_heads", "ffn_dim"))
-        return Sizes(
-            layers, heads, hidden, self.max_position_embeddings, self.activation_function, bool(self.scale_embedding)
-        )
+        return self.sizes_of(side, self.max_position_embeddings, bool(self.scale_embedding))
 
 
 def bart_like(architecture: Architecture, schema: type[BartConfig] = BartConfig) -> Family:

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 import torch
 
 from specdec.engines.bundle.manifest import Positive
-from specdec.export.checkpoints.families.bart import Architecture, Sizes, build_stack
+from specdec.export.checkpoints.families.bart import Architecture, LayersConfig, build_stack
 from specdec.export.checkpoints.families.description import Family, parse_config
 from specdec.export.checkpoints.tensors import Tensors
 from specdec.export.model.transformer import TAPS, Linear, SpeechEncoder, Table, Transformer
@@ -21,29 +20,12 @@ _ARCHITECTURE = Architecture(
 )
 
 
-class WhisperConfig(msgspec.Struct):
-    vocab_size: Positive
+class WhisperConfig(LayersConfig):
+    """transformers reads `scale_embedding` too, and then applies it nowhere."""
+
     num_mel_bins: Positive
-    d_model: Positive
-    encoder_layers: Positive
-    decoder_layers: Positive
-    encoder_attention_heads: Positive
-    decoder_attention_heads: Positive
-    encoder_ffn_dim: Positive
-    decoder_ffn_dim: Positive
     max_source_positions: Positive
     max_target_positions: Positive
-    activation_function: str
-    tie_word_embeddings: bool
-
-    def __post_init__(self) -> None:
-        if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
-            raise ValueError("d_model is not a multiple of the number of heads")
-
-    def sizes(self, side: str, positions: int) -> Sizes:
-        """transformers reads `scale_embedding`, and then applies it nowhere."""
-        layers, heads, hidden = (getattr(self, f"{side}_{name}") for name in ("layers", "attention_heads", "ffn_dim"))
-        return Sizes(layers, heads, hidden, positions, self.activation_function, scales_tokens=False)
 
 
 def _build(settings: Mapping[str, Any], tensors: Tensors) -> Transformer:
@@ -60,10 +42,10 @@ def _build(settings: Mapping[str, Any], tensors: Tensors) -> Transformer:
         return Linear(kernel.transpose(1, 2).flatten(1), tensors.take(f"{root}encoder.{name}.bias", width))
 
     no_tokens = Table(torch.zeros(0, width))
-    encoder_sizes = config.sizes("encoder", config.max_source_positions)
+    encoder_sizes = config.sizes_of("encoder", config.max_source_positions, scales_tokens=False)
     layers = build_stack(tensors, f"{root}encoder", no_tokens, _ARCHITECTURE, encoder_sizes)
     encoder = SpeechEncoder(layers, convolution("conv1", config.num_mel_bins), convolution("conv2", width))
-    decoder_sizes = config.sizes("decoder", config.max_target_positions)
+    decoder_sizes = config.sizes_of("decoder", config.max_target_positions, scales_tokens=False)
     decoder = build_stack(tensors, f"{root}decoder", Table(tokens), _ARCHITECTURE, decoder_sizes)
     return Transformer(encoder, decoder, Linear(head))
 
