@@ -233,9 +233,10 @@ def test_earlier_text_is_dropped_after_a_hot_window(decoder):
 
 
 def test_a_window_is_skipped_only_if_it_is_unlikely_and_seems_to_hold_no_speech(decoder, model):
-    first = decoder.transcribe(LONG, **ONE_ATTEMPT).segments[0]
+    first = decoder.transcribe(LONG, language="de", **ONE_ATTEMPT).segments[0]
     for logprob, no_speech, skipped in ((0.01, 0.99, True), (-0.01, 0.99, False), (0.01, 1.01, False)):
         limits = {
+            "language": "de",  # transformers would take it from the window that it skips
             "logprob_threshold": first.avg_logprob + logprob,
             "no_speech_threshold": first.no_speech_prob * no_speech,
         }
