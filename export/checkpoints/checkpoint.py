@@ -42,6 +42,12 @@ class Checkpoint:
         return self.tokenizer.languages if self.tokenizer else None
 
 
+def is_speech_model(name: str, options: LoadOptions) -> bool:
+    """From its config alone, which is quick however large the model is."""
+    location = locate(name, options, with_weights=False)
+    return location.config is not None and location.read_config().get("model_type") == "whisper"
+
+
 def read_checkpoint(name: str, options: LoadOptions | None = None, with_generation: bool = True) -> Checkpoint:
     """A model that only drafts follows its verifier's generation settings, and is read without its own."""
     options = options or LoadOptions()

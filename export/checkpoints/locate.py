@@ -82,12 +82,13 @@ class _Repository:
         return [(self._subfolder / name).as_posix() for name in names]
 
 
-def locate(model: str, options: LoadOptions) -> Location:
+def locate(model: str, options: LoadOptions, with_weights: bool = True) -> Location:
+    """A caller that reads only the config has no weights downloaded, nor looked for."""
     path = Path(model).expanduser()
     repository = _Repository(model, options.revision, options.subfolder)
     folder = repository.folder
     if (folder / ADAPTER).is_file() and (not path.is_file() or path.name in ADAPTER_WEIGHTS):
-        return _locate_adapter(repository, options)
+        return _locate_adapter(repository, options, with_weights)
     if options.base:
         raise ExportError(f"--base is for a PEFT adapter, and {model} has no {ADAPTER}. Leave it out.")
     config = folder / "config.json"
@@ -106,6 +107,8 @@ def locate(model: str, options: LoadOptions) -> Location:
             repository, "has no config.json. Give the folder that save_pretrained wrote, --subfolder, or --config NAME."
         )
     family_of(read_json(config))  # refuse before a large download
+    if not with_weights:
+        return Location(model, config, folder)
     for name in WEIGHT_FILES:
         repository.fetch([name])
         if (folder / name).is_file():
@@ -116,7 +119,7 @@ def locate(model: str, options: LoadOptions) -> Location:
     raise _lacks(repository, f"holds no weights. Expected one of: {', '.join(WEIGHT_FILES)}.")
 
 
-def _locate_adapter(repository: _Repository, options: LoadOptions) -> Location:
+def _locate_adapter(repository: _Repository, options: LoadOptions, with_weights: bool) -> Location:
     model, folder = repository.model, repository.folder
     repository.fetch(ADAPTER_WEIGHTS)
     if not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):
@@ -127,7 +130,7 @@ def _locate_adapter(repository: _Repository, options: LoadOptions) -> Location:
         raise ExportError(f"{model} does not name its base model. Give it with --base MODEL.")
     revision = None if options.base or Path(base).expanduser().exists() else settings.get("revision")
     try:
-        found = locate(base, LoadOptions(config=options.config, revision=revision))
+        found = locate(base, LoadOptions(config=options.config, revision=revision), with_weights)
     except ExportError as error:
         raise ExportError(f"Cannot read the adapter's base model; name it with --base MODEL. {error}") from None
     name = f"{found.name} with {model if repository.commit else folder.resolve().name}"

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from specdec.engines.backends.choice import gpu_index
 from specdec.engines.errors import DeviceError, InputError
 from specdec.engines.threads import default_threads
-from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from specdec.export.checkpoints.checkpoint import Checkpoint, is_speech_model, read_checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.drafters import file as drafter_file
 from specdec.export.drafters.designs import TRAINED
@@ -68,13 +68,13 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(_using_threads(threads))
         name, options = drafter_file.follow_drafter(os.fspath(model), options)
-        checkpoint = read_checkpoint(name, options)
         given: Texts | Recordings
-        if checkpoint.speech is None:
-            given = Texts(os.fspath(texts), text_format, field, stack)
-        else:
+        if is_speech_model(name, options):
             _check_for_speech(design, prefix)
             given = Recordings(os.fspath(texts), field)
+        else:
+            given = Texts(os.fspath(texts), text_format, field, stack)
+        checkpoint = read_checkpoint(name, options)
         verifier = _describe_verifier(name, options, checkpoint, path.resolve().parent)
         identity = {  # the keys are stored, and are the words of the message if one differs
             "model": verifier.fingerprint,

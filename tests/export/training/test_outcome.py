@@ -51,7 +51,7 @@ def test_the_copy_drafters_score_is_what_decoding_gives(t5_small):
 
 
 def test_a_run_whose_time_is_too_short_says_so_and_counts_no_further_than_its_aim(lab, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(teacher, "_REPORT_EVERY", 0)
+    monkeypatch.setattr(teacher, "REPORT_EVERY", 0)
     threads, step = set(), learner.Learner.step
     monkeypatch.setattr(learner.Learner, "step", lambda *given: threads.add(torch.get_num_threads()) or step(*given))
     before = torch.get_num_threads()

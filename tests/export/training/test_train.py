@@ -123,10 +123,12 @@ def test_training_fits_itself_to_the_time(lab, tmp_path, monkeypatch):
         (b"a\n\xff", "line 2"),
     ],
 )
-def test_unusable_text_is_refused_before_the_model_is_read(cli, tmp_path, text, message):
-    done = cli("train", "./no-such-model", "-i", "-", "-o", tmp_path / "model.pt", stdin=text)
+def test_unusable_text_is_refused_before_the_weights_are_read(cli, tmp_path, text, message):
+    config = tmp_path / "config.json"
+    config.write_text('{"model_type": "t5"}')
+    done = cli("train", tmp_path, "-i", "-", "-o", tmp_path / "model.pt", stdin=text)
     assert (done.status, done.err.count("\n")) == (1, 1) and message in done.err
-    assert not list(tmp_path.iterdir())
+    assert list(tmp_path.iterdir()) == [config]
 
 
 def test_training_overwrites_no_checkpoint_and_mixes_no_data(lab, cli, tmp_path):
