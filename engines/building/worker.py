@@ -4,7 +4,6 @@ Polygraphy binds to TensorRT or to TensorRT-RTX when it is imported, and a build
 should take nothing else with it.
 """
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,9 @@ class BuildJob(msgspec.Struct):
 
 def parse(kind: EngineKind, onnx: str) -> tuple[Any, Any, Any]:
     """The builder, the network and its parser. The graph's own types decide every layer's precision."""
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if kind == "tensorrt-rtx" else "0"
+    from polygraphy import config
+
+    config.USE_TENSORRT_RTX = kind == "tensorrt-rtx"  # before the back end is imported, which reads it once
     from polygraphy.backend.trt import network_from_onnx_path
     from polygraphy.logger import G_LOGGER
 
