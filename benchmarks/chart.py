@@ -32,7 +32,7 @@ def main() -> None:
     axes.invert_yaxis()
     axes.margins(x=0.12)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="center right", bbox_to_anchor=(1, 0.35))
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         axes.figure.savefig(DOCS / "speed.svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
 
