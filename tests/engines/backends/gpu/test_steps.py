@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support import tiny, toy
-from support.drafting import loop_of, record_guesses, request_for
+from support.drafting import fix_costs, loop_of, record_guesses, request_for
 
 from specdec import runtime
 from specdec.engines.backends.choice import GPU_RUNNERS
@@ -68,17 +68,35 @@ def test_a_step_synchronizes_once_allocates_nothing_and_moves_only_ids_and_score
 
 @pytest.mark.parametrize("design", ["attached", "heads"])
 @pytest.mark.parametrize("options", [{"draft_length": 4}, {"draft_length": 8, "logprobs": True}, {}])
-def test_a_drafted_step_synchronizes_once(lab, on_gpu, machine, design, options):
+def test_a_drafted_step_synchronizes_once(lab, on_gpu, machine, monkeypatch, design, options):
     bundle = lab.bundle("t5-v1.1", design, "fp32")
-    results, waits = waits_by_step(on_gpu(bundle), machine.driver, toy.UNSEEN[:3], **options)
+    decoder = on_gpu(bundle)
+    fix_costs(monkeypatch, loop_of(decoder).planner, lambda width: 100 + width)  # so that "auto" drafts on any machine
+    results, waits = waits_by_step(decoder, machine.driver, toy.UNSEEN[:3], **options)
     with runtime.Decoder(bundle, "cpu") as on_cpu:
         expected = on_cpu.generate_batch(toy.UNSEEN[:3], **options)
     assert ids(results) == ids(expected) and results[0].stats.accepted
+    assert waits == [2] + [1] * (len(waits) - 1)  # the first draft has no pass to follow
     if options:
-        assert waits == [2] + [1] * (len(waits) - 1)  # the first draft has no pass to follow
         assert [r.stats.tokens_by_step for r in results] == [r.stats.tokens_by_step for r in expected]
-    else:  # a drafter that has rested starts again from the host
-        assert waits.count(1) > len(waits) * 0.6
+
+
+@pytest.mark.parametrize("design", ["attached", "heads"])
+def test_a_drafter_that_has_rested_costs_one_more_wait_as_it_wakes(lab, on_gpu, machine, monkeypatch, design):
+    decoder = on_gpu(lab.bundle("t5-v1.1", design, "fp32"))
+    planner, texts = loop_of(decoder).planner, toy.UNSEEN[:3]
+    fix_costs(monkeypatch, planner, lambda width: 100 * width**2)  # at which no draft pays
+    expected = ids(decoder.generate_batch(texts))
+    fix_costs(monkeypatch, planner, lambda width: 100 + width)
+    extra_waits = []
+    for _ in range(20):  # more steps than a rest lasts
+        results, waits = waits_by_step(decoder, machine.driver, texts)
+        assert ids(results) == expected
+        extra_waits.append(sum(waits) - len(waits))
+        if results[0].stats.accepted:  # nothing of the toy task can be copied
+            break
+    *resting, waking = extra_waits
+    assert set(resting) == {0} and waking == 1
 
 
 @pytest.mark.parametrize(
