@@ -1,9 +1,9 @@
 """Put the parts together: a loop from a bundle and a back end."""
 
 from functools import partial
+from typing import cast
 
-from specdec.engines.backends.contract import Backend
-from specdec.engines.backends.gpu.backend import GpuBackend
+from specdec.engines.backends.contract import Backend, PaddedBackend
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.verifier.choice import open_verifier
@@ -28,14 +28,15 @@ def open_loop(bundle: Bundle, backend: Backend, warm_up: bool = False) -> Loop:
     manifest = bundle.manifest
     try:
         verifier = open_verifier(backend, manifest.limits)
-        if not isinstance(backend, GpuBackend):
+        if not backend.is_gpu:
             replay_examples(bundle, verifier)
             return _new_loop(manifest, verifier)
-        with backend.replaying_at_once():  # so that the checks and the planner's first timings are of CUDA graphs
+        gpu = cast(PaddedBackend, backend)
+        with gpu.replaying_at_once():  # so that the checks and the planner's first timings are of CUDA graphs
             replay_examples(bundle, verifier)
             _try_drafter(manifest, verifier)
             if warm_up and backend.device != "cpu":
-                backend.warm_up(_usual_edits(manifest))
+                gpu.warm_up(_usual_edits(manifest))
             return _new_loop(manifest, verifier)
     except BaseException:
         backend.close()

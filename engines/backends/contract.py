@@ -1,6 +1,7 @@
 """What every back end provides: it owns the buffers, and runs a bundle's graphs over them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -27,6 +28,7 @@ class Call:
 class Backend(Protocol):
     name: str
     device: str
+    is_gpu: bool  # true for the GPU back end, also where the CPU emulates it
     layout: Layout  # of the graphs that it runs
     graphs: Mapping[str, GraphSpec]
     slots: int  # hypotheses that the caches hold
@@ -62,3 +64,9 @@ class PaddedBackend(Backend, Protocol):
 
     def fetch_logits(self, verifier: Call, logits: Mapping[int, int]) -> dict[int, Array]:
         """The same afterwards, with a wait of its own."""
+
+    def replaying_at_once(self) -> AbstractContextManager[None]:
+        """Within this block, a new shape gets its CUDA graph at its first run."""
+
+    def warm_up(self, edits: int) -> None:
+        """Run the usual shapes with up to `edits` edits, so that no request waits for one."""

@@ -30,6 +30,7 @@ NARROWEST = 2
 class CpuBackend:
     name = "onnxruntime-cpu"
     device = "cpu"
+    is_gpu = False
     target = CPU_TARGET
     layout = PACKED
 

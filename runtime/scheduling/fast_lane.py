@@ -6,7 +6,6 @@ step alone for up to half the time. On a GPU more rows cost little, and there is
 
 from collections.abc import Sequence
 
-from specdec.engines.backends.choice import CPU_BACKENDS
 from specdec.runtime.loop.request import Request
 from specdec.runtime.loop.step import Loop
 
@@ -17,7 +16,7 @@ _FAR_SLOWER = 8  # times; below this, sharing a step is better for all
 class FastLane:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._is_open = loop.verifier.slots.backend.name in CPU_BACKENDS  # and not where a GPU is emulated
+        self._is_open = not loop.verifier.slots.backend.is_gpu
         self._whole_step = 0.0  # seconds, of the latest
         self._spent_since = 0.0
 

@@ -35,6 +35,8 @@ class _GpuCall(Call):
 
 
 class GpuBackend:
+    is_gpu = True
+
     def __init__(self, bundle: Bundle, device: Device, open_runner: Callable[[], Runner], slots: int) -> None:
         """It owns the device, and closes it if this fails."""
         self.device = device.name

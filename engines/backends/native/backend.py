@@ -21,6 +21,7 @@ _MOST_THREADS = 1024
 class NativeBackend:
     name = "native-cpu"
     device = "cpu"
+    is_gpu = False
     layout = NATIVE
 
     def __init__(self, bundle: Bundle, threads: int, slots: int | None = None) -> None:
