@@ -1,4 +1,7 @@
-"""Build the native-cpu back end's extension. If that fails the install goes on, and ONNX Runtime runs every bundle."""
+"""Find the packages, and build the C++ extension of the native-cpu back end.
+
+If the extension cannot be built, the install still succeeds, and ONNX Runtime runs every bundle on the CPU.
+"""
 
 import os
 import platform
@@ -8,6 +11,12 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+
+# No folder is named specdec, because Python run in this checkout would import it in place of the installed package.
+LAYERS = ["cli", "engines", "export", "runtime", "tools"]
+PACKAGE_FOLDERS = {"specdec": "package"} | {f"specdec.{layer}": layer for layer in LAYERS}
+MODULES = [file for layer in LAYERS for file in Path(layer).rglob("*.py")]
+PACKAGES = sorted({"specdec"} | {".".join(["specdec", *file.parent.parts]) for file in MODULES})
 
 CPP = Path("engines/backends/native/cpp")
 
@@ -64,4 +73,6 @@ native = Extension(
     optional=not os.environ.get("SPECDEC_REQUIRE_NATIVE"),
 )
 if __name__ == "__main__":  # the kernels' tests read the flags from here
-    setup(ext_modules=[native], cmdclass={"build_ext": BuildWithKernels})
+    setup(
+        packages=PACKAGES, package_dir=PACKAGE_FOLDERS, ext_modules=[native], cmdclass={"build_ext": BuildWithKernels}
+    )

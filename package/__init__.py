@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 __all__ = ["Decoder", "__version__", "runtime"]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from specdec import runtime
