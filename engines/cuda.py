@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specdec.engines.errors import DeviceError
+from specdec.engines.errors import DeviceError, install_command, pip_command
 
 EXTRAS_CUDA = 13  # the major version of the wheels that the extras install
 _FIRST_DRIVER = {12: 525, 13: 580}
@@ -43,7 +43,7 @@ class Driver:
         try:
             self.api: Any = importlib.import_module("cuda.bindings.driver")
         except ImportError:
-            raise DeviceError('The CUDA bindings are not installed: pip install "specdec-export[cuda]"') from None
+            raise DeviceError(f"The CUDA bindings are not installed: {install_command('cuda')}") from None
         try:
             self.api.cuDriverGetVersion()
         except RuntimeError:  # the bindings found no driver library to load
@@ -58,7 +58,7 @@ class Driver:
         except RuntimeError as error:  # the bindings want a later version of the function than the driver has
             raise DeviceError(
                 f"The NVIDIA driver is too old for these CUDA bindings ({error}). Install driver "
-                f'{_FIRST_DRIVER[EXTRAS_CUDA]} or later, or run: pip install "cuda-bindings<{EXTRAS_CUDA}"'
+                f'{_FIRST_DRIVER[EXTRAS_CUDA]} or later, or run: {pip_command("install")} "cuda-bindings<{EXTRAS_CUDA}"'
             ) from None
         if status:  # success is 0
             fixes = {

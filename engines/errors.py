@@ -1,30 +1,42 @@
-"""Errors that a user can act on. Each message names the cause and the fix."""
+"""Errors that a user can act on, and the install commands that they print. Each message names the cause and the fix."""
 
 import errno
+import os
+import shlex
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
+_PROJECT = "specdec-export"
+
 
 class SpecDecError(Exception):
-    """The base of every error that this package raises on purpose."""
+    """The base class of every error that this package raises on purpose."""
 
 
 class InputError(SpecDecError, ValueError):
-    """A source, an input file or an option is unusable."""
+    """A source, an input file or an option cannot be used. Trying again with the same input fails again."""
 
 
 class BundleError(SpecDecError):
-    """A bundle is missing, damaged, too new, or gives wrong results."""
+    """A bundle is missing, is damaged, has a format that this version cannot read, or gives wrong results."""
 
 
 class WrongResultError(BundleError):
-    """One back end does not reproduce a bundle's stored examples. Another may."""
+    """A back end does not reproduce the examples that are stored in a bundle. Another back end may."""
 
 
 class DeviceError(SpecDecError):
-    """The device or back end that was asked for cannot run the bundle."""
+    """The device or back end cannot run the bundle, or it computed logits that are not finite.
 
-    is_about_one_source = False  # as an overflow is; other sources may still decode
+    Attributes:
+        is_about_one_source: True if only one source failed, as in an fp16 overflow. Other sources may still decode.
+    """
+
+    is_about_one_source = False
 
 
 class OverloadedError(SpecDecError):
@@ -32,19 +44,63 @@ class OverloadedError(SpecDecError):
 
 
 class RequestTimeoutError(SpecDecError, TimeoutError):
-    """A request was not finished within its `timeout`, and was stopped."""
+    """A request did not finish within its `timeout`, and was stopped."""
 
 
 class ExportError(SpecDecError):
-    """A checkpoint cannot be read or turned into a faithful bundle."""
+    """A checkpoint cannot be read, or cannot be turned into a bundle that gives the same results."""
 
 
 class MissingExtraError(SpecDecError):
-    """An optional dependency is not installed."""
+    """An optional dependency is not installed. The message ends with the command that installs it."""
 
     def __init__(self, work: str, extra: str) -> None:
-        super().__init__(f'{work} needs the {extra} extra: pip install "specdec-export[{extra}]"')
+        super().__init__(f"{work} needs the {extra} extra: {install_command(extra)}")
 
 
 class NotPicklableError(SpecDecError, TypeError):
-    """A Decoder holds threads and device memory, which no other process can use."""
+    """A Decoder cannot be pickled, because no other process can use its threads and device memory."""
+
+
+def install_command(*extras: str, on_another_machine: bool = False) -> str:
+    """Return a shell command that installs the dependencies of these extras.
+
+    The command lists the dependencies themselves. This package is on no index, so pip must never look it up by name,
+    and the folder, wheel or URL that it was installed from may be gone.
+    """
+    from importlib.metadata import PackageNotFoundError  # imported here, since it would slow every start
+
+    install = "pip install" if on_another_machine else pip_command("install")
+    try:
+        requirements = [each for extra in extras for each in _requirements_of(extra)]
+    except PackageNotFoundError:  # it runs from a checkout that was never installed
+        requirements = [f"{Path(__file__).resolve().parents[1]}[{','.join(extras)}]"]
+    return " ".join([install, *(f'"{each}"' for each in dict.fromkeys(requirements))])
+
+
+def pip_command(action: str) -> str:
+    """Return the start of a command that runs pip's `action` in this Python's environment, even if it is not active."""
+    pip = shutil.which("pip")
+    if pip and Path(pip).parent == Path(sys.executable).parent:
+        return f"pip {action}"
+    python = sys.executable if os.name == "nt" else shlex.quote(sys.executable)
+    if find_spec("pip") is None and shutil.which("uv"):
+        return f"uv pip {action} --python {python}"
+    return f"{python} -m pip {action}"
+
+
+def _requirements_of(extra: str) -> list[str]:
+    """List what an extra adds on this platform. An extra may include other extras of ours."""
+    from importlib.metadata import requires
+
+    from packaging.requirements import Requirement
+
+    found = []
+    for each in map(Requirement, requires(_PROJECT) or ()):
+        if each.marker and each.marker.evaluate({"extra": extra}) and not each.marker.evaluate({"extra": ""}):
+            if each.name == _PROJECT:
+                found += [inner for included in sorted(each.extras) for inner in _requirements_of(included)]
+            else:
+                each.marker = None
+                found.append(str(each))
+    return found

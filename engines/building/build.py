@@ -132,7 +132,7 @@ def _explain(target: EngineTarget, status: int, output: str) -> str:
     if re.search(r"out ?of ?memory|(insufficient|not enough|want of|allocate)[\w ]* memory|MemoryError", reason, re.I):
         fix = "Free some, or export with a smaller --max-batch-size or --max-source-length."
     elif target.kind == "tensorrt-rtx":
-        fix = f"Classic TensorRT may: {targets.ON_THE_GPU}."
+        fix = f"Classic TensorRT may: {targets.advice_to_build_on_the_gpu()}."
     else:
         fix = "Another version of TensorRT may."
     return f"{reason or f'exit status {status}'}. {fix} The back ends onnxruntime-cuda and torch need no engines."

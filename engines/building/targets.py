@@ -14,15 +14,11 @@ from specdec.engines.building.gpus import capability_of
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import EngineKind, EngineSet, Precision
 from specdec.engines.cuda import EXTRAS_CUDA, Gpu, find_gpu, require_driver
-from specdec.engines.errors import DeviceError, InputError, MissingExtraError
+from specdec.engines.errors import DeviceError, InputError, MissingExtraError, install_command
 
 KINDS: tuple[EngineKind, ...] = get_args(EngineKind)  # the faster first
 RTX_CAPABILITIES = ("7.5", "8.0", "8.6", "8.9", "12.0", "12.1")
 TURING = "7.5"
-ON_THE_GPU = (
-    'export with --engines none, and on that GPU run: pip install "specdec-export[tensorrt]" && specdec build BUNDLE '
-    "--engines tensorrt"
-)
 PLATFORM = f"{sys.platform}-{platform.machine().lower()}"
 
 _OLDEST = {"tensorrt": (10, 15), "tensorrt-rtx": (1, 7)}  # for in-place cache layers
@@ -72,7 +68,7 @@ def choose_target(kind: str, precision: Precision, capabilities: Sequence[str] =
     if chosen == "tensorrt" and not serves_here:
         raise DeviceError(
             f"TensorRT builds only on the GPU that will serve. {gpu_report} To build ahead of time, use --engines "
-            'tensorrt-rtx: pip install "specdec-export[tensorrt-rtx]"'
+            f"tensorrt-rtx: {install_command('tensorrt-rtx')}"
         )
 
     if chosen == "tensorrt" and gpu is not None:
@@ -91,19 +87,19 @@ def cuda_major(kind: EngineKind) -> int:
     return 12 if has_earlier else EXTRAS_CUDA
 
 
-def install_line(engines: EngineSet) -> str:
-    """An engine loads only in the very version that built it."""
-    return f'pip install "specdec-export[{engines.kind}]" {engines.kind}=={engines.version}'
+def install_line(engines: EngineSet, on_another_machine: bool = True) -> str:
+    """Return the command that installs the exact TensorRT version that built these engines. No other loads them."""
+    return f"{install_command(engines.kind, on_another_machine=on_another_machine)} {engines.kind}=={engines.version}"
 
 
 def import_tensorrt(kind: EngineKind) -> Any:
-    install = f'pip install --upgrade "specdec-export[{kind}]"'
     try:
         module = importlib.import_module(kind.replace("-", "_"))
     except (ImportError, OSError) as error:
-        raise DeviceError(f"{kind} cannot be imported ({error}): {install}") from None
+        raise DeviceError(f"{kind} cannot be imported ({error}): {install_command(kind)}") from None
     if tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST[kind]:
-        raise DeviceError(f"{kind} {module.__version__} is older than {'.'.join(map(str, _OLDEST[kind]))}: {install}")
+        oldest = ".".join(map(str, _OLDEST[kind]))
+        raise DeviceError(f"{kind} {module.__version__} is older than {oldest}: {install_command(kind)}")
     return module
 
 
@@ -120,13 +116,18 @@ def _require_rtx(capability: str, name: str, precision: Precision) -> None:
     if capability not in RTX_CAPABILITIES:
         raise DeviceError(
             f"TensorRT-RTX does not build for {gpu}, only for {', '.join(RTX_CAPABILITIES)}. GPUs such as the H100 and "
-            f"B200 need classic TensorRT: {ON_THE_GPU}"
+            f"B200 need classic TensorRT: {advice_to_build_on_the_gpu()}"
         )
     if capability == TURING and precision != "fp16":
         raise DeviceError(
             f"TensorRT-RTX has no {precision} products for {gpu}. Export with --precision fp16, or use classic "
-            f"TensorRT: {ON_THE_GPU}"
+            f"TensorRT: {advice_to_build_on_the_gpu()}"
         )
+
+
+def advice_to_build_on_the_gpu() -> str:
+    install = install_command("tensorrt", on_another_machine=True)
+    return f"export with --engines none, and on that GPU run: {install} && specdec build BUNDLE --engines tensorrt"
 
 
 def rebuild_command(bundle: Bundle, kind: EngineKind, gpu: Gpu) -> str:
@@ -157,12 +158,12 @@ def engines_for(bundle: Bundle, kind: EngineKind, gpu: Gpu) -> EngineSet:
         if (each.kind, each.platform) == (kind, PLATFORM) and runs_on(each, gpu)
     ]
     if suitable and not is_installed(kind):
-        raise DeviceError(f"The bundle's engines need {kind}: {install_line(suitable[0])}")
+        raise DeviceError(f"The bundle's engines need {kind}: {install_line(suitable[0], on_another_machine=False)}")
     version = import_tensorrt(kind).__version__
     for each in suitable:
         if each.version == version:
             return each
-    fix = f"Run {install_line(suitable[0])}, or build" if suitable else "Build"
+    fix = f"Run {install_line(suitable[0], on_another_machine=False)}, or build" if suitable else "Build"
     held = "; ".join(map(describe, bundle.manifest.engines)) or "none"
     raise DeviceError(
         f"The bundle has no engines for {kind} {version} on {gpu.name} (compute capability {gpu.capability}, "

@@ -15,15 +15,20 @@ from specdec.engines.backends.gpu.device import BoundGraph, Enqueue
 from specdec.engines.backends.ort_session import bind_session, open_session, ort, run_session, session_options
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Cuda, Gpu, require_driver
-from specdec.engines.errors import DeviceError
+from specdec.engines.errors import DeviceError, install_command, pip_command
 
 PROVIDER = "CUDAExecutionProvider"
-REINSTALL = 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "specdec-export[cuda]"'
+REINSTALL = 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "onnxruntime-gpu[cuda,cudnn]"'
+
+
+def reinstall_command() -> str:
+    """Return the command that replaces ONNX Runtime with its GPU build. The two builds write the same folder."""
+    return f"{pip_command('uninstall')} -y onnxruntime onnxruntime-gpu && {install_command('cuda')}"
 
 
 def require_provider(gpu: Gpu) -> None:
     if PROVIDER not in ort.get_available_providers():
-        raise DeviceError(f"This ONNX Runtime has no CUDA provider. Replace it: {REINSTALL}")
+        raise DeviceError(f"This ONNX Runtime has no CUDA provider. Replace it: {reinstall_command()}")
     if built_for := getattr(ort, "cuda_version", ""):  # only the official wheels say
         require_driver(gpu, int(built_for.partition(".")[0]), OrtCudaRunner.name)
 
@@ -63,9 +68,7 @@ class OrtCudaRunner:
         }
         session = open_session(bundle.checked(self._graphs[name].file), weights, options, [(PROVIDER, settings)])
         if PROVIDER not in session.get_providers():  # it only warns
-            raise DeviceError(
-                'ONNX Runtime could not start its CUDA provider. It needs: pip install "specdec-export[cuda]"'
-            )
+            raise DeviceError(f"ONNX Runtime could not start its CUDA provider. It needs: {install_command('cuda')}")
         elsewhere = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != PROVIDER]
         if on_cpu := {node.op_type for part in elsewhere for node in part.get_nodes()} - {"Shape"}:
             raise DeviceError(
@@ -91,7 +94,7 @@ class OrtCudaRunner:
         except DeviceError as error:  # it opens cuDNN only when a node needs it
             raise DeviceError(
                 f"{error} Check that the GPU has memory free, and that CUDA's and cuDNN's libraries are there: "
-                'pip install "specdec-export[cuda]"'
+                f"{install_command('cuda')}"
             ) from None
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import os
 
-from specdec.engines.errors import DeviceError, InputError
+from specdec.engines.errors import DeviceError, InputError, pip_command
 
 KERNELS_VARIABLE = "SPECDEC_KERNELS"
 
@@ -17,8 +17,8 @@ def choose_kernels() -> str:
     except ImportError as error:
         raise DeviceError(
             f"The native-cpu back end was not built when specdec-export was installed ({error}). On Linux or macOS, "
-            "install a C++ compiler and Python's headers (apt install g++ python3-dev), and then install "
-            "specdec-export again with pip's --force-reinstall --no-deps --no-cache-dir."
+            "install a C++ compiler and Python's headers (apt install g++ python3-dev). Then, in the folder of "
+            f"specdec-export's source, run: {pip_command('install')} --force-reinstall --no-deps --no-cache-dir ."
         ) from None
     supported = supported_kernels()
     if not supported:

@@ -17,6 +17,7 @@ from specdec.engines.building.targets import EngineTarget
 from specdec.engines.building.worker import BuildJob, configure, parse, sum_in_float32
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import AxisRange
+from specdec.engines.errors import install_command
 from specdec.export import export
 
 trt = pytest.importorskip("tensorrt_rtx")
@@ -90,7 +91,7 @@ def test_export_builds_when_a_tensorrt_is_installed_and_the_engines_are_picked_u
     done = cli("export", zoo.folder("bart"), "-o", tmp_path / "bundle", "--draft-lengths", "3", *TARGET[2:])
     assert done.status == 0 and "Building the verifier" in done.err and "--precision fp16" in done.err
     info = cli("info", tmp_path / "bundle").out
-    assert f'pip install "specdec-export[tensorrt-rtx]" tensorrt-rtx=={version("tensorrt-rtx")}' in info
+    assert f"{install_command('tensorrt-rtx', on_another_machine=True)} tensorrt-rtx=={version('tensorrt-rtx')}" in info
     full, one = map(float, re.search(r"(\S+) GB at batch 32 and (\S+) GB at batch 1 with tensorrt-rtx", info).groups())
     assert full > one
     request.getfixturevalue("machine").learn_engines(tmp_path / "bundle")
@@ -189,7 +190,7 @@ def test_a_target_that_cannot_work_is_refused_with_the_alternative(
 def test_with_no_tensorrt_build_prints_the_install_line(bundle, cli, monkeypatch):
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, None)
-    assert 'pip install "specdec-export[tensorrt-rtx]"' in cli("build", bundle).err
+    assert install_command("tensorrt-rtx") in cli("build", bundle).err
 
 
 def test_tensorrt_builds_for_its_own_gpu_and_keeps_a_timing_cache(bundle, machine, cli, monkeypatch):

@@ -20,6 +20,7 @@ from specdec.engines.backends.gpu.memory import device_memory
 from specdec.engines.building.targets import KINDS
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Cuda
+from specdec.engines.errors import install_command
 from specdec.export import export
 
 SOURCE = tiny.sources(1)[0]
@@ -88,7 +89,7 @@ def test_cuda_runs_there_or_raises(bundle, machine, fault, message):
 def test_without_a_gpu_cuda_raises_and_16_bit_bundles_name_the_alternative(zoo, monkeypatch, cli):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     done = cli("run", zoo.bundle("t5"), "text", "--device", "cuda")
-    assert (done.status, done.out) == (1, "") and "specdec-export[cuda]" in done.err
+    assert (done.status, done.out) == (1, "") and install_command("cuda") in done.err
     for device in ("auto", "cpu"):
         with pytest.raises(runtime.DeviceError, match="--precision int8 or fp32"):
             runtime.Decoder(zoo.bundle("t5", "fp16"), device)
@@ -311,7 +312,7 @@ def test_bindings_that_are_newer_than_the_driver_get_the_line_that_replaces_them
 
 def test_engines_of_another_version_get_the_line_that_installs_it(bundle, machine, monkeypatch):
     machine.add_engines(bundle, "tensorrt-rtx", version="1.8.0.9")
-    line = re.escape('pip install "specdec-export[tensorrt-rtx]" tensorrt-rtx==1.8.0.9')
+    line = re.escape(f"{install_command('tensorrt-rtx')} tensorrt-rtx==1.8.0.9")
     with pytest.raises(runtime.DeviceError, match=line):
         runtime.Decoder(bundle, backend="tensorrt-rtx")
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
