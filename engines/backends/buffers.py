@@ -8,7 +8,7 @@ import numpy as np
 
 from specdec.engines.backends.contract import Array
 from specdec.engines.bundle.manifest import GraphSpec, Limits, TensorSpec
-from specdec.engines.bundle.signatures import MOST_TOP
+from specdec.engines.bundle.signatures import MAX_TOP
 
 # By default, a CPU batches no more requests than fit in this much cache. Large models gain little beyond that.
 _CACHE_BUDGET = 1 << 30
@@ -31,7 +31,7 @@ def largest_axes(limits: Limits, slots: int) -> dict[str, int]:
         "tokens": slots * width,
         "sources": slots,
         "queries": width,
-        "top": MOST_TOP,
+        "top": MAX_TOP,
         "sources_tokens": slots * limits.source_length,
     }
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from specdec.engines.bundle.manifest import GraphSpec
-from specdec.engines.bundle.signatures import Layout
+from specdec.engines.bundle.signatures import Layout, Signature
 
 Array = NDArray[Any]
 
@@ -31,6 +31,7 @@ class Backend(Protocol):
     is_gpu: bool  # true for the GPU back end, also where the CPU emulates it
     layout: Layout  # of the graphs that it runs
     graphs: Mapping[str, GraphSpec]
+    signatures: Mapping[str, Signature]  # of those graphs
     slots: int  # hypotheses that the caches hold
 
     def round_up(self, axis: str, size: int) -> int:

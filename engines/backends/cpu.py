@@ -9,17 +9,10 @@ import numpy as np
 
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.backends.ort_session import (
-    bind_session,
-    misdescribed_tensor,
-    open_session,
-    run_session,
-    session_options,
-)
+from specdec.engines.backends.ort_session import bind_session, open_session, run_session, session_options
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.files import damaged_manifest
 from specdec.engines.bundle.manifest import CPU_TARGET, GraphSpec
-from specdec.engines.bundle.signatures import PACKED, cache_kind
+from specdec.engines.bundle.signatures import PACKED, Signature, cache_kind
 from specdec.engines.errors import BundleError
 
 # One token alone takes kernels that sum in another order. From two up, every size gives the same bits, and that is
@@ -37,15 +30,12 @@ class CpuBackend:
     def __init__(self, bundle: Bundle, threads: int, slots: int | None = None) -> None:
         manifest = bundle.manifest
         self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(self.target, self.layout)
-        self._signatures = bundle.signatures(self.layout)
+        self.signatures: Mapping[str, Signature] = bundle.signatures(self.layout)
         weights = bundle.checked(manifest.weights)
         self._sessions = {
             name: self._open_session(bundle.checked(graph.file), weights, threads)
             for name, graph in self.graphs.items()
         }
-        for name, session in self._sessions.items():
-            if tensor := misdescribed_tensor(session, self.graphs[name]):
-                raise damaged_manifest(bundle.path, f"it misdescribes {tensor} of {self.graphs[name].file}")
 
         specs = buffers.distinct_buffers(self.graphs.values(), buffers.largest_axes(manifest.limits, 1))
         caches = {name: spec for name, spec in specs.items() if spec.role == "cache"}
@@ -63,7 +53,7 @@ class CpuBackend:
         options = session_options(threads)
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it meets
         # Without VNNI, x86 adds pairs of products in 16 bits, which weights beyond 64 saturate. This has such weights
-        # multiplied in a slower way that is exact, and changes nothing on other CPUs or for format 1's weights.
+        # multiplied in a slower way that is exact, and changes nothing on other CPUs or for smaller weights.
         options.add_session_config_entry("session.x64quantprecision", "1")
         return open_session(graph, weights, options, ["CPUExecutionProvider"])
 
@@ -79,7 +69,7 @@ class CpuBackend:
         axes = dict(sizes)
         io = bind_session(session, graph, buffers.bindings(graph, self._addresses, axes, first_slot), "cpu")
         # The caller fills an optional input whether or not this graph has it. If not, the array is never read.
-        optional = (tensor.sized() for tensor in self._signatures[name].inputs if tensor.optional)
+        optional = (tensor.sized() for tensor in self.signatures[name].inputs if tensor.optional)
         host = {spec.name: np.empty(spec.resolve(axes), spec.dtype) for spec in optional}
         for spec in graph.tensors:
             if spec.role != "cache":

@@ -54,15 +54,6 @@ def open_session(graph: Path, weights: Path, options: Any, providers: Sequence[A
         ) from error
 
 
-def misdescribed_tensor(session: Any, graph: GraphSpec) -> str | None:
-    """An input whose shape in the graph's file is not the manifest's, or an output that the file lacks."""
-    described = {spec.name: list(spec.shape) for spec in graph.inputs}
-    actual = {tensor.name: tensor.shape for tensor in session.get_inputs()}
-    wrong = {name for name in described | actual if described.get(name) != actual.get(name)}
-    wrong |= {spec.name for spec in graph.outputs} - {tensor.name for tensor in session.get_outputs()}
-    return min(wrong, default=None)
-
-
 def bind_session(session: Any, graph: GraphSpec, bound: Mapping[str, Binding], device: str, index: int = 0) -> Any:
     """An IO binding. It keeps no reference to the memory, which the caller must keep alive."""
     io = session.io_binding()

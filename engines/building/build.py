@@ -20,9 +20,9 @@ from specdec.engines.building import targets
 from specdec.engines.building.profiles import profiles_for
 from specdec.engines.building.targets import EngineTarget
 from specdec.engines.building.worker import BuildJob
-from specdec.engines.bundle.files import ENGINES, Bundle, describe_file, write_manifest
+from specdec.engines.bundle.files import ENGINES, Bundle, describe_file, read_manifest, write_manifest
 from specdec.engines.bundle.manifest import Engine, EngineSet
-from specdec.engines.bundle.ownership import ENGINES_LOCK, remove_files, unlisted_engines
+from specdec.engines.bundle.staging import ENGINES_LOCK, remove_files, unlisted_engines
 from specdec.engines.errors import DISK_FULL, BundleError, DeviceError
 from specdec.engines.scratch import scratch_folder
 from specdec.engines.user_cache import cache_file
@@ -73,7 +73,7 @@ def add_engines(path: Path, built: Sequence[EngineSet], made_in: Path) -> None:
         added[file] = describe_file(made_in / file)
     (path / ENGINES).mkdir(exist_ok=True)
     with FileLock(path / ENGINES_LOCK):  # machines with different GPUs may build into one shared bundle
-        manifest = Bundle.open(path, with_engines=False).manifest
+        manifest = read_manifest(path)  # another build may have changed it
         kept = tuple(each for each in manifest.engines if not _supersedes(built, each))
         dropped = {engine.file for each in manifest.engines if each not in kept for engine in each.engines.values()}
         files = {name: info for name, info in manifest.files.items() if name not in dropped} | added

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from specdec.engines.bundle.manifest import AxisRange, GraphSpec, Limits, Profile
-from specdec.engines.bundle.signatures import MOST_TOP
+from specdec.engines.bundle.signatures import MAX_TOP
 from specdec.engines.errors import DeviceError
 
 FEW_EDITS = 16  # covers the usual rules
@@ -25,7 +25,7 @@ def largest_filled(limits: Limits) -> int:
 
 
 def largest_top(ranking: GraphSpec) -> int:
-    return min(MOST_TOP, int(ranking.tensor("logits").shape[-1]))
+    return min(MAX_TOP, int(ranking.tensor("logits").shape[-1]))
 
 
 def encoder_passes(limits: Limits) -> dict[int, int]:

@@ -9,9 +9,9 @@ import msgspec
 import xxhash
 
 from specdec.engines.atomic import replacing
-from specdec.engines.bundle.consistency import find_contradiction
 from specdec.engines.bundle.manifest import FORMAT, FORMAT_VERSION, FileInfo, GraphSpec, Manifest
 from specdec.engines.bundle.signatures import FIRST_PADDED, PADDED, Layout, Signature, graph_signatures
+from specdec.engines.bundle.upgrade import must_have_checksum, require_readable_format, upgrade
 from specdec.engines.errors import BundleError
 
 MANIFEST = "manifest.json"
@@ -26,12 +26,17 @@ class _Header(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle's folder and its manifest."""
+
     path: Path
     manifest: Manifest
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], with_engines: bool = True) -> "Bundle":
-        """Read the manifest and check that every file is there at its full size. A rebuild need not check engines."""
+        """Read the manifest, and check that every file is there at its full size.
+
+        A caller that is about to rebuild the engines passes `with_engines=False`, so that damaged ones do not stop it.
+        """
         folder = Path(path)
         bundle = cls(folder, read_manifest(folder))
         for name, expected in bundle.manifest.files.items():
@@ -42,10 +47,10 @@ class Bundle:
             if (size := (folder / name).stat().st_size) != expected.size:
                 fault = "truncated" if size < expected.size else "damaged"
                 raise bundle._fault(name, f"{fault}: {size:,} bytes, not {expected.size:,}")
-        return bundle
+        return cls(folder, upgrade(bundle.manifest, folder, bundle.checked))
 
     def checked(self, name: str) -> Path:
-        """The path of a file, once its content has matched the manifest's checksum."""
+        """Check a file's content against its checksum in the manifest, and return its path."""
         try:
             found = describe_file(self.path / name)
         except OSError as error:
@@ -56,14 +61,15 @@ class Bundle:
 
     @property
     def portable_layout(self) -> Layout:
-        return PADDED if self.manifest.format_version >= 3 else FIRST_PADDED
+        return FIRST_PADDED if self.manifest.has_first_padded_layout else PADDED
 
     def signatures(self, layout: Layout) -> dict[str, Signature]:
+        """Return the signature that each of the bundle's graphs must have in this layout, by graph name."""
         drafter = self.manifest.neural_drafter
         return graph_signatures(layout, drafter.design if drafter else None, self.manifest.speech is not None)
 
     def checked_graphs(self, target: str, layout: Layout) -> dict[str, GraphSpec]:
-        """A target's graphs by name, once each has matched its signature."""
+        """Check each of a target's graphs against its signature, and return the graphs by name."""
         graphs = self.manifest.graphs_for(target)
         signatures = self.signatures(layout)
         for name in sorted(graphs.keys() | signatures.keys()):
@@ -91,7 +97,11 @@ class Bundle:
 
 
 def read_manifest(folder: Path, checked: bool = True) -> Manifest:
-    """Unless it is `checked`, it may have been edited, and is good only for telling which files are the bundle's."""
+    """Read a manifest as it is stored, with no upgrade.
+
+    With `checked=False`, an edited manifest or one of an unreleased format is read too. Use such a manifest only to
+    tell which files belong to the bundle.
+    """
     if not folder.exists():
         raise BundleError(f"There is no bundle at {folder}. Make one with: specdec-export MODEL -o {folder}")
     if not (folder / MANIFEST).is_file():
@@ -101,23 +111,16 @@ def read_manifest(folder: Path, checked: bool = True) -> Manifest:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise BundleError(f"{folder} is not a bundle: its {MANIFEST} was not written by specdec-export.")
-        if header.format_version > FORMAT_VERSION:
-            raise BundleError(
-                f"{folder} has bundle format {header.format_version}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade specdec-export, or export the model again with this release."
-            )
+        if checked or header.format_version > FORMAT_VERSION:
+            require_readable_format(folder, header.format_version)
         manifest = msgspec.json.decode(text, type=Manifest)
     except (msgspec.DecodeError, UnicodeError, OSError) as error:
         raise BundleError(f"Cannot read {folder / MANIFEST}: {error}. {REPAIR}") from error
     for name in manifest.files:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise BundleError(f"{folder / MANIFEST} names {name}, which is outside the bundle. {REPAIR}")
-    if not checked:
-        return manifest
-    if (manifest.checksum or manifest.format_version >= 4) and manifest.checksum != _checksum(text):
+    if checked and (manifest.checksum or must_have_checksum(manifest)) and manifest.checksum != _checksum(text):
         raise damaged_manifest(folder, "its checksum differs")
-    if contradiction := find_contradiction(manifest):
-        raise damaged_manifest(folder, contradiction)
     return manifest
 
 
@@ -126,13 +129,14 @@ def damaged_manifest(folder: Path, finding: str) -> BundleError:
 
 
 def _checksum(manifest: bytes) -> str:
-    """Of the values, so that other spacing or line ends do not count as damage."""
+    """Hash the manifest's values rather than its text, so that other spacing or line ends do not count as damage."""
     values = msgspec.json.decode(manifest)
     values.pop("checksum", None)
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(values, order="sorted"))
 
 
 def describe_file(path: Path) -> FileInfo:
+    """Return a file's size and checksum."""
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
         while chunk := file.read(1 << 18):
@@ -141,6 +145,7 @@ def describe_file(path: Path) -> FileInfo:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest with a fresh checksum, replacing any old one atomically."""
     manifest = msgspec.structs.replace(manifest, checksum=_checksum(msgspec.json.encode(manifest)))
     with replacing(folder / MANIFEST) as file:
         file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")

@@ -1,4 +1,4 @@
-"""The schema of a bundle's manifest.json. docs/bundle.md describes it for readers."""
+"""The schema of a bundle's manifest.json, and of its native programs. docs/bundle.md gives an overview."""
 
 import math
 from collections.abc import Mapping
@@ -14,16 +14,16 @@ FORMAT_VERSION = 7
 PORTABLE_TARGET = "portable"
 CPU_TARGET = "cpu"
 
-NATIVE_TARGET = "native"  # under `other_graphs`, in int8 bundles from format 2 on
+NATIVE_TARGET = "native"  # under `other_graphs`, and only in int8 bundles
 
 Precision = Literal["fp32", "int8", "fp16", "bf16"]
 Positive = Annotated[int, Meta(ge=1)]
 
 # host:    written or read by the host around each run
-# cache:   has a slot for each request; stays on the device
+# cache:   a KV cache, with a slot for each hypothesis; stays on the device
 # encoded: an encoder's keys or values, which the back end copies into the slots of the cache of that name
 # device:  stays on the device unless it is asked for
-# rows:    rows of a table in the weights file, read before each run for the ids in another input
+# rows:    rows of an embedding table in the weights file, read before each run for the ids in another input
 Role = Literal["host", "cache", "encoded", "device", "rows"]
 
 DataType = Literal["float32", "int32", "int64", "float16", "bfloat16", "int8"]
@@ -31,14 +31,14 @@ ITEM_BYTES = {"float32": 4, "int32": 4, "int64": 8, "float16": 2, "bfloat16": 2,
 
 
 class TensorSpec(Struct, frozen=True, omit_defaults=True):
-    """One input or output of a graph. Tensors of the same name share a buffer, across graphs too."""
+    """One input or output of a graph. Tensors with the same name share a buffer, even in different graphs."""
 
     name: str
     dtype: DataType
     shape: tuple[int | str, ...]  # a string names a dynamic axis, or a multiple of one such as "batch*16"
     role: Role = "host"
     aliases: str | None = None  # the input that this output updates in place
-    table: tuple[str, int] | None = None  # for rows: the input that holds the ids, and the table's offset
+    table: tuple[str, int] | None = None  # for "rows": the input that holds the ids, and the table's file offset
 
     @property
     def buffer(self) -> str:
@@ -49,6 +49,7 @@ class TensorSpec(Struct, frozen=True, omit_defaults=True):
         return [size.partition("*")[0] for size in self.shape if isinstance(size, str)]
 
     def resolve(self, axes: Mapping[str, int]) -> tuple[int, ...]:
+        """Return the shape when the dynamic axes have these sizes."""
         return tuple(_dynamic_size(size, axes) if isinstance(size, str) else size for size in self.shape)
 
     def nbytes(self, axes: Mapping[str, int]) -> int:
@@ -64,10 +65,12 @@ def _dynamic_size(size: str, axes: Mapping[str, int]) -> int:
 
 
 class GraphSpec(Struct, frozen=True, omit_defaults=True):
+    """One ONNX graph or native program."""
+
     file: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    weight_bytes: int | None = None  # as ONNX Runtime holds them on a GPU; from format 3 on
+    weight_bytes: int | None = None  # the GPU memory that its weights take in ONNX Runtime
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
@@ -82,12 +85,14 @@ class GraphSpec(Struct, frozen=True, omit_defaults=True):
 
 
 class Limits(Struct, frozen=True):
+    """The largest shapes that a bundle was exported for."""
+
     source_length: Positive  # tokens, special ones included
     target_length: Positive  # new tokens
     batch_size: Positive
     draft_lengths: Annotated[tuple[Positive, ...], Meta(min_length=1)]
     edits: Positive  # tokens that the generation rules may ban or penalize at one position
-    shortest_source: Positive = 1  # a speech model's sources are all of one length; from format 7 on
+    shortest_source: Positive = 1  # for a speech model, whose sources all have one length, that length
 
     @property
     def draft_length(self) -> int:
@@ -95,26 +100,28 @@ class Limits(Struct, frozen=True):
 
     @property
     def state_rows(self) -> int:
-        """In a buffer of the verifier's states: one for each token of the largest step, and one of zeros."""
+        """The rows in a buffer of the verifier's states: one for each token of the largest step, and one of zeros."""
         return self.batch_size * (self.draft_length + 1) + 1
 
-    def cache_capacity(self, kind: str, values_a_token: int) -> int:
-        """Room for the longest sequence and for a whole step after it, so that no write can pass the end."""
+    def cache_capacity(self, kind: str, values_per_token: int) -> int:
+        """Count a KV cache's positions: the longest sequence plus a whole step, so that no write passes the end."""
         longest = self.target_length if kind.endswith("self") else self.source_length
         needed = longest + self.draft_length + 1
-        # TensorRT wants each slot to start on 256 bytes, which is 128 values of the narrowest type.
-        multiple = max(128 // math.gcd(128, values_a_token), 8)
+        # TensorRT needs each slot to be aligned to 256 bytes, which is 128 values of the narrowest type.
+        multiple = max(128 // math.gcd(128, values_per_token), 8)
         return multiple * math.ceil(needed / multiple)
 
 
 class ModelInfo(Struct, frozen=True):
+    """The checkpoint that the bundle was exported from."""
+
     name: str
     family: str
     parameters: int
     vocab_size: Positive
     start_token: int
-    source_vocab_size: Positive | None = None  # only if the source has tokens of its own
-    pad_token: int | None = None  # from format 4 on
+    source_vocab_size: Positive | None = None  # only if the source has a vocabulary of its own
+    pad_token: int | None = None
     commit: str | None = None  # on Hugging Face
     subfolder: str | None = None
 
@@ -123,16 +130,18 @@ Scheme = Literal["tokenizers", "sentencepiece", "bytes", "pieces", "subword-nmt"
 
 
 class TokenizerInfo(Struct, frozen=True):
+    """The bundle's tokenizer file, and the settings to use it with."""
+
     file: str
     scheme: Scheme
-    before: tuple[int, ...]  # the special tokens around every source, a language code apart
+    before: tuple[int, ...]  # the special tokens around every source, not counting a language code
     after: tuple[int, ...]
     clean_up_spaces: bool = False
     split_special_tokens: bool = False
-    unknown: int | None = None  # the token for what the vocabulary lacks; from format 4 on
+    unknown: int | None = None  # the token for text that the vocabulary lacks
     truncation_side: Literal["left", "right"] = "right"
     truncation_length: Positive | None = None  # if the tokenizer cuts a source shorter than the bundle's limit
-    language: str | None = None  # of the source, if the model reads only one and says which; from format 6 on
+    language: str | None = None  # of the source, if the model reads only one and says which
 
 
 class Languages(Struct, frozen=True):
@@ -147,12 +156,12 @@ class SpeechInfo(Struct, frozen=True):
     """How a speech model is told what to do. It reads windows of `2 * source_length` frames."""
 
     bins: Positive  # in a frame of log-mel features
-    languages: dict[str, int]  # by code; empty if it knows only English
-    language_names: dict[str, str]  # the code for each, with a language's usual name first
+    languages: dict[str, int]  # the token for each language code; empty if the model knows only English
+    language_names: dict[str, str]  # the code for each name; a language's usual name comes first
     tasks: dict[str, int]
     previous: int  # the token that starts earlier text
     no_speech: int
-    no_timestamps: int  # the timestamps follow it, to the end of the vocabulary
+    no_timestamps: int  # the timestamp tokens follow this one, up to the end of the vocabulary
     latest_start: int | None  # the highest timestamp that may open a window, counted from the first
     defaults: dict[str, Any] = {}  # options that only a transcription has
 
@@ -161,7 +170,7 @@ class SpeechInfo(Struct, frozen=True):
         return self.no_timestamps + 1
 
 
-# The ways to call a drafter's graph, each named after the design that introduced it. signatures.py declares them.
+# The ways to call a drafter's graph, each named after the first design that uses it. signatures.py declares them.
 Convention = Literal["attached", "independent", "heads", "autoregressive", "block"]
 
 
@@ -178,12 +187,14 @@ class TrainingScore(Struct, frozen=True):
 
 
 class NeuralDrafterInfo(Struct, frozen=True):
-    design: Convention  # the design whose convention it follows, which need not be its own
+    """What the runtime needs to know to call a neural drafter."""
+
+    design: Convention  # its calling convention, which may be named after another design
     block: Positive  # the longest draft
     shortlist: tuple[int, ...] = ()  # the tokens that it can always draft
-    extras: int = 0  # how many other tokens of a request's source it can
-    mask: int = 0  # the token that the block design reads where it is to draft
-    score: TrainingScore | None = None  # from format 5 on
+    extras: int = 0  # how many further tokens it can draft, taken from each request's source
+    mask: int = 0  # the block design's mask token
+    score: TrainingScore | None = None
 
 
 class Example(Struct, frozen=True):
@@ -212,40 +223,42 @@ EngineKind = Literal["tensorrt", "tensorrt-rtx"]
 
 
 class Engine(Struct, frozen=True):
-    """Its inputs and outputs are those of the graph with the same name."""
+    """One TensorRT engine. It has the inputs and outputs of the graph with the same name."""
 
     file: str
     profiles: tuple[Profile, ...]
     build_seconds: float
-    scratch_bytes: tuple[int, ...] = ()  # for each profile at its largest, if the builder said
+    scratch_bytes: tuple[int, ...] = ()  # for each profile at its largest shape, if the builder reported it
 
 
 class EngineSet(Struct, frozen=True):
-    """An engine for each graph, for one target."""
+    """An engine for each graph, all built with one TensorRT for the same GPUs."""
 
     kind: EngineKind
     version: str
     capabilities: tuple[str, ...]
-    gpu: str | None  # the one that it was built on, if building needed one
+    gpu: str | None  # the GPU that they were built on, if building needed one
     platform: str
     engines: dict[str, Engine]
-    # Two things that classic TensorRT gives only if its builder is asked. TensorRT-RTX always does.
+    # These two hold for classic TensorRT only if its builder was asked for them. They always hold for TensorRT-RTX.
     any_gpu_of_capability: bool = False  # they run on other models of GPU than `gpu`
     scratch_follows_shape: bool = False  # a small batch needs less scratch memory than the profile's largest
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
+    """The content of a bundle's manifest.json."""
+
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     model: ModelInfo
     precision: Precision
     limits: Limits
     generation: dict[str, Any]  # request options: the checkpoint's settings, the prefix and the languages
-    defaults: dict[str, Any] = {}  # those that were chosen to override them; from format 6 on
+    defaults: dict[str, Any] = {}  # request options that were given at export, and override `generation`
     checkpoint_beams: int = 1
     tokenizer: TokenizerInfo | None
     languages: Languages | None = None
-    speech: SpeechInfo | None = None  # from format 7 on
+    speech: SpeechInfo | None = None
     drafter: Literal["none", "copy", "neural"]
     neural_drafter: NeuralDrafterInfo | None = None
     weights: str
@@ -255,11 +268,14 @@ class Manifest(Struct, frozen=True, kw_only=True):
     engines: tuple[EngineSet, ...] = ()
     examples: tuple[Example, ...] = ()
     files: dict[str, FileInfo] = {}
-    checksum: str | None = None  # of all the rest; from format 4 on
+    checksum: str | None = None  # of all the other values
+    # Only upgrade.py sets these, and they are never stored. UNSET counts as False.
+    has_first_padded_layout: bool | UnsetType = UNSET  # the portable graphs are in FIRST_PADDED rather than PADDED
+    misreads_inner_padding: bool | UnsetType = UNSET  # the encoder gives wrong positions after a <pad> in a source
 
     @property
     def copies(self) -> bool:
-        """A bundle with a neural drafter copies too, unless its source and its output have different tokens."""
+        """Whether the copy drafter runs. It runs beside a neural drafter too, but needs a shared vocabulary."""
         return self.drafter != "none" and self.model.source_vocab_size is None
 
     @property
@@ -268,7 +284,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return (self.tokenizer and self.tokenizer.truncation_length) or self.limits.source_length
 
     def graphs_for(self, target: str) -> dict[str, GraphSpec]:
-        """Empty if the bundle has none for that target."""
+        """Return a target's graphs by name. The result is empty if the bundle has none for that target."""
         by_target = {PORTABLE_TARGET: self.graphs, CPU_TARGET: self.cpu_graphs, **(self.other_graphs or {})}
         return by_target.get(target, {})
 
@@ -278,3 +294,17 @@ class Manifest(Struct, frozen=True, kw_only=True):
         if target == CPU_TARGET:
             return replace(self, cpu_graphs=graphs)
         return replace(self, other_graphs={**(self.other_graphs or {}), target: graphs})
+
+
+# The field "op" names the operation. The other fields are sizes, offsets into the weights file, and names of values
+# and tensors. The extension checks them as it loads the program.
+Instruction = dict[str, int | float | str]
+
+
+class Program(Struct, frozen=True, forbid_unknown_fields=True):
+    """A native program's file. The first three fields name the tensors that say how a pass's tokens form rows."""
+
+    tokens: str  # has an entry for each token; if empty, the widths say how many there are
+    widths: str  # if empty, all rows are equally wide
+    positions: str  # of each row's first token; if empty, all start at 0
+    instructions: list[Instruction]

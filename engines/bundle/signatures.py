@@ -5,19 +5,19 @@ The dynamic axes:
     batch    rows of a pass; row i uses cache slot i
     width    tokens in a row: the last accepted one, then the draft
     source   positions of the longest source
-    filled   positions of the self caches that a pass on a GPU reads
+    filled   positions of the self-attention KV caches that a pass on a GPU reads
     edits    tokens that the rules ban or penalize at one position
     span     the output so far and a block of masks
     tokens   in a packed pass, the tokens of all rows
     sources  in a packed pass, the rows of cross-attention: `batch`, or 1 if all rows have one source
-    queries  the tokens in each of those
+    queries  in a packed pass, the tokens in each row of cross-attention
     top      the likeliest tokens that a search is given
     sources_tokens  in a native encoder's pass, the tokens of all sources
 
 A native program keeps its caches to itself. An ONNX graph has two more kinds of input, whose number depends on the
 model, and which the back end supplies:
 
-    KIND.key.LAYER, KIND.value.LAYER   caches, [slots, heads, capacity, head size]. NAME.out is one written in place
+    KIND.key.LAYER, KIND.value.LAYER   KV caches, [slots, heads, capacity, head size], updated in place as NAME.out.
                                        In PADDED a cross cache is [source, batch * heads, head size] instead
     NAME.rows                          on a CPU, the embedding of each id in the input NAME, read from the weights file
 """
@@ -32,6 +32,8 @@ FIXED = None  # in a shape: a size that the model decides, such as its vocabular
 
 
 class DeclaredTensor(NamedTuple):
+    """One input or output of a signature."""
+
     name: str
     shape: tuple[str | int | None, ...]
     dtype: DataType = "int32"
@@ -39,7 +41,7 @@ class DeclaredTensor(NamedTuple):
     optional: bool = False  # an input that some models never read, and whose graphs then lack it
 
     def sized(self, *sizes: int) -> TensorSpec:
-        """With `sizes` in the places that are FIXED."""
+        """Return this tensor's spec, with `sizes` in the places that are FIXED."""
         given = iter(sizes)
         shape = tuple(next(given) if size is FIXED else size for size in self.shape)
         return TensorSpec(self.name, self.dtype, shape, self.role)
@@ -55,15 +57,25 @@ class DeclaredTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
+    """The inputs and outputs that a graph must have."""
+
     inputs: tuple[DeclaredTensor, ...] = ()
     outputs: tuple[DeclaredTensor, ...] = ()
-    caches: tuple[str, ...] = ()  # the kinds that it reads or writes
+    caches: tuple[str, ...] = ()  # the kinds of cache that the graph reads or writes
+    reads_features: bool = False  # the encoder reads audio features rather than token ids
+    accepts_drafts: bool = False  # the verifier does greedy acceptance itself
 
     def __add__(self, other: "Signature") -> "Signature":
-        return Signature(self.inputs + other.inputs, self.outputs + other.outputs, self.caches + other.caches)
+        return Signature(
+            self.inputs + other.inputs,
+            self.outputs + other.outputs,
+            self.caches + other.caches,
+            self.reads_features or other.reads_features,
+            self.accepts_drafts or other.accepts_drafts,
+        )
 
     def mismatch(self, graph: GraphSpec) -> str | None:
-        """How a graph departs from this signature, if it does. An input that nobody fills would read stale memory."""
+        """Say how a graph differs from this signature, if it does. An input that nobody fills would hold stale data."""
         return self._compare("input", self.inputs, graph.inputs) or self._compare("output", self.outputs, graph.outputs)
 
     def _compare(self, side: str, declared: Sequence[DeclaredTensor], found: Sequence[TensorSpec]) -> str | None:
@@ -83,21 +95,21 @@ class Signature:
 
 
 def cache_kind(name: str) -> str:
-    """self, cross, drafter_self or drafter_cross. The caches of one kind fill up together."""
+    """Return self, cross, drafter_self or drafter_cross. All caches of one kind are filled to the same length."""
     return name.partition(".")[0]
 
 
 class Layout(NamedTuple):
-    """How a set of graphs arranges the rows of a pass. Each has a verifier class that fills it."""
+    """How a set of graphs arranges the rows of a pass. Each layout has a verifier class that fills its inputs."""
 
     encoder: Signature
     verifier: Signature
     attention: Signature  # what a drafter takes besides its own inputs, if it attends to caches
-    token_axes: tuple[str | int, ...]  # of whatever the verifier gives for each token
-    acceptance: Signature = Signature()  # what the verifier has besides, if a drafter reads its states
-    ranking: Signature | None = None  # of a further graph, which reads the verifier's logits
-    speech_outputs: Signature = Signature()  # what a speech model's encoder has besides
-    speech_verifier: Signature = Signature()  # and its verifier
+    token_axes: tuple[str | int, ...]  # the leading axes of every verifier output that has an entry per token
+    acceptance: Signature = Signature()  # added to the verifier, if a drafter reads its states
+    ranking: Signature | None = None  # a further graph, which reads the verifier's logits
+    speech_outputs: Signature = Signature()  # added to a speech model's encoder
+    speech_verifier: Signature = Signature()  # added to a speech model's verifier
 
 
 _EACH_TOKEN = ("batch", "width")
@@ -107,7 +119,8 @@ _SOURCE_LENGTHS = DeclaredTensor("source_lengths", ("batch",))
 _POSITIONS = DeclaredTensor("positions", ("batch",))  # of each row's first token: the filled length of its self caches
 _IDS = DeclaredTensor("ids", _EACH_TOKEN)
 
-# A value that is computed from a shape would come from the host, and so cannot be in a CUDA graph. These stand in.
+# A value that is computed from a shape would come from the host, and so could not be in a CUDA graph.
+# These inputs supply such values instead.
 _SOURCE_RANGE = DeclaredTensor("source_range", ("source",))  # 0, 1, 2, ...
 _FILLED_RANGE = DeclaredTensor("filled_range", ("filled",))
 _WIDTH_RANGE = DeclaredTensor("width_range", ("width",))
@@ -124,7 +137,7 @@ NOT_FORCED = -1
 
 # A speech model's encoder reads these in place of `source_ids`: a whole window of frames for each row.
 _SOURCE_FEATURES = DeclaredTensor("source_features", ("batch", FIXED, FIXED), "float32")
-_BOUNDS = DeclaredTensor("bounds", (*_EACH_TOKEN, FIXED))  # the four numbers of engines/verifier/bounds.py
+_BOUNDS = DeclaredTensor("bounds", (*_EACH_TOKEN, FIXED))  # the four numbers of the verifier's `Bounds`
 _BEST_LOGPROBS = DeclaredTensor("best_logprobs", _EACH_TOKEN, "float32")  # among the tokens that the rules allow
 
 _PADDED_VERDICT = Signature(
@@ -134,11 +147,11 @@ _PADDED_VERDICT = Signature(
         _BEST,
         DeclaredTensor("scores", _EACH_TOKEN, "float32"),  # the best token's logit
         DeclaredTensor("ranks", _EACH_TOKEN),  # how many tokens beat the one in next_ids
-        DeclaredTensor("gaps", _EACH_TOKEN, "float32"),  # and by how much the best does
+        DeclaredTensor("gaps", _EACH_TOKEN, "float32"),  # how far that token's logit is below the best
     ),
 )
 
-# Greedy acceptance, for a drafter that runs behind the verifier before the host has seen the verdicts.
+# Greedy acceptance, so that a drafter can run right after the verifier, before the host has seen the verdicts.
 _ACCEPTANCE = Signature(
     inputs=(
         _FORCED_IDS,
@@ -150,9 +163,10 @@ _ACCEPTANCE = Signature(
         DeclaredTensor("next.last_ids", ("batch", 1)),
         DeclaredTensor("next.state_rows", ("batch", 1)),
     ),
+    accepts_drafts=True,
 )
 
-# What beams, sampling and `logprobs` need of the logits. It runs behind the verifier, when a row asks for it.
+# Reduces the logits to what beams, sampling and `logprobs` need. It runs right after the verifier, if a row asks.
 _RANKING = Signature(
     inputs=(
         *(_LOGITS, _BEST, _NEXT_IDS, _FORCED_IDS, _EDIT_IDS, _EDIT_FACTORS, _TOP_RANGE),
@@ -161,13 +175,13 @@ _RANKING = Signature(
     outputs=(
         DeclaredTensor("top_ids", (*_EACH_TOKEN, "top")),  # the likeliest first
         DeclaredTensor("top_scores", (*_EACH_TOKEN, "top"), "float32"),  # after the edits
-        DeclaredTensor("top_logprobs", (*_EACH_TOKEN, "top"), "float32"),  # before them
+        DeclaredTensor("top_logprobs", (*_EACH_TOKEN, "top"), "float32"),  # before the edits
         DeclaredTensor("normalizers", _EACH_TOKEN, "float32"),  # the log-sum-exp of all scores
         DeclaredTensor("named_logprobs", (*_EACH_TOKEN, 3), "float32"),  # of best, next_ids and forced_ids
     ),
 )
 
-# When a graph runs behind the verifier, these inputs are copied on the device from the verifier's outputs.
+# When a graph runs right after the verifier, these inputs are copied on the device from the verifier's outputs.
 FROM_VERIFIER = {
     "positions": "next.positions",
     "last_ids": "next.last_ids",
@@ -190,7 +204,7 @@ PADDED = Layout(
     speech_verifier=Signature((_BOUNDS,), (_BEST_LOGPROBS,)),
 )
 
-# The same in formats 1 and 2. A pass reads all of each self cache, and copies what it needs of each cross cache.
+# The padded layout of bundle format 1. A pass reads all of each self cache, and copies part of each cross cache.
 FIRST_PADDED = Layout(
     encoder=_PADDED_ENCODER,
     verifier=_ID_POSITIONS_ATTENTION + _PADDED_VERDICT,
@@ -222,13 +236,14 @@ PACKED = Layout(
 # The bits of a row's entry in `wants`, as verdict.cpp reads them. The best token and its score are always given.
 WANTS_LOGITS = 1
 WANTS_RANKS = 2  # and gaps
-WANTS_TOP = 4  # then its edits apply to log-probabilities, and only in `top_scores`
+WANTS_TOP = 4  # the row's edits then apply to log-probabilities, and show only in `top_scores`
 WANTS_NOTHING = 8  # if no row of a speech model's pass wants a verdict, the pass ends before the head
-MOST_TOP = 128
+
+MAX_TOP = 128  # the largest size of the axis `top`
 
 _ALL_TOKENS = ("tokens",)
 
-# Rows and sources lie end to end, in attention too. Where a tensor has a name of PADDED's, it has that meaning.
+# Rows and sources lie end to end, in attention too. A tensor means the same as the one of that name in PADDED.
 NATIVE = Layout(
     encoder=Signature((DeclaredTensor("source_ids", ("sources_tokens",)), _SOURCE_LENGTHS)),
     verifier=Signature(
@@ -238,7 +253,7 @@ NATIVE = Layout(
             _POSITIONS,
             _SOURCE_LENGTHS,
             DeclaredTensor("wants", ("batch",)),
-            DeclaredTensor("edit_counts", _ALL_TOKENS),  # how many of the next two are each token's
+            DeclaredTensor("edit_counts", _ALL_TOKENS),  # how many entries of the next two inputs belong to each token
             DeclaredTensor("edit_ids", (FIXED,)),
             DeclaredTensor("edit_factors", (FIXED,), "float32"),
         ),
@@ -250,24 +265,24 @@ NATIVE = Layout(
             DeclaredTensor("gaps", _ALL_TOKENS, "float32"),
             DeclaredTensor("top_ids", ("tokens", "top")),  # the likeliest first
             DeclaredTensor("top_scores", ("tokens", "top"), "float32"),  # their log-probabilities, after the edits
-            DeclaredTensor("top_logprobs", ("tokens", "top"), "float32"),  # and before
+            DeclaredTensor("top_logprobs", ("tokens", "top"), "float32"),  # before the edits
         ),
     ),
     attention=PACKED.attention,
     token_axes=_ALL_TOKENS,
-    # Training reads the encoder's states here, several times sooner than torch would give them.
+    # Training reads the encoder's states here, which is several times faster than computing them in torch.
     speech_outputs=Signature(outputs=(DeclaredTensor("source_states", ("sources_tokens", FIXED), "float32"),)),
     speech_verifier=Signature(
         (_BOUNDS._replace(shape=("tokens", FIXED)),), (_BEST_LOGPROBS._replace(shape=_ALL_TOKENS),)
     ),
 )
 
-# What every drafter gives. Before position 0 stands the last accepted token, as every candidate j.
+# Every drafter's outputs. For position 0, the previous token is the last accepted one, whatever j is.
 _DRAFT = Signature(
     outputs=(
         DeclaredTensor("candidates", (*_EACH_TOKEN, FIXED)),  # each position's likeliest tokens
-        DeclaredTensor("follow", (*_EACH_TOKEN, FIXED)),  # which of them to draft after the previous position's j-th
-        DeclaredTensor("chances", (*_EACH_TOKEN, FIXED), "float32"),  # that this choice is right
+        DeclaredTensor("follow", (*_EACH_TOKEN, FIXED)),  # which to draft after the previous position's j-th
+        DeclaredTensor("chances", (*_EACH_TOKEN, FIXED), "float32"),  # the probability that this choice is right
     )
 )
 
@@ -286,14 +301,14 @@ _OWN_CACHES = ("drafter_self", "drafter_cross")
 def _for_speech(layout: Layout) -> Layout:
     inputs = tuple(_SOURCE_FEATURES if each.name == "source_ids" else each for each in layout.encoder.inputs)
     return layout._replace(
-        encoder=Signature(inputs) + layout.speech_outputs,
+        encoder=Signature(inputs, reads_features=True) + layout.speech_outputs,
         verifier=layout.verifier + layout.speech_verifier,
         ranking=layout.ranking and layout.ranking + Signature((_BOUNDS,)),
     )
 
 
 def graph_signatures(layout: Layout, convention: Convention | None, speech: bool = False) -> dict[str, Signature]:
-    """By name, the graphs of a bundle whose neural drafter is called by `convention`."""
+    """Return each graph's signature by name, for a bundle whose neural drafter is called by `convention`."""
     if speech:
         layout = _for_speech(layout)
     graphs = {

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.bundle.signatures import MOST_TOP, WANTS_LOGITS, WANTS_NOTHING, WANTS_RANKS, WANTS_TOP
+from specdec.engines.bundle.signatures import MAX_TOP, WANTS_LOGITS, WANTS_NOTHING, WANTS_RANKS, WANTS_TOP
 from specdec.engines.verifier.bounds import bounds_of
 from specdec.engines.verifier.contract import Row, Verdict
 from specdec.engines.verifier.edits import Edits
@@ -103,7 +103,7 @@ def _verify_speech(call: Call, rows: Sequence[Row], edits: list[Edits]) -> list[
 
 
 def _kernels_rank(wanted: TopWanted) -> bool:
-    return wanted.tokens <= MOST_TOP and not wanted.renormalize
+    return wanted.tokens <= MAX_TOP and not wanted.renormalize
 
 
 def _packs(sources: Sequence[Source]) -> Iterator[list[Source]]:

@@ -117,7 +117,7 @@ class PaddedVerifier(_PortableVerifier):
         self.seconds_behind = 0.0
         self._drafter: Call | None = None
         self._ranker = Ranker(self._backend, slots)
-        self._accepts = any(spec.name == "draft_lengths" for spec in self._backend.graphs["verifier"].inputs)
+        self._accepts_drafts = self._backend.signatures["verifier"].accepts_drafts
 
     def run_behind(self, drafter: Call) -> None:
         self._drafter = drafter
@@ -125,7 +125,7 @@ class PaddedVerifier(_PortableVerifier):
     def verify(self, rows: Sequence[Row]) -> list[Verdict]:
         drafter, self._drafter = self._drafter, None
         call = self._bind_verifier(rows)
-        if self._accepts:
+        if self._accepts_drafts:
             _fill_acceptance(call, rows)
         ranked = self._ranker.tops_by_slot(rows)
         ranking = self._ranker.bind(call, rows, ranked) if ranked else None

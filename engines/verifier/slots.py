@@ -36,7 +36,7 @@ class Slots:
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.backend = backend
         self.limits = limits
-        self.is_speech = any(spec.name == "source_features" for spec in backend.graphs["encoder"].inputs)
+        self.is_speech = backend.signatures["encoder"].reads_features
         self._widest = limits.draft_length + 1
         self._sources = [Source.of_tokens([0])] * backend.slots
         self._lengths = [1] * backend.slots  # of those sources, once encoded

@@ -19,7 +19,7 @@ from specdec.engines.backends.gpu.launches import MEMORY_TO_SPARE, Launch, Launc
 from specdec.engines.backends.gpu.shapes import Buckets
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import PORTABLE_TARGET, GraphSpec
-from specdec.engines.bundle.signatures import FROM_VERIFIER, cache_kind
+from specdec.engines.bundle.signatures import FROM_VERIFIER, Signature, cache_kind
 from specdec.engines.errors import DeviceError
 
 log = logging.getLogger("specdec")
@@ -42,6 +42,7 @@ class GpuBackend:
         self.device = device.name
         self.slots = slots
         self.layout = bundle.portable_layout
+        self.signatures: Mapping[str, Signature] = bundle.signatures(self.layout)
         self._device = device
         self._steps: dict[tuple[object, ...], _GpuCall] = {}
         self._launches: dict[tuple[object, ...], Launch] = {}

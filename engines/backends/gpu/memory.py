@@ -30,7 +30,8 @@ def device_memory(manifest: Manifest, engines: EngineSet | None, slots: int) -> 
     buckets = Buckets(manifest.graphs, manifest.limits, slots)
     buffers = DeviceBuffers(manifest.graphs, manifest.limits, buckets).nbytes
     if engines is None:
-        return DeviceMemory(_graph_weights(manifest), buffers, _pools(manifest, buckets))
+        weights = sum(graph.weight_bytes or 0 for graph in manifest.graphs.values())
+        return DeviceMemory(weights, buffers, _pools(manifest, buckets))
     weights = sum(manifest.files[engine.file].size for engine in engines.engines.values())
     scratch = 0
     for name, axes in buckets.hungriest():
@@ -41,7 +42,9 @@ def device_memory(manifest: Manifest, engines: EngineSet | None, slots: int) -> 
             if engines.kind == "tensorrt-rtx" or engines.scratch_follows_shape:  # it is taken to be in proportion
                 needed = needed * axes["batch"] // engine.profiles[index]["batch"].max
             scratch = max(scratch, needed)
-    return DeviceMemory(weights, buffers, scratch or _pools(manifest, buckets))  # earlier engines did not record it
+    return DeviceMemory(
+        weights, buffers, scratch or _pools(manifest, buckets)
+    )  # an estimate, if the builder reported none
 
 
 def largest_batch(manifest: Manifest, engines: EngineSet | None, slots: int, free: int) -> int:
@@ -68,12 +71,6 @@ def require_memory(manifest: Manifest, engines: EngineSet | None, slots: int, fr
 
 def gigabytes(nbytes: int) -> str:
     return f"{nbytes / 1e9:.2f} GB"
-
-
-def _graph_weights(manifest: Manifest) -> int:
-    """Formats 1 and 2 do not say, but every parameter is held at least once."""
-    listed = sum(graph.weight_bytes or 0 for graph in manifest.graphs.values())
-    return listed or manifest.model.parameters * ITEM_BYTES["float32" if manifest.precision == "fp32" else "float16"]
 
 
 def _pools(manifest: Manifest, buckets: Buckets) -> int:

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 
 from specdec.engines.backends.contract import Array
-from specdec.engines.bundle.programs import Instruction
+from specdec.engines.bundle.manifest import Instruction
 
 class Fault(Exception):
     """A shape, an index or an offset is out of bounds."""

@@ -10,9 +10,8 @@ from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Call
 from specdec.engines.backends.native.extension import choose_kernels
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec
-from specdec.engines.bundle.programs import Program
-from specdec.engines.bundle.signatures import NATIVE
+from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec, Program
+from specdec.engines.bundle.signatures import NATIVE, Signature
 from specdec.engines.errors import BundleError, DeviceError, InputError
 
 _MOST_THREADS = 1024
@@ -28,8 +27,8 @@ class NativeBackend:
         manifest = bundle.manifest
         if not manifest.graphs_for(NATIVE_TARGET):
             raise DeviceError(
-                f"{self.name} runs int8 bundles of format 2 or later, and this one is {manifest.precision}, of format "
-                f"{manifest.format_version}. Export it again with --precision int8, or leave the back end at auto."
+                f"{self.name} runs int8 bundles that have native programs, and this {manifest.precision} bundle has "
+                "none. Export it again with --precision int8, or leave the back end at auto."
             )
         if threads > _MOST_THREADS:
             raise InputError(f"Bad option threads={threads}. Expected at most {_MOST_THREADS}.")
@@ -39,6 +38,7 @@ class NativeBackend:
         self._native = _native
         self._path = bundle.path
         self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(NATIVE_TARGET, NATIVE)
+        self.signatures: Mapping[str, Signature] = bundle.signatures(NATIVE)
         limits = manifest.limits
         try:
             programs = {name: self._read_program(bundle, name) for name in self.graphs}
@@ -66,7 +66,7 @@ class NativeBackend:
 
     def _read_program(self, bundle: Bundle, name: str) -> Program:
         program = msgspec.json.decode(bundle.checked(self.graphs[name].file).read_bytes(), type=Program)
-        declared = bundle.signatures(NATIVE)[name].caches
+        declared = self.signatures[name].caches
         for instruction in program.instructions:
             if "cache" in instruction and instruction["cache"] not in declared:  # it would not move with its slot
                 raise self._damaged(f"the {name} uses the unknown cache {instruction['cache']!r}")

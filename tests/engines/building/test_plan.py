@@ -75,8 +75,8 @@ def test_a_drafted_step_of_t5_smalls_layers_has_at_most_a_fifth_more_kernels_tha
 
 def test_the_plan_shows_the_copies_of_an_earlier_format(tmp_path):
     """So the test above can fail. And such a bundle still builds."""
-    shutil.unpack_archive(tiny.__file__.replace("support/tiny.py", "release/format_2.tar.xz"), tmp_path, filter="data")
-    _, plans = build_plans(tmp_path / "attached-int8")
+    shutil.unpack_archive(tiny.__file__.replace("support/tiny.py", "release/format_1.tar.xz"), tmp_path, filter="data")
+    _, plans = build_plans(tmp_path / "bundles/int8")
     assert "cross" in copied(plans["verifier"][1])
 
 

@@ -109,6 +109,15 @@ def test_an_existing_bundle_is_replaced_only_with_force(zoo, bundle, cli):
     assert list(bundle.parent.iterdir()) == [bundle]
 
 
+@pytest.mark.parametrize("version", [2, 6])
+def test_an_unreleased_format_is_refused_by_name_and_force_replaces_it(zoo, bundle, cli, version):
+    edit_manifest(bundle, lambda manifest: manifest.update(format_version=version))
+    with pytest.raises(runtime.BundleError, match=f"format {version}, which was never released.*--force"):
+        runtime.Decoder(bundle, "cpu")
+    assert cli("export", zoo.folder("t5"), "-o", bundle, "--force").status == 0
+    assert output(bundle) == output(zoo.bundle("t5"))
+
+
 def test_force_never_deletes_the_users_own_files(zoo, bundle, tmp_path, cli):
     (tmp_path / "work").mkdir()
     for folder in (bundle, tmp_path / "work"):
@@ -148,7 +157,7 @@ def test_a_graph_that_departs_from_its_signature_does_not_load(bundle, change, m
         lambda manifest: manifest["limits"].update(source_length=351),
         lambda manifest: manifest["tokenizer"].update(clean_up_spaces=not manifest["tokenizer"]["clean_up_spaces"]),
         lambda manifest: manifest.pop("checksum"),
-        lambda manifest: manifest.update(format_version=3),
+        lambda manifest: manifest.update(format_version=1),
     ],
 )
 def test_any_edit_of_a_manifests_values_is_refused(bundle, change):

@@ -17,7 +17,7 @@ from specdec import runtime
 from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.backends.native.extension import KERNELS_VARIABLE
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.signatures import MOST_TOP
+from specdec.engines.bundle.signatures import MAX_TOP
 from specdec.engines.verifier import native
 from specdec.engines.verifier.choice import open_verifier
 from specdec.engines.verifier.contract import Row
@@ -132,7 +132,7 @@ def test_a_verdict_is_what_numpy_makes_of_the_logits(zoo):
     everything = dict.fromkeys(range(tiny.VOCAB), BANNED)
     edits = [{favourites[0]: BANNED, 50: 1.7}, {60: BANNED}, {favourites[2]: 4.0, 0: BANNED}, everything]
     for_beams = {favourites[0]: 1.01, int(logits[0].argsort()[-2]): BANNED, int(logits[0].argmin()): 0.01}
-    tops = [TopWanted(count, for_beams) for count in (3, 20, MOST_TOP + 1)]
+    tops = [TopWanted(count, for_beams) for count in (3, 20, MAX_TOP + 1)]
     rows = [Row([2], 0), Row(tokens, 0, edits, wants_logits=True, wants_ranks=True)]
     plain, edited, *beams = verifier.verify([*rows, *(Row([2], 0, top=top) for top in tops)])
 

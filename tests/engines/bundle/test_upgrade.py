@@ -1,0 +1,71 @@
+"""A manifest of format 1 is brought up to date as its bundle is opened."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from specdec import runtime
+from specdec.engines.bundle import Bundle
+
+
+@pytest.fixture
+def first_release(tmp_path):
+    """Unpacks one of the first release's bundles, and lets `change` edit its manifest."""
+
+    def unpack(name, change=lambda manifest: None):
+        with tarfile.open(Path(__file__).parents[2] / "release/format_1.tar.xz") as archive:
+            members = (each for each in archive if f"bundles/{name}/" in each.name)
+            archive.extractall(tmp_path, members, filter="data")
+        folder = tmp_path / "bundles" / name
+        manifest = json.loads((folder / "manifest.json").read_text())
+        change(manifest)
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+        return folder
+
+    return unpack
+
+
+@pytest.mark.parametrize("name", ["fp32", "multilingual", "fairseq-block"])
+def test_the_padding_token_is_found_in_the_tokenizer(first_release, name):
+    with runtime.Decoder(first_release(name), "cpu") as decoder:
+        padding = decoder.manifest.model.pad_token
+        assert padding is not None and padding == decoder.tokenizer.first_known("<pad>")
+
+
+@pytest.mark.parametrize(("family", "padding"), [("t5", 0), ("m2m_100", 1)])
+def test_without_a_tokenizer_the_family_decides_about_padding(first_release, family, padding):
+    def change(manifest):
+        manifest["tokenizer"] = None
+        manifest["model"]["family"] = family
+
+    manifest = Bundle.open(first_release("fp32", change)).manifest
+    assert (manifest.model.pad_token, manifest.misreads_inner_padding) == (padding, family == "m2m_100")
+
+
+def test_a_missing_end_token_is_the_tokenizers_with_a_warning(first_release, caplog):
+    manifest = Bundle.open(first_release("fp32", lambda manifest: manifest["generation"].pop("eos_token_id"))).manifest
+    assert manifest.generation["eos_token_id"] == manifest.tokenizer.after[-1]
+    assert "its tokenizer's is used" in caplog.text
+
+
+def test_with_no_end_token_anywhere_there_is_only_a_warning(first_release, caplog):
+    def change(manifest):
+        manifest["tokenizer"] = None
+        del manifest["generation"]["eos_token_id"]
+
+    assert "eos_token_id" not in Bundle.open(first_release("fp32", change)).manifest.generation
+    assert "every output runs to the length limit" in caplog.text
+
+
+def test_adding_engines_stores_nothing_of_the_upgrade(first_release, machine):
+    folder = first_release("fp16")
+    before = Bundle.open(folder).manifest
+    assert sum(graph.weight_bytes or 0 for graph in before.graphs.values()) == 2 * before.model.parameters
+    machine.add_engines(folder, "tensorrt-rtx")
+    stored = json.loads((folder / "manifest.json").read_text())
+    assert stored["format_version"] == 1 and stored["model"]["pad_token"] is None
+    assert not {"has_first_padded_layout", "misreads_inner_padding"} & stored.keys()
+    with runtime.Decoder(folder, backend="tensorrt-rtx") as decoder:
+        assert decoder.manifest.graphs == before.graphs and decoder.manifest.model == before.model
