@@ -5,8 +5,12 @@ import pytest
 
 
 @pytest.fixture
-def stored(tmp_path):
-    """A fresh copy of the files that release d3edbca wrote."""
-    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
-        archive.extractall(tmp_path / "stored", filter="data")
-    return tmp_path / "stored"
+def stored(tmp_path, monkeypatch):
+    """`stored(1)` or `stored(7)` unpacks what the release with that bundle format wrote, into the working folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def unpack(bundle_format):
+        with tarfile.open(Path(__file__).with_name(f"format_{bundle_format}.tar.xz")) as archive:
+            archive.extractall(filter="data")
+
+    return unpack

@@ -52,6 +52,12 @@ OPTIONS = [
 ]
 
 
+@pytest.fixture
+def stored(stored, tmp_path):
+    stored(1)
+    return tmp_path
+
+
 def assert_still_there(request, found):
     sections = Path(__file__).with_name("surface.txt").read_text().split("\n\n")
     released = {title: lines for title, *lines in map(str.splitlines, sections)}
