@@ -1,4 +1,4 @@
-"""The docs' Python examples run, their command lines parse, and what they link to exists."""
+"""The docs' examples give the output that they show, their command lines parse, and their links lead somewhere."""
 
 import argparse
 import importlib
@@ -7,43 +7,100 @@ import runpy
 import shlex
 import sys
 import tomllib
+from contextlib import ExitStack
 
 import pytest
 import transformers
-from support import docs, speech
+from support import docs, speech, tiny
 from support.drafting import loop_of
 from support.native import need_kernels
 from support.service import KEY, serving
 
 from specdec import runtime
-from specdec.export import export
 from specdec.runtime.options import OPTION_TYPES
 from specdec.runtime.speech.options import TRANSCRIBE_OPTIONS
 
-# Those for Ray Data and Triton run in test_ray.py and test_triton.py, which have the servers.
-EXAMPLES = [example for example in docs.python_examples() if not re.search("import ray|tritonclient", example.code)]
 NATIVE_BENCHMARKS = {"backends.py", "ceiling.py", "step.py"}
+END_OF_THE_RECORDING = "before dark."
 
 
-@pytest.fixture(scope="module")
-def bundles(zoo, whisper, tmp_path_factory):
-    """Tiny bundles under the names that the docs use."""
-    folder = tmp_path_factory.mktemp("docs")
-    (folder / "bart").symlink_to(zoo.bundle("bart"))
-    (folder / "nllb").symlink_to(zoo.bundle("nllb"))
-    (folder / "whisper").symlink_to(whisper.bundle())
-    speech.write_audio(folder / "talk.mp3", speech.sound(3), "libmp3lame")
-    export(zoo.folder("t5-v1.1"), folder / "t5", prefix="translate English to German: ", engines="none")
-    return folder
+def examples_containing(text):
+    found = [pytest.param(example, id=example.place) for example in docs.python_examples() if text in example.code]
+    assert found
+    return found
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.place)
-def test_a_python_example_runs_and_prints(example, bundles, monkeypatch, capsys):
-    monkeypatch.chdir(bundles)
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys):
+    """Run an example on the CPU, with `bundle` under the name that it uses, and return the lines that it prints."""
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SPECDEC_API_KEY", KEY)
-    with serving("whisper" if ".audio." in example.code else "t5") as service:
-        exec(example.code.replace("http://localhost:8000", service.url), {"__name__": "__main__"})
-    assert capsys.readouterr().out
+    (tmp_path / "talk.mp3").symlink_to(speech.SPOKEN["en"])
+
+    def run(example, bundle, variables=None):
+        code = example.code.replace('device="cuda"', 'device="cpu"')
+        with ExitStack() as stack:
+            if "localhost:8000" in code:
+                code = code.replace("http://localhost:8000", stack.enter_context(serving(bundle)).url)
+            else:
+                (tmp_path / re.search(r'Decoder\("(.*?)"', code)[1]).symlink_to(bundle)
+            capsys.readouterr()
+            exec(code, {"__name__": "__main__"}, variables)
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("example", examples_containing("# prints: "))
+def test_a_translation_example_prints_what_its_comments_say(example, run_example, t5_small):
+    assert run_example(example, t5_small) == re.findall("# prints: (.*)", example.code)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("example", examples_containing('Decoder("whisper")'))
+def test_the_speech_example_prints_the_transcript_and_its_segments(example, run_example, whisper_tiny):
+    whole, *segments = run_example(example, whisper_tiny)
+    assert whole.startswith("en ") and whole.endswith(END_OF_THE_RECORDING)
+    assert segments[0].startswith("0.0 ") and segments[-1].endswith(END_OF_THE_RECORDING)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("example", examples_containing("client.audio."))
+def test_the_audio_client_example_prints_the_transcript(example, run_example, whisper_tiny):
+    (text,) = run_example(example, whisper_tiny)
+    assert text.endswith(END_OF_THE_RECORDING)
+
+
+@pytest.mark.parametrize("example", examples_containing('Decoder("nllb")'))
+def test_the_languages_example_gives_the_ids_that_transformers_gives(example, run_example, zoo):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(zoo.folder("nllb"), src_lang="eng_Latn")
+    settings = {
+        "forced_bos_token_id": tokenizer.convert_tokens_to_ids("fra_Latn"),
+        "max_new_tokens": zoo.decoder("nllb").manifest.limits.target_length,
+    }
+    expected = tiny.greedy(zoo.model("nllb"), tokenizer("Good morning.")["input_ids"], **settings)
+    variables = {}
+    run_example(example, zoo.bundle("nllb"), variables)
+    assert variables["result"].token_ids == expected
+
+
+def test_every_python_example_has_a_test():
+    """test_ray.py and test_triton.py run the examples for Ray Data and Triton, since they have the servers."""
+    marks = "# prints: ", 'Decoder("whisper")', "client.audio.", 'Decoder("nllb")', "import ray", "tritonclient"
+    assert [each.place for each in docs.python_examples() if not any(mark in each.code for mark in marks)] == []
+
+
+@pytest.mark.hub
+def test_the_readmes_translation_prints_what_it_says(t5_small, cli):
+    (command,) = (line for _, line in docs.command_lines() if line.startswith("specdec run") and "house" in line)
+    _, _, _, *arguments = shlex.split(command)
+    assert f"This prints `{cli('run', t5_small, *arguments).out.strip()}`" in docs.read("README.md")
+
+
+def test_the_readmes_speed_table_repeats_the_first_columns_of_the_benchmarks():
+    short, full = (docs.first_table(page) for page in ("README.md", "docs/benchmarks.md"))
+    assert short == [row[: len(short[0])] for row in full]
 
 
 class Parsed(Exception):
@@ -67,7 +124,8 @@ def stop_once_parsed(monkeypatch):
 
 
 def lines_starting(*starts):
-    found = [pytest.param(line, id=place) for place, line in docs.command_lines() if line.startswith(starts)]
+    lines = docs.command_lines() + docs.benchmark_commands()
+    found = [pytest.param(line, id=place) for place, line in lines if line.startswith(starts)]
     assert found
     return found
 
@@ -104,19 +162,18 @@ def test_a_ray_command_builds_its_application(line):
     assert getattr(importlib.import_module(module), name)(dict(each.split("=", 1) for each in arguments))
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize(("route", "body"), docs.curl_requests("/generate"))
-def test_a_curl_command_gets_an_answer(route, body, bundles):
-    with serving(bundles / "t5") as service:
+def test_a_curl_command_gets_the_translation(route, body, t5_small):
+    with serving(t5_small) as service:
         answer = service.http.post(route, content=body)
-    assert answer.json()["token_ids"]
+    assert answer.json()["text"] == "Guten Morgen."
 
 
 @pytest.mark.hub
 def test_the_worked_step_is_what_t5_small_does(t5_small, monkeypatch):
-    page = (docs.ROOT / "docs/method.md").read_text(encoding="utf-8")
-    row, best = (
-        re.findall("`(.*?)`", line) for line in re.findall(r"^\| The (?:row|verifier's).*", page, re.MULTILINE)
-    )
+    page = " ".join(docs.read("docs/method.md").split())
+    _, row, best, _ = ([cell.strip("`") for cell in cells[1:]] for cells in docs.first_table("docs/method.md"))
     passes = []
     with runtime.Decoder(t5_small, "cpu") as decoder:
         verifier = loop_of(decoder).verifier
@@ -137,11 +194,11 @@ def test_every_flag_and_option_that_the_docs_name_exists_and_every_option_is_nam
     known += " ".join(script.read_text() for script in (docs.ROOT / "benchmarks").glob("*.py"))
     text = " ".join(page.read_text(encoding="utf-8") for page in docs.PAGES)
     assert set(re.findall(r"[` ](--[a-z][\w-]+)", text)) - set(re.findall(r"--[\w-]+", known)) == set()
-    assert [name for name in OPTION_TYPES if f"`{name}`" not in (docs.ROOT / "docs/python.md").read_text()] == []
-    assert [name for name in TRANSCRIBE_OPTIONS if f"`{name}`" not in (docs.ROOT / "docs/speech.md").read_text()] == []
+    assert [name for name in OPTION_TYPES if f"`{name}`" not in docs.read("docs/python.md")] == []
+    assert [name for name in TRANSCRIBE_OPTIONS if f"`{name}`" not in docs.read("docs/speech.md")] == []
 
 
-@pytest.mark.parametrize("page", docs.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*docs.PAGES, docs.ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
