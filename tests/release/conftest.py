@@ -4,13 +4,13 @@ from pathlib import Path
 import pytest
 
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """`stored(1)` or `stored(7)` unpacks what the release with that bundle format wrote, into the working folder."""
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="session")
+def unpack():
+    """`unpack(1, folder)` or `unpack(7, folder)` unpacks the files of the release with that bundle format."""
 
-    def unpack(bundle_format):
-        with tarfile.open(Path(__file__).with_name(f"format_{bundle_format}.tar.xz")) as archive:
-            archive.extractall(filter="data")
+    def unpack(release, folder):
+        with tarfile.open(Path(__file__).with_name(f"format_{release}.tar.xz")) as archive:
+            archive.extractall(folder, filter="data")
+        return folder
 
     return unpack

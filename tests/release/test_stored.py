@@ -21,6 +21,13 @@ BUNDLES = list(dict.fromkeys((release, case["bundle"]) for release in RECORDED f
 DESIGNS = ["attached", "independent", "heads"]
 
 
+@pytest.fixture
+def stored(unpack, tmp_path, monkeypatch):
+    """`stored(release)` puts a fresh copy of that release's files in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda release: unpack(release, tmp_path)
+
+
 def decode(decoder, release, name, **options):
     """A result for each source, or for speech each segment of a recording."""
     if name.startswith("speech"):

@@ -1,223 +1,386 @@
-"""Everything that a program written against a release may use is still there. A failure here is a broken promise.
+"""All that the user's pages of a release show is still there. A failure here is a broken promise.
 
-Each test describes part of today's surface as a set of lines. surface.txt holds those of release d3edbca, under the
-test's name. Later releases may add to them, and never take one away.
+surface.txt is the list. Each test checks one of its sections, and uses the product only as those pages do.
 """
 
-import dataclasses
+import asyncio
+import configparser
 import importlib
 import inspect
 import json
+import os
 import re
-from collections.abc import Iterator
+import runpy
+import shutil
+import socket
+import sys
 from importlib.metadata import distribution
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from fastapi.testclient import TestClient
+from openai import types
 from prometheus_client.parser import text_string_to_metric_families
+from support import native
+from support.service import KEY, eventually, serving_command
 
+import specdec
 from specdec import runtime
-from specdec.runtime.serving.app import create_app
+from specdec.export import export
+from specdec.export.training.train import train
 
-COMMANDS = ["export", "run", "serve", "verify", "info", "bench", "build", "profile", "doctor", "train"]
-CALLABLES = [
-    "specdec.cli.main:main",
-    "specdec.cli.main:export_main",
-    "specdec.export:export",
-    "specdec.export.training.train:train",
-    "specdec.runtime:Decoder",
-    "specdec.runtime:Result",
-    "specdec.runtime:Alternative",
-    "specdec.runtime:Stats",
-    "specdec.runtime.serving.app:create_app",
-    "specdec.runtime.serving.ray_data:Generate",
-    "specdec.runtime.serving.ray_serve:app",
-]
+SURFACE = configparser.ConfigParser(delimiters=":", allow_no_value=True, interpolation=None)
+SURFACE.optionxform = str
+SURFACE.read(Path(__file__).with_name("surface.txt"))
 TEXT = "a b c?"
 
-# Each request option with a value, and the same as a flag. They come in groups that may be given together.
-OPTIONS = [
-    {"draft_length": (3, "3"), "beta": (30, "30"), "tau": (8.5, "8.5"), "truncate": (True, None)},
-    {"draft_length": ("auto", "auto"), "prefix": ("none", "none"), "target_prefix": ("12", "12")},
-    {"source_lang": ("deu_Latn", "deu_Latn"), "target_lang": ("eng_Latn", "eng_Latn"), "logprobs": (True, None)},
-    {"max_new_tokens": (7, "7"), "min_new_tokens": (3, "3"), "forced_eos_token_id": (9, "9")},
-    {"max_length": (7, "7"), "min_length": (3, "3"), "forced_eos_token_id": (None, "none")},
-    {"eos_token_id": ([2, 5], "2,5"), "forced_bos_token_id": (9, "9"), "no_repeat_ngram_size": (1, "1")},
-    {"repetition_penalty": (2.5, "2.5"), "suppress_tokens": ([5, 6], "5,6"), "begin_suppress_tokens": ([], "")},
-    {"bad_words_ids": ([[5, 6], [7]], "[[5, 6], [7]]"), "num_beams": (2, "2"), "early_stopping": ("never", "never")},
-    {"num_beams": (3, "3"), "num_return_sequences": (2, "2"), "length_penalty": (-1.0, "-1.0")},
-    {"num_beams": (2, "2"), "early_stopping": (True, "True"), "renormalize_logits": (True, None)},
-    {"do_sample": (True, None), "temperature": (2, "2"), "top_k": (9, "9"), "top_p": (0.9, ".9"), "seed": (1, "1")},
-]
+
+def each_of(section):
+    """Run a test for each line of the section, with the words before and after the line's colon."""
+    lines = [pytest.param(subject, (words or "").split(), id=subject) for subject, words in SURFACE[section].items()]
+    return pytest.mark.parametrize(("subject", "words"), lines)
 
 
-@pytest.fixture
-def stored(stored, tmp_path):
-    stored(1)
-    return tmp_path
+def listed(section, subject):
+    return SURFACE[section][subject].split()
 
 
-def assert_still_there(request, found):
-    sections = Path(__file__).with_name("surface.txt").read_text().split("\n\n")
-    released = {title: lines for title, *lines in map(str.splitlines, sections)}
-    assert set(released[f"# {request.node.name}"]) - set(found) == set()
+def has(value, path):
+    """Whether `value` has a path such as `segments[].text`, through keys or attributes."""
+    for name in re.findall(r"\w+|\[]", path):
+        try:
+            value = value[0] if name == "[]" else value[name] if isinstance(value, dict) else getattr(value, name)
+        except (AttributeError, LookupError, TypeError):
+            return False
+    return True
 
 
-def arguments(name, function):
-    """An argument keeps its name, its default, and its place if it can be given by place."""
-    for place, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.kind is each.VAR_KEYWORD:
-            yield f"{name} takes any keyword"
+def missing(paths, value):
+    return [path for path in paths if not has(value, path)]
+
+
+def options_in(line):
+    return eval(f"dict({line})")
+
+
+def as_text(value):
+    """Spell an option's value as a flag or a form does."""
+    if isinstance(value, list):
+        return ",".join(map(str, value)) if isinstance(value[0], int | float) else json.dumps(value)
+    return "none" if value is None else str(value)
+
+
+def as_flags(options):
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool) and name != "early_stopping":
+            yield f"--{flag}" if value else f"--no-{flag}"
+        else:
+            yield f"--{flag}={as_text(value)}"
+
+
+def events(response):
+    return [json.loads(line.removeprefix("data: ")) for line in response.text.splitlines() if line.endswith("}")]
+
+
+@pytest.fixture(scope="module")
+def files(unpack, tmp_path_factory):
+    first, second = (unpack(release, tmp_path_factory.mktemp("release")) for release in (1, 7))
+    return SimpleNamespace(
+        text=second / "bundles/attached-int8",
+        multilingual=first / "bundles/multilingual",
+        speech=second / "bundles/speech",
+        recording=second / "recordings/0.wav",
+    )
+
+
+@pytest.fixture(scope="module")
+def decoders(files):
+    with (
+        specdec.Decoder(files.text, "cpu") as text,
+        specdec.Decoder(files.multilingual, "cpu") as multilingual,
+        specdec.Decoder(files.speech, "cpu") as speech,
+    ):
+        yield SimpleNamespace(text=text, multilingual=multilingual, speech=speech)
+
+
+@pytest.fixture(scope="module")
+def server(files):
+    """`specdec serve`, with the three bundles."""
+    bundles = (f"{name}={getattr(files, name)}" for name in ("text", "multilingual", "speech"))
+    with serving_command(*bundles, "--device", "cpu", "--log-format", "json") as running:
+        running.generate = lambda model="text", **body: running.http.post("/generate", json={"model": model, **body})
+        running.transcribe = lambda route="/v1/audio/transcriptions", **form: running.http.post(
+            route, data={"model": "speech", **form}, files={"file": ("0.wav", files.recording.read_bytes())}
+        )
+        yield running
+
+
+# Python
+
+
+@each_of("imports")
+def test_imports(subject, words):
+    assert missing(words, importlib.import_module(subject)) == []
+
+
+@each_of("errors")
+def test_errors(subject, words):
+    base = TimeoutError if subject == "TimeoutError" else getattr(runtime, subject)
+    assert [name for name in words if not issubclass(getattr(runtime, name), base)] == []
+
+
+@each_of("calls")
+def test_calls(decoders, subject, words):
+    from specdec.runtime.serving.ray_data import Generate
+
+    names = {"Decoder": specdec.Decoder, "decoder": decoders.text, "Generate": Generate}
+    found = inspect.signature(eval(subject, names | {"export": export, "train": train})).parameters
+    for place, shown in enumerate(inspect.signature(eval(f"lambda {' '.join(words)}: None")).parameters.values()):
+        if shown.kind is shown.VAR_KEYWORD:
+            assert any(each.kind is shown.VAR_KEYWORD for each in found.values())
             continue
-        yield f"{name} takes {each.name}"
-        if each.kind is each.POSITIONAL_OR_KEYWORD:
-            yield f"{name} takes {each.name} in place {place}"
-        if each.default is not each.empty:
-            yield f"{name} defaults {each.name} to {each.default!r}"
+        assert shown.name in found
+        if shown.kind is shown.POSITIONAL_OR_KEYWORD:
+            assert (list(found).index(shown.name), found[shown.name].kind) == (place, shown.kind), shown.name
+        if shown.default is ...:
+            assert found[shown.name].default is not shown.empty, shown.name
+        elif shown.default is not shown.empty:
+            assert found[shown.name].default == shown.default, shown.name
 
 
-def members(name, value):
-    for member in dir(value):
-        if not member.startswith("_") or re.fullmatch("__a?(enter|exit|iter|next)__", member):
-            yield f"{name}.{member}"
-            if inspect.ismethod(getattr(value, member)) and not member.startswith("_"):
-                yield from arguments(f"{name}.{member}", getattr(value, member))
+@each_of("attributes")
+def test_attributes(decoders, files, subject, words):
+    def finished(stream):
+        list(stream)
+        return stream
+
+    async def finished_astream():
+        stream = decoders.text.astream(TEXT)
+        async for _ in stream:
+            pass
+        return stream
+
+    make = {
+        "decoder": lambda: decoders.text,
+        "stream": lambda: finished(decoders.text.stream(TEXT)),
+        "astream": lambda: asyncio.run(finished_astream()),
+        "score": lambda: decoders.text.score(TEXT, "b"),
+        "transcribe_iter": lambda: finished(decoders.speech.transcribe_iter(files.recording)),
+        "transcript": lambda: decoders.speech.transcribe(files.recording),
+    }
+    assert missing(words, make[subject]()) == []
 
 
-def keys(name, value):
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield f"{name}.{key}"
-            yield from keys(f"{name}.{key}", inner)
-    elif isinstance(value, list):
-        for item in value:
-            yield from keys(f"{name}[]", item)
+# The same in Python, on the command line and over HTTP
 
 
-def test_modules(request):
-    def found():
-        for name in ("specdec.runtime", "specdec.export"):
-            module = importlib.import_module(name)
-            for member in module.__all__:
-                value = getattr(module, member)
-                yield f"{name}.{member}"
-                yield from (f"{member} is a {base.__name__}" for base in getattr(value, "__mro__", ())[1:-1])
-        for name in CALLABLES:
-            module, _, member = name.partition(":")
-            yield from arguments(name, getattr(importlib.import_module(module), member))
-        installed = distribution("specdec-export")
-        yield from (f"extra {extra}" for extra in installed.metadata.get_all("Provides-Extra"))
-        yield from (f"program {entry.name}" for entry in installed.entry_points)
-
-    assert_still_there(request, found())
+@each_of("results")
+def test_results(decoders, files, cli, server, subject, words):
+    options = options_in(subject)
+    assert missing(words, decoders.text.generate(TEXT, **options)) == []
+    assert missing(words, json.loads(cli("run", files.text, TEXT, "--json", *as_flags(options)).out)) == []
+    assert missing(words, server.generate(text=TEXT, **options).json()) == []
 
 
-def test_decoder(request, stored):
-    with runtime.Decoder(stored / "bundles/attached", "cpu") as decoder:
-        found = [*members("Decoder", decoder), *members("Decoder.tokenizer", decoder.tokenizer)]
-        found += members("Decoder.manifest", decoder.manifest)
-        found += members("Decoder.manifest.limits", decoder.manifest.limits)
-        found += members("Decoder.manifest.model", decoder.manifest.model)
-        found += (f"Decoder.status[{place}] is {name}" for place, name in enumerate(decoder.status._fields))
-        found += [*members("stream", decoder.stream(TEXT)), *members("astream", decoder.astream(TEXT))]
-        found += keys("Result", dataclasses.asdict(decoder.generate(TEXT, num_beams=2, num_return_sequences=2)))
-        assert isinstance(decoder.generate_iter([TEXT], timeout=60.0), Iterator)
-        assert decoder.step_seconds(2.5, 2) > 0
-    assert_still_there(request, found)
+@pytest.mark.parametrize("line", SURFACE["request options"])
+def test_request_options(decoders, files, cli, server, line):
+    options = options_in(line)
+    expected = decoders.multilingual.generate(TEXT, **options).token_ids
+    assert json.loads(cli("run", files.multilingual, TEXT, "--json", *as_flags(options)).out)["token_ids"] == expected
+    assert server.generate("multilingual", text=TEXT, **options).json()["token_ids"] == expected
+    assert set(options) <= set(runtime.RequestOptions.__annotations__)
 
 
-def test_flags(request, cli):
-    def found():
-        for command in COMMANDS:
-            listed = re.findall(r"^  (-\S.*?)(?:  |$)", cli(command, "--help").out, re.MULTILINE)
-            yield from (f"{command} {flag}" for line in listed for flag in re.findall(r"(?:^|, )(-[\w-]+)", line))
-        yield from (f"specdec {flag}" for flag in ("--help", "--version") if cli(flag).status == 0)
+@pytest.mark.parametrize("line", SURFACE["speech options"])
+def test_speech_options(decoders, files, cli, server, line):
+    options = options_in(line)
+    expected = decoders.speech.transcribe(files.recording, **options).text
+    done = cli("transcribe", files.speech, files.recording, "--output-format", "json", *as_flags(options))
+    assert json.loads(done.out)["text"] == expected
+    form = {name: as_text(value) for name, value in options.items()}
+    assert server.transcribe(**form).json()["text"] == expected.strip()
 
-    assert_still_there(request, found())
+
+# Commands
 
 
-@pytest.mark.parametrize(
-    ("command", "flag", "values"),
-    [
-        ("export ./absent", "--precision", "fp32 int8 fp16 bf16"),
-        ("export ./absent", "--engines", "auto none tensorrt tensorrt-rtx"),
-        ("build absent", "--engines", "auto tensorrt tensorrt-rtx"),
-        ("run absent", "--backend", "auto tensorrt tensorrt-rtx onnxruntime-cuda onnxruntime-cpu"),
-        ("run absent", "--format", "auto text jsonl"),
-        ("bench absent -i absent", "--peers", "ctranslate2 transformers"),
-        ("train ./absent -i absent -o absent", "--design", "attached independent heads"),
-    ],
-)
-def test_a_flags_values(cli, tmp_path, monkeypatch, command, flag, values):
+@each_of("flags")
+def test_flags(cli, subject, words):
+    flags = set(words) - {"REQUEST_OPTIONS"}
+    if "REQUEST_OPTIONS" in words:
+        flags |= {f"--{name.replace('_', '-')}" for line in SURFACE["request options"] for name in options_in(line)}
+    entries = re.findall(r"^  (-\S.*?)(?:  |$)", cli(subject, "--help").out, re.MULTILINE)
+    assert flags - {flag for entry in entries for flag in re.findall(r"(?:^|, )(-[\w-]+)", entry)} == set()
+
+
+@each_of("flag values")
+def test_flag_values(cli, tmp_path, monkeypatch, subject, words):
     """A missing file exits with 1, and a usage error with 2."""
     monkeypatch.chdir(tmp_path)
-    assert {cli(*command.split(), flag, value).status for value in values.split()} == {1}
-    assert cli(*command.split(), flag, "no-such").status == 2
+    assert {value: cli(*subject.split(), value).status for value in words} == dict.fromkeys(words, 1)
+    assert cli(*subject.split(), "no-such").status == 2
 
 
-@pytest.mark.parametrize("group", OPTIONS, ids="-".join)
-def test_an_option_means_the_same_in_python_as_a_flag_and_over_http(stored, cli, group):
-    bundle, options, flags = stored / "bundles/multilingual", {}, []
-    for name, (value, text) in group.items():
-        options[name] = value
-        flags += [f"--{name.replace('_', '-')}"] + ([] if text is None else [text])
-    with runtime.Decoder(bundle, "cpu") as decoder:
-        expected = decoder.generate(TEXT, **options).token_ids
-        served = TestClient(create_app(decoder)).post("/generate", json={"text": TEXT, **options}).json()
-    assert json.loads(cli("run", bundle, TEXT, "--json", *flags).out)["token_ids"] == served["token_ids"] == expected
+@each_of("keys from commands")
+def test_keys_from_commands(files, cli, subject, words):
+    def with_a_bad_row(*flags):
+        rows = f'no object\n{{"text": "{TEXT}"}}'.encode()
+        return cli("run", files.text, "--format", "jsonl", "--on-error", "skip", *flags, stdin=rows).out.splitlines()[0]
 
-
-def test_json_from_commands(request, stored, cli):
-    bundle, texts = stored / "bundles/attached", ("-i", stored / "texts", "--limit", 2, "--device", "cpu")
-    report = "--report", stored / "report.html", "--references", stored / "texts"
-    commands = {
-        "run": ("run", bundle, TEXT, "--num-beams", 2, "--num-return-sequences", 2),
-        "bench": ("bench", bundle, *texts),
-        "bench --report": ("bench", bundle, *texts, *report),
-        "bench --against": ("bench", bundle, *texts, "--against", stored / "model", "--peers", "transformers"),
+    output = {
+        "info --json": lambda: cli("info", files.text, "--json").out,
+        "run --json, a bad row": lambda: with_a_bad_row("--json"),
+        "run --output-field NAME, a bad row": lambda: with_a_bad_row("--output-field", "NAME"),
     }
-    found = [key for name, words in commands.items() for key in keys(name, json.loads(cli(*words, "--json").out))]
-    assert_still_there(request, found)
+    assert missing(words, json.loads(output[subject]())) == []
 
 
-def test_http(request, stored, monkeypatch):
-    def found(client):
-        for path, methods in client.get("/openapi.json").json()["paths"].items():
-            yield from (f"{method} {path}" for method in methods)
-        for path in ("/docs", "/openapi.json", "/health", "/metrics", "/v1/models"):
-            yield f"{path} without the key gives {client.get(path).status_code}"
-        client.headers["Authorization"] = "Bearer sesame"
-        for path in ("/health", "/v1/models"):
-            yield from keys(path, client.get(path).json())
-
-        neutral = {"n": 1, "best_of": 1, "echo": False, "frequency_penalty": 0, "presence_penalty": 0}
-        neutral |= {"logit_bias": {}, "stop": [], "suffix": "", "user": "someone", "top_p": 1, "temperature": 0}
-        completion = {"prompt": TEXT, "model": "any", "max_tokens": 5, "logprobs": 0, **neutral}
-        completion |= {"stream_options": {"include_usage": True}}
-        for path, body in (("/generate", {"text": TEXT}), ("/v1/completions", completion)):
-            # With no content type, as from `curl -d`.
-            yield from keys(path, client.post(path, content=json.dumps(body)).json())
-            yield from keys(f"{path} error", client.post(path, json={}).json())
-            for event in client.post(path, json=body | {"stream": True}).text.removesuffix("\n\n").split("\n\n"):
-                data = event.removeprefix("data: ")
-                yield from [f"{path} event [DONE]"] if data == "[DONE]" else keys(f"{path} event", json.loads(data))
-
-        for family in text_string_to_metric_families(client.get("/metrics").text):
-            for sample in family.samples:
-                if sample.name.startswith("specdec_") and not sample.name.endswith("_created"):
-                    yield f"{family.type} {sample.name} {sample.labels.get('finish_reason', '')}".strip()
-
-    monkeypatch.setenv("SPECDEC_API_KEY", "sesame")
-    with runtime.Decoder(stored / "bundles/attached", "cpu") as decoder, TestClient(create_app(decoder)) as client:
-        assert_still_there(request, found(client))
+def test_package(files, cli, tmp_path):
+    assert cli("package", files.text, "--name", "t5", "-o", tmp_path / "deploy").status == 0
+    for pattern, names in SURFACE["package"].items():
+        (file,) = (tmp_path / "deploy").glob(pattern)
+        assert [name for name in names.split() if name not in re.findall(r"[\w.]+", file.read_text())] == []
 
 
-def test_ray(request, stored):
+# HTTP
+
+
+@each_of("routes")
+def test_routes(server, subject, words):
+    without_key = {"without the key": 200, "with the key": 401}[subject]
+    for route in words:
+        assert server.http.get(route).status_code == 200
+        assert server.http.get(route, headers={"Authorization": ""}).status_code == without_key
+
+
+@each_of("keys over http")
+def test_keys_over_http(server, subject, words):
+    def openai(route, shape, **body):
+        """With no content type, as from `curl -d`."""
+        response = server.http.post(route, content=json.dumps({"model": "text", "max_tokens": 5, **body}))
+        if body.get("stream"):
+            assert response.text.endswith("data: [DONE]\n\n")
+            return events(response)[0]
+        shape.model_validate(response.json())
+        return response.json()
+
+    def models():
+        listing = server.http.get("/v1/models").json()
+        types.Model.model_validate(listing["data"][0])
+        return listing
+
+    def logged_line():
+        body = {"model": "text", "text": TEXT, "stream": True}
+        server.http.post("/generate", json=body, headers={"X-Request-ID": "look-for-me"})
+        return json.loads(next(line for line in server.process.stderr if "look-for-me" in line))
+
+    asks_nothing = {"best_of": 1, "echo": False, "suffix": "", "frequency_penalty": 0, "presence_penalty": 0}
+    asks_nothing |= {"logit_bias": {}, "temperature": 0}
+    completion = {"prompt": TEXT, "stop": ["z"], "n": 1, "logprobs": 1, **asks_nothing}
+    chat = {"messages": [{"role": "user", "content": TEXT}], "logprobs": True, "top_logprobs": 1}
+    answer = {
+        "/generate, texts": lambda: server.generate(texts=[TEXT]).json(),
+        "/generate, a piece of a stream": lambda: events(server.generate(text=TEXT, stream=True))[0],
+        "/generate, the end of a stream": lambda: events(server.generate(text=TEXT, stream=True))[-1],
+        "/generate, an error": lambda: server.generate().json(),
+        "/v1/completions": lambda: openai("/v1/completions", types.Completion, **completion),
+        "/v1/completions, a stream": lambda: openai("/v1/completions", None, prompt=TEXT, stream=True),
+        "/v1/chat/completions": lambda: openai("/v1/chat/completions", types.chat.ChatCompletion, **chat),
+        "/v1/audio/transcriptions": lambda: server.transcribe().json(),
+        "/v1/audio/translations": lambda: server.transcribe("/v1/audio/translations").json(),
+        "/v1/audio/transcriptions, a stream": lambda: events(server.transcribe(stream="true"))[0],
+        "/v1/models": models,
+        "/health": lambda: server.http.get("/health").json(),
+        "a line of the log": logged_line,
+    }
+    assert missing(words, answer[subject]()) == []
+
+
+def test_a_transcriptions_formats_and_headers(server):
+    for response_format in listed("http", "audio response formats"):
+        response = server.transcribe(response_format=response_format)
+        assert response.status_code == 200
+        assert [name for name in listed("http", "headers of a transcription") if name not in response.headers] == []
+
+
+def test_the_headers_of_a_503(files):
+    """A request whose body never comes keeps the server draining."""
+    head = f"POST /generate HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 9\r\n"
+    with serving_command(files.text) as server, socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+        assert b"100" in client.recv(4096)
+        server.process.terminate()
+        eventually(lambda: server.http.get("/ready").status_code == 503)
+        refused = server.http.post("/generate", json={"text": TEXT})
+    assert refused.status_code == 503
+    assert [name for name in listed("http", "headers of a 503") if name not in refused.headers] == []
+
+
+def samples(server):
+    server.generate(text=TEXT)
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return [(family.type, sample) for family in families for sample in family.samples if "model" in sample.labels]
+
+
+@each_of("metrics")
+def test_metrics(server, subject, words):
+    found = {sample.name.removesuffix("_bucket") for kind, sample in samples(server) if kind == subject}
+    assert {f"specdec_{name}" for name in words} - found == set()
+
+
+@each_of("metric labels")
+def test_metric_labels(server, subject, words):
+    assert set(words) - {sample.labels.get(subject) for _, sample in samples(server)} == set()
+
+
+def test_ray(files):
     from specdec.runtime.serving import ray_data, ray_serve
 
-    found = list(keys("Generate", ray_data.Generate(str(stored / "bundles/fp32"), truncate=True)({"text": [TEXT]})))
-    with pytest.raises(runtime.InputError) as refusal:
-        ray_serve.app({"no_such": "1"})
-    found += (f"app {name}" for name in re.findall(r"\w+", str(refusal.value).partition("arguments are:")[2]))
-    assert_still_there(request, found)
+    for argument in listed("ray", "serve run arguments"):
+        name, _, value = argument.partition("=")
+        ray_serve.app({"bundle": "other", name: value})
+    with pytest.raises(runtime.InputError):
+        ray_serve.app({"bundle": "other", "no_such": "1"})
+    columns = ray_data.Generate(bundle=str(files.text), threads=1, truncate=True)({"text": [TEXT]})
+    assert missing(listed("ray", "columns of Generate"), columns) == []
+
+
+# Installing, and the environment
+
+
+def test_install():
+    installed = distribution("specdec-export")
+    assert set(listed("install", "programs")) <= {entry.name for entry in installed.entry_points if entry.load()}
+    assert set(listed("install", "extras")) <= set(installed.metadata.get_all("Provides-Extra"))
+
+
+@pytest.mark.parametrize("name", SURFACE["environment variables"])
+def test_environment_variables(request, files, cli, monkeypatch, tmp_path, name):
+    match name:
+        case "SPECDEC_API_KEY":
+            assert request.getfixturevalue("server").http.get("/info", headers={"Authorization": ""}).status_code == 401
+        case "SPECDEC_CACHE":
+            bundle = shutil.copytree(files.text, tmp_path / "bundle")
+            request.getfixturevalue("machine").add_engines(bundle, "tensorrt-rtx")
+            monkeypatch.setenv(name, str(tmp_path / "cache"))
+            specdec.Decoder(bundle, backend="tensorrt-rtx").close()
+            assert any((tmp_path / "cache").iterdir())
+        case "SPECDEC_KERNELS":
+            native.need_kernels()
+            monkeypatch.setenv(name, "no-such")
+            with pytest.raises(runtime.SpecDecError, match="no-such"):
+                specdec.Decoder(files.text, backend="native-cpu")
+        case "SPECDEC_REQUIRE_NATIVE":
+            for value, is_optional in (("", True), ("1", False)):
+                monkeypatch.setenv(name, value)
+                assert runpy.run_path(str(Path(__file__).parents[2] / "setup.py"))["native"].optional is is_optional
+        case "NO_COLOR":
+            monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+            for value, has_colour in (("", True), ("1", False)):
+                monkeypatch.setenv(name, value)
+                assert ("\x1b[" in cli("run", files.text, TEXT, "--trace").out) is has_colour
+        case "ORT_DISABLE_TELEMETRY":
+            assert os.environ[name] == "1"
+        case _:
+            pytest.fail(f"{name} has no check")
