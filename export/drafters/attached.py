@@ -1,4 +1,4 @@
-"""The attached design: mask positions in copies of the verifier's last layers, which read those layers' own caches."""
+"""The attached design: masks run through copies of the verifier's last layers, which read the verifier's KV caches."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -7,10 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from specdec.engines.bundle.manifest import Limits
-from specdec.export.drafters.batch import Batch, attend_blocks, delayed
-from specdec.export.drafters.native_outputs import emit_head
-from specdec.export.drafters.outputs import write_head
+from specdec.export.drafters.batch import Batch, previous_states
 from specdec.export.drafters.trained import (
     DrafterConfig,
     TrainedDesign,
@@ -19,18 +16,13 @@ from specdec.export.drafters.trained import (
     copy_layers,
     fit_input_norm,
     input_norm,
-    verifier_state,
 )
 from specdec.export.graphs.calibration import Overflows
-from specdec.export.graphs.native import programs
-from specdec.export.graphs.native.attention import attend_output, attend_source
-from specdec.export.graphs.native.ops import NativeOps
-from specdec.export.graphs.ops import OnnxOps
-from specdec.export.graphs.targets.contract import GraphTarget
 from specdec.export.model import eager
-from specdec.export.model.transformer import Attention, FeedForward, Linear, Norm, Ops, T, Table, Transformer
+from specdec.export.model.step import DraftStep
+from specdec.export.model.transformer import FeedForward, Linear, Norm, Ops, T, Table, Transformer
 
-_INPUTS = 3  # the verifier's final state, its middle state, and the token that they chose
+_INPUTS = 3  # the verifier's final state, its middle state, and the embedding of the token that it chose
 _RIDGE = 0.1
 
 
@@ -41,7 +33,7 @@ class AttachedDesign(TrainedDesign):
 
     @classmethod
     def default_config(cls, design: str, verifier: Transformer, extras: int) -> DrafterConfig:
-        """For the same time a pass, more layers gain more than wider ones: each reads another of the caches."""
+        """At equal latency, more layers gain more than wider ones, because each layer reads another KV cache."""
         return DrafterConfig(design, extras, layers=3, hidden=512)
 
     def add_layers(self, verifier: Transformer) -> None:
@@ -58,29 +50,19 @@ class AttachedDesign(TrainedDesign):
         self.mixes = nn.ModuleList(Linear(torch.zeros(verifier.width, verifier.width)) for _ in range(_INPUTS))
         self.masks = Table(torch.zeros(self.config.block, verifier.width))
 
-    def _mixed_input(self, ops: Ops[T], final: T, middle: T, last_ids: T) -> T:
-        """What all of an anchor's masks start from: the verifier's latest states, and the token that they chose."""
-        inputs = final, middle, ops.lookup(self.decoder.tokens, last_ids)
+    def forward(self, ops: Ops[T], step: DraftStep[T]) -> T:
+        """Every mask starts from a mix of the three inputs, plus an embedding of the mask's offset."""
+        inputs = (
+            step.verifier_state(self.width),
+            step.verifier_state(self.width, self.states_layer),
+            ops.lookup(self.decoder.tokens, step.input("last_ids")),
+        )
         parts = [
             ops.linear(cast(Linear, mix), ops.norm(cast(Norm, norm), x))
             for x, norm, mix in zip(inputs, self.input_norms, self.mixes, strict=True)
         ]
-        return reduce(ops.add, parts)
-
-    def states(self, batch: Batch, length: int, ops: eager.TorchOps = eager.TORCH) -> Tensor:
-        trace = batch.trace
-        first = self.states_layer
-
-        def attend(index: int, attention: Attention, qkv: Tensor) -> Tensor:
-            return attend_blocks(attention, qkv, length, trace.self_cache[first + index])
-
-        def attend_cross(index: int, attention: Attention, q: Tensor) -> Tensor:
-            keys, values = trace.cross_cache[first + index]
-            return eager.attend(attention, q, keys, values, batch.source.visible)
-
-        mixed = self._mixed_input(ops, delayed(trace.final), delayed(trace.entering[first]), batch.last)
-        x = mixed[:, :, None] + ops.cast(self.masks.weight)[:length]
-        return self.decoder.forward(ops, x.flatten(1, 2), attend, attend_cross)
+        x = ops.add(step.spread(reduce(ops.add, parts)), ops.lookup(self.masks, step.input("offsets")))
+        return step.decode(self.decoder, x, verifier_layer=self.states_layer)
 
     def trim(self, batch: Batch) -> None:
         trace = batch.trace
@@ -88,40 +70,17 @@ class AttachedDesign(TrainedDesign):
             trace.self_cache[layer] = trace.cross_cache[layer] = ()
         del trace.entering[self.states_layer + 1 :]
 
-    def write_graph(self, target: GraphTarget, ops: OnnxOps, limits: Limits) -> None:
-        g = ops.graph
-        width = self.masks.weight.shape[1]
-        offsets = g.input("offsets")
-        final = verifier_state(g, "states.final", limits, width)
-        middle = verifier_state(g, "states.middle", limits, width)
-        mixed = self._mixed_input(ops, final, middle, g.input("last_ids"))
-        ops.new_rows()
-        step = target.attached_step(ops, limits, offsets, self.states_layer)
-        x = ops.add(mixed, ops.lookup(self.masks, offsets))
-        write_head(ops, self.head, step.run(ops, self.decoder, x))
-
-    def write_program(self, ops: NativeOps, limits: Limits) -> None:
-        ops.rows(tokens="offsets", positions="positions")
-        width = self.masks.weight.shape[1]
-        final = programs.verifier_state(ops, "states.final", limits, width)
-        middle = programs.verifier_state(ops, "states.middle", limits, width)
-        mixed = programs.spread(ops, self._mixed_input(ops, final, middle, ops.tensor("last_ids")))
-        x = ops.add(mixed, ops.lookup(self.masks, ops.tensor("offsets")))
-        attend = attend_output(ops, first_layer=self.states_layer)
-        attend_cross = attend_source(ops, first_layer=self.states_layer)
-        emit_head(ops, self.head, self.decoder.forward(ops, x, attend, attend_cross))
-
     def adjust_overflows(self, overflows: Overflows, verifier: Transformer) -> Overflows:
-        """Its attention reads the verifier's caches, and so takes their type."""
-        wide = set(overflows.wide)
+        """Give each attention the type of the verifier's attention whose KV cache it reads."""
+        in_float32 = set(overflows.in_float32)
         for ours, theirs in zip(self.decoder, list(verifier.decoder)[self.states_layer :], strict=True):
             for attention, original in ((ours.attention, theirs.attention), (ours.cross, theirs.cross)):
                 assert attention is not None
-                if original in wide:
-                    wide.add(attention)
+                if original in in_float32:
+                    in_float32.add(attention)
                 else:
-                    wide.discard(attention)
-        return Overflows(wide, overflows.shrunk)
+                    in_float32.discard(attention)
+        return Overflows(in_float32, overflows.scaled)
 
     def initialize(self, verifier: Transformer, batches: Sequence[Batch]) -> dict[Tensor, float]:
         entering = _entering(batches, self.states_layer)
@@ -133,10 +92,10 @@ class AttachedDesign(TrainedDesign):
         return super().initialize(verifier, batches) | sizes
 
     def _fit_mixes(self, batches: Sequence[Batch], wanted: Tensor) -> None:
-        """They start as the least-squares guess of the state that will really enter the layers."""
+        """Fit the mixes by ridge regression, to predict the state that will really enter the copied layers."""
         inputs = (
-            at_anchors(batches, lambda batch: delayed(batch.trace.final)),
-            at_anchors(batches, lambda batch: delayed(batch.trace.entering[self.states_layer])),
+            at_anchors(batches, lambda batch: previous_states(batch.trace.final)),
+            at_anchors(batches, lambda batch: previous_states(batch.trace.entering[self.states_layer])),
             at_anchors(batches, lambda batch: self.decoder.tokens.weight[batch.last]),
         )
         normed = [fit_input_norm(cast(Norm, norm), x) for norm, x in zip(self.input_norms, inputs, strict=True)]
@@ -147,7 +106,7 @@ class AttachedDesign(TrainedDesign):
             weight.copy_(part)
 
     def _choose_neurons(self, verifier: Transformer, batches: Sequence[Batch]) -> None:
-        """Each layer keeps the feed-forward neurons that add most to the verifier's state."""
+        """Prune each feed-forward block to the neurons that add most to the verifier's state."""
         originals = list(verifier.decoder)
         for index, layer in enumerate(self.decoder, self.states_layer):
             original = originals[index].feed_forward

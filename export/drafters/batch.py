@@ -1,7 +1,7 @@
-"""What the verifier computes for a batch of sources and its own outputs, which a drafter reads and learns from.
+"""Drafting in torch: a batch with the verifier's pass over it, and a drafter's pass over that batch.
 
-A drafter drafts from every *anchor* at once. Anchor t is the moment when t tokens have been output: the verifier
-has cached positions below t, and the last token is yet to be fed.
+In training a drafter drafts from every *anchor* at once. Anchor t is the moment when t tokens have been output. The
+verifier has then cached the positions below t, and has not yet been fed the last token.
 """
 
 from collections.abc import Sequence
@@ -14,19 +14,19 @@ from torch.nn import functional
 
 from specdec.engines.verifier.slots import Inputs
 from specdec.export.model import eager
-from specdec.export.model.transformer import Attention, Transformer
+from specdec.export.model.transformer import Attend, Attention, Stack, Transformer
 
 Pair = tuple[Sequence[int], Sequence[int]]  # a source, and the verifier's output for it
 
 NO_TOKEN = -1
-_ROUND_SOURCE = 4
+_SOURCE_MULTIPLE = 4
 
 
 @dataclass
 class Batch:
     source_ids: Tensor  # [batch, source]
     source_lengths: Tensor
-    last: Tensor  # [batch, anchors]: the last token at each anchor, at first the start token
+    last: Tensor  # [batch, anchors]: the last token at each anchor. At anchor 0 it is the start token
     targets: Tensor  # [batch, anchors]: the token that follows it; NO_TOKEN on padding
     source: eager.Encoded
     trace: eager.Trace
@@ -40,9 +40,9 @@ def run_verifier(
     anchors: int = 0,
     states: Tensor | None = None,
 ) -> Batch:
-    """With `anchors`, the outputs are padded to so many, and the sources to a round length.
+    """Run the verifier over whole outputs. With `anchors`, pad the outputs to that length and round the sources' up.
 
-    A speech model is given its encoder's `states`. Its pairs' sources are then only tokens that may be drafted.
+    For a speech model, pass the encoder's `states`. The source of a pair then only lists tokens that may be drafted.
     """
     device = model.head.weight.device
 
@@ -52,7 +52,7 @@ def run_verifier(
     sources = [source for source, _ in pairs]
     outputs = [output for _, output in pairs]
     longest = max(map(len, sources))
-    ids = padded(sources, longest + (-longest % _ROUND_SOURCE if anchors else 0), 0)
+    ids = padded(sources, longest + (-longest % _SOURCE_MULTIPLE if anchors else 0), 0)
     targets = padded(outputs, anchors or max(map(len, outputs)), NO_TOKEN)
     lengths = send(torch.tensor([len(source) for source in sources]), device)
     last = functional.pad(targets[:, :-1].clamp(min=0), (1, 0), value=start_token)
@@ -85,23 +85,96 @@ def ahead(x: Tensor, length: int, fill: int = 0) -> Tensor:
     return longer.unfold(1, length, 1).movedim(-1, 2)
 
 
-def delayed(x: Tensor) -> Tensor:
-    """At each anchor, the state that produced its last token. The first anchor has none, and gets zeros."""
+def previous_states(x: Tensor) -> Tensor:
+    """Give each anchor the state that produced its last token. The first anchor has none, and gets zeros."""
     return functional.pad(x[:, :-1], (0, 0, 1, 0))
 
 
-def attend_blocks(attention: Attention, qkv: Tensor, length: int, cached: Sequence[Tensor] | None) -> Tensor:
-    """Self-attention for a block of `length` draft positions at every anchor: qkv is [batch, anchors * length, ...].
+class TorchStep:
+    """A drafter's pass in torch, for `length` draft positions. It is a `DraftStep`, with the graph's `inputs` by name.
 
-    A position sees the cache below its anchor, and its own block up to itself. With no `cached` keys and values,
-    the cache is what the first position of each earlier block wrote.
+    In a `batch`, each anchor is a row. A value for each row is then [batch, anchors, width], and a value for each token
+    broadcasts to [batch, anchors, length, width].
     """
-    q, k, v = (eager.by_head(attention, x).unflatten(2, (-1, length)) for x in qkv.chunk(3, dim=-1))
+
+    def __init__(self, ops: eager.TorchOps, inputs: dict[str, Tensor], length: int, batch: Batch | None = None) -> None:
+        self.inputs = inputs
+        self._ops = ops
+        self._length = length
+        self._cross_cache: dict[int, Sequence[Tensor]] = {}
+        if batch is not None:  # the source's caches are the verifier's, until `encode` replaces them
+            self._trace = batch.trace
+            self._source_visible = batch.source.visible
+            self._cross_cache.update(enumerate(batch.trace.cross_cache))
+
+    def input(self, name: str) -> Tensor:
+        return self.inputs[name]
+
+    def positions(self, name: str) -> Tensor:
+        ids = self.inputs[name]
+        positions = torch.arange(ids.shape[1], device=ids.device)
+        if name == "ids":  # [batch, anchors, length]
+            positions = positions[:, None] + torch.arange(self._length, device=ids.device)
+        return positions.expand_as(ids)
+
+    def verifier_state(self, width: int, layer: int | None = None) -> Tensor:
+        return previous_states(self._trace.final if layer is None else self._trace.entering[layer])
+
+    def spread(self, x: Tensor) -> Tensor:
+        return x[:, :, None]
+
+    def spread_parts(self, x: Tensor, parts: int, width: int) -> Tensor:
+        split: Tensor = x.unflatten(-1, (parts, width))
+        return split[:, :, : self._length]
+
+    def encode(self, model: Transformer) -> None:
+        source = eager.encode(model, self.inputs["source_ids"], self.inputs["source_lengths"], self._ops)
+        self._source_visible = source.visible
+        for index, attention, keys_values in model.source_keys_values(self._ops, source.states):
+            self.cache_source(index, attention, keys_values)
+
+    def cache_source(self, index: int, attention: Attention, keys_values: Sequence[Tensor]) -> None:
+        self._cross_cache[index] = keys_values
+
+    def attend_source(self, index: int, attention: Attention, q: Tensor) -> Tensor:
+        keys, values = self._cross_cache[index]
+        return eager.attend(attention, q, keys, values, self._source_visible)
+
+    def decode(self, decoder: Stack, x: Tensor, verifier_layer: int | None = None) -> Tensor:
+        """The layers see, and return, [batch, anchors * length, width]."""
+
+        def attend(index: int, attention: Attention, qkv: Tensor) -> Tensor:
+            cached = None if verifier_layer is None else self._trace.self_cache[index]
+            return _attend_blocks(attention, qkv, self._length, cached)
+
+        return decoder.forward(self._ops, x.flatten(1, 2), attend, self.attend_source, first_cache=verifier_layer or 0)
+
+    def attend_all(self, block: int) -> Attend[Tensor]:
+        def attend(_: int, attention: Attention, qkv: Tensor) -> Tensor:
+            q, k, v = qkv.chunk(3, dim=-1)
+            return eager.attend(attention, q, k, v, q.new_ones(1, q.shape[1], dtype=torch.bool))
+
+        return attend
+
+    def replace(self, x: Tensor, replacement: Tensor, ids: Tensor, token: int) -> Tensor:
+        return torch.where(ids[..., None] == token, replacement, x)
+
+    def mask_states(self, x: Tensor, width: int) -> Tensor:
+        return x[:, -self._length :]
+
+
+def _attend_blocks(attention: Attention, qkv: Tensor, length: int, cached: Sequence[Tensor] | None) -> Tensor:
+    """Attend within a block of `length` draft positions at every anchor. qkv is [batch, anchors * length, ...].
+
+    A position sees the cache below its anchor, and its own block up to itself. If no keys and values are `cached`,
+    those of the first position of each earlier block serve as the cache.
+    """
+    q, k, v = (eager.split_heads(attention, x).unflatten(2, (-1, length)) for x in qkv.chunk(3, dim=-1))
     anchors = q.shape[2]  # q, k, v: [batch, heads, anchors, length, size]
     if cached is None:
         keys, values = k[:, :, :, 0], v[:, :, :, 0]
     else:
-        keys, values = (eager.by_head(attention, x) for x in cached)
+        keys, values = (eager.split_heads(attention, x) for x in cached)
     anchor = torch.arange(anchors, device=q.device)[:, None, None]
     offset = torch.arange(length, device=q.device)
     places = torch.cat([anchor.view(-1).expand(anchors, 1, -1), anchor + offset], dim=2)  # [anchors, 1, keys]
@@ -115,4 +188,4 @@ def attend_blocks(attention: Attention, qkv: Tensor, length: int, cached: Sequen
     bias = eager.distance_bias(attention, distances)
     scores = torch.cat([past, q @ k.mT], dim=-1) + torch.where(visible, 0.0 if bias is None else bias, -torch.inf)
     on_cache, on_block = scores.softmax(dim=-1).split([anchors, length], dim=-1)
-    return eager.side_by_side(on_cache.flatten(2, 3) @ values + (on_block @ v).flatten(2, 3), qkv.dtype)
+    return eager.merge_heads(on_cache.flatten(2, 3) @ values + (on_block @ v).flatten(2, 3), qkv.dtype)

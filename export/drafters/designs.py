@@ -8,14 +8,14 @@ from specdec.export.drafters.heads import HeadsDesign
 from specdec.export.drafters.independent import IndependentDesign
 from specdec.export.drafters.trained import TrainedDesign
 
-# Those that `specdec train --design` makes.
+# The choices of `specdec train --design`.
 TRAINED: dict[str, type[TrainedDesign]] = {
     "attached": AttachedDesign,
     "independent": IndependentDesign,
     "heads": HeadsDesign,
 }
 
-# Those that others have trained, in the order in which a `--drafter` is offered to them.
+# Drafters that were trained elsewhere. The first design that can read a `--drafter` gets it.
 PRETRAINED: list[type[PretrainedDesign]] = [
     BlockDesign,
     AutoregressiveDesign,

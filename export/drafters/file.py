@@ -1,4 +1,4 @@
-"""A trained drafter's model.pt: tensors and plain values only, so that it loads with weights_only=True."""
+"""A trained drafter's model.pt. It holds only tensors and plain values, so that it loads with weights_only=True."""
 
 import io
 import os
@@ -22,14 +22,14 @@ from specdec.export.model.transformer import Transformer
 FORMAT = "specdec-drafter"
 FORMAT_VERSION = 2
 
-_STORED_MODULES = {"input_norm": "gauge", "input_norms": "gauges"}  # the format's names, where ours differ
+_STORED_MODULES = {"input_norm": "gauge", "input_norms": "gauges"}  # module name -> its name in the file
 
 
 class VerifierInfo(msgspec.Struct, frozen=True):
-    name: str  # on Hugging Face, or if `local` a path from the drafter file's folder
+    name: str  # a Hugging Face name, or if `local` a path relative to the drafter file's folder
     local: bool
     fingerprint: str
-    options: LoadOptions = msgspec.field(default_factory=LoadOptions, name="reading")  # with paths from that folder too
+    options: LoadOptions = msgspec.field(default_factory=LoadOptions, name="reading")  # paths are relative too
     tokens: str | None = None  # a fingerprint of its token map; from format 2 on
 
 
@@ -43,9 +43,9 @@ class DrafterFile(msgspec.Struct, frozen=True, kw_only=True):
     tokens_per_step: float  # on held-out text
     # From format 2 on:
     copy_tokens_per_step: float | None = None  # the copy drafter's, on the same text
-    minutes_allowed: float | None = None  # that the run was given, once it has finished
-    updates: int | None = None  # those of the drafters that it started from included
-    texts_seen: int | None = None  # how many of its distilled data's first pairs it has had
+    minutes_allowed: float | None = None  # the run's time budget. It is set when the run finishes
+    updates: int | None = None  # including the updates of the drafters that it started from
+    texts_seen: int | None = None  # it has trained on this many pairs from the start of its distilled data
 
     @property
     def score(self) -> TrainingScore:
@@ -53,7 +53,7 @@ class DrafterFile(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def fingerprint(model: Transformer) -> str:
-    """Of the weights as we compute with them, and so the same however the checkpoint was saved."""
+    """Hash the weights as they are after loading, so that the format of the checkpoint does not matter."""
     digest = xxhash.xxh3_128()
     for parameter in model.parameters():
         digest.update(parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -71,7 +71,7 @@ def _stored_name(name: str) -> str:
 
 
 def own_tensors(drafter: TrainedDesign) -> dict[str, torch.Tensor]:
-    """What it does not share with the verifier, under the file's names."""
+    """Get the tensors that the drafter does not share with the verifier, under their names in the file."""
     return {_stored_name(name): tensor.detach().cpu() for name, tensor in drafter.own_tensors().items()}
 
 
@@ -80,14 +80,14 @@ def save_drafter(path: Path, description: DrafterFile, drafter: TrainedDesign) -
 
 
 def save_tensors(path: Path, content: object) -> None:
-    serialized = io.BytesIO()  # given the file, torch would report a full disk as a fault of its own
+    serialized = io.BytesIO()  # if torch wrote the file, it would report a full disk as an internal error
     torch.save(content, serialized)
     with replacing(path) as file:
         file.write(serialized.getbuffer())
 
 
 def read_drafter_file(path: Path) -> tuple[DrafterFile, dict[str, torch.Tensor]] | None:
-    """None if the path is anything else, which is then for the checkpoint readers to judge."""
+    """Read a drafter's description and tensors. Return None if the path is not a drafter file."""
     if not path.is_file() or not zipfile.is_zipfile(path):
         return None
     try:
@@ -108,7 +108,7 @@ def read_drafter_file(path: Path) -> tuple[DrafterFile, dict[str, torch.Tensor]]
 
 
 def follow_drafter(model: str, options: LoadOptions) -> tuple[str, LoadOptions]:
-    """A file that `specdec train` wrote stands for its verifier, read as it was then. Other names pass unchanged."""
+    """If `model` is a drafter file, return its verifier's name and load options. Otherwise return the arguments."""
     path = Path(model).expanduser()
     trained = read_drafter_file(path)
     if trained is None:
@@ -128,7 +128,7 @@ def restore(
     if config.design not in TRAINED:
         raise ExportError(f"This release has no drafter design {config.design!r:.40}. Upgrade specdec-export.")
     damaged = ExportError(
-        "The drafter's tensors are damaged, or do not fit its own description. Copy or train it again."
+        "The drafter's tensors are damaged, or do not match its config. Copy the file or train it again."
     )
     shortlist = tensors.get("head.shortlist")
     if shortlist is None or int(shortlist.min()) < 0 or int(shortlist.max()) >= verifier.vocab_size:

@@ -16,13 +16,13 @@ def load_drafter(name: str, verifier: Checkpoint) -> Design:
         if description.verifier.fingerprint != fingerprint(verifier.model):
             raise ExportError(
                 f"{name} was trained for {description.verifier.name}, and the weights of {verifier.info.name} are not "
-                "the ones that it saw. After a fine-tune, a few minutes adapt it: run its specdec train command with "
+                "the ones that it saw. To adapt the drafter to a fine-tuned model, run its specdec train command with "
                 f"this model, another -o, and --from {shlex.quote(name)} --minutes 5"
             )
-        learnt = restore(verifier.model, description.config, tensors, verifier.info.start_token)
-        learnt.score = description.score
-        return learnt.requires_grad_(False)
+        restored = restore(verifier.model, description.config, tensors, verifier.info.start_token)
+        restored.score = description.score
+        return restored.requires_grad_(False)
     for design in PRETRAINED:
         if (drafter := design.read(name, verifier)) is not None:
             return drafter
-    raise ExportError(f"{name} is not a drafter of any design. Make one with specdec train.")
+    raise ExportError(f"{name} is not a drafter. Make one with specdec train.")

@@ -1,1 +1,1 @@
-"""Write the Transformer as ONNX graphs: a set for each target, all over the same weights."""
+"""Write the Transformer as ONNX graphs and native programs: a set for each target, all over the same weights."""

@@ -1,4 +1,4 @@
-"""Collect ONNX nodes under the name of the block that they belong to, and save them as a graph."""
+"""Build an ONNX graph node by node, and save it."""
 
 import math
 from collections import Counter
@@ -35,10 +35,11 @@ class Value(NamedTuple):
 
 
 class Graph:
-    """Its inputs and outputs are those of its signature. `sizes` are for the places that the signature leaves FIXED."""
+    """An ONNX graph with the inputs and outputs of a signature. `sizes` fill in the signature's FIXED axes."""
 
     def __init__(self, signature: Signature) -> None:
-        self.block = "inputs"  # names the nodes that follow
+        self.block = "inputs"  # the start of the names of the next nodes
+        self.results: dict[str, Value] = {}  # by the output's name. Setting an output again replaces it
         self._declared_inputs = {tensor.name: tensor for tensor in signature.inputs}
         self._declared_outputs = {tensor.name: tensor for tensor in signature.outputs}
         self._nodes: list[onnx.NodeProto] = []
@@ -46,8 +47,7 @@ class Graph:
         self._constants: dict[Any, Value] = {}
         self._weights: dict[Stored, Value] = {}
         self._inputs: dict[str, TensorSpec] = {}
-        self._outputs: list[TensorSpec] = []
-        self._renamed: dict[str, str] = {}
+        self._outputs: dict[str, TensorSpec] = {}
         self._uses: Counter[str] = Counter()
 
     def input(self, name: str, *sizes: int) -> Value:
@@ -64,19 +64,20 @@ class Graph:
         return Value(spec.name, spec.dtype)
 
     def output(self, name: str, value: Value, *sizes: int) -> None:
-        self._outputs.append(self._declared_outputs[name].sized(*sizes))
-        self._renamed[value.name] = name
+        self._add_output(self._declared_outputs[name].sized(*sizes), value)
 
     def encoded(self, name: str, value: Value, shape: Sequence[int | str]) -> None:
         """Declare `value` an output that the back end copies into the cache `name`."""
-        self._outputs.append(TensorSpec(name, cast(DataType, value.dtype), tuple(shape), "encoded"))
-        self._renamed[value.name] = name
+        self._add_output(TensorSpec(name, cast(DataType, value.dtype), tuple(shape), "encoded"), value)
 
     def update(self, cache: Value, value: Value) -> None:
         """Declare `value` an output that is bound to the memory of the input `cache`."""
         spec = self._inputs[cache.name]
-        self._outputs.append(TensorSpec(f"{spec.name}.out", spec.dtype, spec.shape, spec.role, aliases=spec.name))
-        self._renamed[value.name] = self._outputs[-1].name
+        self._add_output(TensorSpec(f"{spec.name}.out", spec.dtype, spec.shape, spec.role, aliases=spec.name), value)
+
+    def _add_output(self, spec: TensorSpec, value: Value) -> None:
+        self._outputs[spec.name] = spec
+        self.results[spec.name] = value
 
     def constant(self, value: Any, dtype: str = "int64") -> Value:
         array = np.asarray(value, helper.tensor_dtype_to_np_dtype(ONNX_TYPES[dtype]))
@@ -88,7 +89,7 @@ class Graph:
         return self._constants[key]
 
     def weight(self, name: str, stored: Stored) -> Value:
-        """One that the graph already has, such as a table that is tied to the head, keeps its first name."""
+        """Add a stored tensor. A tensor that is added twice, as tied embeddings are, keeps its first name."""
         if stored in self._weights:
             return self._weights[stored]
         self._weights[stored] = Value(name, stored.dtype)
@@ -100,7 +101,7 @@ class Graph:
         return self._weights[stored]
 
     def rows(self, stored: Stored, ids: Value) -> Value | None:
-        """An input that the caller fills with a table's rows, if `ids` is an input too and so known to the caller."""
+        """Add an input that the back end fills with a table's rows for `ids`. Return None unless `ids` is an input."""
         if ids.name not in self._inputs:
             return None
         shape = (*self._inputs[ids.name].shape, stored.shape[1])
@@ -110,7 +111,7 @@ class Graph:
     def multi(
         self, kind: str, inputs: Sequence[Value | None], count: int, dtype: str | None = None, **attributes: Any
     ) -> list[Value]:
-        """A node with `count` outputs, of the first input's type unless `dtype` says otherwise."""
+        """Add a node with `count` outputs. They have the first input's type, unless `dtype` is given."""
         stem = f"{self.block}/{kind}"
         name = f"{stem}.{self._uses[stem]}" if self._uses[stem] else stem
         self._uses[stem] += 1
@@ -127,7 +128,7 @@ class Graph:
         return x if x.dtype == dtype else self.op("Cast", x, dtype=dtype, to=ONNX_TYPES[dtype])
 
     def reshape(self, x: Value, *shape: int) -> Value:
-        """A 0 keeps the axis's size."""
+        """Reshape `x`. A 0 keeps the size of that axis."""
         return self.op("Reshape", x, self.constant(shape))
 
     def unsqueeze(self, x: Value, *axes: int) -> Value:
@@ -138,28 +139,34 @@ class Graph:
         return self.op("Transpose", x, perm=[1, 0, 2])
 
     def zeros_like(self, x: Value) -> Value:
-        """For integers. This and `repeat` compute nothing from a shape, and so may be captured in a CUDA graph."""
+        """Make integer zeros. Like `repeat`, this reads no shape, so a CUDA graph can capture it."""
         return self.op("Sub", x, x)
 
     def repeat(self, x: Value, count: int) -> Value:
         """int32 [batch, length] -> [batch, length, count]"""
         return self.op("Add", self.unsqueeze(x, 2), self.constant([0] * count, "int32"))
 
+    def clamp(self, x: Value, highest: int) -> Value:
+        """Limit int32 values to the range from 0 to `highest`."""
+        return self.op("Min", self.op("Max", x, self.constant(0, "int32")), self.constant(highest, "int32"))
+
     def sizes(self, x: Value, start: int, end: int) -> Value:
         return self.op("Shape", x, dtype="int64", start=start, end=end)
 
-    def count_to(self, size: Value, start: int = 0) -> Value:
-        """int32 start, start + 1, ... below `size`, which has one element."""
-        numbers = self.op("Range", self.constant(start), self.cast(self.op("Squeeze", size), "int64"), self.constant(1))
+    def count_to(self, size: Value) -> Value:
+        """Make the int32 vector 0, 1, ..., size - 1. `size` has one element."""
+        numbers = self.op("Range", self.constant(0), self.cast(self.op("Squeeze", size), "int64"), self.constant(1))
         return self.cast(numbers, "int32")
 
     def save(self, folder: Path, name: str) -> GraphSpec:
-        """Write the graph, less whatever no output depends on."""
-        needed = {spec.name for spec in self._outputs}
+        """Write the graph, without the nodes, inputs and weights that no output depends on."""
+        outputs = tuple(self._outputs.values())
+        output_names = {value.name: output for output, value in self.results.items()}
+        needed = set(self._outputs)
         nodes = []
         for node in reversed(self._nodes):
             for names in (node.input, node.output):
-                names[:] = [self._renamed.get(each, each) for each in names]
+                names[:] = [output_names.get(each, each) for each in names]
             if needed.intersection(node.output):
                 needed.update(node.input)
                 nodes.append(node)
@@ -170,15 +177,15 @@ class Graph:
             return [helper.make_tensor_value_info(spec.name, ONNX_TYPES[spec.dtype], spec.shape) for spec in specs]
 
         initializers = [tensor for key, tensor in self._initializers.items() if key in needed]
-        graph = helper.make_graph(nodes[::-1], name, declared(inputs), declared(self._outputs), initializers)
+        graph = helper.make_graph(nodes[::-1], name, declared(inputs), declared(outputs), initializers)
         opsets = [helper.make_opsetid("", OPSET)]
         if any(node.domain == ORT for node in nodes):
             opsets.append(helper.make_opsetid(ORT, 1))
         model = helper.make_model(graph, opset_imports=opsets, ir_version=11, producer_name="specdec-export")
         (folder / f"{name}.onnx").write_bytes(model.SerializeToString())
-        return GraphSpec(f"{name}.onnx", inputs, tuple(self._outputs), sum(map(_held_bytes, initializers)))
+        return GraphSpec(f"{name}.onnx", inputs, outputs, sum(map(_gpu_bytes, initializers)))
 
 
-def _held_bytes(tensor: TensorProto) -> int:
-    """On a GPU, ONNX Runtime turns int8 weights into float16 as it loads them."""
+def _gpu_bytes(tensor: TensorProto) -> int:
+    """Count a weight's bytes in GPU memory, where ONNX Runtime turns int8 into float16 as it loads."""
     return math.prod(tensor.dims) * max(helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize, 2)

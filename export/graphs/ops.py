@@ -1,57 +1,42 @@
 """The Transformer's operations as standard ONNX nodes.
 
-Matrix products run in the `narrow` type. Sums and norms, and so the residual stream, are always float32.
+Matrix products run in `product_type`. Sums and norms, and so the residual stream, are always float32.
 """
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from torch import Tensor, nn
 
 from specdec.export.graphs.builder import Graph, Value
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.weights import Weight, WeightFile
-from specdec.export.model.transformer import Activation, Attention, Linear, Norm, Padding, Table
+from specdec.export.model.transformer import Activation, Linear, Norm, Padding, Table
 
-Module = TypeVar("Module", bound=nn.Module)
-
-MASKED = -1e30  # added to a score to hide its key
 _TO_THE_END = 2**31 - 1
 
 
 class OnnxOps:
     def __init__(
-        self,
-        graph: Graph,
-        model: nn.Module,
-        weights: WeightFile,
-        narrow: str = "float32",
-        overflows: Overflows | None = None,
+        self, graph: Graph, modules: nn.Module, weights: WeightFile, product_type: str, overflows: Overflows
     ) -> None:
         self.graph = graph
         self.weights = weights
-        self.narrow = narrow
-        self._overflows = overflows or Overflows()
-        self._paths = {module: path for path, module in model.named_modules()}
-        self._distance_biases: dict[Table, Value] = {}
+        self.product_type = product_type
+        self.paths = {module: path for path, module in modules.named_modules()}
+        self._overflows = overflows
         self._normed: dict[Value, tuple[Norm, Value]] = {}  # a norm's output -> the norm and its input
-        self._balanced: dict[Value, Value] = {}
+        self._smoothed: dict[Value, Value] = {}  # a norm's output -> the same, divided by its smoothing factors
 
     def enter(self, module: nn.Module) -> Graph:
-        """Name the nodes that follow after `module`."""
-        self.graph.block = self._paths[module]
+        """Name the next nodes after `module`."""
+        self.graph.block = self.paths[module]
         return self.graph
 
-    def adopt(self, owner: nn.Module, name: str, module: Module) -> Module:
-        """Name a module that was derived from `owner` for export."""
-        self._paths[module] = f"{self._paths[owner]}.{name}"
-        return module
-
     def new_rows(self) -> None:
-        """Say that the products that follow have another number of rows than those before."""
+        """Note that the next matrix products have a different number of rows than the earlier ones."""
 
     def type_of(self, module: nn.Module) -> str:
-        return "float32" if module in self._overflows.wide else self.narrow
+        return "float32" if module in self._overflows.in_float32 else self.product_type
 
     def exact(self, name: str, tensor: Tensor) -> Value:
         return self.graph.weight(f"{self.graph.block}.{name}", self.weights.exact(tensor).values)
@@ -59,20 +44,22 @@ class OnnxOps:
     def lookup(self, table: Table, indices: Value) -> Value:
         g = self.enter(table)
         stored = self.weights.table(table.weight)
-        return g.cast(g.op("Gather", self._dequantized(stored, self.narrow, axis=0), indices), "float32")
+        return g.cast(g.op("Gather", self._dequantized(stored, self.product_type, axis=0), indices), "float32")
 
-    def lookup_around(self, padding: Padding, table: Table, ids: Value, positions: Value) -> Value:
+    def lookup_positions(self, table: Table, positions: Value, ids: Value, padding: Padding | None) -> Value:
         g = self.enter(table)
+        last_row = g.constant(len(table.weight) - 1, "int32")
+        if padding is None:
+            return self.lookup(table, g.op("Min", positions, last_row))
         zero, one = g.constant(0, "int32"), g.constant(1, "int32")
         is_padding = g.op("Equal", ids, g.constant(padding.token, "int32"), dtype="bool")
         is_text = g.op("Where", is_padding, zero, one, dtype="int32")
         if padding.skipped:
-            texts_before = g.op("CumSum", is_text, one, exclusive=1)
-            positions = g.op("Min", texts_before, g.constant(len(table.weight) - 1, "int32"))
-        return self.multiply(self.lookup(table, positions), g.unsqueeze(is_text, 2))
+            positions = g.op("CumSum", is_text, one, exclusive=1)
+        return self.multiply(self.lookup(table, g.op("Min", positions, last_row)), g.unsqueeze(is_text, 2))
 
     def _dequantized(self, stored: Weight, dtype: str, axis: int) -> Value:
-        """TensorRT takes int8 weights only straight into DequantizeLinear."""
+        """Add a weight to the graph. TensorRT accepts an int8 weight only as the direct input of DequantizeLinear."""
         g = self.graph
         weight = g.weight(f"{g.block}.weight", stored.values)
         if stored.scales is None:
@@ -81,12 +68,12 @@ class OnnxOps:
         return g.op("DequantizeLinear", weight, scales, dtype=dtype, axis=axis)
 
     def linear(self, layer: Linear, x: Value) -> Value:
-        if layer in self.weights.balances:
-            if x not in self._balanced:  # the plain norm is dropped at save unless the residual stream needs it
+        if layer in self.weights.smoothing:
+            if x not in self._smoothed:  # `save` drops the plain norm, unless the residual stream reads it
                 norm, before = self._normed[x]
-                folded = self.weights.balanced_norm(norm, self.weights.balances[layer])
-                self._balanced[x] = self._normalize(norm, before, *folded, "balanced_")
-            x = self._balanced[x]
+                folded = self.weights.smoothed_norm(norm, self.weights.smoothing[layer])
+                self._smoothed[x] = self._normalize(norm, before, *folded, "smoothed_")
+            x = self._smoothed[x]
         g = self.enter(layer)
         bias = self.weights.bias(layer)
         y = self.product(layer, x)
@@ -98,9 +85,9 @@ class OnnxOps:
         dtype = self.type_of(layer)
         weight = self._dequantized(stored, dtype, axis=1)
         weight = g.cast(g.op("Transpose", weight, perm=[1, 0]) if stored.transposed else weight, dtype)
-        if layer not in self._overflows.shrunk:
+        if layer not in self._overflows.scaled:
             return g.op("MatMul", g.cast(x, dtype), weight)
-        factor = self._overflows.shrunk[layer]
+        factor = self._overflows.scaled[layer]
         return self.multiply(g.op("MatMul", g.cast(self.multiply(x, 1 / factor), dtype), weight), factor)
 
     def neighbours(self, x: Value, stride: int) -> Value:
@@ -112,9 +99,9 @@ class OnnxOps:
         return g.op("Concat", *taps, axis=2)
 
     def matmul(self, a: Value, b: Value) -> Value:
-        """Of two activations, with a float32 result. TensorRT-RTX has no float32 product for a T4."""
+        """Multiply two activations in `product_type`, since TensorRT-RTX has no float32 product for a T4."""
         g = self.graph
-        return g.cast(g.op("MatMul", g.cast(a, self.narrow), g.cast(b, self.narrow)), "float32")
+        return g.cast(g.op("MatMul", g.cast(a, self.product_type), g.cast(b, self.product_type)), "float32")
 
     def norm(self, layer: Norm, x: Value) -> Value:
         y = self._normalize(layer, x, layer.weight, layer.bias)
@@ -122,7 +109,7 @@ class OnnxOps:
         return y
 
     def swap_states(self, x: Value) -> Value:
-        """Exchange the batch and the length. A norm that made `x` is done after that, so that int8 can balance it."""
+        """Swap the batch and length axes. If a norm made `x`, swap before the norm, so that `linear` can smooth it."""
         if x not in self._normed:
             return self.graph.swap_axes(x)
         norm, before = self._normed[x]
@@ -139,7 +126,7 @@ class OnnxOps:
         g = self.graph
         if kind == "relu":
             return g.op("Relu", x)
-        x = g.cast(x, "float32")  # the tanh form cubes its input
+        x = g.cast(x, "float32")  # the tanh form of GELU cubes its input, which could overflow float16
         if kind == "silu":
             return g.op("Mul", x, g.op("Sigmoid", x))
         return g.op("Gelu", x, approximate="tanh" if kind == "gelu_tanh" else "none")
@@ -155,24 +142,3 @@ class OnnxOps:
         return g.op(
             "Mul", g.cast(a, "float32"), g.cast(b, "float32") if isinstance(b, Value) else g.constant(b, "float32")
         )
-
-    def by_head(self, attention: Attention, x: Value, time_major: bool = False) -> Value:
-        """[batch, length, heads * size] -> [batch, heads, length, size]. With `time_major`, x has its length first."""
-        heads = self.graph.reshape(x, 0, 0, attention.heads, attention.head_size)
-        return self.graph.op("Transpose", heads, perm=[1, 2, 0, 3] if time_major else [0, 2, 1, 3])
-
-    def distance_bias(self, attention: Attention, distances: Value) -> Value | None:
-        """[batch, queries, keys] distances -> [batch, heads, queries, keys], once for all layers that share a table."""
-        table = attention.distance_bias
-        if table is not None and table not in self._distance_biases:
-            g = self.graph
-            reach = len(table.weight) // 2
-            shifted = g.op("Add", distances, g.constant(reach, "int32"))
-            rows = g.op("Min", g.op("Max", shifted, g.constant(0, "int32")), g.constant(2 * reach, "int32"))
-            bias = g.op("Gather", self.exact("distance_bias", table.weight), rows)
-            self._distance_biases[table] = g.op("Transpose", bias, perm=[0, 3, 1, 2])
-        return None if table is None else self._distance_biases[table]
-
-    def mask(self, visible: Value) -> Value:
-        g = self.graph
-        return g.op("Where", visible, g.constant(0, "float32"), g.constant(MASKED, "float32"), dtype="float32")

@@ -1,4 +1,9 @@
-"""What the portable graphs make of the verifier's logits: the verdict, greedy acceptance, and the ranking."""
+"""The end of the portable verifier. It reduces the logits on the GPU, so that only a few numbers reach the host.
+
+write_verdict     logits, edits, next_ids -> best, scores, ranks, gaps; for speech also bounds -> best_logprobs
+write_acceptance  best, next_ids, forced_ids, draft_lengths -> next.positions, next.last_ids, next.state_rows
+write_ranking     logits, edits -> top_ids, top_scores, top_logprobs, normalizers, named_logprobs
+"""
 
 import math
 
@@ -9,15 +14,15 @@ from specdec.export.graphs.builder import Graph, Value
 
 
 def write_verdict(g: Graph, logits: Value, vocab_size: int) -> Value:
-    """Returns the best tokens."""
+    """Apply the rules, and find the best tokens, which are also returned."""
     g.output("logits", logits, vocab_size)
     edited = _apply_edits(g, logits, vocab_size)
     g.block = "verdict"
     last_axis = g.constant([2])
     best = g.cast(g.op("ArgMax", edited, dtype="int64", axis=2, keepdims=0), "int32")
-    best = _clamp(g, best, vocab_size - 1)  # among NaNs it may be anything, and other graphs look it up
+    best = g.clamp(best, vocab_size - 1)  # ArgMax over NaNs can give any index, and other graphs look it up
     top = g.op("Squeeze", g.op("GatherElements", edited, g.unsqueeze(best, 2), axis=2), last_axis)
-    # A maximum may skip a NaN, and a sum never does: x - x is 0 for a healthy row and NaN otherwise.
+    # A maximum may skip a NaN, but a sum never does. So total - total is 0 for a healthy row, and NaN otherwise.
     total = g.op("ReduceSum", logits, last_axis, keepdims=0)
     g.output("best", best)
     g.output("scores", g.op("Add", top, g.op("Sub", total, total)))
@@ -34,17 +39,17 @@ def write_verdict(g: Graph, logits: Value, vocab_size: int) -> Value:
 
 
 def write_acceptance(g: Graph, best: Value) -> None:
-    """As `accept_draft` does for greedy search: drafted tokens stand up to the first that is not the verifier's."""
+    """Accept drafted tokens up to the first that the verifier would not choose, as the host does in greedy search."""
     g.block = "acceptance"
     forced = g.input("forced_ids")
     is_free = g.op("Equal", forced, g.constant(NOT_FORCED, "int32"), dtype="bool")
     chosen = g.op("Where", is_free, best, forced, dtype="int32")
-    stands = g.op("Equal", chosen, g.input("next_ids"), dtype="bool")
+    agrees = g.op("Equal", chosen, g.input("next_ids"), dtype="bool")
     draft_lengths = g.unsqueeze(g.input("draft_lengths"), 1)
-    stops = g.op("Where", stands, draft_lengths, g.input("width_range"), dtype="int32")
+    stops = g.op("Where", agrees, draft_lengths, g.input("width_range"), dtype="int32")
     accepted = g.op("Min", g.op("ReduceMin", stops, g.constant([1])), draft_lengths)  # [batch, 1]
-    given = g.op("Add", g.op("Squeeze", accepted, g.constant([1])), g.constant(1, "int32"))
-    g.output("next.positions", g.op("Add", g.input("positions"), given))
+    new_tokens = g.op("Add", g.op("Squeeze", accepted, g.constant([1])), g.constant(1, "int32"))
+    g.output("next.positions", g.op("Add", g.input("positions"), new_tokens))
     g.output("next.last_ids", g.op("GatherElements", chosen, accepted, axis=1))
     g.output("next.state_rows", g.op("Add", g.unsqueeze(g.input("first_state_rows"), 1), accepted))
 
@@ -62,7 +67,7 @@ def write_ranking(g: Graph, vocab_size: int) -> None:
 
     g.block = "ranking"
     top_scores, top_ids = g.multi("TopK", [scores, g.sizes(g.input("top_range"), 0, 1)], 2, axis=-1)
-    top_ids = _clamp(g, g.cast(Value(top_ids.name, "int64"), "int32"), vocab_size - 1)
+    top_ids = g.clamp(g.cast(Value(top_ids.name, "int64"), "int32"), vocab_size - 1)
     g.output("top_ids", top_ids)
     g.output("top_scores", top_scores)
     g.output("top_logprobs", logprobs(top_ids))
@@ -70,11 +75,11 @@ def write_ranking(g: Graph, vocab_size: int) -> None:
         "normalizers", g.op("Squeeze", _log_sum_exp(g, scores, g.op("ReduceMax", top_scores, last_axis)), last_axis)
     )
     named = [g.unsqueeze(g.input(name), 2) for name in ("best", "next_ids", "forced_ids")]
-    g.output("named_logprobs", logprobs(_clamp(g, g.op("Concat", *named, axis=2), vocab_size - 1)))
+    g.output("named_logprobs", logprobs(g.clamp(g.op("Concat", *named, axis=2), vocab_size - 1)))
 
 
 def _log_sum_exp(g: Graph, values: Value, highest: Value) -> Value:
-    """[batch, width, 1]"""
+    """[batch, width, n] -> [batch, width, 1]"""
     total = g.op("ReduceSum", g.op("Exp", g.op("Sub", values, highest)), g.constant([2]))
     return g.op("Add", g.op("Log", total), highest)
 
@@ -93,7 +98,7 @@ def _apply_edits(g: Graph, logits: Value, vocab_size: int) -> Value:
 
 
 def _apply_bounds(g: Graph, logits: Value, vocab_size: int) -> Value:
-    """As engines/verifier/bounds.py does."""
+    """Apply a speech model's timestamp rules, as engines/verifier/bounds.py does."""
     count = len(NO_BOUNDS)
     bounds = g.multi("Split", [g.input("bounds", count)], count, axis=2, num_outputs=count)
     tokens = g.constant(range(vocab_size), "int32")
@@ -111,7 +116,3 @@ def _apply_bounds(g: Graph, logits: Value, vocab_size: int) -> Value:
     together = _log_sum_exp(g, timestamps, highest)
     are_likelier = g.op("Greater", together, g.op("ReduceMax", text, last_axis), dtype="bool")
     return g.op("Where", are_likelier, timestamps, allowed, dtype="float32")
-
-
-def _clamp(g: Graph, ids: Value, highest: int) -> Value:
-    return g.op("Min", g.op("Max", ids, g.constant(0, "int32")), g.constant(highest, "int32"))

@@ -1,4 +1,4 @@
-"""The one weights file that all of a bundle's graphs point into, with each tensor stored once in each form."""
+"""Write the weights file that all of a bundle's graphs share. Each form of a tensor is stored only once."""
 
 from collections.abc import Callable, Hashable
 from typing import BinaryIO, NamedTuple
@@ -17,8 +17,8 @@ WEIGHTS = "weights.bin"
 _FLOAT_TYPES = {"fp32": torch.float32, "int8": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 _LEVELS = 127
-_REMAINDER_STEPS = 15  # in one level of int8, so that half a level either way fits in 4 bits
-_ROWS_AT_ONCE = 4096  # of a large head, so that export holds no further copies of it
+_REMAINDER_STEPS = 15  # per int8 level, so that a rounding error of up to half a level fits in 4 bits
+_ROWS_AT_ONCE = 4096  # a large head is processed in chunks, to save memory
 
 
 class Stored(NamedTuple):
@@ -37,14 +37,14 @@ class Weight(NamedTuple):
 class WeightFile:
     def __init__(self, file: BinaryIO, precision: Precision, calibration: Calibration) -> None:
         self.precision = precision
-        self.balances = calibration.balances
-        self._typical = calibration.typical
+        self.smoothing = calibration.smoothing
+        self._median_inputs = calibration.median_inputs
         self._folded: dict[Norm, tuple[Tensor, Tensor | None]] = {}
         self._file = file
-        self._known: dict[Hashable, tuple[Tensor, Weight]] = {}  # the tensor is kept so that its id stays its own
+        self._known: dict[Hashable, tuple[Tensor, Weight]] = {}  # holds the tensor, so that its id is not reused
 
     def exact(self, tensor: Tensor) -> Weight:
-        """Biases, norms and other small tensors keep full precision."""
+        """Store a small tensor, such as a bias or a norm's weight, in full precision."""
         return self._once("exact", tensor, lambda: Weight(self._write(tensor)))
 
     def table(self, tensor: Tensor) -> Weight:
@@ -57,12 +57,12 @@ class WeightFile:
         return self._once("table", tensor, store)
 
     def matrix(self, layer: Linear) -> Weight:
-        """A linear layer's [out, in] weight, stored [in, out] as MatMul takes it."""
+        """Store a linear layer's [out, in] weight as [in, out], which is how MatMul takes it."""
         tensor = layer.weight
 
         def store() -> Weight:
             if self.precision == "int8":
-                values, scales = quantize_rows(self._balanced(layer, tensor))
+                values, scales = quantize_rows(self._smoothed(layer, tensor))
                 return Weight(self._write(values.T), self._write(scales))
             if ("table", id(tensor)) in self._known:
                 return self.table(tensor)._replace(transposed=True)
@@ -71,12 +71,12 @@ class WeightFile:
         return self._once("matrix", tensor, store)
 
     def remainders(self, layer: Linear) -> Weight:
-        """What `matrix` rounds away, as a table of 4-bit values, the earlier of two in a byte's low half."""
+        """Store the rounding errors of `matrix` as a table of 4-bit values. The low half of a byte comes first."""
 
         def of_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-            balanced = self._balanced(layer, rows)
-            values, scales = quantize_rows(balanced)
-            steps = ((balanced / scales[:, None] - values) * _REMAINDER_STEPS).round_().clamp_(-7, 7).to(torch.int8)
+            smoothed = self._smoothed(layer, rows)
+            values, scales = quantize_rows(smoothed)
+            steps = ((smoothed / scales[:, None] - values) * _REMAINDER_STEPS).round_().clamp_(-7, 7).to(torch.int8)
             nibbles = functional.pad(steps, (0, steps.shape[1] % 2)).view(torch.uint8) & 15
             return nibbles[:, 0::2] | nibbles[:, 1::2] << 4, scales / _REMAINDER_STEPS
 
@@ -87,29 +87,29 @@ class WeightFile:
         return self._once("remainders", layer.weight, store)
 
     def input_factors(self, layer: Linear) -> Weight | None:
-        """What the input of a balanced layer is multiplied by, if its norm does not do that."""
-        balance = self.balances.get(layer)
-        return None if balance is None else self._once("factors", balance, lambda: Weight(self._write(1 / balance)))
+        """Store what a smoothed layer's input is multiplied by, for a target that does not fold that into the norm."""
+        factors = self.smoothing.get(layer)
+        return None if factors is None else self._once("factors", factors, lambda: Weight(self._write(1 / factors)))
 
-    def _balanced(self, layer: Linear, rows: Tensor) -> Tensor:
-        return rows * self.balances[layer] if layer in self.balances else rows
+    def _smoothed(self, layer: Linear, rows: Tensor) -> Tensor:
+        return rows * self.smoothing[layer] if layer in self.smoothing else rows
 
     def bias(self, layer: Linear) -> Weight | None:
-        """The layer's bias, plus what the rounding of its weights takes from a typical input."""
-        if layer not in self._typical:
+        """Store the layer's bias, corrected for the error that rounding its weights causes on the median input."""
+        if layer not in self._median_inputs:
             return None if layer.bias is None else self.exact(layer.bias)
 
         def store() -> Weight:
             values, scales = quantize_rows(layer.weight)
             lost = layer.weight - values * scales[:, None]
-            return Weight(self._write(functional.linear(self._typical[layer], lost, layer.bias)))
+            return Weight(self._write(functional.linear(self._median_inputs[layer], lost, layer.bias)))
 
         return self._once("bias", layer.weight, store)
 
-    def balanced_norm(self, norm: Norm, balance: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias with which `norm` gives y / balance in place of y."""
+    def smoothed_norm(self, norm: Norm, factors: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Compute the weight and bias with which `norm` gives y / factors in place of y."""
         if norm not in self._folded:
-            self._folded[norm] = norm.weight / balance, None if norm.bias is None else norm.bias / balance
+            self._folded[norm] = norm.weight / factors, None if norm.bias is None else norm.bias / factors
         return self._folded[norm]
 
     def _once(self, form: str, tensor: Tensor, store: Callable[[], Weight]) -> Weight:
@@ -132,7 +132,7 @@ class WeightFile:
 
 
 def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric int8 with a scale for each row."""
+    """Quantize to symmetric int8, and return the values and a scale for each row."""
     matrix = matrix.detach()
     low, high = matrix.aminmax(dim=1)
     peaks = torch.maximum(-low, high)

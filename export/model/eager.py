@@ -11,17 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from specdec.engines.verifier.slots import FRAMES_A_POSITION, Inputs
-from specdec.export.model.transformer import (
-    TAPS,
-    Activation,
-    Attention,
-    Linear,
-    Norm,
-    Padding,
-    Stack,
-    Table,
-    Transformer,
-)
+from specdec.export.model.transformer import TAPS, Activation, Attention, Linear, Norm, Padding, Table, Transformer
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -33,17 +23,17 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 class TorchOps:
     def cast(self, weight: Tensor) -> Tensor:
-        """In the type that these ops compute in."""
+        """Convert a weight to the type that these ops compute in."""
         return weight
 
     def lookup(self, table: Table, indices: Tensor) -> Tensor:
         return functional.embedding(indices, table.weight)
 
-    def lookup_around(self, padding: Padding, table: Table, ids: Tensor, positions: Tensor) -> Tensor:
-        is_text = ids != padding.token
-        if padding.skipped:
-            positions = (is_text.cumsum(dim=1) - 1).clamp(0, len(table.weight) - 1)
-        return self.lookup(table, positions) * is_text[..., None]
+    def lookup_positions(self, table: Table, positions: Tensor, ids: Tensor, padding: Padding | None) -> Tensor:
+        if padding is not None and padding.skipped:
+            positions = (ids != padding.token).cumsum(dim=1) - 1
+        rows = self.lookup(table, positions.clamp(0, len(table.weight) - 1))
+        return rows if padding is None else rows * (ids != padding.token)[..., None]
 
     def linear(self, layer: Linear, x: Tensor) -> Tensor:
         return functional.linear(x, layer.weight, layer.bias)
@@ -80,21 +70,16 @@ class Encoded:
 
 @dataclass
 class Trace:
-    """A decoder's pass over whole targets. The lists go by layer."""
+    """The states and KV caches of a decoder's pass over whole outputs. The lists have an entry for each layer."""
 
     final: Tensor  # [batch, target, width], after the last norm
-    entering: list[Tensor]
+    entering: list[Tensor]  # one more entry holds the state that leaves the last layer
     self_cache: list[Sequence[Tensor]]  # keys and values
     cross_cache: list[Sequence[Tensor]]
 
 
-def clamped(stack: Stack, positions: Tensor) -> Tensor:
-    """As in the graphs, a position past the end of the table takes its last row. Only a drafter's can be."""
-    return positions if stack.max_length is None else positions.clamp(max=stack.max_length - 1)
-
-
 def distance_bias(attention: Attention, distances: Tensor) -> Tensor | None:
-    """[heads, *distances.shape]"""
+    """Look up T5's relative position bias: [heads, *distances.shape]."""
     if attention.distance_bias is None:
         return None
     reach = len(attention.distance_bias.weight) // 2
@@ -104,27 +89,27 @@ def distance_bias(attention: Attention, distances: Tensor) -> Tensor | None:
 def attend(
     attention: Attention, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, distances: Tensor | None = None
 ) -> Tensor:
-    """q, k, v: [batch, length, heads * size]. `distances`: [queries, keys], key position minus query position."""
-    queries, keys, values = (by_head(attention, x) for x in (q, k, v))
+    """Attend with q, k and v of [batch, length, heads * size]. `distances` is key position minus query position."""
+    queries, keys, values = (split_heads(attention, x) for x in (q, k, v))
     bias = None if distances is None else distance_bias(attention, distances)
     mask = visible if bias is None else torch.where(visible, bias, -torch.inf)
     context = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=attention.scale)
-    return side_by_side(context, q.dtype)
+    return merge_heads(context, q.dtype)
 
 
-def by_head(attention: Attention, x: Tensor) -> Tensor:
-    """[batch, heads, length, size], in float32: attention's products are too small and too varied for bfloat16."""
+def split_heads(attention: Attention, x: Tensor) -> Tensor:
+    """Reshape to [batch, heads, length, size], in float32. Attention's products are too small to gain by bfloat16."""
     split: Tensor = x.unflatten(-1, (attention.heads, -1)).transpose(1, 2)
     return split.to(torch.float32, memory_format=torch.contiguous_format)
 
 
-def side_by_side(context: Tensor, dtype: torch.dtype) -> Tensor:
-    """The reverse of `by_head`."""
+def merge_heads(context: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undo `split_heads`."""
     return context.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format).flatten(2)
 
 
 def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TORCH) -> Encoded:
-    """For a speech model `ids` are features. `lengths` count the positions of the result."""
+    """Run the encoder. For a speech model `ids` holds features, and `lengths` counts encoder positions, not frames."""
     length = ids.shape[1] // FRAMES_A_POSITION if model.is_speech else ids.shape[1]
     positions = torch.arange(length, device=ids.device)
     visible = (positions < lengths[:, None])[:, None, None]
@@ -134,7 +119,7 @@ def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TOR
         q, k, v = qkv.chunk(3, dim=-1)
         return attend(attention, q, k, v, visible, distances)
 
-    x = model.encoder.embed(ops, ids, clamped(model.encoder, positions))
+    x = model.encoder.embed(ops, ids, positions)
     return Encoded(model.encoder.forward(ops, x, attend_self), visible)
 
 
@@ -142,7 +127,7 @@ _encoded_windows: WeakKeyDictionary[Transformer, dict[bytes, Encoded]] = WeakKey
 
 
 def encode_one(model: Transformer, source: Inputs, ops: TorchOps = TORCH) -> Encoded:
-    """A window of features takes seconds, and export's checks ask for each of theirs many times, so it is kept."""
+    """Encode one source. A window of features is cached: it takes seconds, and export's checks ask for it often."""
     if not isinstance(source, np.ndarray):
         return encode(model, torch.tensor([source]), torch.tensor([len(source)]), ops)
     known = _encoded_windows.setdefault(model, {}) if ops is TORCH else {}
@@ -155,7 +140,7 @@ def encode_one(model: Transformer, source: Inputs, ops: TorchOps = TORCH) -> Enc
 def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORCH) -> Trace:
     positions = torch.arange(ids.shape[1], device=ids.device)
     distances = positions - positions[:, None]
-    cross = [pair for _, pair in model.source_keys_values(ops, source.states)]
+    cross = [keys_values for _, _, keys_values in model.source_keys_values(ops, source.states)]
     self_cache: list[Sequence[Tensor]] = []
     entering: list[Tensor] = []
 
@@ -167,25 +152,25 @@ def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORC
     def attend_source(index: int, attention: Attention, q: Tensor) -> Tensor:
         return attend(attention, q, cross[index][0], cross[index][1], source.visible)
 
-    x = model.decoder.embed(ops, ids, clamped(model.decoder, positions))
+    x = model.decoder.embed(ops, ids, positions)
     final = model.decoder.forward(ops, x, attend_self, attend_source, entering)
     return Trace(final, entering, self_cache, cross)
 
 
 @torch.inference_mode()
 def score(model: Transformer, source: Inputs, target: Sequence[int], ops: TorchOps = TORCH) -> Tensor:
-    """[len(target), vocabulary]: the logits after each target token, the start token being the first."""
+    """Compute the logits after each token of `target`, which begins with the start token: [tokens, vocabulary]."""
     encoded = encode_one(model, source, ops)
     return ops.linear(model.head, trace(model, encoded, torch.tensor([target]), ops).final)[0]
 
 
 def spread(logits: Tensor) -> float:
-    """The standard deviation of a position's logits, which is the unit of every tolerance."""
+    """Compute the mean standard deviation of a position's logits, which is the unit of every tolerance."""
     return max(float(logits.std(dim=-1).mean()), 1e-6)
 
 
 def margins(logits: Tensor, tokens: Sequence[int]) -> list[float]:
-    """How far each position's token is below its best, in units of `spread`."""
+    """Measure how far each token's logit is below the best at its position, in units of `spread`."""
     gaps = logits.amax(dim=-1) - logits[range(len(tokens)), list(tokens)]
     unit = spread(logits)
     return [gap / unit for gap in gaps.tolist()]

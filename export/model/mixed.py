@@ -1,4 +1,4 @@
-"""Run the Transformer for training: in bfloat16 where that is quicker, over weights that stay in float32."""
+"""Mixed precision for training: compute in bfloat16 where that is faster, and keep the weights in float32."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from specdec.export.model.transformer import Linear, Norm, Table
 
 
 class MixedOps(TorchOps):
-    """Autocast would convert the frozen weights again for every batch, and leave the states in float32."""
+    """Used in place of torch's autocast, which converts frozen weights for every batch and leaves states in float32."""
 
     def __init__(self, device: torch.device) -> None:
         self.dtype = torch.bfloat16 if _bf16_is_quicker(device) else torch.float32
@@ -39,7 +39,7 @@ class MixedOps(TorchOps):
 
 
 class _UnitScale(torch.autograd.Function):
-    """A root-mean-square norm. On a CPU torch has no kernel for it, and its own gradient takes many more passes."""
+    """An RMS norm without a weight. On a CPU torch has no kernel for it, and autograd would take many more passes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
@@ -57,7 +57,7 @@ class _UnitScale(torch.autograd.Function):
 
 
 def _bf16_is_quicker(device: torch.device) -> bool:
-    """Emulated, it is slower than float32. So it is in Intel's AVX-512, where a product takes twice as long."""
+    """Emulated bfloat16 is slower than float32. Intel CPUs need AMX: with AVX-512 a product takes twice as long."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()

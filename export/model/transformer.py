@@ -1,7 +1,7 @@
 """The one Transformer that every family configures.
 
-The modules hold weights and say in what order things happen. An `Ops` says how: with torch, or by writing ONNX
-nodes for some back end. Attention is passed in as a function, because where keys and values live is the caller's.
+The modules hold the weights and give the order of the operations. An `Ops` carries them out: it computes with torch, or
+writes ONNX nodes or native instructions. Attention is passed in as a function, because the caller owns the KV caches.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,7 @@ class Linear(nn.Module):
 
 
 class Table(nn.Module):
-    """Rows looked up by index: tokens, positions or distances."""
+    """An embedding table: of tokens, positions or distances."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Table(nn.Module):
 
 
 class Norm(nn.Module):
-    """A layer norm, or without a bias T5's root-mean-square norm."""
+    """A layer norm. Without a bias it is T5's RMS norm."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> None:
         super().__init__()
@@ -47,18 +47,22 @@ class Norm(nn.Module):
 
 
 class Padding(NamedTuple):
-    """A token that gets zeros in place of a position."""
+    """A token whose position embedding is zeros."""
 
     token: int
-    skipped: bool  # in counting the positions of the tokens after it
+    skipped: bool  # whether the tokens after it count their positions as if it were absent
 
 
 class Ops(Protocol[T]):
+    """The arithmetic of a Transformer. T is a torch tensor, or a value in a graph that is being written."""
+
     def lookup(self, table: Table, indices: T) -> T: ...
-    def lookup_around(self, padding: Padding, table: Table, ids: T, positions: T) -> T: ...
+    def lookup_positions(self, table: Table, positions: T, ids: T, padding: Padding | None) -> T:
+        """Embed the `positions` of the tokens `ids`. A draft may pass the table's end, and then gets its last row."""
+
     def linear(self, layer: Linear, x: T) -> T: ...
     def neighbours(self, x: T, stride: int) -> T:
-        """Every `stride`-th frame, with the one before and the one after it at its sides. Zeros lie beyond the ends."""
+        """Concatenate every `stride`-th frame with the frames before and after it. Both ends are padded with zeros."""
 
     def norm(self, layer: Norm, x: T) -> T: ...
     def activate(self, kind: Activation, x: T) -> T: ...
@@ -68,7 +72,7 @@ class Ops(Protocol[T]):
 
 
 class Attention(nn.Module):
-    """`project` gives queries, keys and values side by side; in cross-attention, queries alone."""
+    """An attention's weights. `project` gives concatenated queries, keys and values, or for cross-attention queries."""
 
     def __init__(
         self,
@@ -92,7 +96,7 @@ class Attention(nn.Module):
         self.scale = scale
 
 
-# (the layer's index, its attention, what `project` gave) -> the heads' outputs side by side
+# (the layer's index, its attention, the output of `project`) -> the concatenated outputs of the heads
 Attend = Callable[[int, Attention, T], T]
 
 
@@ -169,26 +173,37 @@ class Stack(nn.Module):
         x = ops.lookup(self.tokens, ids)
         if self.token_scale != 1.0:
             x = ops.multiply(x, self.token_scale)
-        if self.positions is not None and self.padding is not None:
-            x = ops.add(x, ops.lookup_around(self.padding, self.positions, ids, positions))
-        elif self.positions is not None:
-            x = ops.add(x, ops.lookup(self.positions, positions))
+        if self.positions is not None:
+            x = ops.add(x, self.embed_positions(ops, ids, positions))
         return x if self.first_norm is None else ops.norm(self.first_norm, x)
 
+    def embed_positions(self, ops: Ops[T], ids: T, positions: T) -> T:
+        assert self.positions is not None
+        return ops.lookup_positions(self.positions, positions, ids, self.padding)
+
     def forward(
-        self, ops: Ops[T], x: T, attend: Attend[T], attend_source: Attend[T] | None = None, seen: list[T] | None = None
+        self,
+        ops: Ops[T],
+        x: T,
+        attend: Attend[T],
+        attend_source: Attend[T] | None = None,
+        entering: list[T] | None = None,
+        first_cache: int = 0,
     ) -> T:
-        """`seen` collects the state that enters each layer, and the one that leaves the last."""
-        seen = [] if seen is None else seen
-        for index, layer in enumerate(self):
-            seen.append(x)
+        """Run the layers, which use the KV caches from number `first_cache` on.
+
+        `entering` collects the state that enters each layer, and then the state that leaves the last.
+        """
+        entering = [] if entering is None else entering
+        for index, layer in enumerate(self, first_cache):
+            entering.append(x)
             x = layer.forward(ops, x, index, attend, attend_source)
-        seen.append(x)
+        entering.append(x)
         return x if self.last_norm is None else ops.norm(self.last_norm, x)
 
 
 class SpeechEncoder(Stack):
-    """It has no tokens. Two convolutions turn a window of features, [frames, bins], into half as many positions."""
+    """An encoder of audio. Two convolutions turn a window of features, [frames, bins], into half as many positions."""
 
     def __init__(self, stack: Stack, first: Linear, second: Linear) -> None:
         super().__init__(stack.tokens, list(stack), positions=stack.positions, last_norm=stack.last_norm)
@@ -198,11 +213,10 @@ class SpeechEncoder(Stack):
         self.frames = FRAMES_A_POSITION * (self.max_length or 0)
 
     def embed(self, ops: Ops[T], ids: T, positions: T) -> T:
-        """The features stand in the place of `ids`."""
-        assert self.positions is not None
+        """Embed a window of features, which is passed as `ids`."""
         x = ops.activate("gelu", ops.linear(self.first, ops.neighbours(ids, stride=1)))
         x = ops.activate("gelu", ops.linear(self.second, ops.neighbours(x, stride=FRAMES_A_POSITION)))
-        return ops.add(x, ops.lookup(self.positions, positions))
+        return ops.add(x, self.embed_positions(ops, ids, positions))
 
 
 class Transformer(nn.Module):
@@ -222,11 +236,11 @@ class Transformer(nn.Module):
 
     @property
     def width(self) -> int:
-        """Of the decoder's states."""
+        """The width of the decoder's states."""
         return self.head.weight.shape[1]
 
-    def source_keys_values(self, ops: Ops[T], states: T) -> Iterator[tuple[Attention, Sequence[T]]]:
-        """Each decoder layer's cross-attention, with its keys and values for the encoder's states."""
-        for layer in self.decoder:
+    def source_keys_values(self, ops: Ops[T], states: T) -> Iterator[tuple[int, Attention, Sequence[T]]]:
+        """Yield each decoder layer's index, its cross-attention, and its keys and values for the encoder's states."""
+        for index, layer in enumerate(self.decoder):
             assert layer.cross is not None and layer.cross.project_source is not None
-            yield layer.cross, ops.split(ops.linear(layer.cross.project_source, states), 2)
+            yield index, layer.cross, ops.split(ops.linear(layer.cross.project_source, states), 2)

@@ -1,1 +1,1 @@
-"""The native target: the Transformer as programs for the native-cpu back end."""
+"""The instructions of the programs for the native-cpu back end."""

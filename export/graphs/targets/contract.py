@@ -1,100 +1,78 @@
-"""What a target must say: how its graphs compute and attend, and which back end can run them here."""
+"""What a target provides: a writer for its graphs, and a back end that can run them on this machine."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from specdec.engines.backends.contract import Backend
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import Limits, Precision
+from specdec.engines.bundle.manifest import GraphSpec, Limits, Precision
 from specdec.engines.bundle.signatures import Layout, Signature
-from specdec.export.graphs import caches
-from specdec.export.graphs.attention import SourceBySlot, SourceCaches
-from specdec.export.graphs.builder import Graph, Value
 from specdec.export.graphs.calibration import Overflows
-from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.weights import WeightFile
-from specdec.export.model.transformer import Attend, Stack, Transformer
+from specdec.export.model.step import DraftStep
+from specdec.export.model.transformer import Ops, T, Table, Transformer
 
 
-class StepAttention(NamedTuple):
-    """Attention for a few new tokens in each row, over caches."""
+class BundleParts(NamedTuple):
+    """What all the graphs of a bundle share."""
 
-    positions: Value  # of each token
-    attend: Attend[Value]  # to the output so far
-    attend_source: Attend[Value]
-    time_major: bool = False  # whether those two take and give [width, batch, ...]
+    modules: nn.Module  # the verifier and the drafter. A module's path in it names the module's nodes
+    limits: Limits
+    weights: WeightFile
+    overflows: Overflows
 
-    def run(self, ops: OnnxOps, decoder: Stack, x: Value, entering: list[Value] | None = None) -> Value:
-        """The decoder's layers, from and to [batch, width, ...]. `entering` collects the state that enters each."""
-        if not self.time_major:
-            return decoder.forward(ops, x, self.attend, self.attend_source, entering)
-        seen: list[Value] = []
-        final = decoder.forward(ops, ops.swap_states(x), self.attend, self.attend_source, seen)
-        if entering is not None:
-            entering += map(ops.swap_states, seen)
-        return ops.swap_states(final)
+
+class GraphWriter(DraftStep[T]):
+    """Writes one graph. engines/bundle/signatures.py describes the inputs and outputs of each kind of graph."""
+
+    ops: Ops[T]
+
+    def __init__(self, signature: Signature, parts: BundleParts) -> None:
+        self.limits = parts.limits
+        self.cache_prefix = "drafter_" if "drafter_cross" in signature.caches else ""
+
+    @abstractmethod
+    def input(self, name: str, *sizes: int) -> T:
+        """Get an input. `sizes` fill in the signature's FIXED axes."""
+
+    @abstractmethod
+    def write_verifier(self, model: Transformer, states_layer: int | None) -> None:
+        """Write the verifier. With `states_layer` it also outputs its final states and those that enter that layer."""
+
+    def write_ranking(self, vocab_size: int) -> None:
+        """Write the ranking graph, if the target's layout has one."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def append_extras(self, logits: T, states: T, rows: T, extras: int, bias: Tensor) -> T:
+        """Append to a shortlist's logits those of each row's extra tokens: states @ rows.T + bias."""
+
+    @abstractmethod
+    def write_candidates(self, logits: T, count: int, shortlist: Tensor | None = None, extras: int = 0) -> None:
+        """Output the `count` likeliest tokens. The columns are the vocabulary, or a shortlist and then the extras."""
+
+    @abstractmethod
+    def write_link(self, context: T, previous: Table, following: Table, count: int, max_score: float) -> None:
+        """Rescore the candidates, given each candidate before them: relu(context + previous[a]) @ following[b]."""
+
+    @abstractmethod
+    def save(self, folder: Path, name: str) -> GraphSpec: ...
 
 
 class Target(ABC):
-    name: str  # under which its back end asks the manifest for its graphs
-    suffix: str  # of its files' names
+    name: str  # the key of its graphs in the manifest
+    suffix: str  # in the names of its files
     layout: Layout
     precisions: tuple[Precision, ...]
+    writer: type[GraphWriter[Any]]
 
     def why_not_here(self) -> str | None:
-        """Why this machine cannot run its graphs, if it cannot."""
+        """Say why this machine cannot run the target's graphs. Return None if it can."""
         return None
 
     @abstractmethod
     def open_backend(self, bundle: Bundle, slots: int) -> Backend:
-        """A back end that runs its graphs without a GPU, so that export can compare them with torch."""
-
-
-class GraphTarget(Target):
-    """One in ONNX. The `write_` methods add to the graph of their `ops`. `cache_prefix` starts its caches' names."""
-
-    source_caches: type[SourceCaches] = SourceBySlot  # for graphs that attend in standard operators
-
-    @abstractmethod
-    def new_ops(self, signature: Signature, modules: nn.Module, weights: WeightFile, overflows: Overflows) -> OnnxOps:
-        """Operations that write into a new, empty graph."""
-
-    @abstractmethod
-    def write_encoder(self, ops: OnnxOps, model: Transformer, limits: Limits, cache_prefix: str = "") -> None: ...
-
-    @abstractmethod
-    def verifier_step(self, ops: OnnxOps, limits: Limits) -> StepAttention: ...
-
-    @abstractmethod
-    def write_verdict(self, g: Graph, logits: Value, vocab_size: int, accepts: bool) -> None:
-        """From the verifier's logits to its outputs. `accepts` adds those of its layout's `acceptance`."""
-
-    def write_ranking(self, g: Graph, vocab_size: int) -> None:
-        """Called only if its layout has that graph."""
-        raise NotImplementedError
-
-    @abstractmethod
-    def drafter_step(
-        self, ops: OnnxOps, limits: Limits, tokens: Value, cache_prefix: str, first_layer: int = 0
-    ) -> StepAttention:
-        """`tokens` is any [batch, width] input. The drafter's layer 0 uses the caches of `first_layer`."""
-
-    def attached_step(self, ops: OnnxOps, limits: Limits, tokens: Value, first_layer: int) -> StepAttention:
-        """For a drafter that attends to the verifier's own caches."""
-        return self.drafter_step(ops, limits, tokens, "", first_layer)
-
-    def write_verifier(self, ops: OnnxOps, model: Transformer, limits: Limits, states_layer: int | None) -> None:
-        """With `states_layer`, it also gives its final states and those entering that layer, for a drafter."""
-        g = ops.graph
-        ids = g.input("ids")
-        step = self.verifier_step(ops, limits)
-        embedded = caches.embed(ops, model.decoder, ids, step.positions)
-        entering: list[Value] = []
-        final = step.run(ops, model.decoder, embedded, entering)
-        logits = g.cast(ops.linear(model.head, final), "float32")
-        self.write_verdict(g, logits, model.vocab_size, accepts=states_layer is not None)
-        if states_layer is not None:
-            g.output("states.final", g.op("Identity", final), model.width)
-            g.output("states.middle", g.op("Identity", entering[states_layer]), model.width)
+        """Open a back end that runs the graphs without a GPU, so that export can compare them with torch."""

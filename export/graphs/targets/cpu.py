@@ -1,89 +1,124 @@
-"""The graphs for ONNX Runtime's CPU provider, with fused attention that reads only the filled part of each cache."""
+"""The graphs for ONNX Runtime's CPU provider, with fused attention that reads only the filled part of each cache.
 
-from torch import nn
+All KV caches are [slots, heads, capacity, head size], and are written in place. The verifier's tokens lie end to end.
+The block design's graphs are padded, and attend in standard operators.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
 
 from specdec.engines.backends.contract import Backend
 from specdec.engines.backends.cpu import CpuBackend
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import CPU_TARGET, Limits
-from specdec.engines.bundle.signatures import PACKED, Signature
+from specdec.engines.bundle.manifest import CPU_TARGET
+from specdec.engines.bundle.signatures import PACKED
 from specdec.engines.threads import default_threads
-from specdec.export.graphs import caches
-from specdec.export.graphs.builder import ORT, Graph, Value
-from specdec.export.graphs.calibration import Overflows
-from specdec.export.graphs.ops import OnnxOps
-from specdec.export.graphs.targets.contract import GraphTarget, StepAttention
+from specdec.export.graphs.builder import ORT, Value
+from specdec.export.graphs.targets.contract import BundleParts, Target
 from specdec.export.graphs.targets.cpu_ops import CpuOps
-from specdec.export.graphs.weights import WeightFile
+from specdec.export.graphs.targets.onnx_writer import DecoderAttention, OnnxWriter
 from specdec.export.model.transformer import Attend, Attention, Transformer
 
 
-class CpuTarget(GraphTarget):
-    name = CPU_TARGET
-    suffix = ".cpu"
-    layout = PACKED
-    precisions = ("fp32", "int8")
+class CpuWriter(OnnxWriter):
+    def new_ops(self, parts: BundleParts) -> CpuOps:
+        return CpuOps(self.graph, parts.modules, parts.weights)
 
-    def new_ops(self, signature: Signature, modules: nn.Module, weights: WeightFile, overflows: Overflows) -> OnnxOps:
-        return CpuOps(Graph(signature), modules, weights)
-
-    def write_encoder(self, ops: OnnxOps, model: Transformer, limits: Limits, cache_prefix: str = "") -> None:
-        g = ops.graph
-        ids = caches.source_input(g, model.encoder)
-        keys = g.count_to(g.constant([limits.source_length]) if model.is_speech else g.sizes(ids, 1, 2))
+    def encode(self, model: Transformer) -> None:
+        g = self.graph
+        if g.declares("source_range"):  # the sources are padded
+            super().encode(model)
+            return
+        source = self.source_input(model.encoder)
+        keys = g.count_to(g.constant([self.limits.source_length]) if model.is_speech else g.sizes(source, 1, 2))
         positions = g.unsqueeze(keys, 0)
-        distances = caches.distances(g, positions, keys)
+        distances = self.distances(positions, keys)
 
         def attend(_: int, attention: Attention, qkv: Value) -> Value:
-            ops.enter(attention)
-            inputs = [*ops.split(qkv, 3), None, None, ops.distance_bias(attention, distances)]
+            self.ops.enter(attention)
+            inputs = [*self.ops.split(qkv, 3), None, None, self.distance_bias(attention, distances)]
             return g.op("MultiHeadAttention", *inputs, domain=ORT, num_heads=attention.heads, scale=attention.scale)
 
-        states = model.encoder.forward(ops, caches.embed(ops, model.encoder, ids, positions), attend)
-        starts = g.op("Expand", g.constant(0), g.sizes(ids, 0, 1))
-        caches.write_source_caches(ops, model, limits, states, starts, cache_prefix)
+        states = model.encoder.forward(self.ops, model.encoder.embed(self.ops, source, positions), attend)
+        starts = g.op("Expand", g.constant(0), g.sizes(source, 0, 1))
+        for index, attention, keys_values in model.source_keys_values(self.ops, states):
+            self.cache_source(index, attention, keys_values, starts)
 
-    def verifier_step(self, ops: OnnxOps, limits: Limits) -> StepAttention:
-        """The tokens lie end to end. Each attention spreads them into a rectangle, and collects its results."""
-        g = ops.graph
+    def cache_source(
+        self, index: int, attention: Attention, keys_values: Sequence[Value], starts: Value | None = None
+    ) -> None:
+        """`starts` holds a zero for each row."""
+        g = self.graph
+        starts = starts or g.cast(g.zeros_like(g.input("source_lengths")), "int64")
+        for cache, new in zip(self.cache_inputs("cross", index, attention), keys_values, strict=True):
+            self.write_cache(attention, cache, new, starts)
+
+    def attend_source(self, index: int, attention: Attention, q: Value) -> Value:
+        self.ops.enter(attention)
+        keys = self.input("source_range")
+        k, v = (self.cache_start(cache, keys) for cache in self.cache_inputs("cross", index, attention))
+        return self.attend(attention, q, k, v, self._source_mask)
+
+    @cached_property
+    def _source_mask(self) -> Value:
+        return self.padding_mask(self.input("source_range"), self.input("source_lengths"))
+
+    def decoder_attention(self, attached: bool) -> DecoderAttention:
+        g = self.graph
+        if not g.declares("self.spread"):  # a drafter, whose rows are all equally wide
+            width = g.sizes(g.input("offsets" if attached else "ids"), 1, 2)
+            return self._attention_in_rows(width, width, source_axis="batch")
         width = g.sizes(g.input("self.spread"), 1, 2)
         queries = g.sizes(g.input("cross.spread"), 1, 2)
-        in_rows = _step(ops, limits, width, queries, source_axis="sources")
+        in_rows = self._attention_in_rows(width, queries, source_axis="sources")
+        attend, attend_source = self._packed(in_rows.attend, "self"), self._packed(in_rows.attend_source, "cross")
+        return DecoderAttention(g.input("id_positions"), attend, attend_source)
 
-        def packed(attend: Attend[Value], kind: str) -> Attend[Value]:
-            spread = g.input(f"{kind}.spread")
-            collect = g.input(f"{kind}.collect")
+    def _packed(self, attend: Attend[Value], kind: str) -> Attend[Value]:
+        """Adapt `attend` to tokens that lie end to end: spread them into padded rows, and collect the results."""
+        spread = self.input(f"{kind}.spread")
+        collect = self.input(f"{kind}.collect")
 
-            def attend_packed(index: int, attention: Attention, x: Value) -> Value:
-                rows = ops.enter(attention).op("GatherND", x, spread)
-                return g.op("GatherND", attend(index, attention, rows), collect)
+        def attend_packed(index: int, attention: Attention, x: Value) -> Value:
+            g = self.ops.enter(attention)
+            return g.op("GatherND", attend(index, attention, g.op("GatherND", x, spread)), collect)
 
-            return attend_packed
+        return attend_packed
 
-        return StepAttention(
-            g.input("id_positions"), packed(in_rows.attend, "self"), packed(in_rows.attend_source, "cross")
-        )
+    def _attention_in_rows(self, width: Value, queries: Value, source_axis: str) -> DecoderAttention:
+        """Self-attention has `width` tokens in each row. Cross-attention has `queries` in each row of `source_axis`."""
+        g = self.graph
+        starts = g.input("positions")
+        lengths = g.input("source_lengths")
 
-    def drafter_step(
-        self, ops: OnnxOps, limits: Limits, tokens: Value, cache_prefix: str, first_layer: int = 0
-    ) -> StepAttention:
-        width = ops.graph.sizes(tokens, 1, 2)
-        return _step(ops, limits, width, width, "batch", cache_prefix, first_layer)
+        # GroupQueryAttention takes rows of different lengths only as causal attention that appends to the cache. So in
+        # cross-attention the queries are also passed as keys and values. They land after the source, and are masked.
+        cross_attention = _FusedAttention(self, "cross", lengths, queries, source_axis)
+        source_mask = self.padding_mask(cross_attention.key_positions, lengths)
+        source_mask = g.op("Expand", source_mask, g.op("Concat", queries, g.constant([1]), axis=0))
 
-    def write_verdict(self, g: Graph, logits: Value, vocab_size: int, accepts: bool) -> None:
-        g.output("logits", logits, vocab_size)
+        self_attention = _FusedAttention(self, "self", starts, width, "batch")
+        positions = g.op("Add", g.unsqueeze(starts, 1), g.count_to(width))
+        distances = self.distances(positions, self_attention.key_positions)
 
-    def open_backend(self, bundle: Bundle, slots: int) -> Backend:
-        return CpuBackend(bundle, default_threads(), slots)
+        def attend(index: int, attention: Attention, qkv: Value) -> Value:
+            return self_attention(index, attention, [qkv, None, None], self.distance_bias(attention, distances))
+
+        def attend_source(index: int, attention: Attention, q: Value) -> Value:
+            return cross_attention(index, attention, [q, q, q], source_mask)
+
+        return DecoderAttention(positions, attend, attend_source)
+
+    def write_verdict(self, logits: Value, vocab_size: int, accepts: bool) -> None:
+        self.graph.output("logits", logits, vocab_size)
 
 
-class _CachedAttention:
-    """Attention of `width` new tokens in each row over caches that hold `filled` positions, a number for each row."""
+class _FusedAttention:
+    """GroupQueryAttention for `width` new tokens in each row. `filled` is the length of each row's cache."""
 
-    def __init__(self, ops: OnnxOps, limits: Limits, kind: str, filled: Value, width: Value, row_axis: str) -> None:
-        g = ops.graph
-        self._ops = ops
-        self._limits = limits
+    def __init__(self, writer: CpuWriter, kind: str, filled: Value, width: Value, row_axis: str) -> None:
+        g = writer.graph
+        self._writer = writer
         self._kind = kind
         self._row_axis = row_axis
         self._widths = g.op("Expand", g.cast(width, "int32"), g.sizes(filled, 0, 1))
@@ -93,9 +128,9 @@ class _CachedAttention:
         self.key_positions = g.count_to(self._longest)
 
     def __call__(self, index: int, attention: Attention, qkv: list[Value | None], bias: Value | None) -> Value:
-        g = self._ops.enter(attention)
-        cached = caches.cache_inputs(self._ops, self._limits, self._kind, index, attention, self._row_axis)
-        # GroupQueryAttention's inputs go by place: 10 is the bias, and 16 each row's number of queries.
+        g = self._writer.ops.enter(attention)
+        cached = self._writer.cache_inputs(self._kind, index, attention, self._row_axis)
+        # The inputs are positional: number 10 is the bias, and number 16 is each row's count of queries.
         inputs = [*qkv, *cached, self._last_positions, self._longest, *[None] * 3, bias, *[None] * 5, self._widths]
         heads = {"num_heads": attention.heads, "kv_num_heads": attention.heads}
         context, *updated = g.multi("GroupQueryAttention", inputs, 3, None, domain=ORT, scale=attention.scale, **heads)
@@ -104,36 +139,12 @@ class _CachedAttention:
         return context
 
 
-def _step(
-    ops: OnnxOps,
-    limits: Limits,
-    width: Value,
-    queries: Value,
-    source_axis: str,
-    cache_prefix: str = "",
-    first_layer: int = 0,
-) -> StepAttention:
-    """Self-attention takes `width` tokens in each row, and cross-attention `queries` in each along `source_axis`."""
-    g = ops.graph
-    starts = g.input("positions")
-    lengths = g.input("source_lengths")
+class CpuTarget(Target):
+    name = CPU_TARGET
+    suffix = ".cpu"
+    layout = PACKED
+    precisions = ("fp32", "int8")
+    writer = CpuWriter
 
-    # GroupQueryAttention takes rows of different lengths only as causal attention that appends to the cache. So in
-    # cross-attention the queries stand in as keys and values, land after the source, and are masked.
-    cross_attention = _CachedAttention(ops, limits, f"{cache_prefix}cross", lengths, queries, source_axis)
-    in_source = g.op("Less", cross_attention.key_positions, g.unsqueeze(lengths, 1, 2, 3), dtype="bool")
-    source_mask = g.op("Expand", ops.mask(in_source), g.op("Concat", queries, g.constant([1]), axis=0))
-
-    self_attention = _CachedAttention(ops, limits, f"{cache_prefix}self", starts, width, "batch")
-    positions = g.op("Add", g.unsqueeze(starts, 1), g.count_to(width))
-    distances = caches.distances(g, positions, self_attention.key_positions)
-
-    def attend(index: int, attention: Attention, qkv: Value) -> Value:
-        return self_attention(
-            first_layer + index, attention, [qkv, None, None], ops.distance_bias(attention, distances)
-        )
-
-    def attend_source(index: int, attention: Attention, q: Value) -> Value:
-        return cross_attention(first_layer + index, attention, [q, q, q], source_mask)
-
-    return StepAttention(positions, attend, attend_source)
+    def open_backend(self, bundle: Bundle, slots: int) -> Backend:
+        return CpuBackend(bundle, default_threads(), slots)

@@ -1,7 +1,7 @@
 """Matrix products for ONNX Runtime's CPU kernels.
 
-In int8, each row of activations has its own scale. With one scale for the whole tensor, as in ONNX Runtime's own
-dynamic quantization, a draft token or a batch neighbour would change how every other row rounds.
+In int8, each row of activations has its own scale. ONNX Runtime's own dynamic quantization has one scale for the whole
+tensor, so a drafted token or another request in the batch would change how every row is rounded.
 """
 
 from typing import NamedTuple
@@ -9,26 +9,16 @@ from typing import NamedTuple
 from torch import nn
 
 from specdec.export.graphs.builder import ORT, Graph, Value
+from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.weights import WeightFile
 from specdec.export.model.transformer import Activation, Linear, Table
 
-_RESIDENT_ROWS = 64
+_MAX_RESIDENT_ROWS = 64  # a table with more rows stays on disk
 
-
-class _Range(NamedTuple):
-    """How the 256 levels are spent on an activation's output, which reaches only `floor` below zero."""
-
-    zero: int
-    floor: float
-
-
-_LOPSIDED: dict[Activation, _Range] = {
-    "relu": _Range(0, 0.0),
-    "gelu": _Range(16, 0.171),
-    "gelu_tanh": _Range(16, 0.171),
-    "silu": _Range(16, 0.279),
-}
+# An activation's output is barely negative, so most of uint8's levels go to the positive side.
+# activation -> (the zero point, how far below zero the output can be)
+_ACTIVATION_RANGES = {"relu": (0, 0.0), "gelu": (16, 0.171), "gelu_tanh": (16, 0.171), "silu": (16, 0.279)}
 
 
 class _Quantized(NamedTuple):
@@ -38,17 +28,17 @@ class _Quantized(NamedTuple):
 
 
 class CpuOps(OnnxOps):
-    def __init__(self, graph: Graph, model: nn.Module, weights: WeightFile) -> None:
-        super().__init__(graph, model, weights)
-        self._activated: dict[Value, tuple[Activation, Value]] = {}
+    def __init__(self, graph: Graph, modules: nn.Module, weights: WeightFile) -> None:
+        super().__init__(graph, modules, weights, "float32", Overflows())
+        self._activated: dict[Value, tuple[Activation, Value]] = {}  # an activation's output -> its kind and input
         self._quantized: dict[Value, _Quantized] = {}
-        self._zeros: dict[int, Value] = {}
+        self._zeros: dict[int, Value] = {}  # a zero point -> a tensor that has it for each row
 
     def lookup(self, table: Table, indices: Value) -> Value:
         g = self.enter(table)
         stored = self.weights.table(table.weight)
-        # Embeddings stay on disk. As initializers they would end up in memory whole, once for each session.
-        rows = g.rows(stored.values, indices) if len(table.weight) > _RESIDENT_ROWS else None
+        # As an initializer, a table would be loaded whole, once for each ONNX Runtime session.
+        rows = g.rows(stored.values, indices) if len(table.weight) > _MAX_RESIDENT_ROWS else None
         if rows is None:
             rows = g.op("Gather", g.weight(f"{g.block}.weight", stored.values), indices)
         if stored.scales is None:
@@ -78,7 +68,7 @@ class CpuOps(OnnxOps):
             self._quantized[x] = self._quantize(x, layer.weight.shape[1])
         rows = self._quantized[x]
         inputs = rows.values, weight, rows.scales, g.weight(f"{g.block}.scales", stored.scales)
-        # The bias stays outside: this kernel would add it before it applies the rows' scales.
+        # The bias is added separately, because this kernel would add it before it applies the rows' scales.
         return g.op("MatMulIntegerToFloat", *inputs, g.constant(rows.zero, "uint8"), dtype="float32", domain=ORT)
 
     def _quantize(self, x: Value, width: int) -> _Quantized:
@@ -86,12 +76,12 @@ class CpuOps(OnnxOps):
         last = g.constant([-1])
         if x in self._activated:
             kind, before = self._activated[x]
-            zero, floor = _LOPSIDED[kind]
+            zero, floor = _ACTIVATION_RANGES[kind]
             if kind == "relu":
-                x = before  # saturating at level 0 is the ReLU
-            least = floor / zero if zero else 1e-20
+                x = before  # quantizing clips at level 0, which is the ReLU
+            min_scale = floor / zero if zero else 1e-20
             scales = g.op("Mul", g.op("ReduceMax", x, last), g.constant(1 / (255 - zero), "float32"))
-            scales = g.op("Max", scales, g.constant(least, "float32"))
+            scales = g.op("Max", scales, g.constant(min_scale, "float32"))
         else:
             zero = 128
             scales = g.op("Mul", g.op("ReduceMax", g.op("Abs", x), last), g.constant(1 / 127, "float32"))

@@ -33,8 +33,11 @@ def test_under_auto_the_neural_drafter_drafts(lab, monkeypatch, design, batch):
 
 def test_a_new_design_is_a_class_and_a_line_in_the_table(lab, tmp_path, monkeypatch, cli):
     class GeluHeads(HeadsDesign):
-        def _changes(self, ops, final):
-            return ops.linear(self.down, ops.activate("gelu", ops.linear(self.up, ops.norm(self.input_norm, final))))
+        def forward(self, ops, step):
+            final = step.verifier_state(self.width)
+            hidden = ops.activate("gelu", ops.linear(self.up, ops.norm(self.input_norm, final)))
+            changes = step.spread_parts(ops.linear(self.down, hidden), self.config.block, self.width)
+            return ops.add(step.spread(final), changes)
 
     monkeypatch.setitem(TRAINED, "gelu-heads", GeluHeads)
     flags = "--design", "gelu-heads", "--max-steps", 80, "--device", "cpu"
@@ -121,5 +124,5 @@ def test_a_drafter_for_another_model_is_refused(lab, zoo, tmp_path):
     vocab = definition["model"]["vocab"]
     vocab[4], vocab[5] = vocab[5], vocab[4]
     (swapped / "tokenizer.json").write_text(json.dumps(definition))
-    with pytest.raises(ExportError, match="other tokens.*'a' is 5 there and 4 here"):  # noqa: RUF043
+    with pytest.raises(ExportError, match="other tokens.*'a' is 5 in the drafter and 4 in the model"):  # noqa: RUF043
         export(zoo.folder("t5"), tmp_path / "bundle", drafter=swapped)
