@@ -51,7 +51,7 @@ class AttachedDesign(TrainedDesign):
         self.masks = Table(torch.zeros(self.config.block, verifier.width))
 
     def forward(self, ops: Ops[T], step: DraftStep[T]) -> T:
-        """Every mask starts from a mix of the three inputs, plus an embedding of the mask's offset."""
+        """Start every mask from a mix of the three inputs, plus an embedding of the mask's offset."""
         inputs = (
             step.verifier_state(self.width),
             step.verifier_state(self.width, self.states_layer),

@@ -40,7 +40,7 @@ def run_verifier(
     anchors: int = 0,
     states: Tensor | None = None,
 ) -> Batch:
-    """Run the verifier over whole outputs. With `anchors`, pad the outputs to that length and round the sources' up.
+    """Run the verifier over whole outputs. With `anchors`, pad them to that length, and round the source length up.
 
     For a speech model, pass the encoder's `states`. The source of a pair then only lists tokens that may be drafted.
     """
@@ -73,6 +73,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def run_on_one(model: Transformer, source: Inputs, history: Sequence[int]) -> Batch:
+    """Run the verifier over one source, and the start token and output in `history`."""
     if isinstance(source, np.ndarray):
         no_token = [model.vocab_size]
         return run_verifier(model, [(no_token, history[1:])], history[0], states=eager.encode_one(model, source).states)
@@ -141,7 +142,7 @@ class TorchStep:
         return eager.attend(attention, q, keys, values, self._source_visible)
 
     def decode(self, decoder: Stack, x: Tensor, verifier_layer: int | None = None) -> Tensor:
-        """The layers see, and return, [batch, anchors * length, width]."""
+        """Run the layers over the blocks of all anchors, and return [batch, anchors * length, width]."""
 
         def attend(index: int, attention: Attention, qkv: Tensor) -> Tensor:
             cached = None if verifier_layer is None else self._trace.self_cache[index]

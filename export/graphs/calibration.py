@@ -106,7 +106,7 @@ def find_overflows(model: nn.Module, run: RunSamples, calibration: Calibration, 
         queries, keys, _ = norms.chunk(3)
         if too_large.intersection(parts) or (queries * keys).max() * attention.scale > _FP16_SAFE:  # bounds every score
             too_large.add(attention)
-    # T5 was trained in bfloat16, and its feed-forward outputs can overflow float16 even if they do on no sample.
+    # T5 was trained in bfloat16, and its feed-forward outputs can overflow float16 on text unlike the samples.
     blocks = [module for module in model.modules() if isinstance(module, FeedForward)]
     t5_outputs = [block.down for block in blocks if block.norm.bias is None]
     scaled = {layer: _T5_FACTOR for layer in t5_outputs if watcher.peaks[layer] <= _FP16_SAFE * _T5_FACTOR}

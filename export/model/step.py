@@ -11,7 +11,7 @@ from specdec.export.model.transformer import Attend, Attention, Stack, T, Transf
 
 
 class DraftStep(Protocol[T]):
-    """One pass of a drafter. It has a row for each hypothesis, and a few tokens in each row."""
+    """One pass of a drafter. It has a row for each hypothesis, and a token's *offset* says which mask it is."""
 
     def input(self, name: str) -> T:
         """Get an input by its name in engines/bundle/signatures.py, such as "ids", "offsets" or "last_ids"."""
@@ -52,4 +52,4 @@ class DraftStep(Protocol[T]):
         """Take `replacement` where `ids` holds `token`, and `x` elsewhere."""
 
     def mask_states(self, x: T, width: int) -> T:
-        """Pick the states of each row's masks."""
+        """Pick the states of each row's masks, in a pass that has called `attend_all`."""

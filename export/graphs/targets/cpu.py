@@ -47,7 +47,7 @@ class CpuWriter(OnnxWriter):
     def cache_source(
         self, index: int, attention: Attention, keys_values: Sequence[Value], starts: Value | None = None
     ) -> None:
-        """`starts` holds a zero for each row."""
+        """Write the source's keys and values at the start of the caches. `starts` holds a zero for each row."""
         g = self.graph
         starts = starts or g.cast(g.zeros_like(g.input("source_lengths")), "int64")
         for cache, new in zip(self.cache_inputs("cross", index, attention), keys_values, strict=True):

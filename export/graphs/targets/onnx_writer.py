@@ -36,6 +36,7 @@ class DecoderAttention(NamedTuple):
 
 class OnnxWriter(GraphWriter[Value]):
     ops: OnnxOps
+    _row_ends: Value  # in a bidirectional decoder: where each row's masks end
 
     def __init__(self, signature: Signature, parts: BundleParts) -> None:
         super().__init__(signature, parts)

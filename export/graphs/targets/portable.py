@@ -37,7 +37,6 @@ class PortableWriter(OnnxWriter):
         return OnnxOps(self.graph, parts.modules, parts.weights, product_type, parts.overflows)
 
     def decoder_attention(self, attached: bool) -> DecoderAttention:
-        """An attached drafter appends its keys to a copy of the caches, so a wrong position cannot harm the output."""
         g = self.graph
         starts = g.input("positions")
         writes = g.cast(starts, "int64")
@@ -52,10 +51,9 @@ class PortableWriter(OnnxWriter):
         causal = self.mask_unless_less(g.unsqueeze(distances, 1), g.constant(1, "int32"))
 
         def append(attention: Attention, cache: Value, new: Value) -> Value:
-            # In a wide pass TensorRT copies whatever it reads of a cache that it also writes, so only the filled part
-            # is read.
-            if not attached:
+            if not attached:  # read only the filled part: in a wide pass TensorRT copies what it reads of this cache
                 return self.cache_start(self.write_cache(attention, cache, new, writes, time_major=True), filled)
+            # An attached drafter never writes the verifier's caches, so a wrong position cannot harm the output.
             new = self.split_heads(attention, g.cast(new, cache.dtype), time_major=True)
             return g.op("Concat", self.cache_start(cache, filled), new, axis=2)
 

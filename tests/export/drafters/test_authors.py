@@ -48,7 +48,7 @@ def test_the_same_ids_and_the_same_tokens_in_each_step(decoder, expected, name, 
         decoder.generate_batch(sources, **options),
     ):
         for result, line in zip(results, expected, strict=True):
-            *earlier, last = line[name]["accepted"]  # they do not count the end token
+            *earlier, last = line[name]["accepted"]  # the authors' code does not count the end token
             assert (result.token_ids, result.stats.tokens_by_step) == ([*line[name]["ids"], END], [*earlier, last + 1])
 
 

@@ -22,7 +22,7 @@ def ids(results):
 @pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize("design", toy.DESIGNS)
 def test_under_auto_the_neural_drafter_drafts(lab, monkeypatch, design, batch):
-    """With costs at which it pays, whatever this machine's are. Nothing of the toy task can be copied."""
+    """The costs are fixed so that drafting pays on any machine. In the toy task nothing can be copied."""
     with runtime.Decoder(lab.bundle("t5-v1.1", design, "int8"), "cpu", max_batch_size=batch) as decoder:
         plain = decoder.generate_batch(UNSEEN, draft_length=0)
         fix_costs(monkeypatch, loop_of(decoder).planner, lambda width: 100 + width)
@@ -110,7 +110,7 @@ def test_an_unsure_smaller_model_stops_after_one_pass_even_beside_beams(zoo, tmp
     bundle = export(zoo.folder("t5"), tmp_path / "bundle", drafter=tiny.save(unsure, "t5", tmp_path / "unsure"))
     with runtime.Decoder(bundle, "cpu") as decoder:
         loop, seen = loop_of(decoder), record_guesses(monkeypatch)
-        fix_costs(monkeypatch, loop.planner, lambda width: 100.0)  # so that it is asked for many
+        fix_costs(monkeypatch, loop.planner, lambda width: 100.0)  # so that the planner asks for a long draft
         loop.join([request_for(decoder, [5, 6]), request_for(decoder, [7, 8], num_beams=2)])
         loop.step()
     assert len(seen[(5, 6), 0]) == 1
