@@ -1,4 +1,4 @@
-"""One GPU through the CUDA driver: a stream, memory that is freed on close, and a check on every return code."""
+"""Find GPUs and use one through the CUDA driver API, checking every return code."""
 
 import ctypes
 import importlib
@@ -14,24 +14,26 @@ from numpy.typing import NDArray
 
 from specdec.engines.errors import DeviceError, install_command, pip_command
 
-EXTRAS_CUDA = 13  # the major version of the wheels that the extras install
-_FIRST_DRIVER = {12: 525, 13: 580}
+EXTRAS_CUDA = 13  # the major CUDA version of the wheels that the extras install
+_MIN_DRIVER = {12: 525, 13: 580}  # by major version of CUDA
 _HOST_MEMORY_INFO = "/proc/meminfo"
 _NODE_MEMORY_INFO = "/sys/devices/system/node/node{}/meminfo"
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU as its driver describes it."""
+
     index: int
     name: str
     capability: str  # such as "8.9"
-    memory: int
-    cuda_version: str  # the newest that the driver runs
+    memory: int  # bytes
+    cuda_version: str  # the newest CUDA that the driver supports
     memory_info: Path | None = None  # the meminfo file for the GPU's memory, if Linux manages that
 
 
 class Grid(NamedTuple):
-    """Memory as planes of rows, from the first byte that a copy touches."""
+    """One side of a 3D copy: memory as planes of rows, starting at the first byte that is copied."""
 
     address: int
     pitch: int  # bytes from one row to the next
@@ -39,6 +41,8 @@ class Grid(NamedTuple):
 
 
 class Driver:
+    """The CUDA driver API. A call that fails raises DeviceError."""
+
     def __init__(self) -> None:
         try:
             self.api: Any = importlib.import_module("cuda.bindings.driver")
@@ -58,7 +62,7 @@ class Driver:
         except RuntimeError as error:  # the bindings want a later version of the function than the driver has
             raise DeviceError(
                 f"The NVIDIA driver is too old for these CUDA bindings ({error}). Install driver "
-                f'{_FIRST_DRIVER[EXTRAS_CUDA]} or later, or run: {pip_command("install")} "cuda-bindings<{EXTRAS_CUDA}"'
+                f'{_MIN_DRIVER[EXTRAS_CUDA]} or later, or run: {pip_command("install")} "cuda-bindings<{EXTRAS_CUDA}"'
             ) from None
         if status:  # success is 0
             fixes = {
@@ -102,9 +106,9 @@ def find_gpu(index: int = 0) -> Gpu:
 
 
 def require_driver(gpu: Gpu, cuda_major: int, needed_by: str) -> None:
-    """With a driver that is too old, libraries fail in ways that look like a broken install."""
+    """Raise if the driver is too old. Libraries would otherwise fail in ways that look like a broken install."""
     if float(gpu.cuda_version) < cuda_major:
-        driver = _FIRST_DRIVER.get(cuda_major)
+        driver = _MIN_DRIVER.get(cuda_major)
         raise DeviceError(
             f"The NVIDIA driver runs CUDA {gpu.cuda_version}, and this build of {needed_by} needs {cuda_major}. "
             f"Install {f'driver {driver} or later' if driver else 'a later driver'}."
@@ -112,7 +116,7 @@ def require_driver(gpu: Gpu, cuda_major: int, needed_by: str) -> None:
 
 
 class Cuda:
-    """Every method but `close` must be called inside `current()`."""
+    """A stream on one GPU, and memory that is freed on close. Call every method but `close` inside `current()`."""
 
     def __init__(self, gpu: Gpu) -> None:
         driver = Driver()
@@ -137,7 +141,7 @@ class Cuda:
         self.stream = int(self._stream)
 
     def current(self) -> AbstractContextManager[None]:
-        """Any thread may run a step, and must find its own context again afterwards."""
+        """Make this GPU's context current for a block. Any thread may run a step, and gets its own context back."""
         return self
 
     def __enter__(self) -> None:
@@ -147,11 +151,11 @@ class Cuda:
         self._call("cuCtxPopCurrent")
 
     def free_memory(self) -> int:
-        """Where Linux manages the GPU's memory, the driver counts the page cache as in use. It would give way."""
+        """Count the free bytes. Where Linux manages the GPU's memory, add the page cache, which Linux would free."""
         return min(int(self._call("cuMemGetInfo")) + _page_cache_bytes(self.gpu.memory_info), self.gpu.memory)
 
     def allocate(self, nbytes: int) -> int:
-        """Zeroed device memory: a NaN in a masked cache position would poison its whole row."""
+        """Allocate zeroed device memory. Even in a masked cache position, a NaN would spread to its whole row."""
         pointer = self._call("cuMemAlloc", max(nbytes, 1))
         self._owned.callback(self._call, "cuMemFree", pointer)
         self.zero(int(pointer), max(nbytes, 1))
@@ -172,7 +176,7 @@ class Cuda:
         self._call("cuMemcpyDtoDAsync", target, source, nbytes, self._stream)
 
     def copy_grid(self, target: Grid, source: Grid, nbytes: int, rows: int, planes: int) -> None:
-        """`nbytes` of each of `rows` rows in each of `planes` planes. The two may interleave, but not overlap."""
+        """Copy `nbytes` of each of `rows` rows in `planes` planes. The two grids may interleave, but not overlap."""
         copy = self._api.CUDA_MEMCPY3D()
         copy.srcMemoryType = copy.dstMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
         copy.srcDevice, copy.srcPitch, copy.srcHeight = source
@@ -195,7 +199,7 @@ class Cuda:
         self._call("cuEventRecord", event, self._stream)
 
     def seconds_between(self, first: Any, second: Any) -> float:
-        """On the GPU, once the stream has passed both events."""
+        """Return the GPU's time between two events. The stream must have passed both."""
         return float(self._call("cuEventElapsedTime", first, second)) / 1000
 
     def synchronize(self) -> None:
@@ -225,7 +229,7 @@ class Cuda:
         self._call("cuGraphLaunch", graph, self._stream)
 
     def discard_graphs(self) -> None:
-        """They must go before whatever their kernels belong to."""
+        """Destroy the CUDA graphs. Do this before closing whatever owns their kernels."""
         self._graphs.close()
 
     def close(self) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """The physical cores that we may run on, or the container's CPU quota if that is less.
+    """Count the physical cores that we may run on, or the container's CPU quota if that is less.
 
-    ONNX Runtime's own default counts the host's cores, and its spinning threads then burn a small quota at once.
+    ONNX Runtime's own default counts the host's cores, and its spinning threads quickly use up a small quota.
     loky's `cpu_count` would not do: it misses the quota of a nested cgroup, and takes 50 ms to import.
     """
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
@@ -18,7 +18,7 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """The CPU limit, in whole cores, of each cgroup from ours up to the root."""
+    """Yield the CPU limit, in whole cores, of each cgroup from ours up to the root."""
     mount = root / "sys/fs/cgroup"
     groups = {Path()}
     for line in _read(root / "proc/self/cgroup").splitlines():

@@ -10,11 +10,13 @@ from specdec.engines.backends.contract import Array
 from specdec.engines.bundle.manifest import GraphSpec, Limits, TensorSpec
 from specdec.engines.bundle.signatures import MAX_TOP
 
-# By default, a CPU batches no more requests than fit in this much cache. Large models gain little beyond that.
+# By default, a CPU gets only as many slots as fit in this many bytes of KV cache. Large models gain little from more.
 _CACHE_BUDGET = 1 << 30
 
 
 class Binding(NamedTuple):
+    """A tensor at a fixed shape and address."""
+
     spec: TensorSpec
     shape: tuple[int, ...]
     address: int
@@ -36,12 +38,12 @@ def largest_axes(limits: Limits, slots: int) -> dict[str, int]:
     }
 
 
-def affordable_slots(limits: Limits, bytes_a_slot: int) -> int:
-    return max(1, min(limits.batch_size, _CACHE_BUDGET // max(bytes_a_slot, 1)))
+def affordable_slots(limits: Limits, bytes_per_slot: int) -> int:
+    return max(1, min(limits.batch_size, _CACHE_BUDGET // max(bytes_per_slot, 1)))
 
 
 def distinct_buffers(graphs: Iterable[GraphSpec], axes: Mapping[str, int]) -> dict[str, TensorSpec]:
-    """For each buffer, the largest tensor that lies in it."""
+    """Return, for each buffer, the largest tensor that lies in it."""
     tensors = sorted((spec for graph in graphs for spec in graph.tensors), key=lambda spec: spec.nbytes(axes))
     return {spec.buffer: spec for spec in tensors}
 
@@ -61,13 +63,13 @@ def bindings(
 
 
 def host_zeros(nbytes: int) -> Array:
-    """Page-aligned zero bytes that take no memory until they are touched, so that idle slots cost nothing."""
+    """Allocate page-aligned zeros that take no memory until they are touched, so that idle slots cost nothing."""
     if hasattr(mmap, "MAP_PRIVATE"):
         return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
     return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
 
 
 def view(memory: Array, spec: TensorSpec, axes: Mapping[str, int]) -> Array:
-    """The start of `memory` as a tensor. NumPy has no bfloat16, so those show as their bits."""
+    """View the start of `memory` as a tensor. NumPy has no bfloat16, so such a tensor is viewed as uint16."""
     dtype = "uint16" if spec.dtype == "bfloat16" else spec.dtype
     return memory[: spec.nbytes(axes)].view(dtype).reshape(spec.resolve(axes))

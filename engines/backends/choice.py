@@ -1,4 +1,4 @@
-"""Choose the back end for a device. What was asked for is used or raises, and "auto" never falls back silently."""
+"""Choose the back end for a device. A named back end is used or raises, and "auto" never falls back silently."""
 
 import logging
 import re
@@ -10,8 +10,7 @@ from specdec.engines.backends.contract import Backend
 from specdec.engines.backends.cpu import CpuBackend
 from specdec.engines.backends.gpu.opening import EMULATED, GPU_RUNNERS, TORCH, open_gpu_backend, open_on_host
 from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
-from specdec.engines.backends.native.backend import NativeBackend
-from specdec.engines.backends.native.extension import KNOWN_FASTER, choose_kernels
+from specdec.engines.backends.native.backend import KNOWN_FASTER, NativeBackend, choose_kernels
 from specdec.engines.building.targets import KINDS, check_precision, is_installed
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import NATIVE_TARGET, Manifest
@@ -40,7 +39,7 @@ def gpu_index(device: str) -> int:
 
 
 def open_backend(bundle: Bundle, device: str, backend: str, threads: int | None, slots: int | None) -> Backend:
-    """The first that loads. Nothing has checked what it computes."""
+    """Open the first back end that loads, without checking its results."""
     return first_working(bundle, device, backend, threads, slots, lambda opened: opened)
 
 
@@ -50,28 +49,31 @@ def first_working(
     backend: str,
     threads: int | None,
     slots: int | None,
-    put_to_work: Callable[[Backend], Working],
+    start: Callable[[Backend], Working],
 ) -> Working:
-    """What `put_to_work` makes of the first back end that it does not fail on. If it fails, it closes the back end."""
+    """Try the suitable back ends from fastest to slowest, and return `start(backend)` for the first that works.
+
+    When `start` fails, it must close the back end that it was given.
+    """
     index = gpu_index(device)
     _check_request(bundle, device, backend, threads, slots)
     if backend == EMULATED or (backend, device) == (TORCH, "cpu"):
-        return put_to_work(open_on_host(bundle, backend, threads, slots))
+        return start(open_on_host(bundle, backend, threads, slots))
     if device == "cpu" or backend in CPU_BACKENDS:
-        return _on_cpu(bundle, backend, threads, slots, put_to_work)
+        return _on_cpu(bundle, backend, threads, slots, start)
     if device != "auto" or backend != "auto":
-        return _on_gpu(bundle, find_gpu(index), backend, slots, put_to_work)
+        return _on_gpu(bundle, find_gpu(index), backend, slots, start)
 
     gpu = None
     try:
         gpu = find_gpu(index)
-        return _on_gpu(bundle, gpu, backend, slots, put_to_work)
+        return _on_gpu(bundle, gpu, backend, slots, start)
     except (DeviceError, WrongResultError) as error:
         if not bundle.manifest.cpu_graphs:
             raise type(error)(f"{error} {needs_gpu(bundle.manifest)}") from None
         if gpu is not None or _DRIVER_FILE.exists():
             log.warning("Running on the CPU although this machine has a GPU; device='cpu' silences this. %s", error)
-    return _on_cpu(bundle, backend, threads, slots, put_to_work)
+    return _on_cpu(bundle, backend, threads, slots, start)
 
 
 def _check_request(bundle: Bundle, device: str, backend: str, threads: int | None, slots: int | None) -> None:
@@ -95,7 +97,7 @@ def needs_gpu(manifest: Manifest) -> str:
 
 
 def _on_cpu(
-    bundle: Bundle, backend: str, threads: int | None, slots: int | None, put_to_work: Callable[[Backend], Working]
+    bundle: Bundle, backend: str, threads: int | None, slots: int | None, start: Callable[[Backend], Working]
 ) -> Working:
     if not bundle.manifest.cpu_graphs:
         raise DeviceError(needs_gpu(bundle.manifest))
@@ -104,17 +106,17 @@ def _on_cpu(
         backend, drawback = automatic_cpu_backend(bundle.manifest)
         if backend == NativeBackend.name:
             try:
-                return put_to_work(CPU_BACKENDS[backend](bundle, threads, slots))
+                return start(CPU_BACKENDS[backend](bundle, threads, slots))
             except (DeviceError, WrongResultError) as error:
                 backend = CpuBackend.name
                 drawback = f"That is several times slower than {NativeBackend.name}, which failed. {error}"
         if drawback is not None:
             log.warning("Running on %s; backend=%r silences this. %s", backend, backend, drawback)
-    return put_to_work(CPU_BACKENDS[backend](bundle, threads, slots))
+    return start(CPU_BACKENDS[backend](bundle, threads, slots))
 
 
 def automatic_cpu_backend(manifest: Manifest) -> tuple[str, str | None]:
-    """The one that "auto" takes, and why not native-cpu if the bundle has programs for that."""
+    """Return the CPU back end that "auto" picks, and a reason if it is not native-cpu despite native programs."""
     if not manifest.graphs_for(NATIVE_TARGET):
         return CpuBackend.name, None
     try:
@@ -129,24 +131,22 @@ def automatic_cpu_backend(manifest: Manifest) -> tuple[str, str | None]:
     return NativeBackend.name, None
 
 
-def _on_gpu(
-    bundle: Bundle, gpu: Gpu, backend: str, slots: int | None, put_to_work: Callable[[Backend], Working]
-) -> Working:
+def _on_gpu(bundle: Bundle, gpu: Gpu, backend: str, slots: int | None, start: Callable[[Backend], Working]) -> Working:
     check_precision(bundle.manifest.precision, gpu.capability)
     built = {engines.kind for engines in bundle.manifest.engines}
     likely = [*(kind for kind in KINDS if kind in built or is_installed(kind)), OrtCudaRunner.name, TORCH]
     failures = []
-    any_wrong = False
-    worth_a_warning = False  # one TensorRT that merely has no engines is no reason to warn about the other
+    any_wrong_result = False
+    worth_a_warning = False  # running on one TensorRT needs no warning if the other merely has no engines
     for name in likely if backend == "auto" else [backend]:
         try:
-            working = put_to_work(open_gpu_backend(bundle, gpu, name, slots))
+            working = start(open_gpu_backend(bundle, gpu, name, slots))
         except (DeviceError, WrongResultError) as error:
             failures.append(str(error))
-            any_wrong |= isinstance(error, WrongResultError)
+            any_wrong_result |= isinstance(error, WrongResultError)
             worth_a_warning |= name in built
             continue
         if failures and (worth_a_warning or name not in KINDS):
             log.warning("Running on %s, since a faster back end cannot. %s", name, "\n".join(failures))
         return working
-    raise (WrongResultError if any_wrong else DeviceError)("\n".join(dict.fromkeys(failures)))
+    raise (WrongResultError if any_wrong_result else DeviceError)("\n".join(dict.fromkeys(failures)))

@@ -15,9 +15,9 @@ from specdec.engines.bundle.manifest import CPU_TARGET, GraphSpec
 from specdec.engines.bundle.signatures import PACKED, Signature, cache_kind
 from specdec.engines.errors import BundleError
 
-# One token alone takes kernels that sum in another order. From two up, every size gives the same bits, and that is
-# what keeps int8 output the same with and without drafts.
-NARROWEST = 2
+# For a single token, ONNX Runtime uses kernels that sum in another order. From two tokens up, every size gives the
+# same bits, which keeps int8 output the same with and without drafts.
+MIN_WIDTH = 2
 
 
 class CpuBackend:
@@ -47,23 +47,23 @@ class CpuBackend:
         self._caches = {name: buffers.view(self._memory[name], spec, largest) for name, spec in caches.items()}
         self._weights = weights.open("rb", buffering=0)
         self._rows_held: dict[str, tuple[int, bytes]] = {}  # by buffer: the table, and the ids that were read
-        self._bind = lru_cache(maxsize=256)(self._bind_anew)
+        self._bind = lru_cache(maxsize=256)(self._bind_uncached)
 
     def _open_session(self, graph: Path, weights: Path, threads: int) -> Any:
         options = session_options(threads)
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it meets
-        # Without VNNI, x86 adds pairs of products in 16 bits, which weights beyond 64 saturate. This has such weights
-        # multiplied in a slower way that is exact, and changes nothing on other CPUs or for smaller weights.
+        # Without VNNI, x86 adds pairs of products in 16 bits, which saturates for weights beyond 64. This setting
+        # multiplies such weights in a slower, exact way. It changes nothing on other CPUs or for smaller weights.
         options.add_session_config_entry("session.x64quantprecision", "1")
         return open_session(graph, weights, options, ["CPUExecutionProvider"])
 
     def round_up(self, axis: str, size: int) -> int:
-        return max(size, NARROWEST) if axis == "width" else size
+        return max(size, MIN_WIDTH) if axis == "width" else size
 
     def bind(self, graph: str, axes: Mapping[str, int], first_slot: int = 0) -> Call:
         return self._bind(graph, tuple(axes.items()), first_slot)
 
-    def _bind_anew(self, name: str, sizes: tuple[tuple[str, int], ...], first_slot: int) -> Call:
+    def _bind_uncached(self, name: str, sizes: tuple[tuple[str, int], ...], first_slot: int) -> Call:
         graph = self.graphs[name]
         session = self._sessions[name]
         axes = dict(sizes)
@@ -94,7 +94,7 @@ class CpuBackend:
         for index, token in enumerate(ids.ravel().tolist()):
             self._weights.seek(offset + token * size)
             if self._weights.readinto(into[index * size : (index + 1) * size]) != size:
-                raise BundleError(f"{self._weights.name} was cut short while in use. Restore it and open it again.")
+                raise BundleError(f"{self._weights.name} was truncated while in use. Restore it and open it again.")
         self._rows_held[name] = wanted
 
     def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:

@@ -12,12 +12,12 @@ from specdec.engines.backends.buffers import Binding
 from specdec.engines.bundle.manifest import GraphSpec
 from specdec.engines.errors import DeviceError
 
-# Official builds report usage to Microsoft unless this is set before they load. An application's own value stands.
+# Official builds report usage to Microsoft unless this is set before they load. An application's own value is kept.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class _OnnxRuntime:
-    """The module, imported at its first use, so that native-cpu pays neither its start-up time nor its memory."""
+    """Imports onnxruntime at its first use, so that native-cpu pays neither its start-up time nor its memory."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(importlib.import_module("onnxruntime"), name)
@@ -32,8 +32,8 @@ def session_options(threads: int) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # failures reach the caller as exceptions
-    # Each session has its own thread pool. One that spins on after its run starves the next graph's, and one that
-    # stops at once must be woken for every step; this bridges the loop's own work between two steps.
+    # Each session has its own thread pool. A pool that keeps spinning after its run starves the next graph's pool,
+    # and one that sleeps at once must be woken for every step. This spin just covers the Python between two steps.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "120")
     return options
 
@@ -55,7 +55,7 @@ def open_session(graph: Path, weights: Path, options: Any, providers: Sequence[A
 
 
 def bind_session(session: Any, graph: GraphSpec, bound: Mapping[str, Binding], device: str, index: int = 0) -> Any:
-    """An IO binding. It keeps no reference to the memory, which the caller must keep alive."""
+    """Make an IO binding. It keeps no reference to the memory, which the caller must keep alive."""
     io = session.io_binding()
     for specs, attach in ((graph.inputs, io.bind_input), (graph.outputs, io.bind_output)):
         for spec in specs:

@@ -15,7 +15,6 @@ import msgspec
 from filelock import FileLock
 from msgspec.structs import replace
 
-from specdec.engines.atomic import sync
 from specdec.engines.building import targets
 from specdec.engines.building.profiles import profiles_for
 from specdec.engines.building.targets import EngineTarget
@@ -24,12 +23,11 @@ from specdec.engines.bundle.files import ENGINES, Bundle, describe_file, read_ma
 from specdec.engines.bundle.manifest import Engine, EngineSet
 from specdec.engines.bundle.staging import ENGINES_LOCK, remove_files, unlisted_engines
 from specdec.engines.errors import DISK_FULL, BundleError, DeviceError
-from specdec.engines.scratch import scratch_folder
-from specdec.engines.user_cache import cache_file
+from specdec.engines.storage import cache_file, scratch_folder, sync
 
 log = logging.getLogger("specdec")
 
-_SAY_EVERY = 20  # seconds
+_PROGRESS_SECONDS = 20
 _PRECISION_ADVICE = {
     "fp32": "These engines are fp32. On a GPU, --precision fp16 takes half the memory and has fused attention.",
     "int8": "These engines are int8, and turn some whole matrices into fp16 at every step. On a GPU, --precision fp16 "
@@ -38,9 +36,10 @@ _PRECISION_ADVICE = {
 
 
 def build_engines(bundle: Bundle, target: EngineTarget, logs: dict[str, str] | None = None) -> list[EngineSet]:
-    """The bundle changes in one step, when its manifest is replaced. Engines that the new ones supersede then go.
+    """Build engines, add them to the bundle, and remove the engines that they supersede.
 
-    `logs` is given the builder's log for each graph, which lists the kernels that it has planned.
+    The bundle changes atomically, when its manifest is replaced. `logs` receives the builder's log for each graph,
+    which lists the planned kernels.
     """
     if advice := _PRECISION_ADVICE.get(bundle.manifest.precision):
         log.warning("%s specdec verify checks an fp16 bundle on your text, without a GPU too.", advice)
@@ -91,7 +90,7 @@ def _supersedes(new: Sequence[EngineSet], old: EngineSet) -> bool:
 
 
 def _parsable(bundle: Bundle, scratch: Path) -> Path:
-    """A folder of checked graphs and weights. The parser refuses weights that a link takes outside their folder."""
+    """Return a folder with the checked graphs and weights. Symlinks are copied, since the parser refuses them."""
     manifest = bundle.manifest
     files = [bundle.checked(name) for name in (manifest.weights, *(graph.file for graph in manifest.graphs.values()))]
     if not any(file.is_symlink() for file in files):
@@ -126,15 +125,15 @@ def _build(bundle: Bundle, target: EngineTarget, name: str, graphs: Path, plans:
 
 def _explain(target: EngineTarget, status: int, output: str) -> str:
     errors = [line for line in output.splitlines() if line.startswith(("[E]", "[!]"))] or output.splitlines()[-1:]
-    reason = "it was killed, probably for want of memory" if status == -9 else " ".join(errors[:2])[:600].rstrip(".")
+    reason = "it was killed, probably for lack of memory" if status == -9 else " ".join(errors[:2])[:600].rstrip(".")
     if any(os.strerror(code) in output for code in DISK_FULL):
         return "the disk is full. Free some space there, or build in a copy of the bundle on another disk."
-    if re.search(r"out ?of ?memory|(insufficient|not enough|want of|allocate)[\w ]* memory|MemoryError", reason, re.I):
+    if re.search(r"out ?of ?memory|(insufficient|not enough|lack of|allocate)[\w ]* memory|MemoryError", reason, re.I):
         fix = "Free some, or export with a smaller --max-batch-size or --max-source-length."
     elif target.kind == "tensorrt-rtx":
-        fix = f"Classic TensorRT may: {targets.advice_to_build_on_the_gpu()}."
+        fix = f"Classic TensorRT may succeed: {targets.advice_to_build_on_the_gpu()}."
     else:
-        fix = "Another version of TensorRT may."
+        fix = "Another version of TensorRT may succeed."
     return f"{reason or f'exit status {status}'}. {fix} The back ends onnxruntime-cuda and torch need no engines."
 
 
@@ -147,7 +146,7 @@ def _run_worker(job: BuildJob, environment: dict[str, str]) -> tuple[int, str]:
         try:
             while True:
                 try:
-                    output, _ = worker.communicate(unsent, timeout=_SAY_EVERY)
+                    output, _ = worker.communicate(unsent, timeout=_PROGRESS_SECONDS)
                     return worker.returncode, output.decode(errors="replace")
                 except subprocess.TimeoutExpired:
                     unsent = None

@@ -8,19 +8,19 @@ from specdec.engines.bundle.manifest import AxisRange, GraphSpec, Limits, Profil
 from specdec.engines.bundle.signatures import MAX_TOP
 from specdec.engines.errors import DeviceError
 
-FEW_EDITS = 16  # covers the usual rules
-_TOKENS_IN_AN_ENCODING = 2048
-_SCORES_IN_AN_ENCODING = 1024**2  # for each head of its attention
+FEW_EDITS = 16  # enough for the usual logits processors
+_MAX_ENCODER_TOKENS = 2048  # in one pass
+_MAX_ENCODER_SCORES = 1024**2  # in one pass, for each attention head
 _SHORT_SOURCE = 128
 
 
 def step_widths(limits: Limits) -> list[int]:
-    """A step holds the last accepted token and then the draft."""
+    """List the widths of a plain step and of each draft length. A row is the last accepted token plus the draft."""
     return [1, *(length + 1 for length in sorted(limits.draft_lengths))]
 
 
 def largest_filled(limits: Limits) -> int:
-    """Every self cache has at least this capacity."""
+    """Return the largest size of the axis `filled`. Every self-attention cache has at least this capacity."""
     return 8 * math.ceil((limits.target_length + limits.draft_length + 1) / 8)
 
 
@@ -29,10 +29,10 @@ def largest_top(ranking: GraphSpec) -> int:
 
 
 def encoder_passes(limits: Limits) -> dict[int, int]:
-    """How many sources an encoder's pass may hold, by their greatest length. Its scratch memory follows from this."""
+    """Map a maximum source length to the batch size of an encoder's pass. This bounds the encoder's scratch memory."""
     short = max(_SHORT_SOURCE, limits.shortest_source)
     lengths = sorted({min(short, limits.source_length), limits.source_length})
-    most = {length: min(_TOKENS_IN_AN_ENCODING // length, _SCORES_IN_AN_ENCODING // length**2) for length in lengths}
+    most = {length: min(_MAX_ENCODER_TOKENS // length, _MAX_ENCODER_SCORES // length**2) for length in lengths}
     return {length: max(1, min(limits.batch_size, most[length])) for length in lengths}
 
 
@@ -64,12 +64,12 @@ def _sources(limits: Limits, usual: int, longest: int) -> AxisRange:
 
 
 def corner(profile: Profile, which: str) -> dict[str, int]:
-    """The axes' sizes at "min", "opt" or "max"."""
+    """Return the axes' sizes at "min", "opt" or "max"."""
     return {axis: getattr(sizes, which) for axis, sizes in profile.items()}
 
 
 def tightest(profiles: Sequence[Profile], axes: Mapping[str, int]) -> int:
-    """The index of the first that fits. They run from narrow to wide, and from short to long."""
+    """Return the index of the first profile that fits. Profiles are sorted from narrow to wide, or short to long."""
     fitting = [
         index
         for index, profile in enumerate(profiles)

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import platform
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -10,7 +11,6 @@ from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from typing import Any, get_args
 
-from specdec.engines.building.gpus import capability_of
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import EngineKind, EngineSet, Precision
 from specdec.engines.cuda import EXTRAS_CUDA, Gpu, find_gpu, require_driver
@@ -21,7 +21,26 @@ RTX_CAPABILITIES = ("7.5", "8.0", "8.6", "8.9", "12.0", "12.1")
 TURING = "7.5"
 PLATFORM = f"{sys.platform}-{platform.machine().lower()}"
 
-_OLDEST = {"tensorrt": (10, 15), "tensorrt-rtx": (1, 7)}  # for in-place cache layers
+_MIN_VERSION = {"tensorrt": (10, 15), "tensorrt-rtx": (1, 7)}  # for in-place cache layers
+
+_GPU_NAMES = {  # by compute capability
+    "7.0": "V100",
+    "7.5": "T4, RTX 2060, RTX 2070, RTX 2080",
+    "8.0": "A30, A100, A800",
+    "8.6": "A2, A10, A10G, A16, A40, RTX 3050, RTX 3060, RTX 3070, RTX 3080, RTX 3090, "
+    "RTX A2000, RTX A4000, RTX A4500, RTX A5000, RTX A5500, RTX A6000",
+    "8.9": "L4, L20, L40, L40S, RTX 4050, RTX 4060, RTX 4070, RTX 4080, RTX 4090, "
+    "RTX 2000 Ada, RTX 4000 Ada, RTX 4500 Ada, RTX 5000 Ada, RTX 5880 Ada, RTX 6000 Ada",
+    "9.0": "H20, H100, H200, H800, GH200",
+    "10.0": "B100, B200, GB200",
+    "10.3": "B300, GB300",
+    "12.0": "RTX 5050, RTX 5060, RTX 5070, RTX 5080, RTX 5090, RTX PRO 4000, RTX PRO 4500, RTX PRO 5000, RTX PRO 6000",
+    "12.1": "GB10, DGX Spark",
+}
+# Words of a product's full name that never change its capability.
+_IGNORED_WORDS = (
+    r"\b(nvidia|geforce|tesla|ti|super|laptop|gpu|generation|blackwell|\w+ edition|pcie|sxm\d?|nvl|hbm\w+|\d+ ?gb)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +53,7 @@ class EngineTarget:
     gpu: Gpu | None = None  # TensorRT times its kernels on the GPU that will run them
 
     def built_apart(self) -> list["EngineTarget"]:
-        """Engines that a T4 can run too use only the kernels that it has, which would slow the newer GPUs."""
+        """Split a T4 off from newer GPUs. Shared engines could use only the T4's kernels, and would be slower."""
         newer = tuple(each for each in self.capabilities if each != TURING)
         if not newer or newer == self.capabilities:
             return [self]
@@ -42,7 +61,7 @@ class EngineTarget:
 
 
 def choose_target(kind: str, precision: Precision, capabilities: Sequence[str] = (), index: int = 0) -> EngineTarget:
-    """For "auto": TensorRT where it has a GPU to build on, and otherwise TensorRT-RTX."""
+    """Choose a TensorRT and the GPUs to build for. "auto" picks TensorRT if it has a GPU to build on, else RTX."""
     if kind not in ("auto", *KINDS):
         raise InputError(f"Bad engine kind {kind!r}. Expected auto, {' or '.join(KINDS)}.")
     named = {capability_of(each): each.strip() for each in capabilities}
@@ -82,7 +101,7 @@ def is_installed(kind: EngineKind) -> bool:
 
 
 def cuda_major(kind: EngineKind) -> int:
-    """Of the wheels that are installed. The extras take the newest, but a user may have chosen those for CUDA 12."""
+    """Return the installed wheels' CUDA version. The extras install the newest, but a user may have chosen CUDA 12."""
     has_earlier = any(distributions(name=f"{kind}-cu12")) and not any(distributions(name=f"{kind}-cu{EXTRAS_CUDA}"))
     return 12 if has_earlier else EXTRAS_CUDA
 
@@ -97,8 +116,8 @@ def import_tensorrt(kind: EngineKind) -> Any:
         module = importlib.import_module(kind.replace("-", "_"))
     except (ImportError, OSError) as error:
         raise DeviceError(f"{kind} cannot be imported ({error}): {install_command(kind)}") from None
-    if tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST[kind]:
-        oldest = ".".join(map(str, _OLDEST[kind]))
+    if tuple(map(int, module.__version__.split(".")[:2])) < _MIN_VERSION[kind]:
+        oldest = ".".join(map(str, _MIN_VERSION[kind]))
         raise DeviceError(f"{kind} {module.__version__} is older than {oldest}: {install_command(kind)}")
     return module
 
@@ -109,7 +128,7 @@ def check_precision(precision: Precision, capability: str) -> None:
 
 
 def _require_rtx(capability: str, name: str, precision: Precision) -> None:
-    """`name` is what the user called the GPU."""
+    """Raise unless TensorRT-RTX can build this precision for this GPU. `name` is what the user called the GPU."""
     gpu = f"compute capability {capability}" if name == capability else f"the {name} (compute capability {capability})"
     if float(capability) < float(RTX_CAPABILITIES[0]):
         raise DeviceError(f"No TensorRT builds for {gpu}, which is older than a T4. Use --engines none.")
@@ -146,12 +165,12 @@ def describe(engines: EngineSet) -> str:
 
 
 def runs_on(engines: EngineSet, gpu: Gpu) -> bool:
-    suits_its_model = engines.gpu in (None, gpu.name) or engines.any_gpu_of_capability
-    return suits_its_model and gpu.capability in engines.capabilities
+    suits_this_model = engines.gpu in (None, gpu.name) or engines.any_gpu_of_capability
+    return suits_this_model and gpu.capability in engines.capabilities
 
 
 def engines_for(bundle: Bundle, kind: EngineKind, gpu: Gpu) -> EngineSet:
-    """An engine loads only in the TensorRT version and on the architecture that it was built for."""
+    """Find the bundle's engines for this GPU and the installed TensorRT version, or raise with a fix."""
     suitable = [
         each
         for each in sorted(bundle.manifest.engines, key=lambda each: each.gpu != gpu.name)
@@ -169,3 +188,21 @@ def engines_for(bundle: Bundle, kind: EngineKind, gpu: Gpu) -> EngineSet:
         f"The bundle has no engines for {kind} {version} on {gpu.name} (compute capability {gpu.capability}, "
         f"{PLATFORM}). It has: {held}. {fix} them with: {rebuild_command(bundle, kind, gpu)}"
     )
+
+
+def capability_of(gpu: str) -> str:
+    """Return the compute capability for a number such as 8.9, or for a GPU's name: L4, or as nvidia-smi prints it."""
+    if re.fullmatch(r"\d+\.\d", gpu.strip()):
+        return gpu.strip()
+    known = {_normalized_name(name): each for each, names in _GPU_NAMES.items() for name in names.split(", ")}
+    if (capability := known.get(_normalized_name(gpu))) is None:
+        raise InputError(
+            f"Bad compute capability {gpu!r:.80}. Expected one such as 8.9, or a GPU such as T4, L4, A10, A100, H100 "
+            "or RTX 4090. On the GPU's machine, this prints it: nvidia-smi --query-gpu=compute_cap --format=csv"
+        )
+    return capability
+
+
+def _normalized_name(name: str) -> str:
+    words = re.sub(r"[-_]", " ", name.lower())
+    return "".join(re.sub(_IGNORED_WORDS, "", words).split()).removeprefix("rtx")

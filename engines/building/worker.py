@@ -1,7 +1,7 @@
 """Build one engine with Polygraphy. This runs as a process of its own, started by build.py.
 
-Polygraphy binds to TensorRT or to TensorRT-RTX when it is imported, and a builder that crashes or runs out of memory
-should take nothing else with it.
+It is a separate process for two reasons. Polygraphy binds to either TensorRT or TensorRT-RTX when it is imported, and
+a builder that crashes or runs out of memory should not take the caller down.
 """
 
 import sys
@@ -26,7 +26,7 @@ class BuildJob(msgspec.Struct):
 
 
 def parse(kind: EngineKind, onnx: str) -> tuple[Any, Any, Any]:
-    """The builder, the network and its parser. The graph's own types decide every layer's precision."""
+    """Return the builder, the network and its parser. The graph's own types decide every layer's precision."""
     from polygraphy import config
 
     config.USE_TENSORRT_RTX = kind == "tensorrt-rtx"  # before the back end is imported, which reads it once
@@ -62,7 +62,7 @@ def build(job: BuildJob) -> None:
 
 
 def configure(trt: Any, job: BuildJob, builder: Any, network: Any) -> Any:
-    """The builder's settings."""
+    """Return the builder's config, with the job's profiles and GPUs."""
     from polygraphy.backend import tensorrt_rtx
     from polygraphy.backend import trt as polygraphy
 
@@ -89,9 +89,9 @@ def configure(trt: Any, job: BuildJob, builder: Any, network: Any) -> Any:
 
 
 def sum_in_float32(trt: Any, network: Any, layers: list[Any], products: list[Any]) -> None:
-    """TensorRT may add up an fp16 product in fp16, and export checked the model with sums in fp32.
+    """Make every fp16 matrix product accumulate in fp32, which is how export checked the model.
 
-    Casts around a product are how to ask for those. They become part of its kernel, whose inputs stay fp16.
+    TensorRT takes casts around a product as a request for that. It fuses them into the kernel, whose inputs stay fp16.
     """
     # Chosen first, since a product's type follows its inputs', and so changes with the product before it.
     in_fp16 = [product for product in products if product.get_output(0).dtype == trt.float16]

@@ -8,11 +8,11 @@ from pathlib import Path, PurePosixPath
 import msgspec
 import xxhash
 
-from specdec.engines.atomic import replacing
 from specdec.engines.bundle.manifest import FORMAT, FORMAT_VERSION, FileInfo, GraphSpec, Manifest
 from specdec.engines.bundle.signatures import FIRST_PADDED, PADDED, Layout, Signature, graph_signatures
 from specdec.engines.bundle.upgrade import must_have_checksum, require_readable_format, upgrade
 from specdec.engines.errors import BundleError
+from specdec.engines.storage import replacing
 
 MANIFEST = "manifest.json"
 ENGINES = "engines/"

@@ -10,11 +10,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from specdec.engines.atomic import sync
 from specdec.engines.bundle.files import ENGINES, MANIFEST, read_manifest
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import BundleError
-from specdec.engines.scratch import is_scratch, scratch_folder, sweep
+from specdec.engines.storage import is_scratch, scratch_folder, sweep, sync
 
 ENGINES_LOCK = f"{ENGINES}.lock"
 

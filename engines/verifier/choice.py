@@ -1,23 +1,5 @@
-"""The verifier class for each layout of graphs."""
+"""These names live in verifier."""
 
-from collections.abc import Callable
+from specdec.engines.verifier import open_verifier
 
-from specdec.engines.backends.contract import Backend
-from specdec.engines.bundle.manifest import Limits
-from specdec.engines.bundle.signatures import FIRST_PADDED, NATIVE, PACKED, PADDED, Layout
-from specdec.engines.verifier.contract import Verifier
-from specdec.engines.verifier.native import NativeVerifier
-from specdec.engines.verifier.packed import PackedVerifier
-from specdec.engines.verifier.padded import FirstPaddedVerifier, PaddedVerifier
-from specdec.engines.verifier.slots import Slots
-
-_VERIFIERS: dict[Layout, Callable[[Slots], Verifier]] = {
-    FIRST_PADDED: FirstPaddedVerifier,
-    NATIVE: NativeVerifier,
-    PACKED: PackedVerifier,
-    PADDED: PaddedVerifier,
-}
-
-
-def open_verifier(backend: Backend, limits: Limits) -> Verifier:
-    return _VERIFIERS[backend.layout](Slots(backend, limits))
+__all__ = ["open_verifier"]

@@ -1,17 +1,15 @@
-"""The verifier for programs in the NATIVE layout. Nothing is padded, and the pass itself reaches the verdicts."""
+"""The verifier for programs in the NATIVE layout. Nothing is padded, and the kernels compute the verdicts."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.bundle.signatures import MAX_TOP, WANTS_LOGITS, WANTS_NOTHING, WANTS_RANKS, WANTS_TOP
-from specdec.engines.verifier.bounds import bounds_of
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.edits import Edits
-from specdec.engines.verifier.logprobs import TopToken, TopWanted, top_tokens
+from specdec.engines.verifier.logits import Edits, TopToken, TopWanted, bounds_of, top_tokens
 from specdec.engines.verifier.slots import Slots, Source, fill_rows, require
 
-_TOKENS_IN_AN_ENCODING = 512  # more gain no speed, and their states fall out of the CPU's caches
+_MAX_ENCODER_TOKENS = 512  # a larger pass is no faster, and its states fall out of the CPU's caches
 
 
 class NativeVerifier:
@@ -24,7 +22,7 @@ class NativeVerifier:
         return width
 
     def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:
-        for together in _packs(sources):
+        for together in _encoder_batches(sources):
             self.slots.assign(together, first_slot)
             lengths = [source.encoded_length for source in together]
             call = self.slots.backend.bind(graph, {"batch": len(together), "sources_tokens": sum(lengths)}, first_slot)
@@ -50,7 +48,7 @@ class NativeVerifier:
             wanted = WANTS_LOGITS * row.wants_logits | WANTS_RANKS * row.wants_ranks
             if row.top is None:
                 edits += row.edits
-            elif not _kernels_rank(row.top):
+            elif not _kernels_can_rank(row.top):
                 wanted |= WANTS_LOGITS
             else:
                 wanted |= WANTS_TOP
@@ -89,7 +87,7 @@ class NativeVerifier:
 
 
 def _verify_speech(call: Call, rows: Sequence[Row], edits: list[Edits]) -> list[Verdict]:
-    """The rest of `verify`, with what only a speech model's pass has."""
+    """Finish `verify` for a speech model, whose pass also takes bounds and gives log-probabilities."""
     host = call.host
     host["bounds"][:] = list(map(bounds_of, edits))
     if not any(row.wants_verdict for row in rows):
@@ -102,16 +100,16 @@ def _verify_speech(call: Call, rows: Sequence[Row], edits: list[Edits]) -> list[
     return verdicts
 
 
-def _kernels_rank(wanted: TopWanted) -> bool:
+def _kernels_can_rank(wanted: TopWanted) -> bool:
     return wanted.tokens <= MAX_TOP and not wanted.renormalize
 
 
-def _packs(sources: Sequence[Source]) -> Iterator[list[Source]]:
-    """Runs of sources that are encoded in one pass."""
+def _encoder_batches(sources: Sequence[Source]) -> Iterator[list[Source]]:
+    """Split the sources into consecutive groups, each of which is encoded in one pass."""
     pack: list[Source] = []
     tokens = 0
     for source in sources:
-        if pack and tokens + source.encoded_length > _TOKENS_IN_AN_ENCODING:
+        if pack and tokens + source.encoded_length > _MAX_ENCODER_TOKENS:
             yield pack
             pack = []
             tokens = 0
@@ -141,7 +139,7 @@ def _read_verdicts(host: Mapping[str, Array], rows: Sequence[Row]) -> list[Verdi
 
 
 def _read_top(host: Mapping[str, Array], token: int, wanted: TopWanted) -> list[TopToken]:
-    if not _kernels_rank(wanted):
+    if not _kernels_can_rank(wanted):
         return top_tokens(host["logits"][token], wanted)
     columns = (host[name][token, : wanted.tokens].tolist() for name in ("top_ids", "top_scores", "top_logprobs"))
     return list(zip(*columns, strict=True))

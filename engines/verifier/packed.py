@@ -1,6 +1,7 @@
-"""The verifier for graphs in the PACKED layout, which suits a CPU, where every token of a pass costs time.
+"""The verifier for graphs in the PACKED layout, which ONNX Runtime runs on a CPU.
 
-The rows' tokens lie end to end, so that matrix products compute no padding. Only attention needs a rectangle.
+On a CPU every token of a pass costs time. The rows' tokens therefore lie end to end, and matrix products compute no
+padding. Only attention sees rows that are padded to a rectangle.
 """
 
 from collections.abc import Sequence
@@ -10,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.backends.cpu import NARROWEST
-from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.host import judge
+from specdec.engines.backends.cpu import MIN_WIDTH
+from specdec.engines.verifier.contract import Row, Verdict, judge
 from specdec.engines.verifier.slots import Slots, Source
 
 
@@ -23,7 +23,7 @@ class PackedVerifier:
         self.slots = slots
 
     def billed_width(self, batch: int, width: int) -> int:
-        return max(width, NARROWEST) if batch == 1 else width
+        return max(width, MIN_WIDTH) if batch == 1 else width
 
     def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:
         for slot, source in enumerate(sources, first_slot):
@@ -50,7 +50,7 @@ class PackedVerifier:
         self.slots.require_step(positions, max(widths))
         self_packing = cross_packing = _packing(widths)
         if sum(widths) <= self.slots.limits.draft_length + 1 and self.slots.share_a_source(len(rows)):
-            cross_packing = _packing((sum(widths),))  # as one row, which reads the source's caches once for all
+            cross_packing = _packing((sum(widths),))  # as one row, so that the source's KV cache is read once
 
         batch, width, _ = self_packing.spread.shape
         sources, queries, _ = cross_packing.spread.shape
@@ -63,7 +63,7 @@ class PackedVerifier:
         }
         call = self.slots.backend.bind("verifier", axes)
         host = call.host
-        # A lone token is broadcast, and so fills the narrowest pass.
+        # A single token is broadcast to fill a pass of MIN_WIDTH.
         host["ids"][0] = [token for row in rows for token in row.tokens]
         host["id_positions"][0] = [row.position + index for row in rows for index in range(len(row.tokens))]
         host["positions"][:] = positions
@@ -88,11 +88,11 @@ def _packing(row_widths: tuple[int, ...]) -> _Packing:
     starts = np.cumsum(widths) - widths
     total = sum(row_widths)
 
-    columns = np.arange(max(*row_widths, NARROWEST))
+    columns = np.arange(max(*row_widths, MIN_WIDTH))
     spread = np.zeros((len(widths), len(columns), 2), np.int64)
     spread[:, :, 1] = starts[:, None] + np.minimum(columns, widths[:, None] - 1)
 
-    tokens = np.minimum(np.arange(max(total, NARROWEST)), total - 1)
+    tokens = np.minimum(np.arange(max(total, MIN_WIDTH)), total - 1)
     row_of_token = np.repeat(np.arange(len(widths)), widths)[tokens]
     collect = np.stack([row_of_token, tokens - starts[row_of_token]], axis=1)
     return _Packing(spread, collect.astype(np.int64)[None])

@@ -1,4 +1,4 @@
-"""The verifiers for the portable graphs, which suit a GPU: only what a search needs comes back to the host."""
+"""The verifiers for the portable graphs of the GPU back ends. Only what a search needs is copied back to the host."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,7 @@ import numpy as np
 from specdec.engines.backends.contract import Call, PaddedBackend
 from specdec.engines.building.profiles import encoder_passes
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.edits import fill_bounds, fill_edits
-from specdec.engines.verifier.logprobs import top_tokens
+from specdec.engines.verifier.logits import fill_bounds, fill_edits, top_tokens
 from specdec.engines.verifier.ranking import Ranker, fill_forced
 from specdec.engines.verifier.slots import Slots, Source, fill_range, fill_start, require
 
@@ -29,8 +28,8 @@ class _PortableVerifier(ABC):
         return self._backend.round_up("width", width)
 
     def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:
-        self.slots.assign(sources, first_slot)  # which checks them all before any is encoded
-        for together in self._passes(sources):
+        self.slots.assign(sources, first_slot)  # this checks all sources before any is encoded
+        for together in self._encoder_batches(sources):
             encode_padded(self.slots, graph, together, first_slot)
             first_slot += len(together)
 
@@ -39,10 +38,10 @@ class _PortableVerifier(ABC):
 
     @abstractmethod
     def _bind(self, graph: str, positions: Sequence[int], width: int, **other_axes: int) -> Call:
-        """With the layout's `attention` inputs filled in."""
+        """Bind a graph, and fill in the layout's `attention` inputs."""
 
-    def _passes(self, sources: Sequence[Source]) -> Iterator[list[Source]]:
-        """Runs of sources that fit in one of the encoder's profiles."""
+    def _encoder_batches(self, sources: Sequence[Source]) -> Iterator[list[Source]]:
+        """Split the sources into consecutive groups, each of which fits one of the encoder's profiles."""
         limits = encoder_passes(self.slots.limits)
         together: list[Source] = []
         longest = 0
@@ -79,7 +78,7 @@ class _PortableVerifier(ABC):
     def _run(
         self, call: Call, rows: Sequence[Row], ranking: Call | None, ranked: Sequence[int], drafter: Call | None
     ) -> tuple[list[Verdict], float]:
-        """The verdicts, and the drafter's seconds. The slots that are `ranked` get no logits."""
+        """Run a step's graphs. Return the verdicts and the drafter's seconds. Slots in `ranked` get no logits."""
         wanted = {
             slot: len(row.tokens)
             for slot, row in enumerate(rows)
@@ -99,7 +98,7 @@ class _PortableVerifier(ABC):
 
 
 class FirstPaddedVerifier(_PortableVerifier):
-    """For the FIRST_PADDED layout, where a search that needs more than the best token gets its row of logits."""
+    """The verifier for FIRST_PADDED. A search that needs more than the best token gets its whole row of logits."""
 
     def verify(self, rows: Sequence[Row]) -> list[Verdict]:
         verdicts, _ = self._run(self._bind_verifier(rows), rows, ranking=None, ranked=(), drafter=None)
@@ -110,7 +109,7 @@ class FirstPaddedVerifier(_PortableVerifier):
 
 
 class PaddedVerifier(_PortableVerifier):
-    """For the PADDED layout, where the ranking graph and a drafter may run behind the verifier."""
+    """The verifier for PADDED. The ranking graph and a drafter may run right after it, with no wait in between."""
 
     def __init__(self, slots: Slots) -> None:
         super().__init__(slots)
@@ -142,6 +141,7 @@ class PaddedVerifier(_PortableVerifier):
 
 
 def encode_padded(slots: Slots, graph: str, sources: Sequence[Source], first_slot: int) -> None:
+    """Run a padded encoder on these sources in one pass."""
     call = slots.bind_encoder(graph, sources, first_slot)
     call.host["source_lengths"][:] = [source.encoded_length for source in sources]
     fill_range(call.host["source_range"])
@@ -149,7 +149,7 @@ def encode_padded(slots: Slots, graph: str, sources: Sequence[Source], first_slo
 
 
 def bind_with_id_positions(slots: Slots, graph: str, positions: Sequence[int], width: int, **other_axes: int) -> Call:
-    """Bind a graph that is given each token's position, as those of FIRST_PADDED and the block design's are."""
+    """Bind a graph that takes each token's position as an input: one in FIRST_PADDED, or the block drafter."""
     call = _bind_rows(slots, graph, positions, width, **other_axes)
     id_positions = call.host["id_positions"]
     id_positions[:] = call.host["positions"][:, None] + np.arange(id_positions.shape[1])

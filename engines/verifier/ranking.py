@@ -1,4 +1,4 @@
-"""Fill and read the ranking graph, which gives beams, sampling and `logprobs` the few numbers that they need."""
+"""The ranking graph, which reduces the logits on a GPU to the few numbers that beams, sampling and `logprobs` need."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,24 +10,25 @@ from specdec.engines.backends.contract import Array, Call, PaddedBackend
 from specdec.engines.building.profiles import largest_top
 from specdec.engines.bundle.signatures import NOT_FORCED
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.edits import fill_bounds, fill_edits
-from specdec.engines.verifier.logprobs import Ranking, TopToken, TopWanted
+from specdec.engines.verifier.logits import Ranking, TopToken, TopWanted, fill_bounds, fill_edits
 from specdec.engines.verifier.slots import Slots, fill_range, require
 
 
 class Ranker:
+    """Fills the ranking graph's inputs before a step, and reads its outputs into the verdicts afterwards."""
+
     def __init__(self, backend: PaddedBackend, slots: Slots) -> None:
         self._backend = backend
-        self._most_edits = slots.limits.edits
+        self._max_edits = slots.limits.edits
         self._has_bounds = slots.is_speech
-        self._most_top = largest_top(backend.graphs["ranking"])
+        self._max_top = largest_top(backend.graphs["ranking"])
 
     def tops_by_slot(self, rows: Sequence[Row]) -> dict[int, int]:
-        """How many tokens each row needs ranked, for the rows that this graph can serve."""
+        """Return how many top tokens each row needs, by slot. Leave out a row that needs more than the graph has."""
         tops = {}
         for slot, row in enumerate(rows):
             top = row.enough_top if row.top is None else row.top.tokens
-            if top is not None and top <= self._most_top:
+            if top is not None and top <= self._max_top:
                 tops[slot] = top
         return tops
 
@@ -36,7 +37,7 @@ class Ranker:
         edits = [[beams[slot].edits] if slot in beams else row.edits for slot, row in enumerate(rows)]
         batch, width, room = verifier.host["edit_ids"].shape
         edit_count = max([room, *(len(wanted.edits) for wanted in beams.values())])
-        require("edit count", edit_count, self._most_edits)
+        require("edit count", edit_count, self._max_edits)
         axes = {
             "batch": batch,
             "width": width,

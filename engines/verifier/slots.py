@@ -1,4 +1,4 @@
-"""The cache slots of a back end: which source each holds, and the bounds that every pass over them must keep."""
+"""A back end's KV cache slots: which source each slot holds, and the limits that every pass is checked against."""
 
 import struct
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from specdec.engines.bundle.manifest import Limits
 from specdec.engines.errors import DeviceError
 
 Inputs = Sequence[int] | Array  # token ids, or a window of audio features, [frames, bins]
-FRAMES_A_POSITION = 2
+FRAMES_A_POSITION = 2  # a speech encoder turns this many frames into one position
 
 
 class Source(NamedTuple):
@@ -21,7 +21,7 @@ class Source(NamedTuple):
     inputs: Inputs  # what the encoder reads
     encoded_length: int  # the positions that it fills in the cross caches
     copyable: Sequence[int]  # the tokens that a drafter may take from it
-    copy_start: int = 0  # where in those the text itself begins, after any prefix
+    copy_start: int = 0  # where the text itself begins in `copyable`, after any prefix
 
     @classmethod
     def of_tokens(cls, ids: Sequence[int], copy_start: int = 0) -> "Source":
@@ -33,23 +33,25 @@ class Source(NamedTuple):
 
 
 class Slots:
+    """Tracks the source in each slot, and binds graphs to slots."""
+
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.backend = backend
         self.limits = limits
         self.is_speech = backend.signatures["encoder"].reads_features
-        self._widest = limits.draft_length + 1
+        self._max_width = limits.draft_length + 1
         self._sources = [Source.of_tokens([0])] * backend.slots
-        self._lengths = [1] * backend.slots  # of those sources, once encoded
+        self._lengths = [1] * backend.slots  # each source's encoded length
 
     def __len__(self) -> int:
         return len(self._sources)
 
     def source_lengths(self, count: int) -> list[int]:
-        """Of the first `count` slots."""
+        """Return the encoded lengths of the sources in the first `count` slots."""
         return self._lengths[:count]
 
     def share_a_source(self, count: int) -> bool:
-        """Whether the first `count` slots were all filled from one source, as the beams of one request are."""
+        """Tell whether the first `count` slots were all filled from one source, as the beams of one request are."""
         first = self._sources[0]
         return all(source is first for source in self._sources[1:count])
 
@@ -62,7 +64,7 @@ class Slots:
         self._lengths[first_slot : first_slot + len(sources)] = [source.encoded_length for source in sources]
 
     def bind_encoder(self, graph: str, sources: Sequence[Source], first_slot: int) -> Call:
-        """`assign` the sources, and bind an encoder to them with a row of inputs filled in for each."""
+        """Assign slots to the sources, bind an encoder, and fill in a row of its input for each source."""
         self.assign(sources, first_slot)
         longest = max(source.encoded_length for source in sources)
         axes = {"batch": len(sources), "source": self.backend.round_up("source", longest)}
@@ -80,29 +82,31 @@ class Slots:
         return self.backend.bind(graph, axes)
 
     def bind_unpadded_drafter(self, positions: Sequence[int], width: int) -> Call:
-        """With the `attention` inputs of PACKED and NATIVE filled in."""
+        """Bind the drafter in the PACKED or NATIVE layout, and fill in its `attention` inputs."""
         call = self.bind_step("drafter", positions, width)
         call.host["positions"][:] = positions
         call.host["source_lengths"][:] = self.source_lengths(len(positions))
         return call
 
     def require_step(self, positions: Sequence[int], width: int) -> None:
+        """Raise unless a step of this size fits the caches."""
         batch = len(positions)
-        if 0 < batch <= len(self._sources) and 0 < width <= self._widest and max(positions) < self.limits.target_length:
-            return  # at once, since every step asks twice
+        fits = 0 < batch <= len(self._sources) and 0 < width <= self._max_width
+        if fits and max(positions) < self.limits.target_length:
+            return  # the fast path, since every step checks twice
         require("batch", batch, len(self._sources))
-        require("step width", width, self._widest)
+        require("step width", width, self._max_width)
         require("target length", max(positions) + 1, self.limits.target_length)
 
     def copy(self, old: int, new: int, position: int) -> None:
-        """Give slot `new` all that slot `old` holds: its source, and its output up to `position`."""
+        """Copy slot `old` to slot `new`: its source, and its output up to `position`."""
         source = self._sources[new] = self._sources[old]
         length = self._lengths[new] = source.encoded_length
         filled = {"self": position, "cross": length, "drafter_self": position, "drafter_cross": length}
         self.backend.copy_slot(old, new, filled)
 
     def copy_output(self, old: int, new: int, position: int) -> None:
-        """`copy`, for slots that hold the same source and draft nothing."""
+        """Copy only the output's KV cache. The two slots must hold the same source, and use no drafter."""
         self.backend.copy_slot(old, new, {"self": position})
 
     def clear(self, slot: int) -> None:
@@ -110,7 +114,7 @@ class Slots:
 
 
 def require(what: str, size: int, limit: int) -> None:
-    """A write past a cache's end is an error on one back end and silent damage on another."""
+    """Raise unless `size` is from 1 to `limit`. On some back ends, a write past a cache's end does silent damage."""
     if not 1 <= size <= limit:
         raise DeviceError(f"A {what} of {size} is outside what the bundle was built for, 1 to {limit}.")
 
@@ -129,11 +133,12 @@ def fill_start(array: Array, values: Sequence[int]) -> None:
 
 @cache
 def _int32s(count: int, nbytes: int) -> struct.Struct:
-    """The layout of `count` int32 values, padded with zeros to `nbytes` bytes."""
+    """Return the binary layout of `count` int32 values, padded with zeros to `nbytes` bytes."""
     return struct.Struct(f"{count}i{nbytes - 4 * count}x")
 
 
 def fill_range(array: Array) -> None:
+    """Write 0, 1, 2, ... into an input."""
     array[:] = _range(len(array))
 
 

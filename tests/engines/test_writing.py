@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from specdec.engines.atomic import replacing
-from specdec.engines.user_cache import read_cache, write_cache
+from specdec.engines.storage import read_cache, replacing, write_cache
 
 
 def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from specdec.engines.backends.native.extension import choose_kernels
+from specdec.engines.backends.native.backend import choose_kernels
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import describe_file, write_manifest
 from specdec.engines.errors import DeviceError

@@ -1,4 +1,4 @@
-"""The GPU back ends' common part. What launches a graph is a `Runner`.
+"""The GPU back end. TensorRT, ONNX Runtime and PyTorch each plug into it as a `Runner`, which launches the graphs.
 
 A call is one upload, one launch and one download. A step's calls go onto the stream together, and the host waits once.
 """
@@ -13,9 +13,9 @@ import numpy as np
 
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Array, Call, Chained
-from specdec.engines.backends.gpu.allocation import DeviceBuffers, staged_offsets
 from specdec.engines.backends.gpu.device import BoundGraph, Device, Runner
 from specdec.engines.backends.gpu.launches import MEMORY_TO_SPARE, Launch, Launcher
+from specdec.engines.backends.gpu.memory import DeviceBuffers, staged_offsets
 from specdec.engines.backends.gpu.shapes import Buckets
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import PORTABLE_TARGET, GraphSpec
@@ -31,14 +31,14 @@ _WARM_UP_SECONDS = 60
 @dataclass(frozen=True, slots=True)
 class _GpuCall(Call):
     graph: BoundGraph
-    start: Callable[["_GpuCall | None"], None]  # on the stream, behind the verifier's call if that is given
+    start: Callable[["_GpuCall | None"], None]  # enqueues the call; given a verifier's call, it chains to that
 
 
 class GpuBackend:
     is_gpu = True
 
     def __init__(self, bundle: Bundle, device: Device, open_runner: Callable[[], Runner], slots: int) -> None:
-        """It owns the device, and closes it if this fails."""
+        """Take ownership of `device`. It is closed if opening the back end fails."""
         self.device = device.name
         self.slots = slots
         self.layout = bundle.portable_layout
@@ -68,10 +68,10 @@ class GpuBackend:
             raise
 
     def _reserve_memory(self) -> None:
-        """Run the largest shapes now, so that no request meets a full GPU."""
+        """Run the largest shapes now, so that no request runs out of GPU memory later."""
         if self.device == "cpu":
             return
-        largest = [self._buffers.bind(name, axes, 0) for name, axes in self._buckets.hungriest()]
+        largest = [self._buffers.bind(name, axes, 0) for name, axes in self._buckets.largest_shapes()]
         with self._device.current():
             self._runner.reserve(largest)
         for graph in largest:
@@ -94,7 +94,7 @@ class GpuBackend:
         return self._steps[key]
 
     def _bind_encoder(self, graph: str, axes: Mapping[str, int], first_slot: int) -> Call:
-        """Its outputs are copied into the slots afterwards, so one CUDA graph serves every slot."""
+        """Bind an encoder. Its outputs are copied into the slots afterwards, so one CUDA graph serves every slot."""
         rows = axes["batch"]
         if not self._buffers.cross_caches(self.graphs[graph].outputs):  # in FIRST_PADDED it writes the slots itself
             return self._new_call(Launch(self._buffers.bind(graph, axes, first_slot), wants_capture=False), rows, 0)
@@ -111,7 +111,7 @@ class GpuBackend:
         return self._launches[key]
 
     def _new_call(self, launch: Launch, rows: int, first_slot: int) -> _GpuCall:
-        """An encoder's first `rows` rows go into the slots from `first_slot` on."""
+        """Make the call for a launch. For an encoder, the first `rows` rows go into the slots from `first_slot` on."""
         bound = launch.graph
         name, axes, _ = bound
         graph = self.graphs[name]
@@ -131,7 +131,7 @@ class GpuBackend:
         def start(verifier: _GpuCall | None) -> None:
             for cache in read_caches:
                 cache.arrange(axes["batch"])
-            for cache in encoded_caches:  # now, since a move passes through the memory that the outputs will lie in
+            for cache in encoded_caches:  # first, since rearranging uses the memory that will hold the outputs
                 cache.make_room(first_slot + rows)
             device.upload(staging.device, pinned, inputs_end)
             if verifier is not None:
@@ -144,7 +144,7 @@ class GpuBackend:
                 cache.store(bound.tensors[cache.names[0]].address, axes, rows, first_slot)
 
         def run() -> None:
-            with self._waiting():
+            with self._synchronized():
                 start(None)
 
         host = {each: buffers.view(staging.pinned[at:], graph.tensor(each), axes) for each, at in offsets.items()}
@@ -155,8 +155,8 @@ class GpuBackend:
             return self._device.free_memory()
 
     @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        """Even after a failure, every upload must be over before its staging is filled again."""
+    def _synchronized(self) -> Iterator[None]:
+        """Synchronize after the block, even if it fails: an upload must end before its staging is filled again."""
         with self._device.current():
             try:
                 yield
@@ -170,7 +170,7 @@ class GpuBackend:
         self._buckets.note_step(rows)
         before, after = self._drafter_events
         device = self._device
-        with device.current():  # as in _waiting, but the events are read before the context is left
+        with device.current():  # like _synchronized, but the events must be read inside the context
             try:
                 verifier.start(None)
                 fetched = self._download_logits(verifier, logits)
@@ -187,12 +187,12 @@ class GpuBackend:
 
     def fetch_logits(self, verifier: Call, logits: Mapping[int, int]) -> dict[int, Array]:
         assert isinstance(verifier, _GpuCall)
-        with self._waiting():
+        with self._synchronized():
             fetched = self._download_logits(verifier, logits)
         return {slot: rows.copy() for slot, rows in fetched.items()}
 
     def _download_logits(self, verifier: _GpuCall, tokens_by_slot: Mapping[int, int]) -> dict[int, Array]:
-        """Views of pinned memory, which hold the logits once the stream has been waited for."""
+        """Start the downloads. Return views of pinned memory, which hold the logits after the next synchronize."""
         if not tokens_by_slot:
             return {}
         _, (_, width, vocab_size), address = verifier.graph.tensors["logits"]
@@ -226,7 +226,7 @@ class GpuBackend:
 
     @contextmanager
     def replaying_at_once(self) -> Iterator[None]:
-        """For when no request is waiting: a new shape gets its CUDA graph at its first run."""
+        """Give a new shape its CUDA graph at its first run. Use this only while no request is waiting."""
         usual = self._launcher.runs_before_replay
         self._launcher.runs_before_replay = 0
         try:
@@ -235,14 +235,14 @@ class GpuBackend:
             self._launcher.runs_before_replay = usual
 
     def warm_up(self, edits: int) -> None:
-        """Run the usual shapes with up to `edits` edits, so that no request waits for one. Every slot must be free."""
+        """Run the usual shapes with up to `edits` edits. Every slot must be free."""
         shapes = self._buckets.usual(edits)
         log.info("Warming up %d shapes", len(shapes))
         deadline = monotonic() + _WARM_UP_SECONDS
         free = self._free_memory()  # of the whole GPU, so it also falls as other processes start
-        least_free = max(free - max(_WARM_UP_MEMORY, free // 4), MEMORY_TO_SPARE)
+        min_free = max(free - max(_WARM_UP_MEMORY, free // 4), MEMORY_TO_SPARE)
         for done, (name, axes) in enumerate(shapes):
-            if monotonic() > deadline or self._free_memory() < least_free:
+            if monotonic() > deadline or self._free_memory() < min_free:
                 log.info("To save time and memory, %d shapes for longer outputs are left cold", len(shapes) - done)
                 break
             with self.replaying_at_once():
@@ -253,7 +253,7 @@ class GpuBackend:
         if not self._open:
             return
         self._open = False
-        # After a kernel's fault every call fails again. The caller has had that error, and all that can go must go.
+        # After a kernel's fault every call fails again. The caller has seen that error, so just free all we can.
         with suppress(DeviceError), ExitStack() as steps:
             steps.callback(self._device.close)
             steps.enter_context(self._device.current())
@@ -265,12 +265,12 @@ class GpuBackend:
 
 
 def _fill_blanks(call: Call) -> None:
-    """Token 0 at position 0, after a source of one token."""
+    """Fill in harmless inputs: token 0 at position 0, with a source of one token."""
     for name, array in call.host.items():
         array.fill(1 if name in ("source_lengths", "edit_factors") else 0)
 
 
 def _run_on_blanks(call: Call) -> None:
-    """What this leaves in the caches means nothing."""
+    """Run a call on harmless inputs. This leaves meaningless values in the caches."""
     _fill_blanks(call)
     call.run()

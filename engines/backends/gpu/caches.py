@@ -1,4 +1,4 @@
-"""Where the caches lie in device memory. Those of one kind and shape share a block, so that one call copies a slot."""
+"""The layouts of the KV caches in device memory."""
 
 import math
 from collections import defaultdict
@@ -12,11 +12,13 @@ from specdec.engines.cuda import Grid
 
 
 class CacheBlock(Protocol):
+    """All cache tensors of one kind and shape. They share an allocation, so that one driver call copies a slot."""
+
     names: list[str]
     nbytes: int
 
     def allocate(self, device: Device, transit: int, transit_bytes: int) -> None:
-        """`transit` is memory that all blocks may use for the length of a call."""
+        """Allocate the block. `transit` is a shared buffer that any block may use during one call."""
 
     def address(self, name: str, batch: int, first_slot: int) -> int: ...
 
@@ -65,12 +67,12 @@ class SlotMajor:
 class PositionMajor:
     """[tensors, capacity, batch, heads, head size], which is the layout that fused attention reads in place.
 
-    A pass over short sources reads just the start of each tensor. The price is that the layout follows the batch size
-    of the pass, and so everything moves when that changes. A position's keys or values for one slot are a "cell".
+    A pass over short sources reads just the start of each tensor. In return, the layout depends on the batch size,
+    so everything moves when the batch size changes. A "cell" is one slot's keys or values at one position.
     """
 
     def __init__(self, specs: list[TensorSpec], batches: list[int], source_limit: int) -> None:
-        """`batches` are the sizes that a pass may have."""
+        """`batches` lists the batch sizes that a pass may have, in ascending order."""
         self.names = [spec.name for spec in specs]
         self._cell = specs[0].nbytes({"source": 1, "batch": 1})
         self._batches = batches
@@ -90,7 +92,7 @@ class PositionMajor:
         return self._grid(batch, tensor=self.names.index(name)).address
 
     def encoded_bytes(self, axes: Mapping[str, int]) -> int:
-        """Of each of an encoder's outputs. They lie one after the other."""
+        """Return the size of each of an encoder's outputs, which lie one after another."""
         return self._aligned(axes["source"]) * axes["batch"] * self._cell
 
     def store(self, encoded: int, axes: Mapping[str, int], rows: int, first_slot: int) -> None:
@@ -120,7 +122,7 @@ class PositionMajor:
         self._lengths = [0] * len(self._lengths)
 
     def arrange(self, batch: int) -> None:
-        """Lay the slots out for passes of `batch` rows. Slots beyond those must be free."""
+        """Lay the slots out for passes of `batch` rows. All later slots must be free."""
         if batch == self._batch:
             return
         if any(self._lengths):
@@ -129,7 +131,7 @@ class PositionMajor:
         self._batch = batch
 
     def _move(self, batch: int) -> None:
-        """Through the transit memory, a few tensors at a time, in the order that overwrites none before its turn."""
+        """Move the tensors through the transit buffer, a few at a time, so that none is overwritten before it moves."""
         length = max(self._lengths)
         kept = Grid(self._transit, min(batch, self._batch) * self._cell, length)
         at_once = self._transit_bytes // (kept.pitch * length)
@@ -151,7 +153,7 @@ class PositionMajor:
         return Grid(self._start + tensor * self._capacity * pitch + slot * self._cell, pitch, self._capacity)
 
     def _aligned(self, positions: int) -> int:
-        """So many or a few more, such that the next tensor's address is aligned at any batch size."""
+        """Round `positions` up, so that the next tensor's address is aligned at any batch size."""
         multiple = ALIGNMENT // math.gcd(ALIGNMENT, self._cell)
         return multiple * math.ceil(positions / multiple)
 

@@ -1,12 +1,11 @@
-"""Open the GPU back end by its runner's name: on a GPU once the driver and the memory suffice, or on the host."""
+"""Open the GPU back end with a named runner, either on a GPU or in host memory."""
 
 import importlib
 from collections.abc import Callable
 from functools import partial
 
 from specdec.engines.backends.gpu.backend import GpuBackend
-from specdec.engines.backends.gpu.device import Runner
-from specdec.engines.backends.gpu.host_device import HostDevice
+from specdec.engines.backends.gpu.device import HostDevice, Runner
 from specdec.engines.backends.gpu.memory import require_memory
 from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner, require_provider
 from specdec.engines.backends.gpu.tensorrt_runner import TensorRtRunner
@@ -21,6 +20,7 @@ EMULATED = "emulated"  # PyTorch on the host, with nothing fused. It is for chec
 
 
 def open_gpu_backend(bundle: Bundle, gpu: Gpu, name: str, slots: int | None) -> GpuBackend:
+    """Check the driver, the libraries and the free memory, and then open the back end."""
     slots = slots or bundle.manifest.limits.batch_size
     engines = None
     open_runner: Callable[[Cuda], Runner]
@@ -49,7 +49,7 @@ def open_gpu_backend(bundle: Bundle, gpu: Gpu, name: str, slots: int | None) -> 
 def open_on_host(
     bundle: Bundle, name: str, threads: int | None = None, slots: int | None = None, save_memory: bool = False
 ) -> GpuBackend:
-    """The GPU back end itself, over host memory. `name` is TORCH or EMULATED."""
+    """Open the GPU back end over host memory. `name` is TORCH or EMULATED."""
     _import_torch(f"The {name} back end")
     from specdec.engines.backends.gpu.pytorch.runner import TorchRunner
 

@@ -1,7 +1,7 @@
 """Run a bundle's graphs with ONNX Runtime's CUDA provider, which needs no engines.
 
-We capture its CUDA graphs ourselves. Its own are never freed, belong to one thread, and are captured in a mode in
-which an allocation by any other thread of the application breaks them.
+We capture its CUDA graphs ourselves. ONNX Runtime's own CUDA graphs are never freed and belong to one thread, and an
+allocation by any other thread of the application breaks their capture.
 """
 
 import sys
@@ -10,8 +10,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from specdec.engines.backends.gpu.capture import captured
 from specdec.engines.backends.gpu.device import BoundGraph, Enqueue
+from specdec.engines.backends.gpu.launches import captured
 from specdec.engines.backends.ort_session import bind_session, open_session, ort, run_session, session_options
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Cuda, Gpu, require_driver
@@ -78,7 +78,7 @@ class OrtCudaRunner:
         return session
 
     def reserve(self, largest: Sequence[BoundGraph]) -> None:
-        """A session's pool keeps whatever a run has taken, which is also what makes its addresses safe to capture."""
+        """Do nothing. A session's pool keeps all memory that a run takes, so its addresses are safe to capture."""
 
     def prepare(self, graph: BoundGraph, replay: bool) -> Enqueue:
         def enqueue() -> None:

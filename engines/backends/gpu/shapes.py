@@ -1,7 +1,7 @@
-"""The few sizes at which a GPU runs each dynamic axis. Each combination is prepared once, and then kept.
+"""Buckets: the few sizes to which a GPU rounds each dynamic axis up. Each combination is prepared once, and then kept.
 
-The sizes of all axes multiply, and each combination takes time to warm up and memory to keep. So they are far apart
-wherever padding costs a GPU little.
+Every combination takes time to warm up and memory to keep. So the buckets are far apart wherever padding costs a GPU
+little.
 """
 
 from bisect import bisect_left
@@ -13,23 +13,25 @@ from specdec.engines.bundle.manifest import GraphSpec, Limits, NeuralDrafterInfo
 
 Axes = dict[str, int]
 
-_LINGERING_STEPS = 16
+_STEPS_BEFORE_SHRINKING = 16
 _USUAL_TOP = 64  # enough for sampling with the default top_k, and for 32 beams
 _DOUBLING = [2**power for power in range(24)]
 
 
 def _up_to(last: int, sizes: Iterable[int]) -> list[int]:
-    """A size just short of the last would save nothing."""
+    """List the sizes below `last`, and then `last`. A size just below `last` would save nothing, and is left out."""
     return [*sorted(size for size in sizes if size <= 0.8 * last), last]
 
 
 class Buckets:
+    """The bucket sizes of each axis for one bundle, and the batch size that steps currently run at."""
+
     def __init__(
         self, graphs: Mapping[str, GraphSpec], limits: Limits, slots: int, drafter: NeuralDrafterInfo | None = None
     ) -> None:
         self._graphs = graphs
         self._limits = limits
-        # Some drafters' width is the length of their draft, which is seldom 1 and never more than their block.
+        # For these drafters the width is the draft length, which is seldom 1 and never more than their block.
         self._drafter_widths = step_widths(limits)
         if drafter is not None and drafter.design in ("attached", "heads", "block"):
             self._drafter_widths = [
@@ -49,14 +51,14 @@ class Buckets:
             self.sizes["top"] = _up_to(largest_top(graphs["ranking"]), (16, _USUAL_TOP))
         self.largest: Axes = {axis: sizes[-1] for axis, sizes in self.sizes.items()}
         self._batch = 1
-        self._lingered = 0
+        self._oversized_steps = 0
 
     def fitting(self, axis: str, size: int) -> int:
         sizes = self.sizes[axis]
         return sizes[bisect_left(sizes, size)]
 
     def shape_for(self, name: str, axes: Mapping[str, int]) -> Axes:
-        """The shape at which a graph runs for axes that are `fitting`. Some graphs have fewer sizes than the others."""
+        """Return the shape that a graph runs at, given bucket sizes. Encoders and drafters have fewer buckets."""
         shape = dict(axes)
         if "width" not in axes:
             batches = self._encoder_batches(axes["source"])
@@ -70,17 +72,17 @@ class Buckets:
         return _up_to(min(most, self.largest["batch"]), _DOUBLING)
 
     def batch_for(self, rows: int) -> int:
-        """The batch size for a step. A change of it moves the cross caches, so it falls by one bucket only late."""
+        """Return a step's batch size. A change moves the cross caches, so a drop by one bucket waits some steps."""
         batch = self.fitting("batch", rows)
         just_below = batch < self._batch and self.fitting("batch", batch + 1) == self._batch
-        return self._batch if just_below and self._lingered < _LINGERING_STEPS else batch
+        return self._batch if just_below and self._oversized_steps < _STEPS_BEFORE_SHRINKING else batch
 
     def note_step(self, rows: int) -> None:
         self._batch = self.batch_for(rows)
-        self._lingered = self._lingered + 1 if self._batch > self.fitting("batch", rows) else 0
+        self._oversized_steps = self._oversized_steps + 1 if self._batch > self.fitting("batch", rows) else 0
 
-    def hungriest(self) -> Iterator[tuple[str, Axes]]:
-        """For each graph and profile, the shape that needs most memory. Largest first, so that a pool grows once."""
+    def largest_shapes(self) -> Iterator[tuple[str, Axes]]:
+        """Yield the shape that needs most memory, for each graph and profile. Largest first, so a pool grows once."""
         for name, graph in self._graphs.items():
             if "width" in graph.axes:
                 yield from ((name, self.largest | {"width": width}) for width in reversed(self.sizes["width"]))
@@ -89,8 +91,8 @@ class Buckets:
                     yield name, {"batch": min(batch, self.largest["batch"]), "source": length}
 
     def usual(self, edits: int) -> list[tuple[str, Axes]]:
-        """Every shape with up to `edits` edits. Every request starts with a short output, so those come first."""
-        most_edits = self.fitting("edits", min(edits, self.largest["edits"]))
+        """List the shapes with up to `edits` edits. Short outputs come first, since every request starts so."""
+        max_edits = self.fitting("edits", min(edits, self.largest["edits"]))
         shapes = []
         for name, graph in self._graphs.items():
             if "width" not in graph.axes:
@@ -99,7 +101,7 @@ class Buckets:
                 continue
             choices = {axis: self.sizes[axis] for axis in sorted(graph.axes)}
             if "edits" in choices:
-                choices["edits"] = [size for size in choices["edits"] if size <= most_edits]
+                choices["edits"] = [size for size in choices["edits"] if size <= max_edits]
             if "top" in choices:
                 choices["top"] = [size for size in choices["top"] if size <= _USUAL_TOP]
             if name == "drafter":

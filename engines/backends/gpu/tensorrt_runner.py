@@ -1,19 +1,19 @@
-"""Run a bundle's engines with TensorRT or TensorRT-RTX, driven directly."""
+"""Run a bundle's engines through the Python API of TensorRT or TensorRT-RTX."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from specdec.engines.backends.gpu.capture import captured
 from specdec.engines.backends.gpu.device import BoundGraph, Enqueue
+from specdec.engines.backends.gpu.launches import captured
 from specdec.engines.building.profiles import tightest
 from specdec.engines.building.targets import import_tensorrt, rebuild_command
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import EngineSet
 from specdec.engines.cuda import Cuda
 from specdec.engines.errors import DeviceError
-from specdec.engines.user_cache import read_cache, write_cache
+from specdec.engines.storage import read_cache, write_cache
 
 
 @cache
@@ -29,13 +29,13 @@ class _Context:
 
 
 class TensorRtRunner:
-    """A replayed shape has a context of its own, since a context holds one CUDA graph, which other shapes would spoil.
+    """Gives each shape that has a CUDA graph its own execution context, since another shape would invalidate the graph.
 
-    TensorRT-RTX captures that graph itself, and for TensorRT we do. All other shapes share a context for each profile,
-    and all contexts share one block of scratch memory.
+    TensorRT-RTX captures the graph itself, and for TensorRT we capture it. All other shapes share one context for each
+    profile. All contexts share one block of scratch memory.
     """
 
-    # A context may take 90 ms to make. Its CUDA graph saves under a millisecond a run, so it pays only after many.
+    # A context may take 90 ms to make. Its CUDA graph saves under a millisecond a run, so it pays off only later.
     runs_before_replay = 128
 
     def __init__(self, bundle: Bundle, built: EngineSet, cuda: Cuda) -> None:
@@ -97,7 +97,7 @@ class TensorRtRunner:
         return f" ({', '.join(found)})" if found else ""
 
     def reserve(self, largest: Sequence[BoundGraph]) -> None:
-        """Scratch memory for the shapes that can come, which at a small batch is less than the profiles allow for."""
+        """Allocate scratch memory for these shapes. At a small batch, that is less than the profiles' maximum."""
         self._grow_scratch(max(self._set_shapes(self._shared_context(graph), graph) for graph in largest))
 
     def prepare(self, graph: BoundGraph, replay: bool) -> Enqueue:
@@ -109,7 +109,7 @@ class TensorRtRunner:
             self._require(context.handle.execute_async_v3(self._cuda.stream), f"run the {graph.name}")
 
         def enqueue_on_rtx() -> None:
-            """It captures at a shape's second run. A pass that is run twice writes the same values twice."""
+            """Run a new shape twice, since TensorRT-RTX captures at the second run. Both write the same values."""
             if context.bound is None:
                 enqueue()
             enqueue()
@@ -142,7 +142,7 @@ class TensorRtRunner:
         return context
 
     def _set_shapes(self, context: _Context, graph: BoundGraph) -> int:
-        """Returns the bytes of scratch memory that they need."""
+        """Set the inputs' shapes, and return the bytes of scratch memory that they need."""
         context.bound = None
         for spec in self._graphs[graph.name].inputs:
             shape = graph.tensors[spec.name].shape
@@ -157,19 +157,19 @@ class TensorRtRunner:
         context.bound = graph
 
     def _grow_scratch(self, nbytes: int) -> None:
-        """Nothing promises that a smaller shape needs less. An outgrown block stays, for the contexts that use it."""
+        """Allocate a larger block if needed, as even a smaller shape may. Other contexts keep using the old block."""
         if nbytes > self._scratch_bytes or not self._scratch:
             self._scratch = self._cuda.allocate(nbytes)
             self._scratch_bytes = nbytes
 
     def _require(self, result: Any, action: str) -> Any:
-        """TensorRT reports failure by returning False or None."""
+        """Raise if `result` is False or None, which is how TensorRT reports failure."""
         if result is None or result is False:
             raise DeviceError(f"{self.name} could not {action}; its log on stderr says why. Check free GPU memory.")
         return result
 
     def close(self) -> None:
-        """TensorRT's objects free themselves, and each must go before the one that made it."""
+        """Drop TensorRT's objects, which frees them. Each must be freed before the object that made it."""
         for context in self._contexts:
             context.handle = None
         for key in list(self._kernel_caches):

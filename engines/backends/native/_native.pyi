@@ -7,7 +7,7 @@ class Fault(Exception):
     """A shape, an index or an offset is out of bounds."""
 
 def supported_kernels() -> list[str]:
-    """The names of those that this CPU can run, the fastest first."""
+    """List the kernels that this CPU can run, the fastest first."""
 
 class Model:
     def __init__(
@@ -29,4 +29,4 @@ class BoundProgram:
         self, model: Model, program: str, arrays: Mapping[str, Array], first_slot: int, end_slot: int
     ) -> None: ...
     def run(self) -> None:
-        """One whole pass, without the GIL."""
+        """Run one whole pass, without holding the GIL."""

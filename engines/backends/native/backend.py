@@ -8,13 +8,36 @@ import msgspec
 
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Call
-from specdec.engines.backends.native.extension import choose_kernels
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec, Program
 from specdec.engines.bundle.signatures import NATIVE, Signature
-from specdec.engines.errors import BundleError, DeviceError, InputError
+from specdec.engines.errors import BundleError, DeviceError, InputError, pip_command
 
-_MOST_THREADS = 1024
+KERNELS_VARIABLE = "SPECDEC_KERNELS"
+
+# The kernels that have been timed against ONNX Runtime on real hardware. backend="auto" takes no others.
+KNOWN_FASTER = ("avx512-vnni", "avx2")
+
+_MAX_THREADS = 1024
+
+
+def choose_kernels() -> str:
+    """Name the fastest kernels that this CPU runs, or those that the environment asks for. Raise if there are none."""
+    try:
+        from specdec.engines.backends.native._native import supported_kernels
+    except ImportError as error:
+        raise DeviceError(
+            f"The native-cpu back end was not built when specdec-export was installed ({error}). On Linux or macOS, "
+            "install a C++ compiler and Python's headers (apt install g++ python3-dev). Then, in the folder of "
+            f"specdec-export's source, run: {pip_command('install')} --force-reinstall --no-deps --no-cache-dir ."
+        ) from None
+    supported = supported_kernels()
+    if not supported:
+        raise DeviceError("The native-cpu back end needs a CPU with AVX2 or Arm's dot product, and this has neither.")
+    named = os.environ.get(KERNELS_VARIABLE) or supported[0]
+    if named not in supported:
+        raise InputError(f"Bad {KERNELS_VARIABLE}={named!r}. Unset it, or name one of: {', '.join(supported)}.")
+    return named
 
 
 class NativeBackend:
@@ -30,10 +53,10 @@ class NativeBackend:
                 f"{self.name} runs int8 bundles that have native programs, and this {manifest.precision} bundle has "
                 "none. Export it again with --precision int8, or leave the back end at auto."
             )
-        if threads > _MOST_THREADS:
-            raise InputError(f"Bad option threads={threads}. Expected at most {_MOST_THREADS}.")
+        if threads > _MAX_THREADS:
+            raise InputError(f"Bad option threads={threads}. Expected at most {_MAX_THREADS}.")
         self.kernels = choose_kernels()
-        from specdec.engines.backends.native import _native  # which is now known to be there
+        from specdec.engines.backends.native import _native  # choose_kernels has checked that it was built
 
         self._native = _native
         self._path = bundle.path
@@ -62,7 +85,7 @@ class NativeBackend:
                 f"{self.name} cannot get the memory, threads or files for {bundle.path} ({error}). "
                 "Lower max_batch_size or threads."
             ) from None
-        self._bind = lru_cache(maxsize=256)(self._bind_anew)
+        self._bind = lru_cache(maxsize=256)(self._bind_uncached)
 
     def _read_program(self, bundle: Bundle, name: str) -> Program:
         program = msgspec.json.decode(bundle.checked(self.graphs[name].file).read_bytes(), type=Program)
@@ -84,7 +107,7 @@ class NativeBackend:
     def bind(self, graph: str, axes: Mapping[str, int], first_slot: int = 0) -> Call:
         return self._bind(graph, tuple(axes.items()), first_slot)
 
-    def _bind_anew(self, name: str, sizes: tuple[tuple[str, int], ...], first_slot: int) -> Call:
+    def _bind_uncached(self, name: str, sizes: tuple[tuple[str, int], ...], first_slot: int) -> Call:
         axes = dict(sizes)
         tensors = self.graphs[name].tensors
         fault = self._native.Fault
@@ -113,7 +136,7 @@ class NativeBackend:
             raise DeviceError(f"A cache slot cannot be copied: {error}.") from None
 
     def clear_slot(self, slot: int) -> None:
-        """There is nothing to do: no kernel lets a position past a row's end reach its result, not even a NaN."""
+        """Do nothing. No kernel lets a position past a row's end affect its result, even if it holds a NaN."""
 
     def close(self) -> None:
         self._bind.cache_clear()

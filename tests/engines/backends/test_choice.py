@@ -11,7 +11,7 @@ from support.native import need_kernels, need_programs
 
 from specdec import runtime
 from specdec.engines.backends import choice
-from specdec.engines.backends.native.extension import KERNELS_VARIABLE
+from specdec.engines.backends.native.backend import KERNELS_VARIABLE
 from specdec.export import export
 
 EXTENSION = "specdec.engines.backends.native._native"

@@ -11,7 +11,7 @@ from support.graphs import encode
 
 from specdec import runtime
 from specdec.engines.verifier.contract import Row
-from specdec.engines.verifier.edits import BANNED
+from specdec.engines.verifier.logits import BANNED
 from specdec.engines.verifier.replay import TOLERANCE
 from specdec.export import export
 

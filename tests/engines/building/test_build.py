@@ -11,9 +11,8 @@ from support import tiny
 
 from specdec import runtime
 from specdec.engines.building import build
-from specdec.engines.building.gpus import capability_of
 from specdec.engines.building.profiles import profiles_for
-from specdec.engines.building.targets import EngineTarget
+from specdec.engines.building.targets import EngineTarget, capability_of
 from specdec.engines.building.worker import BuildJob, configure, parse, sum_in_float32
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import AxisRange

@@ -16,14 +16,14 @@ from specdec import runtime
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import read_manifest
 from specdec.engines.bundle.staging import check_destination, staged
-from specdec.engines.scratch import scratch_folder
+from specdec.engines.storage import scratch_folder
 from specdec.export import export
 from specdec.export.training.train import train
 
 KILLED = """
 import os, sys
 from pathlib import Path
-from specdec.engines.scratch import scratch_folder
+from specdec.engines.storage import scratch_folder
 
 with scratch_folder(Path(sys.argv[1]), "anything") as folder:
     (folder / "half of it").write_text("...")

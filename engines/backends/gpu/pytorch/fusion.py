@@ -1,4 +1,4 @@
-"""Replace runs of ONNX nodes by single PyTorch calls. With few rows, a step's time follows its number of kernels.
+"""Fuse runs of ONNX nodes into single PyTorch calls. With few rows, a step's time depends on its number of kernels.
 
 A fused node takes the place of the last node of its run. The others stay, and are dropped once nothing reads them.
 """
@@ -12,10 +12,16 @@ from onnx import TensorProto
 from torch import Tensor
 from torch.nn import functional
 
-from specdec.engines.backends.gpu.pytorch.operators import TORCH_TYPES, cache_places, for_product, linear, write_cache
-from specdec.engines.backends.gpu.pytorch.reading import Node
+from specdec.engines.backends.gpu.pytorch.operators import (
+    TORCH_TYPES,
+    Node,
+    cache_places,
+    for_product,
+    linear,
+    write_cache,
+)
 
-_MASK_ALIGNMENT = 16  # values in a row of a mask. With any other length, PyTorch pads it again in every layer
+_MASK_ALIGNMENT = 16  # values in a row of a mask. PyTorch would pad any other length again in every layer
 
 
 def fuse(nodes: list[Node], constants: Mapping[str, Any]) -> list[Node]:
@@ -39,32 +45,32 @@ class _Fuser:
     def __init__(self, nodes: list[Node], constants: Mapping[str, Any]) -> None:
         self.fused: list[Node] = []
         self._constants = constants
-        self._makers = {name: node for node in nodes for name in node.outputs}
+        self._producers = {name: node for node in nodes for name in node.outputs}
         self._normalized = {node.inputs[0] for node in nodes if node.kind.endswith("Normalization")}
         self._shared: set[str] = set()
 
     def attention(self, node: Node) -> Node | None:
         """softmax(q @ k + biases) @ v"""
-        softmax = self._maker(self._before_cast(node.inputs[0]), "Softmax")
+        softmax = self._producer(self._before_cast(node.inputs[0]), "Softmax")
         if softmax is None or softmax.attributes.get("axis", -1) != -1:
             return None
         scores = softmax.inputs[0]
         biases = []
-        while add := self._maker(scores, "Add"):
+        while add := self._producer(scores, "Add"):
             scores, bias = add.inputs
             biases.append(bias)
-        product = self._maker(self._before_cast(scores), "MatMul")
+        product = self._producer(self._before_cast(scores), "MatMul")
         if product is None or not biases:
             return None
         q, transposed_k = product.inputs
-        cast = self._maker(node.inputs[0], "Cast")
+        cast = self._producer(node.inputs[0], "Cast")
         dtype = TORCH_TYPES[cast.attributes["to"]] if cast else torch.float32
         mask = self._once(("mask", str(dtype), *biases), _attention_mask, biases, dtype=dtype)
         return Node("", _attention, [q, transposed_k, node.inputs[1], mask], node.outputs)
 
     def product_with_bias(self, node: Node) -> Node | None:
         """x @ weight + bias"""
-        product = self._maker(node.inputs[0], "MatMul")
+        product = self._producer(node.inputs[0], "MatMul")
         if product is None or (self._rank(product.inputs[1]), self._rank(node.inputs[1])) != (2, 1):
             return None
         return Node("", linear, [*product.inputs, node.inputs[1]], node.outputs)
@@ -97,27 +103,27 @@ class _Fuser:
             return None
         return Node("", lambda x, perm: x.permute(perm).contiguous(), node.inputs, node.outputs, node.attributes)
 
-    def _maker(self, name: str, kind: str) -> Node | None:
-        node = self._makers.get(name)
+    def _producer(self, name: str, kind: str) -> Node | None:
+        node = self._producers.get(name)
         return node if node is not None and node.kind == kind else None
 
     def _rank(self, name: str) -> int | None:
-        """None for anything but a constant."""
+        """Return a constant's number of axes, or None if the value is not a constant."""
         return self._constants[name].ndim if name in self._constants else None
 
     def _before_cast(self, name: str, to: int | None = None) -> str:
-        cast = self._maker(name, "Cast")
+        cast = self._producer(name, "Cast")
         return cast.inputs[0] if cast and to in (None, cast.attributes["to"]) else name
 
     def _scaling(self, name: str) -> tuple[str, float]:
-        """The value and the constant factor whose product is `name`. The factor is 1 if it is no such product."""
-        product = self._maker(name, "Mul")
+        """Split `name` into a value and a constant factor. The factor is 1 if `name` is not such a product."""
+        product = self._producer(name, "Mul")
         if product is None or self._rank(product.inputs[1]) != 0:
             return name, 1
         return product.inputs[0], self._constants[product.inputs[1]].item()
 
     def _once(self, key: tuple[str, ...], function: Callable[..., Any], inputs: list[str], **attributes: Any) -> str:
-        """The name of a value that all layers share. The first to ask for it adds its node."""
+        """Return the name of a value that all layers share. The first call adds the node that computes it."""
         name = " ".join(key)
         if name not in self._shared:
             self._shared.add(name)
@@ -130,7 +136,7 @@ def _scale_to_half(x: Tensor, by: float) -> Tensor:
 
 
 def _attention_mask(*biases: Tensor, dtype: torch.dtype) -> Tensor:
-    """The sum of the biases, in the type of the queries, as a GPU's fused attention requires. It is finite."""
+    """Add the biases up into one finite mask in the queries' type, as a GPU's fused attention requires."""
     total = sum(biases[1:], biases[0]).clamp(min=torch.finfo(dtype).min / 2)
     *rows, keys = total.shape
     aligned = total.new_empty((*rows, _MASK_ALIGNMENT * math.ceil(keys / _MASK_ALIGNMENT)), dtype=dtype)
@@ -138,7 +144,7 @@ def _attention_mask(*biases: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _attention(q: Tensor, transposed_k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """The fused kernels need four axes. Attention to the source has three, with the batch and the heads as one."""
+    """The fused kernels need four axes. Cross-attention has three, with the batch and the heads as one."""
     queries, keys, values, bias = (for_product(x if q.ndim == 4 else x[None]) for x in (q, transposed_k.mT, v, mask))
     context = functional.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0).to(q.dtype)
     return context if q.ndim == 4 else context[0]

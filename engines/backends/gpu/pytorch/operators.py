@@ -1,16 +1,26 @@
-"""The ONNX operators that export writes into the portable graphs, as PyTorch functions.
+"""Read a portable ONNX graph as a list of PyTorch calls, with a function for each operator that export writes.
 
 A function takes a node's inputs in order and its attributes by name. None of them reads a value back from the device
 or makes a tensor from host data, since a CUDA graph could not replay that.
 """
 
+import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from torch import Tensor
 from torch.nn import functional
+
+from specdec.engines.backends.contract import Array
+from specdec.engines.errors import DeviceError
+
+_signature = cache(inspect.signature)
 
 TORCH_TYPES: dict[int, torch.dtype] = {
     TensorProto.BFLOAT16: torch.bfloat16,
@@ -24,12 +34,12 @@ TORCH_TYPES: dict[int, torch.dtype] = {
 
 
 def for_product(x: Tensor) -> Tensor:
-    """Few CPUs multiply 16-bit matrices quickly. There a product is taken in float32 and rounded, as a GPU rounds."""
+    """On a CPU, convert a factor to float32, since few CPUs multiply 16-bit matrices fast. The product is rounded."""
     return x.float() if x.is_cpu else x
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The weight is [in, out]. Unless x is flattened, PyTorch may read the whole weight again for each row."""
+    """Compute x @ weight + bias. Unless x is flattened, PyTorch may reread the [in, out] weight for each row."""
     rows = for_product(x.flatten(0, -2))
     y = rows @ for_product(weight) if bias is None else torch.addmm(for_product(bias), rows, for_product(weight))
     return y.to(x.dtype).view(*x.shape[:-1], -1)
@@ -71,12 +81,12 @@ def _pad(x: Tensor, pads: list[int]) -> Tensor:
 
 
 def cache_places(new: Tensor, starts: Tensor) -> Tensor:
-    """[batch, 1, width, 1]: the position in a cache of each of the `new` keys or values."""
+    """Return the cache position of each of the `new` keys or values, as [batch, 1, width, 1]."""
     return starts.view(-1, 1, 1, 1) + torch.arange(new.shape[2], device=new.device).view(-1, 1)
 
 
 def write_cache(cache: Tensor, new: Tensor, places: Tensor) -> Tensor:
-    """In place, since a graph's output for a cache is always bound to that cache's own memory."""
+    """Write into the cache in place, since a graph's output for a cache is always bound to the cache's own memory."""
     bits = torch.int16 if cache.itemsize == 2 else torch.int32  # as floats, a CPU would convert the whole cache
     cache.view(bits).scatter_(2, places.expand_as(new), new.view(bits))
     return cache
@@ -87,7 +97,7 @@ def _cumulative_sum(x: Tensor, axis: int, exclusive: int = 0) -> Tensor:
     return sums - x if exclusive else sums
 
 
-# Their inputs after the first are sizes and axes, which they take as Python numbers.
+# For these operators, the inputs after the first are sizes and axes, and are passed as Python numbers.
 WITH_SIZES: dict[str, Callable[..., Any]] = {
     "CumSum": _cumulative_sum,
     "Pad": _pad,
@@ -136,3 +146,69 @@ OPERATORS: dict[str, Callable[..., Any]] = WITH_SIZES | {
     "Transpose": lambda x, perm: x.permute(perm),
     "Where": lambda condition, a, b: torch.where(condition, a, b),
 }
+
+
+@dataclass
+class Node:
+    """One PyTorch call, with the names of the values that it reads and writes."""
+
+    kind: str  # its ONNX operator; empty for a node that was fused from several
+    function: Callable[..., Any]
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def compute(self, values: dict[str, Any]) -> None:
+        """Read the node's inputs from `values`, and add its outputs to them."""
+        result = self.function(*[values[name] for name in self.inputs], **self.attributes)
+        if len(self.outputs) == 1:
+            values[self.outputs[0]] = result
+        else:
+            values.update(zip(self.outputs, result, strict=True))
+
+
+def read_graph(path: Path, weights: Array) -> tuple[list[Node], dict[str, Any]]:
+    """Return the nodes in order, and the constants by name. A weight is a view of `weights`, the mapped file."""
+    graph = onnx.load(path, load_external_data=False).graph
+    if lacking := sorted(set(filter(None, map(_unsupported, graph.node)))):
+        raise DeviceError(
+            f"The torch back end cannot run {path}, since it lacks {'; '.join(lacking)}. If a later release wrote the "
+            "bundle, upgrade specdec-export; otherwise export it again."
+        )
+    constants: dict[str, Any] = {tensor.name: _tensor(tensor, weights) for tensor in graph.initializer}
+    nodes = []
+    for given in graph.node:
+        node = Node(given.op_type, OPERATORS[given.op_type], list(given.input), list(given.output), _attributes(given))
+        if node.kind in WITH_SIZES:
+            for index, name in enumerate(node.inputs):
+                if index > 0 and name in constants:
+                    node.inputs[index] = f"{name} as numbers"
+                    constants[node.inputs[index]] = constants[name].tolist()
+        nodes.append(node)
+    return nodes, constants
+
+
+def _unsupported(node: onnx.NodeProto) -> str | None:
+    """Name the operator, or the form of it, if no function here can compute this node."""
+    if node.domain or node.op_type not in OPERATORS:
+        return f"the operator {node.domain}{'.' if node.domain else ''}{node.op_type}"
+    try:
+        _signature(OPERATORS[node.op_type]).bind(*node.input, **_attributes(node))
+    except TypeError as error:
+        return f"a form of {node.op_type} ({error})"
+    return None
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
+
+
+def _tensor(tensor: onnx.TensorProto, weights: Array) -> Tensor:
+    if tensor.external_data:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        start = int(place["offset"])
+        data = torch.from_numpy(weights[start : start + int(place["length"])])
+    else:
+        data = torch.frombuffer(bytearray(tensor.raw_data), dtype=torch.uint8)
+    return data.view(TORCH_TYPES[tensor.data_type]).view(tuple(tensor.dims))

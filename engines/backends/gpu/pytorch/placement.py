@@ -9,14 +9,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from specdec.engines.backends.gpu.host_device import host_bytes
+from specdec.engines.backends.gpu.device import host_bytes
 from specdec.engines.cuda import Cuda, Gpu
 from specdec.engines.errors import DeviceError
 
-_OLDEST = "2.9"  # the first in which a memory pool and the precision of products can be chosen as they are here
+_MIN_TORCH = "2.9"  # the first with the settings for memory pools and matmul precision that are used here
 _INSTALL = "Install a build of torch for this GPU and its driver: see https://pytorch.org/get-started/locally"
 
-_PRODUCT_SETTINGS = {  # the value that rounds more than export allowed for, and the one that we need
+_PRODUCT_SETTINGS = {  # for each: the value that rounds more than export allowed for, and the value that we need
     "fp32_precision": ("tf32", "ieee"),
     "allow_fp16_accumulation": (True, False),
     "allow_fp16_reduced_precision_reduction": (True, False),
@@ -30,10 +30,10 @@ class Placement(Protocol):
     device: torch.device
 
     def view(self, address: int, nbytes: int) -> Tensor:
-        """Bytes of the back end's memory, not copied."""
+        """View the back end's memory as a tensor of bytes, without copying."""
 
     def scope(self) -> AbstractContextManager[None]:
-        """Inside it, PyTorch computes here. It must be entered before a capture begins, and left after that ends."""
+        """Make PyTorch compute on this device within a block. A capture must begin and end inside the block."""
 
     def close(self) -> None: ...
 
@@ -96,8 +96,8 @@ class OnGpu:
 
 def require_cuda(gpu: Gpu) -> None:
     version = torch.__version__
-    if version < _OLDEST:  # PyTorch's version compares as a version, not as text
-        raise DeviceError(f"The torch back end needs torch {_OLDEST} or later, and this is {version}. {_INSTALL}")
+    if version < _MIN_TORCH:  # PyTorch's version compares as a version, not as text
+        raise DeviceError(f"The torch back end needs torch {_MIN_TORCH} or later, and this is {version}. {_INSTALL}")
     if torch.version.cuda is None:
         raise DeviceError(f"torch {version} was built without CUDA. {_INSTALL}")
     if gpu.index >= torch.cuda.device_count() or not torch.cuda.is_available():
@@ -109,7 +109,7 @@ def require_cuda(gpu: Gpu) -> None:
 
 @contextmanager
 def _exact_settings() -> Iterator[None]:
-    """Products in their own type with sums in float32, as export checked them. The application's settings come back."""
+    """Turn off TF32 and 16-bit sums within a block, since export checked the model without them."""
     backend = torch.backends.cuda
     with _SETTINGS_LOCK, ExitStack() as restore:
         for name, (lax, exact) in _PRODUCT_SETTINGS.items():

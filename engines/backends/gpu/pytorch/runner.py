@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.engines.backends.gpu.capture import captured
 from specdec.engines.backends.gpu.device import BoundGraph, Enqueue
+from specdec.engines.backends.gpu.launches import captured
 from specdec.engines.backends.gpu.pytorch.fusion import fuse
-from specdec.engines.backends.gpu.pytorch.operators import linear, matmul
+from specdec.engines.backends.gpu.pytorch.operators import Node, linear, matmul, read_graph
 from specdec.engines.backends.gpu.pytorch.placement import OnGpu, OnHost, Placement
-from specdec.engines.backends.gpu.pytorch.reading import Node, read_graph
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import GraphSpec
 from specdec.engines.cuda import Cuda
@@ -24,7 +23,7 @@ from specdec.engines.errors import DeviceError
 class _TorchGraph(NamedTuple):
     constants: dict[str, Any]
     steps: list[tuple[Node, list[str]]]  # each node, with the values that no later node reads
-    results: list[str]  # the outputs that must be copied to their buffers, which is all but the caches
+    results: list[str]  # the outputs that must be copied to their buffers: all but the caches
 
 
 class TorchRunner:
@@ -39,9 +38,9 @@ class TorchRunner:
         threads: int | None = None,
         save_memory: bool = False,
     ) -> None:
-        """Without `cuda`, the addresses that it is given are the host's.
+        """Load the graphs. If `cuda` is None, every address is in host memory.
 
-        When `emulating` it fuses nothing, so that every value rounds and overflows where the graph says.
+        With `emulating`, nothing is fused, so that every value rounds and overflows where the graph says.
         `save_memory` converts each weight at every use, and not once at load. That is several times slower.
         """
         self.name = "emulated" if emulating else "torch"
@@ -90,7 +89,7 @@ class TorchRunner:
         return _TorchGraph({name: constants[name] for name in inputs & constants.keys()}, steps, results)
 
     def reserve(self, largest: Sequence[BoundGraph]) -> None:
-        """The memory pool keeps whatever a run has taken."""
+        """Do nothing. The memory pool keeps all memory that a run takes."""
 
     def prepare(self, graph: BoundGraph, replay: bool) -> Enqueue:
         bound = {}
@@ -122,7 +121,7 @@ class TorchRunner:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        """A step runs on a thread of the application, which may be inside an autocast block."""
+        """Set PyTorch up for a pass. A step runs on the application's thread, which may have autocast turned on."""
         no_autocast = torch.autocast(self._placement.device.type, enabled=False)
         with _as_device_error(), torch.no_grad(), no_autocast, self._placement.scope():
             yield
@@ -144,7 +143,7 @@ def _as_device_error() -> Iterator[None]:
 
 
 def _fold_constants(nodes: list[Node], constants: dict[str, Any]) -> list[Node]:
-    """Add to `constants` what follows from them alone, such as dequantized weights. Returns the other nodes."""
+    """Compute the nodes that read only constants, such as dequantized weights. Return the other nodes."""
     others = []
     for node in nodes:
         if all(name in constants for name in node.inputs):
@@ -155,7 +154,7 @@ def _fold_constants(nodes: list[Node], constants: dict[str, Any]) -> list[Node]:
 
 
 def _widen_matrices(nodes: list[Node], constants: dict[str, Any]) -> None:
-    """A CPU multiplies in float32, so its weight matrices are converted once."""
+    """Convert the weight matrices to float32 once, since a CPU multiplies in float32."""
     for node in nodes:
         if node.function in (matmul, linear) and (weight := node.inputs[1]) in constants:
             node.inputs[1] = f"{weight} in float32"
@@ -163,7 +162,7 @@ def _widen_matrices(nodes: list[Node], constants: dict[str, Any]) -> None:
 
 
 def _needed_steps(nodes: list[Node], outputs: set[str]) -> tuple[list[tuple[Node, list[str]]], set[str]]:
-    """The nodes that the outputs depend on, each with the values that it reads last. Also every name that is read."""
+    """Return the nodes that the outputs need, each with the values that it is the last to read, and all names read."""
     needed = set(outputs)
     steps = []
     for node in reversed(nodes):

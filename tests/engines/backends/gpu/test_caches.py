@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specdec.engines.backends.gpu.caches import PositionMajor
-from specdec.engines.backends.gpu.host_device import HostDevice, host_bytes
+from specdec.engines.backends.gpu.device import HostDevice, host_bytes
 from specdec.engines.backends.gpu.shapes import Buckets
 from specdec.engines.bundle.manifest import Limits, TensorSpec
 

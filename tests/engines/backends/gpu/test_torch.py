@@ -148,7 +148,7 @@ def test_a_torch_that_cannot_use_the_gpu_is_an_error_and_never_the_cpu(zoo, mach
     with pytest.raises(runtime.DeviceError, match=r"built without CUDA.*pytorch\.org"):
         runtime.Decoder(zoo.bundle("t5"), device, backend="torch")
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(runtime.DeviceError, match=r"specdec-export\[torch\]"):
+    with pytest.raises(runtime.DeviceError, match="needs the torch extra"):
         runtime.Decoder(zoo.bundle("t5"), device, backend="torch")
     machine.driver.count = 0
     with pytest.raises(runtime.DeviceError, match="no cuda:0"):

@@ -14,15 +14,12 @@ from support.graphs import encode, feed, verifier_for
 from support.native import need_kernels
 
 from specdec import runtime
-from specdec.engines.backends.native.backend import NativeBackend
-from specdec.engines.backends.native.extension import KERNELS_VARIABLE
+from specdec.engines.backends.native.backend import KERNELS_VARIABLE, NativeBackend
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.signatures import MAX_TOP
-from specdec.engines.verifier import native
-from specdec.engines.verifier.choice import open_verifier
+from specdec.engines.verifier import native, open_verifier
 from specdec.engines.verifier.contract import Row
-from specdec.engines.verifier.edits import BANNED, apply_edits
-from specdec.engines.verifier.logprobs import TopWanted, top_tokens
+from specdec.engines.verifier.logits import BANNED, TopWanted, apply_edits, top_tokens
 from specdec.export import export
 from specdec.export.graphs.native import attention
 from specdec.export.graphs.native.ops import NativeOps
@@ -108,7 +105,7 @@ def test_a_rows_bits_are_the_same_at_any_width_batch_and_thread_count_on_any_ker
         model = tiny.make_model("t5", d_ff=2100, vocab_size=2000, num_layers=1, num_decoder_layers=1)
         bundle = export(tiny.save(model, "t5", tmp_path / "model"), tmp_path / "bundle", precision="int8")
         assert_close(model, bundle, [SOURCES[0] * 8], SOURCES[1:2], [5])
-        monkeypatch.setattr(native, "_TOKENS_IN_AN_ENCODING", 30)  # and the sources take two passes
+        monkeypatch.setattr(native, "_MAX_ENCODER_TOKENS", 30)  # and the sources take two passes
     else:
         bundle = zoo.bundle(kind, "int8")
     draw = np.random.default_rng(1)

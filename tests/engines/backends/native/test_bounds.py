@@ -16,7 +16,7 @@ from specdec import runtime
 from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.bundle import Bundle
 from specdec.engines.verifier.contract import Row
-from specdec.engines.verifier.logprobs import TopWanted
+from specdec.engines.verifier.logits import TopWanted
 
 DESIGNS = [*toy.DESIGNS, "autoregressive", "block"]
 SOURCES = [[5, 6, 7, 2], [9] * 20, [8, 2]]

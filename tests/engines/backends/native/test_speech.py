@@ -12,12 +12,9 @@ from support.native import need_kernels, rewrite
 from specdec import runtime
 from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.bundle import Bundle
-from specdec.engines.verifier.bounds import NO_BOUNDS, PAST_THE_END, BoundedEdits, Bounds
-from specdec.engines.verifier.choice import open_verifier
-from specdec.engines.verifier.contract import Row
-from specdec.engines.verifier.edits import BANNED
-from specdec.engines.verifier.host import judge
-from specdec.engines.verifier.logprobs import TopWanted, top_tokens
+from specdec.engines.verifier import open_verifier
+from specdec.engines.verifier.contract import Row, judge
+from specdec.engines.verifier.logits import BANNED, NO_BOUNDS, PAST_THE_END, BoundedEdits, Bounds, TopWanted, top_tokens
 from specdec.engines.verifier.slots import Source
 
 TOKENS = [257, 258, 358, 363, 50]
