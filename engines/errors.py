@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -80,11 +79,13 @@ def install_command(*extras: str, on_another_machine: bool = False) -> str:
 
 def pip_command(action: str) -> str:
     """Return the start of a command that runs pip's `action` in this Python's environment, even if it is not active."""
+    from importlib.metadata import distributions
+
     pip = shutil.which("pip")
     if pip and Path(pip).parent == Path(sys.executable).parent:
         return f"pip {action}"
     python = sys.executable if os.name == "nt" else shlex.quote(sys.executable)
-    if find_spec("pip") is None and shutil.which("uv"):
+    if not any(distributions(name="pip")) and shutil.which("uv"):
         return f"uv pip {action} --python {python}"
     return f"{python} -m pip {action}"
 

@@ -46,5 +46,5 @@ def test_plain_pip_is_named_only_if_it_belongs_to_this_environment(monkeypatch):
     monkeypatch.setattr(shutil, "which", {"pip": "/usr/bin/pip"}.get)
     assert pip_command("install") == "/env/bin/python -m pip install"
     monkeypatch.setattr(shutil, "which", {"uv": "/usr/bin/uv"}.get)
-    monkeypatch.setitem(sys.modules, "pip", None)
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda name: [])
     assert pip_command("install") == "uv pip install --python /env/bin/python"
