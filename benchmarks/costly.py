@@ -4,8 +4,9 @@ import random
 from typing import Any, NamedTuple
 
 from specdec import runtime
-from specdec.runtime.option_limits import LONGEST_WORD, MOST_ENTRIES
-from specdec.runtime.options import MOST_TOP_LOGPROBS
+from specdec.runtime.options import TEXT_OPTIONS
+from specdec.runtime.options.resolve import MAX_WORD_LENGTH
+from specdec.runtime.options.schema import MAX_TOP_LOGPROBS
 
 PROMPTS = 256
 
@@ -32,15 +33,15 @@ def costliest_loads(decoder: runtime.Decoder, texts: list[str]) -> list[Load]:
     repeating = {"prompt": [long[-2:-1] * (len(long) - 1) + long[-1:]] * PROMPTS, "draft_length": limits.draft_length}
     rules = {
         "bad_words_ids": [
-            [*draw.choices(vocabulary, k=LONGEST_WORD - 1 if number < 500 else 2), draw.randrange(3, 500)]
-            for number in range(MOST_ENTRIES["bad_words_ids"])
+            [*draw.choices(vocabulary, k=MAX_WORD_LENGTH - 1 if number < 500 else 2), draw.randrange(3, 500)]
+            for number in range(TEXT_OPTIONS["bad_words_ids"].max_items)
         ],
-        "suppress_tokens": draw.choices(range(500, 900), k=MOST_ENTRIES["suppress_tokens"]),
+        "suppress_tokens": draw.choices(range(500, 900), k=TEXT_OPTIONS["suppress_tokens"].max_items),
         "no_repeat_ngram_size": 2,
         "repetition_penalty": 1.2,
     }
     beams = {"num_beams": slots - 1}
-    ends = {"eos_token_id": list(range(3, 3 + MOST_ENTRIES["eos_token_id"]))}
+    ends = {"eos_token_id": list(range(3, 3 + TEXT_OPTIONS["eos_token_id"].max_items))}
     sampling = {"temperature": 1.0, "top_p": 0.999, "logprobs": 0}
 
     def many(name: str, body: dict[str, Any]) -> Load:
@@ -51,7 +52,7 @@ def costliest_loads(decoder: runtime.Decoder, texts: list[str]) -> list[Load]:
         many("long prompts, one token each", {"min_new_tokens": 0, "max_new_tokens": 1}),
         many("long prompts, the longest outputs", {}),
         many("prompts, every rule at its limit", {"prompt": ["Hello."] * PROMPTS} | rules),
-        many("long prompts, the widest drafts, top logprobs", repeating | {"logprobs": MOST_TOP_LOGPROBS}),
+        many("long prompts, the widest drafts, top logprobs", repeating | {"logprobs": MAX_TOP_LOGPROBS}),
         many("long prompts, the widest drafts, relaxed", repeating | {"beta": 5}),
         many("long prompts, sampled from all tokens, the widest drafts", repeating | sampling),
         many(f"long prompts, {slots - 1} beams, the most end tokens", beams | ends),

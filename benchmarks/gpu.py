@@ -14,7 +14,7 @@ from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
-from support.drafting import loop_of, request_for
+from support.drafting import batch_of, request_for
 from support.null_gpu import journal
 from support.plan import build_plans, bytes_moved
 
@@ -80,23 +80,23 @@ def mixed_traffic(bundle: str) -> dict[str, int]:
     """Between 1 and 32 clients, with sources of 5 to 512 tokens, outputs of 5 to 200, and every draft length."""
     draw = random.Random(0)
     with journal.open_decoder(bundle) as decoder:
-        loop = loop_of(decoder)
+        running = batch_of(decoder)
         calls = Counter(entry.name for entry in journal.take())
         copied = 0
         for step in range(MIXED_STEPS):
             if step % 50 == 0:
                 clients = draw.choice([1, 2, 3, 6, 12, 24, 32])
                 draft_length = draw.choice([0, 4, 8, 16])
-            while len(loop.requests) < clients:
+            while len(running.requests) < clients:
                 source = zeros(min(5 + int(draw.lognormvariate(3.5, 1)), 512))
                 tokens = min(5 + int(draw.lognormvariate(3.5, 0.8)), 200)
-                loop.join([request_for(decoder, source, max_new_tokens=tokens, draft_length=draft_length)])
-            loop.step()
+                running.join([request_for(decoder, source, max_new_tokens=tokens, draft_length=draft_length)])
+            running.step()
             entries = journal.take()
             calls.update(entry.name for entry in entries)
             copied += sum(entry.first for entry in journal.named(entries, "copy_grid"))
         return {
-            "shapes": len(loop.verifier.slots.backend._launches),
+            "shapes": len(running.verifier.slots.backend._launches),
             "captures": calls["create_graph"],
             "copied": copied,
         }
@@ -105,24 +105,24 @@ def mixed_traffic(bundle: str) -> dict[str, int]:
 def host_milliseconds(bundle: str, batch: int, draft_length: int | str) -> float:
     """Of a whole step of the loop. The null driver's zeros agree with each other, so every draft is accepted."""
     with journal.open_decoder(bundle) as decoder:
-        loop = loop_of(decoder)
+        running = batch_of(decoder)
         seconds = []
         for _ in range(50):
             options = {"max_new_tokens": 200, "draft_length": draft_length}
-            loop.join([request_for(decoder, [5 + row] * 48, **options) for row in range(batch)])
+            running.join([request_for(decoder, [5 + row] * 48, **options) for row in range(batch)])
             for _ in range(20):
                 start = perf_counter()
-                loop.step()
+                running.step()
                 seconds.append(perf_counter() - start)
                 journal.take()
-            loop.abandon()
+            running.abandon()
     return 1000 * median(seconds)
 
 
 def torch_kernels(bundle: str) -> list[int]:
     """Of a plain verifier pass and a 5-wide one, as they are captured. This needs a CUDA build of PyTorch."""
     with journal.open_decoder(bundle, "torch") as decoder:
-        verifier = loop_of(decoder).verifier
+        verifier = batch_of(decoder).verifier
         verifier.encode([Source.of_tokens([5] * 48)] * BATCH, 0)
         counts = []
         for width in (1, 5):

@@ -40,12 +40,12 @@ from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import locate
 from specdec.export.training.train import train
 from specdec.runtime import Decoder
-from specdec.runtime.assembly import open_loop
-from specdec.runtime.loop.step import Loop
+from specdec.runtime.opening import open_batch
+from specdec.runtime.options import resolve_options
 from specdec.runtime.records.files import read_with_references
 from specdec.runtime.records.record import Record
-from specdec.runtime.request_maker import make_request
-from specdec.runtime.resolve import resolve_options
+from specdec.runtime.scheduling.batch import Batch
+from specdec.runtime.text.tasks import make_request
 from specdec.runtime.text.tokenizer import Tokenizer
 from specdec.tools.bench.peers import Measurement, Setup, System, compare_in_rounds
 from specdec.tools.selftest.report import Check, expect
@@ -289,30 +289,32 @@ def time_steps(stage: Stage) -> None:
     longest_draft = manifest.neural_drafter.block if manifest.neural_drafter else 0
     steps = []
 
-    def time_shape(loop: Loop, timer: StreamTimer, batch: int, width: int) -> dict[str, Any]:
+    def time_shape(running: Batch, timer: StreamTimer, batch: int, width: int) -> dict[str, Any]:
         options = resolve_options(manifest, {"draft_length": width - 1, "eos_token_id": None, "truncate": True})
-        loop.join([make_request(manifest, tokenizer, text, options) for text in islice(cycle(texts), batch)])
+        running.join([make_request(manifest, tokenizer, text, options) for text in islice(cycle(texts), batch)])
         times = defaultdict(list)
         # The first two steps prepare their shapes, and the first draft has no pass to run behind.
-        while width - 1 <= longest_draft and len(loop.requests) == batch and len(times["step"]) < 2 + repeats:
-            times["step"].append(timer.milliseconds(loop.step))
-        loop.abandon()
+        while width - 1 <= longest_draft and len(running.requests) == batch and len(times["step"]) < 2 + repeats:
+            times["step"].append(timer.milliseconds(running.step))
+        running.abandon()
         rows = [Row([7] * width, min(30, manifest.limits.target_length - 1))] * batch
-        times["verifier"] = [timer.milliseconds(partial(loop.verifier.verify, rows)) for _ in range(2 + repeats)]
+        times["verifier"] = [timer.milliseconds(partial(running.verifier.verify, rows)) for _ in range(2 + repeats)]
         found: dict[str, Any] = {"batch": batch, "width": width}
         for name, pairs in times.items():
             for index, side in enumerate(("host", "device")):
                 found[f"{name}_{side}_ms"] = median(pair[index] for pair in pairs[2:] or pairs)
         return found
 
-    with closing(first_working(bundle, stage.device, stage.backend, None, None, partial(open_loop, bundle))) as loop:
-        backend = loop.verifier.slots.backend
+    with closing(
+        first_working(bundle, stage.device, stage.backend, None, None, partial(open_batch, bundle))
+    ) as running:
+        backend = running.verifier.slots.backend
         assert isinstance(backend, GpuBackend)
         timer = StreamTimer(backend)
         with backend.replaying_at_once():
             for batch in TIMED_BATCHES:
                 for width in step_widths(manifest.limits):
-                    steps.append(time_shape(loop, timer, batch, width))
+                    steps.append(time_shape(running, timer, batch, width))
                     stage.save(backend=backend.name, steps=steps)
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from specdec import runtime
 from specdec.engines.backends.native import _native
-from specdec.runtime.loop.step import Loop
 from specdec.runtime.records.files import read_lines
+from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.scheduling.batcher import Batcher
 
 ROUNDS = 5
@@ -37,8 +37,8 @@ def add_timers() -> None:
     bind = _native.BoundProgram
     _native.BoundProgram = lambda model, name, *rest: SimpleNamespace(run=timing(name, bind(model, name, *rest).run))
     Batcher.step = timing("step", Batcher.step)
-    Loop.join = timing("join", Loop.join)
-    Loop.join_in_front = timing("join", Loop.join_in_front)
+    Batch.join = timing("join", Batch.join)
+    Batch.join_fast_lane = timing("join", Batch.join_fast_lane)
 
 
 def timed(decoder: runtime.Decoder, texts: list[str]) -> float:

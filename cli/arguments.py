@@ -12,11 +12,11 @@ from specdec.engines.backends.gpu.opening import EMULATED
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Manifest
 from specdec.runtime import Decoder, InputError
-from specdec.runtime.option_text import whole_numbers
+from specdec.runtime.options import bundle_defaults
+from specdec.runtime.options.parsing import whole_numbers
 from specdec.runtime.records.files import Format, read_lines
 from specdec.runtime.records.record import Record
 from specdec.runtime.records.recordings import list_recordings
-from specdec.runtime.resolve import bundle_defaults
 
 Value = TypeVar("Value")
 

@@ -13,7 +13,7 @@ from specdec.engines.building.targets import describe, install_line
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import EngineSet, Limits, Manifest, SpeechInfo
 from specdec.engines.verifier.slots import FRAMES_A_POSITION
-from specdec.runtime.resolve import bundle_defaults
+from specdec.runtime.options import bundle_defaults
 from specdec.runtime.speech.audio import LONGEST_HOURS
 from specdec.runtime.speech.features import FRAMES_A_SECOND
 
@@ -38,7 +38,7 @@ def run(args: Namespace) -> int:
         return 0
     limits = manifest.limits
     model = manifest.model
-    defaults = bundle_defaults(manifest) | (manifest.speech.defaults if manifest.speech else {})
+    defaults = bundle_defaults(manifest)
     beams = f" (the checkpoint asks for {manifest.checkpoint_beams} beams)" if manifest.checkpoint_beams > 1 else ""
     drafter = f"{manifest.neural_drafter.design} and copy" if manifest.neural_drafter else manifest.drafter
     score = manifest.neural_drafter.score if manifest.neural_drafter else None

@@ -31,9 +31,8 @@ from specdec.cli import (
 )
 from specdec.cli.arguments import UsageError
 from specdec.engines.errors import DISK_FULL, SpecDecError
-from specdec.runtime.advice import advice_on_foreign
-from specdec.runtime.options import OPTION_TYPES
-from specdec.runtime.speech.options import TRANSCRIBE_OPTIONS
+from specdec.runtime.options import SPEECH_OPTIONS, TEXT_OPTIONS
+from specdec.runtime.options.advice import advice_on_foreign
 
 _COMMANDS = {
     "run": run,
@@ -62,9 +61,7 @@ class _Parser(argparse.ArgumentParser):
             name = flag.removeprefix("--").replace("-", "_")
             advice = advice_on_foreign(name, for_speech)
             if advice and flag.startswith("--") and flag not in self._option_string_actions:
-                self.error(
-                    f"there is no {flag}. {_as_flags(advice, TRANSCRIBE_OPTIONS if for_speech else OPTION_TYPES)}"
-                )
+                self.error(f"there is no {flag}. {_as_flags(advice, SPEECH_OPTIONS if for_speech else TEXT_OPTIONS)}")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message.rstrip('.')}. See {self.prog} --help.\n")

@@ -11,8 +11,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict
-
 from specdec.cli import arguments
 from specdec.cli.options import add_request_options, option_and_field, request_options
 from specdec.cli.run_checks import can_be_resumed, check_arguments, check_output_format
@@ -122,8 +120,8 @@ def _identity(args: Namespace, resolved: Options, decoder: Decoder) -> dict[str,
         "the bundle": describe_file(Path(args.bundle, MANIFEST)),  # which has every other file's checksum
         "the back end": decoder.backend,
     }
-    usual = asdict(Options())
-    flags = {name: value for name, value in asdict(resolved).items() if value != usual[name]}
+    usual = vars(Options())
+    flags = {name: value for name, value in vars(resolved).items() if value != usual[name]}
     flags |= {name: getattr(args, name) for name in _SHAPING if getattr(args, name)}
     return identity_of(parts | {f"--{name.replace('_', '-')}": value for name, value in flags.items()})
 

@@ -17,9 +17,9 @@ from specdec.cli.options import add_speech_options, request_options
 from specdec.engines.atomic import replacing
 from specdec.engines.bundle import Bundle
 from specdec.runtime import Decoder, InputError, RequestTimeoutError, SpecDecError
+from specdec.runtime.calls import SegmentStream
 from specdec.runtime.records.files import standard_input
 from specdec.runtime.speech.formats import TextFormat, as_plain_values, lines_of
-from specdec.runtime.speech.streams import SegmentStream
 
 log = logging.getLogger("specdec")
 
@@ -94,7 +94,7 @@ def _transcribe(decoder: Decoder, name: str, output: Path | None, kind: Any, opt
         for piece in _json(name, segments) if kind == "json" else lines_of(segments, kind):
             file.write(piece.encode(errors="backslashreplace"))
             file.flush()
-        transcript = segments.to_the_end()
+        transcript = segments.finish()
     if not transcript.text.strip():
         log.warning("%s: no speech was found.", name)
     elif "language" not in options and transcript.language_probability < 1:
@@ -106,7 +106,7 @@ def _transcribe(decoder: Decoder, name: str, output: Path | None, kind: Any, opt
 
 def _json(name: str, segments: SegmentStream) -> Iterator[str]:
     """A line for each recording."""
-    yield json.dumps({"file": name} | as_plain_values(segments.to_the_end()), ensure_ascii=False) + "\n"
+    yield json.dumps({"file": name} | as_plain_values(segments.finish()), ensure_ascii=False) + "\n"
 
 
 def _writing(output: Path | None) -> AbstractContextManager[BinaryIO]:

@@ -27,10 +27,8 @@ from specdec.export.limits import check_sizes, choose_limits
 from specdec.export.parity import check_parity
 from specdec.export.samples import sample_sources
 from specdec.export.write import write_graphs
-from specdec.runtime.option_types import RequestOptions
-from specdec.runtime.options import parse_options, plain_options
-from specdec.runtime.resolve import given_defaults, with_defaults
-from specdec.runtime.speech.options import SPEECH_OPTION_TYPES, speech_defaults, split_options
+from specdec.runtime.options import Options, check_options, resolve_options
+from specdec.runtime.options.schema import SPEECH_ONLY, RequestOptions
 from specdec.runtime.text.languages import translates
 
 log = logging.getLogger("specdec")
@@ -186,8 +184,10 @@ def _may_translate(manifest: Manifest, prefix: str) -> bool:
 
 def _prefix_apart(prefix: str | None, defaults: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
     """The prefix is no ordinary default: calibration and the checks read it too."""
-    others = dict(given_defaults(defaults))
-    plain_options({name: value for name, value in others.items() if name not in SPEECH_OPTION_TYPES})  # or it raises
+    if not isinstance(defaults, Mapping | None):
+        raise InputError('defaults must be a mapping of request options, such as {"num_beams": 4}.')
+    others = dict(defaults or {})
+    check_options({name: value for name, value in others.items() if name not in SPEECH_ONLY})  # before the model loads
     if "prefix" not in others:
         return prefix, others
     if prefix is not None:
@@ -198,15 +198,19 @@ def _prefix_apart(prefix: str | None, defaults: Mapping[str, Any] | None) -> tup
 def _defaults_apart(checkpoint: Checkpoint, prefix: str, defaults: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     """Those that only speech has go into the checkpoint. The rest are request options."""
     if checkpoint.speech is None:
-        return checkpoint, plain_options(defaults)
+        return checkpoint, check_options(defaults)
     if prefix:
         raise InputError("A speech model takes no prefix. For text that guides it, pass --default prompt=TEXT.")
-    own, shared = split_options(defaults)
-    return dataclasses.replace(checkpoint, speech=speech_defaults(checkpoint.speech, own)), plain_options(shared)
+    checked = check_options(defaults, checkpoint.speech)
+    own = {name: checked.pop(name) for name in SPEECH_ONLY if name in checked}
+    speech = replace(checkpoint.speech, defaults=checkpoint.speech.defaults | own)
+    return dataclasses.replace(checkpoint, speech=speech), checked
 
 
 def _checked_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    chosen = with_defaults(manifest, defaults).defaults
+    chosen = dict(defaults)
+    if chosen:
+        resolve_options(manifest, chosen)
     if (beams := chosen.get("num_beams") or 1) > manifest.limits.batch_size:
         raise InputError(f"num_beams={beams} needs a slot for each. Lower it, or raise --max-batch-size to that.")
     if chosen:
@@ -229,7 +233,7 @@ def _listed(options: Mapping[str, Any]) -> str:
 def _generation_settings(checkpoint: Checkpoint, limits: Limits, prefix: str) -> dict[str, Any]:
     """The checkpoint's generation settings as the bundle's defaults, and a word on each way that they differ."""
     defaults = dict(checkpoint.generation.defaults)
-    if (asked := parse_options(defaults).max_tokens(limits.target_length)) > limits.target_length:
+    if (asked := Options.of(defaults).max_tokens(limits.target_length)) > limits.target_length:
         log.warning("The checkpoint allows %d new tokens; this bundle stops at %d.", asked, limits.target_length)
         defaults.pop("max_length", None)
         defaults["max_new_tokens"] = limits.target_length

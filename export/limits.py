@@ -6,7 +6,7 @@ from typing import Any
 from specdec.engines.bundle.manifest import Limits
 from specdec.engines.errors import ExportError, InputError
 from specdec.export.checkpoints.checkpoint import Checkpoint
-from specdec.runtime.options import parse_options
+from specdec.runtime.options import Options
 
 _DEFAULT_TARGET_LENGTH = 256
 _SHORTEST_SPEECH_TARGET = 16
@@ -32,7 +32,7 @@ def choose_limits(
 ) -> Limits:
     """With room for what the checkpoint's settings ask, and for what the bundle's own `defaults` do."""
     model = checkpoint.model
-    settings = [parse_options(checkpoint.generation.defaults), parse_options(defaults or {})]
+    settings = [Options.of(checkpoint.generation.defaults), Options.of(defaults or {})]
     for flag, asked, most in (
         ("source", source, model.encoder.max_length),
         ("target", target, model.decoder.max_length),
@@ -50,7 +50,7 @@ def choose_limits(
     if target is None:
         target = max(_DEFAULT_TARGET_LENGTH, *(each.max_new_tokens or each.max_length or 0 for each in settings))
         target = min(target, model.decoder.max_length or target)
-    banned = sum(len(each.suppress_tokens + each.begin_suppress_tokens + each.bad_words_ids) for each in settings)
+    banned = sum(len([*each.suppress_tokens, *each.begin_suppress_tokens, *each.bad_words_ids]) for each in settings)
     edits = min(model.vocab_size, target + banned + _SPARE_EDITS)
     source = source or checkpoint.source_length
     shortest_source = 1 if checkpoint.speech is None else source

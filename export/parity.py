@@ -17,15 +17,14 @@ from specdec.export.drafters.contract import Design
 from specdec.export.graphs.targets.contract import Target
 from specdec.export.model import eager
 from specdec.export.model.transformer import Transformer
-from specdec.runtime.assembly import open_loop
-from specdec.runtime.drafters.graph import GraphDrafter
-from specdec.runtime.loop.contracts import Allowance
-from specdec.runtime.loop.hypothesis import Hypothesis
-from specdec.runtime.loop.request import Request
-from specdec.runtime.loop.step import Loop
-from specdec.runtime.request_maker import make_request
-from specdec.runtime.resolve import resolve_options
+from specdec.runtime.drafting.contract import DraftLimit
+from specdec.runtime.drafting.neural import NeuralDrafter
+from specdec.runtime.loop.request import Hypothesis, Request
+from specdec.runtime.opening import open_batch
+from specdec.runtime.options import resolve_options
+from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.text.languages import any_languages
+from specdec.runtime.text.tasks import make_request
 
 log = logging.getLogger("specdec")
 
@@ -58,9 +57,9 @@ def check_parity(
             log.warning("The %s %s %s", target.name, unchecked, reason)
             continue
         try:
-            with closing(open_loop(bundle, target.open_backend(bundle, slots))) as loop:
+            with closing(open_batch(bundle, target.open_backend(bundle, slots))) as batch:
                 requests = _sample_requests(manifest, sources)
-                loop.run(requests)
+                batch.run(requests)
                 decoded = [request.search.hypotheses[0] for request in requests]
                 margins = [margin for each in decoded for margin in verifier_margins(checkpoint.model, each)]
                 _require_near(target.name, "verifier", margins, precision)
@@ -68,10 +67,10 @@ def check_parity(
                 if not manifest.examples:
                     examples = tuple(_example(checkpoint, *numbered) for numbered in enumerate(decoded[:_EXAMPLES]))
                     manifest = replace(manifest, examples=examples)
-                replay_examples(Bundle(bundle.path, manifest), loop.verifier)
+                replay_examples(Bundle(bundle.path, manifest), batch.verifier)
 
                 if drafter is not None:
-                    margins = drafter_margins(checkpoint.model, drafter, manifest, loop, sources[:slots])
+                    margins = drafter_margins(checkpoint.model, drafter, manifest, batch, sources[:slots])
                     _require_near(target.name, "drafter", margins, precision)
         except (BundleError, DeviceError, InputError) as error:
             cause = str(error).replace(str(bundle.path), "the model")
@@ -84,11 +83,12 @@ def check_parity(
 def _sample_requests(manifest: Manifest, sources: Sequence[Inputs]) -> list[Request]:
     """Greedy and speculative, under the bundle's own rules."""
     length = min(_DECODED_TOKENS, manifest.limits.target_length)
-    settings: dict[str, object] = {"draft_length": _DRAFT_LENGTH, "max_new_tokens": length, "do_sample": False}
-    settings |= {"sequence_bias": None, "stop_strings": None}  # the host applies these, and no graph does
+    settings: dict[str, object] = {"draft_length": _DRAFT_LENGTH, "max_new_tokens": length}
+    if manifest.speech is None:  # the host applies sequence_bias and stop_strings, and no graph does
+        settings |= {"do_sample": False, "sequence_bias": None, "stop_strings": None} | any_languages(manifest)
+    options = resolve_options(manifest, settings)
     if manifest.speech is not None:  # a model that hears no words would end at once
-        settings["min_new_tokens"] = length
-    options = resolve_options(manifest, settings | any_languages(manifest))
+        options = options.replace(min_new_tokens=length)
     return [make_request(manifest, None, source, options) for source in sources]
 
 
@@ -106,21 +106,21 @@ def verifier_margins(model: Transformer, hypothesis: Hypothesis) -> list[float]:
 
 
 def drafter_margins(
-    verifier: Transformer, design: Design, manifest: Manifest, loop: Loop, sources: Sequence[Inputs]
+    verifier: Transformer, design: Design, manifest: Manifest, batch: Batch, sources: Sequence[Inputs]
 ) -> list[float]:
     """The same for what the drafter's graph guesses, in the first steps of a batch."""
-    graph = loop.planner.neural  # the loop's own, which on a GPU has run behind the verifier from the second step on
-    assert isinstance(graph, GraphDrafter)
+    graph = batch.planner.neural  # the batch's own, which on a GPU has run behind the verifier from the second step on
+    assert isinstance(graph, NeuralDrafter)
     margins = []
-    loop.join(_sample_requests(manifest, sources))
+    batch.join(_sample_requests(manifest, sources))
     for _ in range(_DRAFTED_STEPS):
-        allowances = [Allowance(loop.planner.room(hypothesis)) for hypothesis in loop.hypotheses]
-        if not any(allowance.length for allowance in allowances):
+        limits = [DraftLimit(batch.planner.room(hypothesis)) for hypothesis in batch.hypotheses]
+        if not any(limit.length for limit in limits):
             break
-        for hypothesis, guesses in zip(loop.hypotheses, graph.guess(loop.hypotheses, allowances), strict=True):
+        for hypothesis, guesses in zip(batch.hypotheses, graph.guess(batch.hypotheses, limits), strict=True):
             if guesses.tokens:
                 margins += design.margins(verifier, hypothesis.source.inputs, hypothesis.history, guesses.tokens)
-        loop.step()
+        batch.step()
     return margins
 
 

@@ -4,16 +4,15 @@ from specdec.engines.errors import (
     BundleError,
     DeviceError,
     InputError,
+    MissingExtraError,
     OverloadedError,
     RequestTimeoutError,
     SpecDecError,
 )
 from specdec.runtime.decoder import Decoder
-from specdec.runtime.option_types import RequestOptions, ScoreOptions
-from specdec.runtime.result import Alternative, Result, Score, Sentence, Stats
+from specdec.runtime.options.schema import RequestOptions, ScoreOptions, TranscribeOptions
+from specdec.runtime.result import Alternative, Result, Score, Segment, Sentence, Stats, Transcript
 from specdec.runtime.scheduling.cores import SharedCores
-from specdec.runtime.speech.options import TranscribeOptions
-from specdec.runtime.speech.transcript import Segment, Transcript
 
 __all__ = [
     "Alternative",
@@ -21,6 +20,7 @@ __all__ = [
     "Decoder",
     "DeviceError",
     "InputError",
+    "MissingExtraError",
     "OverloadedError",
     "RequestOptions",
     "RequestTimeoutError",

@@ -1,205 +1,398 @@
-"""The ways to see a call's tasks through the scheduler: all at once, from a coroutine, in order, or as a stream.
+"""Run a call's tasks through the scheduler: as a list, an iterator or a stream, from a thread or a coroutine.
 
-Each takes its place in the queue before it makes any task, and cancels what is unfinished however it ends.
+Text and speech take the same way. A call takes its place in the queue before it makes any task, and it cancels its
+unfinished requests however it ends.
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from time import monotonic
-from typing import TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from specdec.engines.errors import InputError, SpecDecError
-from specdec.runtime.loop.request import Caller, Request, timeout_error
-from specdec.runtime.result import Result
+from specdec.runtime.loop.request import Caller, Request
+from specdec.runtime.result import Segment, Transcript
 from specdec.runtime.scheduling.scheduler import Scheduler
-from specdec.runtime.streams import AsyncStream, Stream
-from specdec.runtime.tasks import Task
+from specdec.runtime.scheduling.threads import Ready
+from specdec.runtime.speech.transcription import Transcription
 
-# `in_order` reads this many batches ahead, so that slots stay busy while one long output holds up the order.
-_BATCHES_AHEAD = 4
-
-AnyStream = TypeVar("AnyStream", Stream, AsyncStream)
-NewTasks = Callable[[], Iterator[Task]]
-Attempt = Task | InputError  # a source's task, or why it has none
-Outcome = Result | SpecDecError
+R = TypeVar("R", covariant=True)  # a task's result
+P = TypeVar("P", covariant=True)  # a piece of it, in a stream
+T = TypeVar("T", bound="Task[Any]")
 
 
-class Calls:
-    def __init__(self, scheduler: Scheduler, finish: Callable[[Task], Result], slots: int) -> None:
-        self._scheduler = scheduler
-        self._finish = finish
-        self._ahead = 0 if slots == 1 else _BATCHES_AHEAD * slots  # requests
+class Task(Protocol[R]):
+    """The work for one input. It yields requests, and makes a result of their outputs.
 
-    def one(self, new_tasks: NewTasks) -> Result:
-        caller = Caller()
+    A text yields all its requests at once. A recording yields one at a time, since each window depends on the last.
+    """
+
+    started: float  # when its timeout began, by `time.monotonic`
+    requests: list[Request]  # the latest that it yielded
+    has_more: bool  # whether it may yield more once those are done
+
+    def next_requests(self) -> list[Request]:
+        """Get the requests that can start now. Each is returned only once."""
+
+    def result(self) -> R:
+        """Make the result once no request is left, or raise the error of one that failed."""
+
+    def close(self) -> None:
+        """Free what it holds besides its requests."""
+
+
+class StreamedTask(Task[R], Protocol[R, P]):
+    def progress(self) -> Ready:
+        """Get a check for whether `new_pieces` may have something to return."""
+
+    def new_pieces(self) -> tuple[Sequence[P], R | None]:
+        """Get the output that is new since the last call, and after the last piece the result too."""
+
+
+NewTask = Callable[[], Task[R]]  # raises InputError for a bad input
+Inputs = Iterator[NewTask[R]]
+Prepared = Task[R] | InputError
+
+
+class Call:
+    """One call of a Decoder's method. Use it once.
+
+    Every `finally` sets `cancelled` in its first line, where Ctrl-C cannot skip it as it could skip a method.
+    """
+
+    def __init__(self, scheduler: Scheduler, is_async: bool = False) -> None:
+        self.scheduler = scheduler
+        self.caller = Caller()
+        self._is_async = is_async
+        self._continuing: list[Task[Any]] = []  # the submitted tasks that have more requests to yield
+
+    def one(self, new_task: NewTask[R]) -> R:
         try:
-            self._scheduler.reserve(caller)
-            task = self._submit_one(caller, next(new_tasks()))
-            self._wait_for(task, caller)
-            return self._finish(task)
+            self.scheduler.reserve(self.caller)
+            task = self.start(new_task())
+            self._wait_for(task)
+            return task.result()
         finally:
-            caller.has_left = True
+            self.caller.cancelled = True
+            self.close()
 
-    def batch(self, new_tasks: NewTasks, return_exceptions: bool) -> list[Outcome]:
-        caller = Caller()
-        try:
-            self._scheduler.reserve(caller)
-            attempts = _prepare(new_tasks, caller, return_exceptions)
-            self._submit(caller, attempts)
-            outcomes = []
-            for attempt in attempts:
-                self._wait_for(attempt, caller)
-                outcomes.append(self._outcome(attempt, return_exceptions))
-            return outcomes
-        finally:
-            caller.has_left = True
-
-    async def one_async(self, new_tasks: NewTasks, is_light: bool) -> Result:
-        """Unless it `is_light`, the task is made and finished in a thread."""
+    async def one_async(self, new_task: NewTask[R], is_light: bool = False) -> R:
+        """Like `one`. Unless the work `is_light`, the task and its result are made in a thread."""
         from asyncio import to_thread  # 7 MB that callers without coroutines need not load
 
-        def new_task() -> Task:
-            return next(new_tasks())
-
-        caller = Caller()
         try:
-            self._scheduler.reserve(caller)
-            task = self._submit_one(caller, new_task() if is_light else await to_thread(new_task))
-            self._run_in_background(task)
-            await self._until_done(task)
-            return self._finish(task) if is_light else await to_thread(self._finish, task)
+            self.scheduler.reserve(self.caller)
+            task = self.start(new_task() if is_light else await to_thread(new_task))
+            for ready in self._waits(task):
+                await self.scheduler.until(ready)
+            return task.result() if is_light else await to_thread(task.result)
         finally:
-            caller.has_left = True
+            self.caller.cancelled = True
+            self.close()
 
-    async def batch_async(self, new_tasks: NewTasks, return_exceptions: bool) -> list[Outcome]:
-        from asyncio import sleep, to_thread
-
-        caller = Caller()
+    def batch(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> list[R | SpecDecError]:
+        """Make every task, so that all inputs are checked, and then decode them."""
         try:
-            self._scheduler.reserve(caller)
-            attempts = await to_thread(_prepare, new_tasks, caller, return_exceptions)
-            self._submit(caller, attempts)
-            for attempt in attempts:
-                self._run_in_background(attempt)
+            self.scheduler.reserve(self.caller)
+            tasks = self._prepare_all(inputs, return_exceptions)
+            self.submit(tasks)
             outcomes = []
-            for attempt in attempts:
-                await self._until_done(attempt)
-                await sleep(0)  # many may be done already, and each takes a while to turn into text
-                outcomes.append(self._outcome(attempt, return_exceptions))
+            for task in tasks:
+                self._wait_for(task)
+                outcomes.append(_outcome(task, return_exceptions))
             return outcomes
         finally:
-            caller.has_left = True
+            self.caller.cancelled = True
+            self.close()
 
-    def stream(self, kind: type[AnyStream], new_tasks: NewTasks) -> AnyStream:
-        caller = Caller()
-        try:
-            self._scheduler.reserve(caller)
-            task = self._submit_one(caller, next(new_tasks()))
-            if kind is AsyncStream:
-                self._run_in_background(task)
-            return kind(self._scheduler, caller, task, self._finish)
-        except BaseException:
-            caller.has_left = True
-            raise
+    async def batch_async(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> list[R | SpecDecError]:
+        from asyncio import sleep, to_thread
 
-    def in_order(self, tasks: Iterator[Task], return_exceptions: bool) -> Generator[Outcome, None, None]:
-        attempts = _attempts(tasks, return_exceptions)
-        started: deque[Attempt] = deque()
-        weight = 0  # of those
-        caller = Caller()
         try:
-            self._scheduler.reserve(caller)
+            self.scheduler.reserve(self.caller)
+            tasks = await to_thread(self._prepare_all, inputs, return_exceptions)
+            self.submit(tasks)
+            outcomes = []
+            for task in tasks:
+                for ready in self._waits(task):
+                    await self.scheduler.until(ready)
+                await sleep(0)  # let other coroutines run: many tasks may be done, and each takes time to detokenize
+                outcomes.append(_outcome(task, return_exceptions))
+            return outcomes
+        finally:
+            self.caller.cancelled = True
+            self.close()
+
+    def in_order(
+        self, inputs: Inputs[R], return_exceptions: bool, read_ahead: int, name: str | None = None
+    ) -> Generator[R | SpecDecError, None, None]:
+        """Yield the results in bounded memory. Up to `read_ahead` requests are started beyond the next result's.
+
+        With `name`, the error that is raised for a bad input starts with that word and the input's index.
+        """
+        tasks = _prepare(inputs, return_exceptions, name)
+        started: deque[tuple[Prepared[R], int]] = deque()  # each with its number of requests
+        total = 0
+        try:
+            self.scheduler.reserve(self.caller)
             while True:
-                while not started or weight - _weight(started[0]) < self._ahead:
-                    if (attempt := next(attempts, None)) is None:
+                while not started or total - started[0][1] < read_ahead:
+                    if (task := next(tasks, None)) is None:
                         break
-                    self._submit(caller, [attempt])
-                    started.append(attempt)
-                    weight += _weight(attempt)
+                    started.append((task, self.submit([task]) or 1))
+                    total += started[-1][1]
                 if not started:
                     return
-                attempt = started.popleft()
-                weight -= _weight(attempt)
-                self._wait_for(attempt, caller)
-                yield self._outcome(attempt, return_exceptions)
+                task, count = started.popleft()
+                total -= count
+                self._wait_for(task)
+                yield _outcome(task, return_exceptions)
         finally:
-            caller.has_left = True
+            self.caller.cancelled = True
+            self.close()
 
-    def _submit_one(self, caller: Caller, task: Task) -> Task:
-        for request in task.requests:
-            request.arrived = caller.arrived
-        self._submit(caller, [task])
+    def start(self, task: T) -> T:
+        """Submit the call's only task. Its timeout includes the time that making it took."""
+        task.started = self.caller.arrived
+        self.submit([task])
         return task
 
-    def _submit(self, caller: Caller, attempts: list[Attempt]) -> None:
-        requests = [request for attempt in attempts for request in _requests(attempt)]
-        for request in requests:
-            request.caller = caller
-        self._scheduler.submit(caller, requests)
+    def submit(self, tasks: Sequence[Prepared[Any]]) -> int:
+        """Put the tasks' next requests in the queue, and return how many there are."""
+        requests = []
+        for task in tasks:
+            if isinstance(task, InputError):
+                continue
+            for request in task.next_requests():
+                if request.timeout is not None:
+                    request.deadline = task.started + request.timeout
+                requests.append(request)
+            if task.has_more and task not in self._continuing:
+                self._continuing.append(task)
+        if requests or self.caller.preparing:
+            self.scheduler.submit(self.caller, requests, in_background=self._is_async)
+        return len(requests)
 
-    def _run_in_background(self, attempt: Attempt) -> None:
-        for request in _requests(attempt):
-            self._scheduler.run_in_background(request)
+    def close(self) -> None:
+        for task in self._continuing:
+            task.close()
 
-    def _wait_for(self, attempt: Attempt, caller: Caller) -> None:
-        for request in _requests(attempt):
-            self._scheduler.run_until(partial(_is_done, request), caller)
-            if request.error is not None:
-                return
+    def _prepare_all(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> list[Prepared[R]]:
+        tasks = []
+        for task in _prepare(inputs(), return_exceptions, "Source"):
+            if self.caller.cancelled:  # a coroutine was cancelled while this thread worked for it
+                break
+            tasks.append(task)
+            if isinstance(task, InputError):
+                if not return_exceptions:
+                    raise task
+                continue
+            task.started = self.caller.arrived
+            for request in task.requests:
+                if request.timeout and task.started + request.timeout <= monotonic() and not return_exceptions:
+                    raise request.timeout_error()
+        return tasks
 
-    async def _until_done(self, attempt: Attempt) -> None:
-        for request in _requests(attempt):
-            await self._scheduler.until(partial(_is_done, request))
-            if request.error is not None:
-                return
+    def _wait_for(self, task: Prepared[Any]) -> None:
+        for ready in self._waits(task):
+            self.scheduler.run_until(ready, self.caller)
 
-    def _outcome(self, attempt: Attempt, return_exceptions: bool) -> Outcome:
-        try:
-            if isinstance(attempt, InputError):
-                raise attempt
-            return self._finish(attempt)
-        except SpecDecError as error:
-            if not return_exceptions:
-                raise
-            return error.with_traceback(None)  # which would keep all the call's requests alive
-
-
-def _attempts(tasks: Iterator[Task], go_on: bool) -> Iterator[Attempt]:
-    """Unless it is to `go_on`, an error is the last."""
-    while True:
-        try:
-            yield next(tasks)
-        except StopIteration:
+    def _waits(self, task: Prepared[Any]) -> Iterator[Ready]:
+        """Yield the conditions to wait for, one after another, until the task has finished or failed."""
+        if isinstance(task, InputError):
             return
-        except InputError as error:
-            yield error
-            if not go_on:
+        while task.has_more:  # meanwhile, keep the call's other tasks supplied with requests too
+            yield partial(_any_done, [each.requests[-1] for each in self._continuing if each.has_more])
+            self._continuing = [each for each in self._continuing if each.has_more]
+            self.submit(self._continuing)
+        for request in task.requests:
+            yield request.is_done
+            if request.error is not None:
                 return
 
 
-def _prepare(new_tasks: NewTasks, caller: Caller, return_exceptions: bool) -> list[Attempt]:
-    attempts: list[Attempt] = []
-    for attempt in _attempts(new_tasks(), return_exceptions):
-        if isinstance(attempt, InputError) and not return_exceptions:
-            raise InputError(f"Source {len(attempts)}: {attempt}")
-        if caller.has_left:  # a coroutine, which was cancelled while this thread worked for it
-            break
-        attempts.append(attempt)
-        for request in _requests(attempt):
-            request.arrived = caller.arrived
-            if request.deadline <= monotonic() and not return_exceptions:
-                raise timeout_error(request.timeout)
-    return attempts
+def _prepare(inputs: Inputs[R], skip_errors: bool, name: str | None) -> Iterator[Prepared[R]]:
+    """Yield each input's task or its error. Stop after the first error unless `skip_errors` is set."""
+    index = 0
+    while True:
+        try:  # reading the next input may fail too, as a file's lines can
+            if (new_task := next(inputs, None)) is None:
+                return
+            yield new_task()
+        except InputError as error:
+            if not skip_errors:
+                yield InputError(f"{name} {index}: {error}") if name else error
+                return
+            yield error
+        index += 1
 
 
-def _requests(attempt: Attempt) -> list[Request]:
-    return attempt.requests if isinstance(attempt, Task) else []
+def _outcome(task: Prepared[R], return_exceptions: bool) -> R | SpecDecError:
+    try:
+        if isinstance(task, InputError):
+            raise task
+        return task.result()
+    except SpecDecError as error:
+        if not return_exceptions:
+            raise
+        return error.with_traceback(None)  # a traceback would keep all the call's requests alive
 
 
-def _weight(attempt: Attempt) -> int:
-    return len(_requests(attempt)) or 1
+def _any_done(requests: list[Request]) -> bool:
+    return any(request.is_done() for request in requests)
 
 
-def _is_done(request: Request) -> bool:
-    return request.done
+class _BaseStream(Generic[R, P]):
+    _is_async = False
+
+    def __init__(self, scheduler: Scheduler, new_task: Callable[[], StreamedTask[R, P]]) -> None:
+        self.result: R | None = None
+        self._call = Call(scheduler, self._is_async)
+        self._new_task = new_task
+        self._task: StreamedTask[R, P] | None = None
+        self._pieces: deque[P] = deque()
+
+    def start(self) -> Self:
+        """Read the input and submit it, so that a bad input or a full queue raises now."""
+        try:
+            self._call.scheduler.reserve(self._call.caller)
+            self._task = self._call.start(self._new_task())
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def close(self) -> None:
+        """Stop decoding, and free the stream's place in the batch. Dropping the stream does this too."""
+        self._call.scheduler.cancel(self._call.caller)
+        self._call.close()
+
+    __del__ = close
+
+    def _waits(self) -> Iterator[Ready]:
+        """Yield the conditions to wait for, until there is a piece or the stream is over."""
+        task = self._task
+        caller = self._call.caller
+        while task is not None and not self._pieces and not caller.cancelled:
+            yield task.progress()
+            if caller.cancelled:
+                return
+            pieces, self.result = task.new_pieces()
+            self._pieces += pieces
+            if self.result is not None:
+                self.close()
+            elif task.has_more and not pieces:  # only now, so that a stream that nobody reads holds no slot
+                self._call.submit([task])
+
+    def _whole_result(self) -> R:
+        if self.result is None:
+            raise SpecDecError("The stream was closed before its end. Start it again.")
+        return self.result
+
+
+class Stream(_BaseStream[R, P]):
+    """An iterator over pieces of output, as they are verified. After the last, `result` holds the whole result."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> P:
+        try:
+            for ready in self._waits():
+                self._call.scheduler.run_until(ready, self._call.caller)
+        except BaseException:
+            self.close()
+            raise
+        if not self._pieces:
+            raise StopIteration
+        return self._pieces.popleft()
+
+    def finish(self) -> R:
+        """Skip the remaining pieces, and return the whole result."""
+        for _ in self:
+            pass
+        return self._whole_result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncStream(_BaseStream[R, P]):
+    """A `Stream` for `async for`."""
+
+    _is_async = True
+
+    async def astart(self) -> Self:
+        """Like `start`, but read the input in a thread. Entering the stream or asking for a piece does this too."""
+        from asyncio import to_thread
+
+        try:
+            if self._task is None and not self._call.caller.cancelled:
+                self._call.scheduler.reserve(self._call.caller)
+                self._task = self._call.start(await to_thread(self._new_task))
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> P:
+        if self._task is None:
+            await self.astart()
+        try:
+            for ready in self._waits():
+                await self._call.scheduler.until(ready)
+        except BaseException:
+            self.close()
+            raise
+        if not self._pieces:
+            raise StopAsyncIteration
+        return self._pieces.popleft()
+
+    async def finish(self) -> R:
+        """Skip the remaining pieces, and return the whole result."""
+        async for _ in self:
+            pass
+        return self._whole_result()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return await self.astart()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+
+class _TranscriptionInfo(_BaseStream[Transcript, Segment]):
+    _task: Transcription | None
+
+    @property
+    def transcript(self) -> Transcript | None:
+        """The whole transcript, after the last segment."""
+        return self.result
+
+    @property
+    def duration(self) -> float:
+        """The recording's length in seconds, once it has been read."""
+        return 0.0 if self._task is None else self._task.duration
+
+    @property
+    def language(self) -> str | None:
+        """The spoken language's code, once the first window with speech is finished."""
+        return self._task.language.code if self._task and self._task.language else None
+
+
+class SegmentStream(_TranscriptionInfo, Stream[Transcript, Segment]):
+    """An iterator over a recording's segments, as each window is finished."""
+
+
+class AsyncSegmentStream(_TranscriptionInfo, AsyncStream[Transcript, Segment]):
+    """A `SegmentStream` for `async for`."""

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import partial
 from operator import length_hint
 from types import MappingProxyType, TracebackType
@@ -11,37 +11,49 @@ from typing import Any, Literal, NoReturn, Self, Unpack, overload
 from specdec.engines.backends.choice import first_working
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError, NotPicklableError, SpecDecError
-from specdec.runtime.assembly import open_loop
-from specdec.runtime.calls import Calls
-from specdec.runtime.intake import Intake
-from specdec.runtime.manifest_checks import check_tokenizer, checked_defaults, with_end_token
-from specdec.runtime.option_types import RequestOptions, ScoreOptions
-from specdec.runtime.resolve import bundle_defaults, given_defaults
-from specdec.runtime.result import Result, Score
+from specdec.runtime.calls import AsyncSegmentStream, AsyncStream, Call, SegmentStream, Stream
+from specdec.runtime.opening import open_batch
+from specdec.runtime.options import bundle_defaults, check_options, merge_options, resolve_options
+from specdec.runtime.options.schema import RequestOptions, ScoreOptions, TranscribeOptions
+from specdec.runtime.requests import TaskFactory
+from specdec.runtime.result import Result, Score, Transcript
 from specdec.runtime.scheduling.cores import SharedCores
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
 from specdec.runtime.speech.audio import Audio
-from specdec.runtime.speech.options import TranscribeOptions, with_any_defaults
-from specdec.runtime.speech.streams import AsyncSegmentStream, SegmentStream
-from specdec.runtime.speech.transcript import Transcript
-from specdec.runtime.streams import AsyncStream, Stream
 from specdec.runtime.text.sources import TextOrIds
 from specdec.runtime.text.tokenized import Sources
 from specdec.runtime.text.tokenizer import Tokenizer
 
-# Characters or ids, in a source or an option. Up to here preparing a request is quicker than handing it to a thread.
-_LIGHT = 1024
+# The most characters or ids in a source and its options for which tokenizing is quicker than handing it to a thread.
+_LIGHT_SIZE = 1024
+# `generate_iter` reads this many batches ahead, so that the batch stays full while one long output holds up the order.
+_BATCHES_AHEAD = 4
 
 
 class Decoder:
-    """Decodes with a bundle that `specdec-export` wrote. docs/python.md lists the request options.
+    """Decodes text or speech with a bundle that `specdec-export` wrote.
 
-    `threads` defaults to the cores that the process may use. `max_batch_size` caps how many requests decode
-    together, and so the memory for caches; `max_queue` caps how many calls may wait for a place among them.
-    On a GPU, `warm_up` spends up to a minute now so that no request waits for a new shape of step.
-    `defaults` are request options that hold wherever a call does not give them.
-    Decoders that are given the same `cores` take turns on the CPU.
-    Threads and coroutines may share one Decoder.
+    Threads and coroutines may share one Decoder. Their requests are decoded together, by continuous batching.
+    `help(RequestOptions)` and `help(TranscribeOptions)` list the options that its methods take.
+
+    Args:
+        bundle: The bundle's folder.
+        device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if one is usable, and warns of one that is not.
+        threads: The number of CPU threads. The default is the physical cores that the process may use.
+        backend: The back end's name, such as "native-cpu" or "tensorrt". "auto" takes the fastest that works.
+        max_batch_size: The most requests that decode together. It bounds the memory for the KV cache.
+        max_queue: The most calls that may wait for a place in the batch. One more raises OverloadedError.
+        warm_up: On a GPU, spend up to a minute now, so that no request waits for a new shape of step.
+        defaults: Options that hold wherever a call does not give them.
+        cores: A SharedCores. Decoders that are given the same one take turns on the CPU.
+
+    Attributes:
+        device: The device that it runs on.
+        backend: The back end that it runs on.
+        max_batch_size: The most requests that decode together.
+        defaults: The bundle's default options, overridden by the Decoder's own.
+        manifest: The bundle's manifest.
+        tokenizer: The bundle's tokenizer, or None if it has none.
     """
 
     def __init__(
@@ -59,51 +71,50 @@ class Decoder:
     ) -> None:
         if type(max_queue) is not int or max_queue < 0:
             raise InputError(f"Bad option max_queue={max_queue!r}. Expected a whole number from 0.")
-        opened = with_end_token(Bundle.open(bundle))
-        self.manifest = opened.manifest
-        bundle_options = checked_defaults(opened)
-        with_own_defaults = with_any_defaults(opened.manifest, given_defaults(defaults))
-        of_speech = with_own_defaults.speech.defaults if with_own_defaults.speech else {}
-        self.defaults: Mapping[str, Any] = MappingProxyType(bundle_defaults(with_own_defaults) | of_speech)
-        put_to_work = partial(open_loop, opened, warm_up=warm_up)
-        self._loop = first_working(opened, device, backend, threads, max_batch_size, put_to_work)
-        running = self._loop.verifier.slots.backend
+        opened = Bundle.open(bundle)
+        self.manifest = manifest = opened.manifest
+        own_defaults = check_options(defaults, manifest.speech)
+        resolve_options(manifest, own_defaults)  # so that bad defaults raise before the model is loaded
+        all_defaults = merge_options(manifest, bundle_defaults(manifest), own_defaults)
+        self.defaults: Mapping[str, Any] = MappingProxyType(all_defaults)
+        put_to_work = partial(open_batch, opened, warm_up=warm_up)
+        self._batch = first_working(opened, device, backend, threads, max_batch_size, put_to_work)
+        running = self._batch.verifier.slots.backend
         self.device = running.device
         self.backend = running.name
         self.max_batch_size = running.slots
         try:
             self.tokenizer = Tokenizer.of(opened)  # after the graphs, whose loading is the peak in memory
-            check_tokenizer(opened, self.tokenizer, bundle_options)
-            self._intake = Intake(with_own_defaults, self.tokenizer, self.max_batch_size)
-            if defaults:
-                self._intake.check_defaults()
+            self._tasks = TaskFactory(manifest, self.tokenizer, all_defaults, self.max_batch_size)
+            if own_defaults:
+                self._tasks.options({})  # checks that the default beams fit in the batch
         except BaseException:
-            self._loop.close()
+            self._batch.close()
             raise
-        self._scheduler = Scheduler(self._loop, max_queue, cores)
-        self._calls = Calls(self._scheduler, self._intake.result, self.max_batch_size)
+        self._scheduler = Scheduler(self._batch, max_queue, cores)
         # A forgotten Decoder frees its GPU memory too.
         weakref.finalize(self, self._scheduler.close, wait=False).atexit = False
 
     @property
     def status(self) -> Status:
+        """The slots in use, the calls that wait, and whether the Decoder is healthy."""
         return self._scheduler.status
 
     def watch_steps(self, observer: Callable[[int], object] | None) -> None:
-        """Call `observer` with the batch size before each step, on the thread that runs it."""
+        """Call `observer` with the batch size before each step, on the thread that runs it. None stops this."""
         self._scheduler.watch_steps(observer)
 
     def step_seconds(self, width: float, batch: int = 1) -> float:
-        """What `draft_length="auto"` now expects a verifier pass of `width` tokens a request to take."""
-        return self._loop.planner.costs.seconds(batch, width)
+        """Estimate the time of a verifier pass over `batch` requests with `width` tokens each."""
+        return self._batch.planner.costs.seconds(batch, width)
 
     def require_room(self) -> None:
-        """Raise OverloadedError if a call would now be refused, for a server to ask before it parses a request."""
+        """Raise OverloadedError if the queue is full. A server can ask this before it parses a request."""
         self._scheduler.require_room()
 
     def generate(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> Result:
-        """Decode one text, or one source's token ids."""
-        return self._calls.one(partial(self._intake.to_generate, [source], options))
+        """Decode one source, which is a text or its token ids."""
+        return Call(self._scheduler).one(partial(self._tasks.generation, source, options))
 
     @overload
     def generate_batch(
@@ -118,17 +129,17 @@ class Decoder:
     def generate_batch(
         self, sources: Sources, *, return_exceptions: bool = False, **options: Unpack[RequestOptions]
     ) -> list[Any]:
-        """Decode many, and return the results in the order given. Every source is checked before any is decoded.
+        """Decode several sources, and return their results in order. Every source is checked before any is decoded.
 
-        A source may carry options of its own: `{"text": "...", "num_beams": 4}`. With `return_exceptions`, one that
-        fails has its error in the list, and the rest go on.
+        A source may carry its own options: `{"text": "...", "num_beams": 4}`. With `return_exceptions`, a source that
+        fails has its error in the list, and the others are still decoded.
         """
-        return self._calls.batch(partial(self._intake.to_generate, sources, options), return_exceptions)
+        return Call(self._scheduler).batch(partial(self._tasks.generations, sources, options), return_exceptions)
 
     async def agenerate(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> Result:
-        """`generate`, without blocking the event loop. Cancelling the task frees the slot."""
-        new_tasks = partial(self._intake.to_generate, [source], options)
-        return await self._calls.one_async(new_tasks, is_light=_is_light(source, options))
+        """Like `generate`, without blocking the event loop. Cancelling the coroutine stops the decoding."""
+        new_task = partial(self._tasks.generation, source, options)
+        return await Call(self._scheduler, is_async=True).one_async(new_task, _is_light(source, options))
 
     @overload
     async def agenerate_batch(
@@ -143,7 +154,9 @@ class Decoder:
     async def agenerate_batch(
         self, sources: Sources, *, return_exceptions: bool = False, **options: Unpack[RequestOptions]
     ) -> list[Any]:
-        return await self._calls.batch_async(partial(self._intake.to_generate, sources, options), return_exceptions)
+        """Like `generate_batch`, without blocking the event loop."""
+        inputs = partial(self._tasks.generations, sources, options)
+        return await Call(self._scheduler, is_async=True).batch_async(inputs, return_exceptions)
 
     @overload
     def generate_iter(
@@ -160,21 +173,22 @@ class Decoder:
     ) -> Generator[Result | SpecDecError, None, None]:
         """Decode any number of sources in bounded memory, and yield the results in order.
 
-        A source that fails raises in its turn. With `return_exceptions` its error is yielded, and the rest go on.
+        A source that fails raises in its turn. With `return_exceptions`, its error is yielded and decoding goes on.
         """
-        return self._calls.in_order(self._intake.to_generate(sources, options), return_exceptions)
+        read_ahead = 0 if self.max_batch_size == 1 else _BATCHES_AHEAD * self.max_batch_size
+        return Call(self._scheduler).in_order(self._tasks.generations(sources, options), return_exceptions, read_ahead)
 
-    def stream(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> Stream:
-        """Verified text as it comes. The pieces join to `generate(...).text`."""
-        return self._calls.stream(Stream, partial(self._intake.to_generate, [source], options))
+    def stream(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> Stream[Result, str]:
+        """Yield the output's text piece by piece, as it is verified. The pieces join to `generate(...).text`."""
+        return Stream(self._scheduler, partial(self._tasks.generation, source, options)).start()
 
-    def astream(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> AsyncStream:
-        """`stream`, for `async for`. It tokenizes the source before it returns."""
-        return self._calls.stream(AsyncStream, partial(self._intake.to_generate, [source], options))
+    def astream(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> AsyncStream[Result, str]:
+        """Like `stream`, for `async for`. It tokenizes the source before it returns."""
+        return AsyncStream(self._scheduler, partial(self._tasks.generation, source, options)).start()
 
     def score(self, source: TextOrIds, target: TextOrIds, **options: Unpack[ScoreOptions]) -> Score:
-        """The model's own log-probability of each token of `target`, the end token included."""
-        return Score.of(self._calls.one(partial(self._intake.to_score, [source], [target], options)))
+        """Get the model's log-probability of each token of `target`, the end token included."""
+        return Call(self._scheduler).one(partial(self._tasks.scoring, source, target, options))
 
     @overload
     def score_batch(
@@ -194,29 +208,53 @@ class Decoder:
     def score_batch(
         self, sources: Sources, targets: Sources, *, return_exceptions: bool = False, **options: Unpack[ScoreOptions]
     ) -> list[Any]:
-        """`score` for each source and its target, as `generate_batch` is to `generate`."""
-        outcomes = self._calls.batch(partial(self._intake.to_score, sources, targets, options), return_exceptions)
-        return [Score.of(outcome) if isinstance(outcome, Result) else outcome for outcome in outcomes]
+        """Score each source with its target. The order and `return_exceptions` are as in `generate_batch`."""
+        return Call(self._scheduler).batch(partial(self._tasks.scorings, sources, targets, options), return_exceptions)
 
     def transcribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
-        """Transcribe a path, a binary file, or float samples at 16 kHz, with a speech model."""
-        return self.transcribe_iter(audio, **options).to_the_end()
+        """Transcribe one recording. Pass a path, a binary file, bytes, or float samples at 16 kHz."""
+        return Call(self._scheduler).one(partial(self._tasks.transcriber(options), audio))
+
+    @overload
+    def transcribe_batch(
+        self,
+        recordings: Iterable[Audio],
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[TranscribeOptions],
+    ) -> list[Transcript]: ...
+
+    @overload
+    def transcribe_batch(
+        self, recordings: Iterable[Audio], *, return_exceptions: bool, **options: Unpack[TranscribeOptions]
+    ) -> list[Transcript | SpecDecError]: ...
+
+    def transcribe_batch(
+        self, recordings: Iterable[Audio], *, return_exceptions: bool = False, **options: Unpack[TranscribeOptions]
+    ) -> list[Any]:
+        """Transcribe several recordings together, and return their transcripts in order.
+
+        To bound memory, only one batch of recordings is read ahead, so a bad one raises in its turn. With
+        `return_exceptions`, a recording that fails has its error in the list, and the others are still transcribed.
+        """
+        inputs = self._tasks.transcriptions(recordings, options)
+        return list(Call(self._scheduler).in_order(inputs, return_exceptions, self.max_batch_size - 1, "Recording"))
 
     async def atranscribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
-        """`transcribe`, without blocking the event loop. Cancelling the task frees the slot."""
-        return await self.atranscribe_iter(audio, **options).to_the_end()
+        """Like `transcribe`, without blocking the event loop. Cancelling the coroutine stops the decoding."""
+        return await Call(self._scheduler, is_async=True).one_async(partial(self._tasks.transcriber(options), audio))
 
     def transcribe_iter(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> SegmentStream:
-        """The segments, as each window is finished. After the last, the stream has the `transcript`."""
-        return SegmentStream(self._scheduler, self._intake.to_transcribe(audio, options))
+        """Yield a recording's segments as each window is finished. After the last, the stream has the `transcript`."""
+        return SegmentStream(self._scheduler, partial(self._tasks.transcriber(options), audio)).start()
 
     def atranscribe_iter(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> AsyncSegmentStream:
-        """`transcribe_iter`, for `async for`."""
-        return AsyncSegmentStream(self._scheduler, self._intake.to_transcribe(audio, options))
+        """Like `transcribe_iter`, for `async for`. The recording is read in a thread, when the stream is first used."""
+        return AsyncSegmentStream(self._scheduler, partial(self._tasks.transcriber(options), audio))
 
     def tokenize(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> list[int]:
-        """The ids that the encoder would read for a source in one piece, prefix and special tokens included."""
-        return self._intake.tokenize(source, options)
+        """Get the ids that the encoder would read for an unsplit source, with the prefix and the special tokens."""
+        return self._tasks.tokenize(source, options)
 
     def close(self) -> None:
         """Refuse new requests, finish those that were accepted, and free everything."""
@@ -241,4 +279,4 @@ class Decoder:
 
 
 def _is_light(source: TextOrIds, options: Mapping[str, Any]) -> bool:
-    return isinstance(source, str | list) and sum(map(length_hint, (source, *options.values()))) <= _LIGHT
+    return isinstance(source, str | list) and sum(map(length_hint, (source, *options.values()))) <= _LIGHT_SIZE

@@ -1,4 +1,4 @@
-"""What each token adds to a result's text, and which parts were drafted."""
+"""Find each token's part of a result's text, and which parts were drafted."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class TracedText(NamedTuple):
 
 
 def token_texts(tokenizer: Tokenizer, result: Result) -> list[str]:
-    """One for each token. What lies between sentences goes to their end tokens, so that they join to the text."""
+    """Split the result's text by token. The space between two sentences goes to the first one's end token."""
     whole = Sentence("", result.text, 0, result.token_ids, result.finish_reason)
     texts: list[str] = []
     end = 0
@@ -35,7 +35,7 @@ def token_texts(tokenizer: Tokenizer, result: Result) -> list[str]:
 
 
 def _texts_by_token(tokenizer: Tokenizer, sentence: Sentence) -> list[str]:
-    """Tokens have no text past the place where `stop_before` cut it."""
+    """Split one sentence's text. Tokens after the place where `stop_before` cut it get no text."""
     spelled_out = not tokenizer.decode(sentence.token_ids).startswith(sentence.text)  # skip_special_tokens was off
     texts = (tokenizer.with_special_tokens if spelled_out else tokenizer).texts_by_token(sentence.token_ids)
     bounds = accumulate(map(len, texts), initial=0)
@@ -43,7 +43,7 @@ def _texts_by_token(tokenizer: Tokenizer, sentence: Sentence) -> list[str]:
 
 
 def trace(decoder: Decoder, result: Result) -> list[TracedText]:
-    """Spans that join to the text. Each step gives its accepted draft, and then one token of the verifier's."""
+    """Split the result's text into spans. Each step gives its accepted draft, and then one token from the verifier."""
     if decoder.tokenizer is None or not result.token_ids:
         return [TracedText(result.text, False)]
     texts = token_texts(decoder.tokenizer, result)

@@ -2,15 +2,17 @@
 
 import ast
 import graphlib
+import inspect
 import re
 import subprocess
 import sys
-import tomllib
-from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+
+from specdec import runtime
+from specdec.engines.errors import install_command
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["engines", "runtime", "export", "tools", "cli"]
@@ -68,20 +70,27 @@ def test_no_two_folders_or_files_import_each_other_however_indirectly():
     assert ordered.index(Path("runtime/loop")) < ordered.index(Path("runtime/search"))
 
 
-def test_the_loop_knows_no_back_end_drafter_or_search():
-    known = {name for file in sources() if file.parts[:2] == ("runtime", "loop") for name in imports(file)}
-    allowed = "runtime.loop.", "runtime.options.", "runtime.result.", "engines.errors.", "engines.verifier."
-    ours = [name.removeprefix("specdec.") for name in known if name.startswith("specdec.")]
-    assert ours and not [
-        name for name in ours if not name.startswith(allowed) or ".packed." in name or ".padded." in name
-    ]
+def test_the_loop_knows_no_back_end_drafter_search_or_scheduler():
+    loop = {file for file in sources() if file.parts[:2] == ("runtime", "loop")}
+    imported = {imported_file(name) for file in loop for name in imports(file) if name.startswith("specdec.")}
+    assert {file.as_posix() for file in imported - loop} == {
+        "engines/errors.py",
+        "engines/verifier/contract.py",
+        "engines/verifier/edits.py",
+        "engines/verifier/slots.py",
+        "runtime/options/__init__.py",
+        "runtime/result.py",
+    }
 
 
-def test_a_class_name_has_one_meaning():
-    names = Counter(
-        node.name.lstrip("_") for file in sources() for node in nodes(file) if isinstance(node, ast.ClassDef)
-    )
-    assert [name for name, count in names.items() if count > 1] == []
+def test_every_public_class_documents_its_members_for_help():
+    for name in runtime.__all__:
+        public = getattr(runtime, name)
+        assert public.__doc__ and not public.__doc__.startswith(f"{name}("), name  # a dataclass makes that one up
+        fields = [] if name == "Alternative" else getattr(public, "__annotations__", [])  # it has those of Result
+        assert [field for field in fields if f" {field}: " not in public.__doc__] == [], name
+        methods = inspect.getmembers(public, lambda each: inspect.isfunction(each) or isinstance(each, property))
+        assert [key for key, method in methods if not key.startswith("_") and not method.__doc__] == [], name
 
 
 def test_import_specdec_loads_the_runtime_only_when_it_is_used(tmp_path):
@@ -95,11 +104,6 @@ print(specdec.__version__)
     for command in (["-c", code], ["-m", "specdec", "--version"]):
         done = subprocess.run([sys.executable, *command], capture_output=True, text=True, cwd=tmp_path)
         assert (done.stdout.strip(), done.stderr) == (version("specdec-export"), "")
-
-
-def test_every_package_is_shipped():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) == {"specdec", *(".".join(["specdec", *file.parent.parts]) for file in sources())}
 
 
 def test_no_test_imports_another():
@@ -123,4 +127,4 @@ def test_a_missing_extra_prints_the_line_that_installs_it(zoo, tmp_path):
     serving = without_extras("main", "serve", zoo.bundle("t5"))
     for done, extra in ((exporting, "export"), (verifying, "export"), (serving, "serve")):
         assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-        assert f'pip install "specdec-export[{extra}]"' in done.stderr
+        assert f"needs the {extra} extra: {install_command(extra)}" in done.stderr

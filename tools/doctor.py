@@ -20,7 +20,7 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Driver, Gpu, require_driver
 from specdec.engines.errors import DeviceError, InputError, MissingExtraError, SpecDecError
 from specdec.engines.threads import default_threads
-from specdec.runtime.assembly import open_loop
+from specdec.runtime.opening import open_batch
 from specdec.tools.profile.trtexec import PROGRAMS
 
 
@@ -140,7 +140,7 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
     working = []
     for name in BACKENDS if has_gpu else CPU_BACKENDS:
         try:
-            open_loop(bundle, open_backend(bundle, "auto", name, threads=None, slots=1)).close()
+            open_batch(bundle, open_backend(bundle, "auto", name, threads=None, slots=1)).close()
         except SpecDecError as error:
             has_engines = any(built.kind == name for built in bundle.manifest.engines)
             only_absent = isinstance(error, DeviceError) and not has_engines
@@ -164,7 +164,7 @@ def _for_another_machine(bundle: Bundle) -> Iterator[Finding]:
     try:
         for name in bundle.manifest.files:
             bundle.checked(name)
-        open_loop(bundle, open_backend(bundle, "cpu", EMULATED, threads=None, slots=1)).close()
+        open_batch(bundle, open_backend(bundle, "cpu", EMULATED, threads=None, slots=1)).close()
     except MissingExtraError as error:
         yield Finding("note", EMULATED, f"Only the checksums were checked. {error}")
     except SpecDecError as error:

@@ -23,7 +23,7 @@ from specdec.export.checkpoints.speech import SPEECH_SETTINGS, read_speech
 from specdec.export.checkpoints.tensors import Tensors, read_tensors
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer, ship_tokenizer
 from specdec.export.model.transformer import SpeechEncoder, Transformer
-from specdec.runtime.text.languages import language_token
+from specdec.runtime.options.resolve import language_token
 
 _FAIRSEQ_LENGTH = 200  # new tokens, as in fairseq's own decoding
 

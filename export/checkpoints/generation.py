@@ -9,7 +9,7 @@ from typing import Any
 from specdec.engines.errors import ExportError, InputError
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.locate import read_json
-from specdec.runtime.options import plain_options
+from specdec.runtime.options import check_options
 
 log = logging.getLogger("specdec")
 
@@ -153,7 +153,7 @@ def _request_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     options = {}
     for name in (name for name in HONOURED if name in settings):
         try:
-            plain = plain_options({name: settings[name]})
+            plain = check_options({name: settings[name]})
         except InputError as error:
             if name in _SAMPLING and not settings.get("do_sample"):  # such as temperature 0, which nothing reads
                 continue

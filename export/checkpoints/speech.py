@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+from msgspec.structs import replace
 
 from specdec.engines.bundle.manifest import SpeechInfo
 from specdec.engines.errors import ExportError, InputError
@@ -10,8 +12,9 @@ from specdec.export.checkpoints.generation import Generation
 from specdec.export.checkpoints.locate import read_json
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer
 from specdec.export.model.transformer import SpeechEncoder
+from specdec.runtime.options import check_options
+from specdec.runtime.options.schema import SpeechTask
 from specdec.runtime.speech.features import FRAME_LENGTH, HOP, SAMPLE_RATE
-from specdec.runtime.speech.options import TASKS, speech_defaults
 
 # The generation settings that are options of a transcription here too.
 _OPTIONS = ("language", "task", "condition_on_prev_tokens", "logprob_threshold", "no_speech_threshold")
@@ -51,7 +54,7 @@ def read_speech(
     if settings.get("is_multilingual", vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY):
         usual = {f"<|{code}|>": tokens[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in tokens}
         languages = {piece.strip("<|>"): token for piece, token in _token_map(settings, "lang_to_id", usual).items()}
-        tasks = _token_map(settings, "task_to_id", {task: tokens.get(f"<|{task}|>") for task in TASKS})
+        tasks = _token_map(settings, "task_to_id", {task: tokens.get(f"<|{task}|>") for task in get_args(SpeechTask)})
     names = {name: code for code, name in LANGUAGES.items()} | TO_LANGUAGE_CODE
     latest_start = settings.get("max_initial_timestamp_index")
     speech = SpeechInfo(
@@ -68,7 +71,7 @@ def read_speech(
     if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
         raise ExportError("The checkpoint's special tokens are outside its vocabulary. Correct generation_config.json.")
     try:
-        return speech_defaults(speech, _options(settings, speech))
+        return replace(speech, defaults=check_options(_options(settings, speech), speech))
     except InputError as error:
         raise ExportError(f"The checkpoint's generation settings are not valid. {error}") from None
 

@@ -22,13 +22,13 @@ from specdec.export.drafters.batch import Pair
 from specdec.export.model import eager
 from specdec.export.training.corpus import Corpus
 from specdec.export.training.teacher import LONGEST_OUTPUT, REPORT_EVERY, distilling_on, teacher_slots, write_teacher
-from specdec.runtime.assembly import open_loop
 from specdec.runtime.loop.request import Request
-from specdec.runtime.loop.step import Loop
+from specdec.runtime.opening import open_batch
+from specdec.runtime.options import resolve_options
 from specdec.runtime.records.recordings import list_recordings
+from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.speech.audio import read_samples
 from specdec.runtime.speech.features import HOP, SAMPLE_RATE
-from specdec.runtime.speech.options import resolve_settings
 from specdec.runtime.speech.transcription import first_request
 from specdec.runtime.speech.window import WindowSearch
 
@@ -86,7 +86,7 @@ class Listener:
         self._windows = stack.enter_context(closing(recordings.windows(self._samples)))
         self._known = {source[0] for source, _ in corpus} if len(corpus) else set()
         self._earlier: list[int] = []
-        self._loop: Loop | None = None
+        self._batch: Batch | None = None
 
     @property
     def has_more(self) -> bool:
@@ -100,13 +100,13 @@ class Listener:
         self._device = device
         slots = min(teacher_slots(bundle, device) or _CPU_WINDOWS, _GPU_WINDOWS)
         with distilling_on(device) as name:
-            loop = first_working(bundle, name, "auto", torch.get_num_threads(), slots, partial(open_loop, bundle))
-        self._loop = self._stack.enter_context(closing(loop))
+            batch = first_working(bundle, name, "auto", torch.get_num_threads(), slots, partial(open_batch, bundle))
+        self._batch = self._stack.enter_context(closing(batch))
 
     def distil(self, most: int, seconds: float) -> None:
         """Add `most` new windows, or as many as `seconds` allow once the corpus holds the fewest that will do."""
-        loop = self._loop
-        if loop is None or not self.has_more:
+        batch = self._batch
+        if batch is None or not self.has_more:
             return
         corpus = self._corpus
         wanted = len(corpus) + most
@@ -117,9 +117,9 @@ class Listener:
             nonlocal ran_out
             last_report = monotonic()
             while not ran_out and (len(corpus) < FEWEST_WINDOWS or (len(corpus) < wanted and monotonic() < deadline)):
-                windows = list(islice(self._windows, len(loop.verifier.slots)))
-                yield from self._transcribe(loop, windows)
-                ran_out = len(windows) < len(loop.verifier.slots)
+                windows = list(islice(self._windows, len(batch.verifier.slots)))
+                yield from self._transcribe(batch, windows)
+                ran_out = len(windows) < len(batch.verifier.slots)
                 if monotonic() - last_report > REPORT_EVERY:
                     last_report = monotonic()
                     log.info("Distilled %.0f minutes of audio", self._minutes(len(corpus)))
@@ -136,15 +136,15 @@ class Listener:
     def _minutes(self, windows: int) -> float:
         return windows * self._samples / SAMPLE_RATE / 60
 
-    def _transcribe(self, loop: Loop, windows: list[Array]) -> Iterator[Pair]:
+    def _transcribe(self, batch: Batch, windows: list[Array]) -> Iterator[Pair]:
         started = []
         for samples in windows:
             key = self._checkpoint.info.vocab_size + xxhash.xxh3_64_intdigest(samples.tobytes()) % _KEYS
             if key not in self._known and (request := self._request(samples, key % _WITHOUT_TIMESTAMPS > 0)):
                 self._known.add(key)
-                loop.join([request])
-                started.append((key, request, self._states(loop, np.asarray(request.source.inputs))))
-        loop.run([])
+                batch.join([request])
+                started.append((key, request, self._states(batch, np.asarray(request.source.inputs))))
+        batch.run([])
         for key, request, states in started:
             if request.error is not None:
                 raise request.error
@@ -160,14 +160,12 @@ class Listener:
         """None for silence."""
         assert self._checkpoint.tokenizer is not None
         most = min(LONGEST_OUTPUT, self._manifest.limits.target_length)
-        settings = resolve_settings(
-            self._manifest, {"temperature": 0, "timestamps": timestamps, "max_new_tokens": most}
-        )
+        settings = resolve_options(self._manifest, {"temperature": 0, "timestamps": timestamps, "max_new_tokens": most})
         return first_request(self._manifest, self._checkpoint.tokenizer.loaded, settings, samples)
 
-    def _states(self, loop: Loop, features: Array) -> Array:
+    def _states(self, batch: Batch, features: Array) -> Array:
         """Of the window that has just been encoded. Only the native encoder gives them, and otherwise torch does."""
-        backend = loop.verifier.slots.backend
+        backend = batch.verifier.slots.backend
         length = len(features) // FRAMES_A_POSITION
         if backend.layout.speech_outputs.outputs:
             # Every binding of a graph has the same host buffers, so this one still holds the last pass's output.

@@ -10,10 +10,9 @@ from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.batch import Pair
 from specdec.export.drafters.file import DrafterFile
 from specdec.export.training.state import RunState
-from specdec.runtime.drafters.copy import CopyDrafter
-from specdec.runtime.loop.contracts import Allowance
-from specdec.runtime.loop.hypothesis import Hypothesis
-from specdec.runtime.loop.pacing import Pace, Pacing
+from specdec.runtime.drafting.contract import DraftLimit
+from specdec.runtime.drafting.copy import CopyDrafter
+from specdec.runtime.loop.request import DraftPolicy, Hypothesis
 from specdec.runtime.loop.rules import Rules
 from specdec.runtime.options import Options
 
@@ -33,9 +32,9 @@ def copy_tokens_per_step(checkpoint: Checkpoint, pairs: Sequence[Pair], length: 
     steps = 0
     for source, output in pairs:
         rules = Rules(Options(), len(output))
-        hypothesis = Hypothesis(Source.of_tokens(source), rules, Pacing(Pace.FIXED), [checkpoint.info.start_token])
+        hypothesis = Hypothesis(Source.of_tokens(source), rules, DraftPolicy(), [checkpoint.info.start_token])
         while left := output[hypothesis.position :]:
-            (draft,) = copier.draft([hypothesis], [Allowance(min(length, len(left) - 1))])
+            (draft,) = copier.draft([hypothesis], [DraftLimit(min(length, len(left) - 1))])
             accepted = 0
             while accepted < len(draft.tokens) and draft.tokens[accepted] == left[accepted]:
                 accepted += 1

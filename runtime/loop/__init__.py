@@ -1,1 +1,1 @@
-"""The paper's method. Start at step.py. Nothing here knows a back end or a model family."""
+"""The paper's method: draft, verify, accept. Start at step.py. Nothing here knows a back end or a model family."""

@@ -1,41 +1,136 @@
-"""One source on its way through the loop, and the call that it came with."""
+"""What a step works on. A request has one source and a search, and the search has one hypothesis for each beam."""
 
+import copy
 import math
+import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import Any, NamedTuple, Protocol
 
-from specdec.engines.errors import RequestTimeoutError
+from specdec.engines.errors import RequestTimeoutError, SpecDecError
+from specdec.engines.verifier.contract import Row, Verdict
 from specdec.engines.verifier.slots import Source
-from specdec.runtime.loop.contracts import Search
-from specdec.runtime.result import Stats
+from specdec.runtime.loop.rules import Rules
+from specdec.runtime.options import Options
+from specdec.runtime.result import FinishReason, Stats, TopLogprobs
+
+
+@dataclass(slots=True)
+class DraftPolicy:
+    """How long a hypothesis's drafts may be. Unless it is `timed` or `repeatable`, every drafted token is verified."""
+
+    max_length: int = sys.maxsize
+    timed: bool = False  # verify as many tokens as give the highest throughput, by measured times
+    repeatable: bool = False  # verify the tokens that are likely to be accepted, whatever the machine's load
+    relaxed: bool = False  # beta is above 1, so the output depends on what is drafted
+    takes_best: bool = True  # only the best token is accepted, which a GPU can decide without the host
+    sampled: bool = False
+    copy_only: bool = False  # never use the neural drafter
+
+    @classmethod
+    def of(cls, options: Options) -> "DraftPolicy":
+        if options.num_beams > 1:
+            return cls(max_length=0)
+        is_auto = options.draft_length == "auto"
+        relaxed = options.beta > 1
+        return cls(
+            max_length=sys.maxsize if is_auto else options.draft_length,
+            timed=is_auto and not relaxed,
+            repeatable=is_auto and relaxed,
+            relaxed=relaxed,
+            takes_best=options.draft_length == 0 or not (relaxed or options.do_sample or options.sequence_bias),
+            sampled=options.do_sample,
+            copy_only=options.copy_only,
+        )
+
+
+NO_DRAFTS = DraftPolicy(max_length=0, takes_best=False)  # for a hypothesis whose tokens are given
+
+
+@dataclass(eq=False, slots=True)
+class Hypothesis:
+    """One candidate output."""
+
+    source: Source
+    rules: Rules
+    policy: DraftPolicy
+    history: list[int]  # the decoder's start token, then the accepted output
+    logprobs: list[float] = field(default_factory=list)  # of the output's tokens, if the search keeps them
+    top_logprobs: list[TopLogprobs] | None = None
+    slot: int = -1  # its place in the KV cache, set when it joins the batch
+    state_row: int = 0  # the row of the verifier's hidden states that produced the last token
+    # Each drafter keeps its own state here, from when it first runs. Plain decoding makes neither.
+    copy_state: Any = None
+    neural_state: Any = None
+
+    @property
+    def position(self) -> int:
+        """The number of tokens that have been output. The last token of `history` goes here in the KV cache."""
+        return len(self.history) - 1
+
+
+class Output(NamedTuple):
+    """A finished sequence."""
+
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[float] | None  # if the options ask for them
+    score: float | None = None  # from beam search
+    top_logprobs: list[TopLogprobs] | None = None
+
+
+class Fork(NamedTuple):
+    """Hypothesis `new` now continues the output that `old` had, and needs a copy of its KV cache."""
+
+    old: Hypothesis
+    new: Hypothesis
+
+
+class Search(Protocol):
+    """A way to choose tokens, such as greedy or beam search. search/ has the implementations."""
+
+    hypotheses: list[Hypothesis]  # each holds a slot until the search is over
+    outputs: list[Output]  # empty until the search is over; then the best comes first
+
+    def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row:
+        """Make a hypothesis's input to the next verifier pass."""
+
+    def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
+        """Advance by one step, given every slot's row and verdict. A SpecDecError fails only this request."""
+
+    def settled_ids(self) -> list[int]:
+        """Get the start of the output that no later step can change."""
 
 
 @dataclass(eq=False, slots=True)
 class Caller:
-    """One call of a Decoder's method. Its requests take one place in the queue together."""
+    """One call of a Decoder's method. All its requests share one place in the queue."""
 
     arrived: float = field(default_factory=monotonic)
-    waiting: deque["Request"] = field(default_factory=deque)  # for slots
-    source_tokens: int = 0  # of all that it has submitted
+    waiting: deque["Request"] = field(default_factory=deque)  # its requests that have no slot yet
+    source_tokens: int = 0  # in all the requests that it has submitted
     preparing: bool = True  # it holds its place, and has submitted nothing yet
-    has_left: bool = False  # which cancels all its requests in one assignment, so that no Ctrl-C can come between
+    cancelled: bool = False  # one assignment cancels all its requests, so that Ctrl-C cannot leave some running
 
 
 @dataclass(eq=False, slots=True)
 class Request:
+    """One sequence to decode: a text, a sentence, a sample, or a window of a recording."""
+
     source: Source
     new_search: Callable[[Stats], Search]
     truncated: bool = False
     unknown_tokens: int = 0
-    timeout: float | None = None  # in seconds from its arrival
+    timeout: float | None = None  # in seconds
+    deadline: float = math.inf  # set from the timeout when it is submitted
     arrived: float = field(default_factory=monotonic)
     caller: Caller = field(default_factory=Caller)
     error: BaseException | None = None
     overtook: bool = False  # it took its slots ahead of a request whose turn it was
     search: Search = field(init=False)
-    stats: Stats = field(init=False)  # the search counts its steps and tokens here, and the loop its seconds
+    stats: Stats = field(init=False)
 
     def __post_init__(self) -> None:
         self.restart()
@@ -50,22 +145,25 @@ class Request:
         return len(self.search.hypotheses)
 
     @property
-    def most_steps_left(self) -> int:
+    def max_steps_left(self) -> int:
         hypothesis = self.search.hypotheses[0]
         return hypothesis.rules.max_tokens - hypothesis.position
 
-    @property
-    def deadline(self) -> float:
-        return self.arrived + (self.timeout or math.inf)
-
-    @property
-    def done(self) -> bool:
-        return self.error is not None or self.caller.has_left or bool(self.search.outputs)
+    def is_done(self) -> bool:
+        """Check whether it has finished, failed or been cancelled."""
+        return self.error is not None or self.caller.cancelled or bool(self.search.outputs)
 
     def fail(self, error: BaseException) -> None:
-        if not self.done:
+        if not self.is_done():
             self.error = error
 
+    def outputs(self) -> list[Output]:
+        """Get the outputs of a request that is done, or raise its error."""
+        if self.error is not None:
+            raise copy.copy(self.error)  # the stored error's traceback would keep this request alive
+        if not self.search.outputs:
+            raise SpecDecError("The call was closed before its end. Start it again.")
+        return self.search.outputs
 
-def timeout_error(timeout: float | None) -> RequestTimeoutError:
-    return RequestTimeoutError(f"The request passed its timeout of {timeout} s.")
+    def timeout_error(self) -> RequestTimeoutError:
+        return RequestTimeoutError(f"The request passed its timeout of {self.timeout} s.")

@@ -1,6 +1,7 @@
-"""The generation rules, as functions of the tokens so far, so that they hold at every position of a draft.
+"""The generation rules: what transformers calls logits processors and stopping criteria.
 
-`history` always starts with the decoder's start token, which transformers' rules count too.
+Each rule is a function of the tokens so far, so it holds at every position of a draft. A rule gives *edits*, the tokens
+to ban or penalize, which the back end applies. `history` starts with the decoder's start token, as in transformers.
 """
 
 import math
@@ -33,39 +34,39 @@ class Rules:
         self._begin_tokens = frozenset(options.begin_suppress_tokens)
         self._begin_index = len(self._opening)
 
-        self._always = dict.fromkeys(options.suppress_tokens, BANNED)
+        self._always_banned = dict.fromkeys(options.suppress_tokens, BANNED)
         self._bad_endings: dict[tuple[int, ...], set[int]] = {}  # the start of a bad word -> its last tokens
-        self._start_lengths: dict[int, set[int]] = {}  # of those starts, by their own last token
+        self._start_lengths: dict[int, set[int]] = {}  # the last token of such a start -> the lengths of those starts
         for *start, last in options.bad_words_ids:
             if start:
                 self._bad_endings.setdefault(tuple(start), set()).add(last)
                 self._start_lengths.setdefault(start[-1], set()).add(len(start))
             elif last not in self.end_tokens:  # transformers never bans the end token as a word
-                self._always[last] = BANNED
-        self._biases: dict[tuple[int, ...], dict[int, float]] = {}  # the start of a sequence -> its last tokens'
+                self._always_banned[last] = BANNED
+        self._biases: dict[tuple[int, ...], dict[int, float]] = {}  # a sequence's start -> its last token -> the bias
         for (*start, last), bias in options.sequence_bias:
             self._biases.setdefault(tuple(start), {})[last] = bias
         self._bias_start_lengths = sorted(set(map(len, self._biases)))
         self.has_biases = bool(self._biases)
-        self._notable = self.end_tokens.union(self._always)
-        # The length of history beyond which the edits no longer depend on it. Most requests get there at once.
+        self._ends_and_bans = self.end_tokens.union(self._always_banned)
+        # Once the history is longer than this, the edits no longer change. Most requests get there at once.
         varies = self._ngram or self._bad_endings or self._penalty != 1.0
         self._fixed_after = math.inf if varies else max(self._min_tokens, self._begin_index + 1)
 
     def forced(self, index: int) -> int | None:
-        """The token that output position `index` must hold, whatever the model says."""
+        """Get the token that is forced at output position `index`, if any."""
         if index == self.max_tokens - 1 and self.forced_last is not None:
             return self.forced_last
         return self._opening[index] if index < len(self._opening) else None
 
     def forced_along(self, position: int, count: int) -> dict[int, int] | None:
-        """The forced tokens among the `count` from output position `position` on, by their index among those."""
+        """Get the forced tokens in `count` output positions from `position` on, by their offset from it."""
         if position >= self._begin_index and position + count < self.max_tokens:
             return None  # as for most steps
         return {index: token for index in range(count) if (token := self.forced(position + index)) is not None}
 
     def finish_reason(self, history: list[int]) -> FinishReason | None:
-        """Why the output is over, if it is."""
+        """Get the reason why the output is over, or None if it is not."""
         at_limit = len(history) - 1 == self.max_tokens
         if at_limit and self.forced_last is not None:
             return "length"  # an end token that the limit forced is not the model's own
@@ -76,7 +77,7 @@ class Rules:
         return "length" if at_limit else None
 
     def up_to_stop(self, history: list[int], tokens: list[int]) -> list[int]:
-        """The `tokens` that may follow `history`: up to the first that completes a stop string."""
+        """Cut new `tokens` after the first one that completes a stop string."""
         for count in range(1, len(tokens)):
             if self._stops_at(history + tokens[:count]):
                 return tokens[:count]
@@ -86,7 +87,7 @@ class Rules:
         return len(history) - 1 > self.prompt_length and any(stops(history) for stops in self._stops)
 
     def biases(self, history: list[int]) -> dict[int, float]:
-        """What to add to the logits that follow `history`, before any edit."""
+        """Get what to add to the logits that follow `history`, before any edit."""
         total: dict[int, float] = {}
         for length in self._bias_start_lengths:
             if length <= len(history):
@@ -95,25 +96,27 @@ class Rules:
         return total
 
     def edits(self, history: list[int]) -> Edits:
-        """What to ban or penalize in the logits that follow `history`."""
+        """Get what to ban or penalize in the logits that follow `history`."""
         edits = dict.fromkeys(history, self._penalty) if self._penalty != 1.0 else {}
-        edits.update(self._always)
+        edits.update(self._always_banned)
         for token in self._banned_here(history):
             edits[token] = BANNED
         return edits
 
     def edits_along(self, history: list[int], draft: Sequence[int]) -> list[Edits]:
-        """The edits after `history`, and after each drafted token. The list is empty if there can be none."""
+        """Get the edits after `history` and after each drafted token, or an empty list if there can be none."""
         if len(history) > self._fixed_after:
-            return [self._always] * (len(draft) + 1) if self._always else []
+            return [self._always_banned] * (len(draft) + 1) if self._always_banned else []
         return [self.edits([*history, *draft[:count]]) for count in range(len(draft) + 1)]
 
-    def leave_alone(self, history: list[int], draft: Sequence[int]) -> bool:
-        """Whether no rule forces, bans or ends any token of a draft. That is usual, and quick to see."""
-        return self._fixed_after < len(history) <= self.max_tokens - len(draft) and self._notable.isdisjoint(draft)
+    def allow_all(self, history: list[int], draft: Sequence[int]) -> bool:
+        """Check quickly that no rule forces, bans or ends any token of a draft, which is the usual case."""
+        return self._fixed_after < len(history) <= self.max_tokens - len(draft) and self._ends_and_bans.isdisjoint(
+            draft
+        )
 
     def bans(self, history: list[int], token: int) -> bool:
-        if token in self._always:
+        if token in self._always_banned:
             return True
         return len(history) <= self._fixed_after and token in self._banned_here(history)
 
@@ -130,7 +133,7 @@ class Rules:
 
 
 def _repeats(history: list[int], size: int) -> Iterator[int]:
-    """The tokens that would complete an n-gram that `history` already holds."""
+    """Yield the tokens that would complete an n-gram that `history` already holds."""
     if size == 1:
         yield from history
         return

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from specdec.engines.errors import InputError
-from specdec.runtime.option_text import text_form, whole_if_exact
+from specdec.runtime.options import parse_options
 from specdec.runtime.text.sources import is_blank
 
 REFERENCE = "reference"  # the field that holds what a text's output should be, for benchmarks
@@ -80,22 +80,17 @@ def make_record(
     place: str, text: str, reference: Any = None, cells: Mapping[str, Any] = _NONE, original: Any = None
 ) -> Record:
     """`cells` holds the row's own options. An empty one leaves its option as it is for the whole file."""
-    options = {}
-    for name, cell in cells.items():
-        if cell is MISSING or cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell)):
-            continue
-        try:
-            options[name] = _option_value(name, cell)
-        except InputError as error:
-            return Record(place, "", problem=f"Bad option {name}: {error}.", original=original)
+    filled = {name: cell for name, cell in cells.items() if not _is_empty(cell)}
+    try:
+        options = parse_options(filled)
+    except InputError as error:
+        return Record(place, "", problem=str(error), original=original)
     reference = reference if isinstance(reference, str) else None
     return Record(place, "" if is_blank(text) else text, reference, options, original=original)
 
 
-def _option_value(name: str, cell: Any) -> Any:
-    if isinstance(cell, str):
-        return text_form(name).read(cell)
-    return whole_if_exact(cell) if isinstance(cell, float) else cell
+def _is_empty(cell: Any) -> bool:
+    return cell is MISSING or cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell))
 
 
 def matching_names(wanted: str, names: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Several Decoders on one CPU take turns, so that each step has every core, and the cache, to itself."""
+"""Several Decoders on one CPU take turns, so that each step has all the cores and the CPU's cache to itself."""
 
 import threading
 from collections import defaultdict
@@ -6,21 +6,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
-_MOST_CREDIT = 0.25  # seconds that a Decoder may save up while it is idle
+_MAX_CREDIT = 0.25  # seconds that a Decoder may save up while it is idle
 
 
 class SharedCores:
-    """Between two steps, the cores go to the busy Decoder that has had them for the least time."""
+    """Lets several Decoders share a CPU without slowing each other's steps. Pass the same one to each, as `cores`.
+
+    Only one Decoder steps at a time. The next step goes to the busy Decoder that has had the least time so far.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._seconds: dict[object, float] = defaultdict(float)  # that each has had
+        self._seconds: dict[object, float] = defaultdict(float)  # the time that each Decoder has had
         self._busy: list[object] = []
         self._holder: object | None = None
 
     @contextmanager
     def taking_turns(self, user: object, step: Callable[[], None]) -> Iterator[Callable[[], None]]:
-        """A `step` that first waits for its turn. `user` counts as busy throughout the block."""
+        """Wrap `step` so that it first waits for its turn. `user` counts as busy throughout the block."""
 
         def step_in_turn() -> None:
             with self._changed:
@@ -38,7 +41,7 @@ class SharedCores:
 
         with self._changed:
             most = max(self._seconds.values(), default=0.0)
-            self._seconds[user] = max(self._seconds[user], most - _MOST_CREDIT)
+            self._seconds[user] = max(self._seconds[user], most - _MAX_CREDIT)
             self._busy.append(user)
         try:
             yield step_in_turn

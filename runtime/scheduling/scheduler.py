@@ -1,8 +1,8 @@
-"""One loop, shared among threads and coroutines, from the first request until it is closed.
+"""Share one batch among threads and coroutines, and decide which thread runs its steps.
 
-Ctrl-C can stop the main thread anywhere, and a step that is cut short spoils every request in it. So that thread runs
-steps only while they hold nothing but its own call, and otherwise sleeps while the background thread runs them.
-On a GPU it runs none, since a driver's graphs and buffers cannot be left half made.
+Ctrl-C can stop the main thread anywhere, and a step that is cut short fails every request in it. So the main thread
+runs steps only while the batch holds nothing but its own call. Otherwise the background thread runs them.
+On a GPU it never runs steps, since a driver's graphs and buffers must not be left half made.
 """
 
 import os
@@ -14,29 +14,34 @@ from typing import NamedTuple
 
 from specdec.engines.errors import DeviceError, SpecDecError
 from specdec.runtime.loop.request import Caller, Request
-from specdec.runtime.loop.step import Loop
-from specdec.runtime.scheduling.background import BackgroundThread
+from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.scheduling.batcher import Batcher
 from specdec.runtime.scheduling.cores import SharedCores
-from specdec.runtime.scheduling.forks import never_free_in_a_child
-from specdec.runtime.scheduling.turns import Turn, Turns
-from specdec.runtime.scheduling.waiters import Ready, Waiters
+from specdec.runtime.scheduling.threads import BackgroundThread, Ready, Turn, Turns, Waiters, never_free_in_a_child
 
 
 class Status(NamedTuple):
-    active: int  # slots in use
-    queued: int  # calls that wait for one
-    healthy: bool  # open, and its latest steps have not all failed
+    """A Decoder's load and health.
+
+    Attributes:
+        active: The number of KV cache slots in use.
+        queued: The number of calls that wait for a slot.
+        healthy: False once the Decoder is closed, or its last three steps have failed.
+    """
+
+    active: int
+    queued: int
+    healthy: bool
 
 
 class Scheduler:
-    def __init__(self, loop: Loop, max_queue: int, cores: SharedCores | None = None) -> None:
+    def __init__(self, batch: Batch, max_queue: int, cores: SharedCores | None = None) -> None:
         self._lock = threading.RLock()  # reentrant, because the garbage collector may cancel a request at any point
         self._waiters = Waiters(self._lock)
         self._turns = Turns(self._lock, self._waiters)
-        self._batcher = Batcher(loop, max_queue, self._lock, self._waiters)
+        self._batcher = Batcher(batch, max_queue, self._lock, self._waiters)
         self._background = BackgroundThread(partial(self._step_until, step=self._batcher.step_in_background))
-        self._cores = cores if self._batcher.on_cpu else None
+        self._cores = None if self._batcher.on_gpu else cores
         self._process = os.getpid()
         self._closing = False  # no more requests are accepted
         self._shut_down_after_turn = False
@@ -45,7 +50,7 @@ class Scheduler:
 
     @property
     def status(self) -> Status:
-        if self._forked:  # a thread that is gone may hold the lock
+        if self._forked:  # the lock may be held by a thread that this process lacks
             return Status(0, 0, healthy=False)
         with self._lock:
             healthy = self._batcher.healthy and not self._closing
@@ -68,20 +73,24 @@ class Scheduler:
             self.require_room()
             self._batcher.queue.add(caller)
 
-    def submit(self, caller: Caller, requests: Sequence[Request]) -> None:
+    def submit(self, caller: Caller, requests: Sequence[Request], in_background: bool) -> None:
+        """Queue requests. `in_background` is for a coroutine, which cannot run their steps itself."""
         self._require_own_process()
         with self._lock:
             self._require_open()
             self._batcher.add(caller, requests)
+        if in_background:
+            for request in requests:
+                self._background.run_until(request.is_done)
 
     def cancel(self, caller: Caller) -> None:
         """Stop work on a call that another thread may be waiting for. Its slots are free for the next step."""
-        caller.has_left = True
+        caller.cancelled = True
         if not self._forked:
             self._waiters.wake()
 
     def run_until(self, ready: Ready, caller: Caller | None) -> None:
-        """Run steps, or sleep while another thread does."""
+        """Run steps until `ready()` holds, or sleep while another thread runs them."""
         self._require_own_process()
         if ready():
             return
@@ -90,19 +99,15 @@ class Scheduler:
         if threading.current_thread() is not threading.main_thread():
             self._step_until(ready, self._batcher.step)
             return
-        if caller is not None and self._batcher.on_cpu:
+        if caller is not None and not self._batcher.on_gpu:
             own_step = partial(self._batcher.step, caller)
             self._step_until(lambda: ready() or not self._batcher.serves_only(caller), own_step)
         if not ready():
-            self._background.work_towards(ready)
+            self._background.run_until(ready)
             self._waiters.sleep_until(ready)
 
-    def run_in_background(self, request: Request) -> None:
-        """See a submitted request to its end, with no thread of the caller's."""
-        self._background.work_towards(lambda: request.done)
-
     async def until(self, ready: Ready) -> None:
-        """Wait for something that the steps of a request in the background bring about."""
+        """Wait until `ready()` holds, while the background thread runs the steps."""
         self._require_own_process()
         await self._waiters.until(ready)
 
@@ -149,7 +154,7 @@ class Scheduler:
                 self._shut_down(wait=False)
 
     def _shut_down(self, wait: bool) -> None:
-        """Without `wait`, it is left to the thread whose turn it is, if there is one."""
+        """Finish the requests and close. Without `wait`, leave that to the thread that has the turn, if one has."""
         turn = Turn()
         try:
             has_turn = self._turns.take_unless(turn, lambda: self._closed) if wait else self._turns.try_take(turn)

@@ -1,1 +1,1 @@
-"""How a request chooses its tokens from the verifier's verdicts: greedily, by sampling, with beams, or as given."""
+"""The ways to choose tokens from the verifier's scores. Each implements `Search` in loop/request.py."""

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from specdec.engines.verifier.contract import Row, Verdict
 from specdec.engines.verifier.logprobs import TopToken, TopWanted, top_tokens
-from specdec.runtime.loop.acceptance import all_banned_error, overflow_error
-from specdec.runtime.loop.contracts import Fork, Output
-from specdec.runtime.loop.hypothesis import Hypothesis
+from specdec.runtime.loop.request import Fork, Hypothesis, Output
+from specdec.runtime.loop.step import all_banned_error, overflow_error
 from specdec.runtime.options import Options
-from specdec.runtime.result import FinishReason, Likeliest, Stats
+from specdec.runtime.result import FinishReason, Stats, TopLogprobs
 
 
 class _Candidate(NamedTuple):
@@ -23,7 +22,7 @@ class _Candidate(NamedTuple):
     beam: Hypothesis
     history: list[int]
     logprobs: list[float]
-    top_logprobs: list[Likeliest] | None
+    top_logprobs: list[TopLogprobs] | None
 
 
 class _Finished(NamedTuple):
@@ -36,20 +35,20 @@ class BeamSearch:
     def __init__(
         self, first: Hypothesis, options: Options, stats: Stats, beams: list[Hypothesis] | None = None
     ) -> None:
-        """`beams` are for a search that takes over slots. Each must be where `first` is."""
+        """Pass `beams` to reuse hypotheses that already have slots. Each must have the same history as `first`."""
         self.hypotheses = beams or [dataclasses.replace(first) for _ in range(options.num_beams)]
         self.outputs: list[Output] = []
         self._rules = first.rules
         self._options = options
         self._stats = stats
-        self._totals = {self.hypotheses[0]: 0.0}  # of the live beams; the others only hold their slots
+        self._totals = {self.hypotheses[0]: 0.0}  # log-probabilities of the live beams; others only hold a slot
         self._finished: list[_Finished] = []  # the best first
         self._ranks_on_host = self._rules.has_biases or options.top_logprobs > 0
-        # For each beam: so many that enough go on, even if every end token is among them.
+        # Candidates from each beam. Enough of them continue, even if every end token is among them.
         self._top_count = options.num_beams + max(options.num_beams, len(self._rules.end_tokens))
 
     def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row:
-        """The likeliest few tokens are enough, or the log-probability of one that is forced."""
+        """Ask only for the likeliest few tokens, or for the log-probability of a forced token."""
         history = hypothesis.history
         position = hypothesis.position
         if (forced := self._rules.forced(position)) is not None:
@@ -90,11 +89,11 @@ class BeamSearch:
         return ()
 
     def settled_ids(self) -> list[int]:
-        """Any beam may yet win."""
+        """Nothing is settled before the end, since any beam may still win."""
         return []
 
     def _extensions(self, verdicts: Sequence[Verdict]) -> list[tuple[float, Hypothesis, int, float]]:
-        """Best first: each one's total, its beam, its token, and that token's log-probability."""
+        """List the candidates, best first: total log-probability, beam, new token, and that token's log-probability."""
         extensions = [
             (total + gain, beam, token, logprob)
             for beam, total in self._totals.items()
@@ -104,8 +103,8 @@ class BeamSearch:
         extensions.sort(key=itemgetter(0), reverse=True)
         return extensions
 
-    def _top_logprobs(self, verdicts: Sequence[Verdict]) -> dict[Hypothesis, list[Likeliest]]:
-        """Of each live beam, this step's included, if the options ask for them."""
+    def _top_logprobs(self, verdicts: Sequence[Verdict]) -> dict[Hypothesis, list[TopLogprobs]]:
+        """Get each live beam's `top_logprobs` up to this step, if the options ask for them."""
         return {
             beam: beam.top_logprobs + verdicts[beam.slot].top_logprobs(1, self._options.top_logprobs)
             for beam in self._totals

@@ -1,7 +1,7 @@
 """Sampling: draw each token from the verifier's distribution.
 
-A drafted token stands if it is the very token drawn. So it is kept with its own probability, and otherwise the token
-comes from the rest of the distribution: the rule of speculative sampling, for a drafter that proposes one token.
+A drafted token is accepted only if it is the token that was drawn. That keeps the distribution exactly: it is the rule
+of speculative sampling, for a drafter that puts all its probability on one token.
 """
 
 import random
@@ -12,21 +12,22 @@ import numpy as np
 from specdec.engines.backends.contract import Array
 from specdec.engines.verifier.contract import Row, Verdict
 from specdec.engines.verifier.edits import apply_edits
-from specdec.runtime.loop.hypothesis import Hypothesis
+from specdec.runtime.loop.request import Hypothesis
 from specdec.runtime.options import Options
 from specdec.runtime.result import Stats
-from specdec.runtime.search.single import SingleSearch
+from specdec.runtime.search.greedy import GreedySearch
 
 _SPARE_TOP = 12  # tokens that tie with the last of the top k may be drawn too, and in 16 bits ties are common
 
 
-class SamplingSearch(SingleSearch):
+class SamplingSearch(GreedySearch):
     def __init__(self, hypothesis: Hypothesis, options: Options, stats: Stats) -> None:
         super().__init__(hypothesis, options, stats)
         self.wants_logits = True
         self.enough_top = options.top_k + _SPARE_TOP if options.top_k else None
 
-    def choose(self, row: Row, verdict: Verdict, index: int) -> int:
+    def sample(self, row: Row, verdict: Verdict, index: int) -> int:
+        """Draw the token that follows `row.tokens[index]`."""
         number = self._numbers[row.position + index]
         if verdict.ranking is None:
             unedited = verdict.logits
@@ -43,13 +44,13 @@ class SamplingSearch(SingleSearch):
 
     @cached_property
     def _numbers(self) -> list[float]:
-        """Each output position has a random number of its own, so a seed gives one output whatever is drafted."""
+        """A random number for each output position, so that a seed gives the same output whatever is drafted."""
         generator = random.Random(self._options.seed)
         return [generator.random() for _ in range(self.hypotheses[0].rules.max_tokens)]
 
 
 def draw(logits: Array, options: Options, number: float) -> int:
-    """The token that a number from [0, 1) picks, after temperature, top-k and top-p as in transformers."""
+    """Pick a token with a number from [0, 1), after temperature, top-k and top-p as in transformers."""
     threshold = -np.inf
     if 0 < options.top_k < len(logits):
         threshold = np.partition(logits, -options.top_k)[-options.top_k]

@@ -1,12 +1,11 @@
-"""Scoring: the output is given. It is verified like a draft that stands whole, in the bundle's widest passes."""
+"""Scoring: feed a given output through the verifier, in the widest passes that the bundle allows."""
 
 import math
 from collections.abc import Sequence
 
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.runtime.loop.acceptance import overflow_error
-from specdec.runtime.loop.contracts import Fork, Output
-from specdec.runtime.loop.hypothesis import Hypothesis
+from specdec.runtime.loop.request import Fork, Hypothesis, Output
+from specdec.runtime.loop.step import overflow_error
 from specdec.runtime.result import Stats
 
 

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 
 from specdec.runtime import Result, SpecDecError
-from specdec.runtime.option_limits import check_a_clients_beams
+from specdec.runtime.calls import AsyncStream
+from specdec.runtime.options.resolve import check_client_beams
 from specdec.runtime.serving import transport
 from specdec.runtime.serving.drain import Drain
 from specdec.runtime.serving.exchange import Exchange, exchange_of
 from specdec.runtime.serving.generate import ApiCall
 from specdec.runtime.serving.metrics import Metrics
 from specdec.runtime.serving.models import ServedModel, ServedModels
-from specdec.runtime.streams import AsyncStream
 
 _LIGHT_BYTES = 2048  # of a body; up to here, working on the event loop is quicker than handing over to a thread
 _LIGHT_SENTENCES = 64  # likewise, of a result
@@ -48,13 +48,15 @@ class Answerer:
         self._metrics.count(exchange, results)
         return await _run(lambda: transport.json_response(call.whole(results)), heavy=_is_heavy(results))
 
-    def _start(self, body: bytearray, parse: Parse, exchange: Exchange) -> tuple[ApiCall, AsyncStream | None]:
+    def _start(
+        self, body: bytearray, parse: Parse, exchange: Exchange
+    ) -> tuple[ApiCall, AsyncStream[Result, str] | None]:
         """The parsed call, and if it streams, its stream."""
         fields = transport.parse_json(body)
         model = self._models.find(fields.get("model"))
         exchange.model = model.name
         call = parse(fields, model)
-        check_a_clients_beams(call.options.get("num_beams"), model.decoder.max_batch_size)
+        check_client_beams(call.options.get("num_beams"), model.decoder.max_batch_size)
         return call, model.decoder.astream(call.sources[0], **call.options) if call.streams else None
 
     async def _decode(self, call: ApiCall, exchange: Exchange) -> list[Result]:
@@ -65,7 +67,9 @@ class Answerer:
             results: list[Result] = await decoder.agenerate_batch(call.sources, **call.options)
             return results
 
-    async def _events(self, call: ApiCall, pieces: AsyncStream, exchange: Exchange) -> AsyncGenerator[Any, None]:
+    async def _events(
+        self, call: ApiCall, pieces: AsyncStream[Result, str], exchange: Exchange
+    ) -> AsyncGenerator[Any, None]:
         try:
             with self._metrics.counting_failures(exchange):
                 async with pieces:

@@ -14,11 +14,12 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.responses import Response
 
 from specdec.runtime import InputError, Segment, Transcript
+from specdec.runtime.options import parse_options
+from specdec.runtime.options.schema import SpeechTask
 from specdec.runtime.serving.generate import ModelName
 from specdec.runtime.serving.models import ServedModel
 from specdec.runtime.serving.transport import json_response
 from specdec.runtime.speech.formats import TextFormat, lines_of
-from specdec.runtime.speech.options import SpeechTask, option_form
 
 _TEXT_FORMATS: dict[str, tuple[TextFormat, str]] = {"srt": ("srt", "text/plain"), "vtt": ("vtt", "text/vtt")}
 _REFUSED = {
@@ -123,11 +124,7 @@ def parse_audio(form: FormData, model: ServedModel, task: SpeechTask) -> AudioCa
         elif name in AudioRequest.__struct_fields__:
             own[name] = value
         else:
-            read = option_form(name).read
-            try:
-                options[name] = read(value)
-            except InputError as error:
-                raise InputError(f"Bad option {name}: {error}.") from None
+            options |= parse_options({name: value}, for_speech=True)
     try:
         fields = msgspec.convert(own, AudioRequest, strict=False)
     except msgspec.ValidationError as error:

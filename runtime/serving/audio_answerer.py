@@ -7,15 +7,15 @@ from typing import Any
 from fastapi import Request, Response
 
 from specdec.runtime import InputError, SpecDecError, Transcript
-from specdec.runtime.option_limits import check_a_clients_beams
+from specdec.runtime.calls import AsyncSegmentStream
+from specdec.runtime.options.resolve import check_client_beams
+from specdec.runtime.options.schema import SpeechTask
 from specdec.runtime.serving import transport
 from specdec.runtime.serving.audio import delta_event, done_event, parse_audio
 from specdec.runtime.serving.drain import Drain
 from specdec.runtime.serving.exchange import Exchange, exchange_of
 from specdec.runtime.serving.metrics import Metrics
 from specdec.runtime.serving.models import ServedModels
-from specdec.runtime.speech.options import SpeechTask
-from specdec.runtime.speech.streams import AsyncSegmentStream
 
 
 class AudioAnswerer:
@@ -40,7 +40,7 @@ class AudioAnswerer:
                 model = self._models.find(form.get("model") or None)
                 exchange.model = model.name
                 call = parse_audio(form, model, task)
-                check_a_clients_beams(call.options.get("num_beams"), model.decoder.max_batch_size)
+                check_client_beams(call.options.get("num_beams"), model.decoder.max_batch_size)
                 segments = model.decoder.atranscribe_iter(call.file, **call.options)
             await transport.while_connected(request.receive, self._read(segments, exchange))
         if call.fields.stream:
@@ -49,11 +49,11 @@ class AudioAnswerer:
 
     async def _read(self, segments: AsyncSegmentStream, exchange: Exchange) -> None:
         with self._metrics.counting_failures(exchange):
-            await segments.read()
+            await segments.astart()
 
     async def _finish(self, segments: AsyncSegmentStream, exchange: Exchange) -> Transcript:
         with self._metrics.counting_failures(exchange):
-            transcript = await segments.to_the_end()
+            transcript = await segments.finish()
         self._metrics.count(exchange, [transcript.as_result()])
         return transcript
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from specdec.runtime import Result
-from specdec.runtime.options import MOST_TOP_LOGPROBS, Count
+from specdec.runtime.options.schema import MAX_TOP_LOGPROBS, Count
 from specdec.runtime.serving.generate import ApiCall, split_body
 from specdec.runtime.serving.models import ServedModel
 from specdec.runtime.serving.openai_calls import (
@@ -29,7 +29,7 @@ class CompletionRequest(OpenAiRequest, kw_only=True):
         str | list[str | Count | list[Count]], Meta(description="the source, as a text or token ids, or a list of them")
     ]
     logprobs: Annotated[
-        Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)] | None,
+        Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None,
         Meta(description="give each token's log-probability, and those of this many of the likeliest beside it"),
     ] = None
 

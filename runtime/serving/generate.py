@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from specdec.runtime import InputError, Result
-from specdec.runtime.options import Count
+from specdec.runtime.options.schema import Count
 from specdec.runtime.serving.models import ServedModel
 from specdec.runtime.text.sources import TextOrIds
 

@@ -15,9 +15,8 @@ from msgspec import Meta
 
 from specdec.engines.bundle.manifest import Positive
 from specdec.runtime import InputError, Result
-from specdec.runtime.option_limits import MOST_STOP_STRINGS
-from specdec.runtime.options import OPTION_TYPES
-from specdec.runtime.resolve import overridden
+from specdec.runtime.options import TEXT_OPTIONS, merge_options
+from specdec.runtime.options.schema import MAX_STOP_STRINGS
 from specdec.runtime.serving.generate import (
     MOST_OUTPUTS,
     ApiCall,
@@ -49,7 +48,7 @@ class OpenAiRequest(msgspec.Struct, kw_only=True):
         Meta(description="give this many choices: samples, the best beams, or copies of the greedy output"),
     ] = None
     stop: Annotated[
-        Stop | Annotated[list[Stop], Meta(max_length=MOST_STOP_STRINGS)] | None,
+        Stop | Annotated[list[Stop], Meta(max_length=MAX_STOP_STRINGS)] | None,
         Meta(description="end the output where this text, or any of a list, would begin"),
     ] = None
     stream: Streaming = None
@@ -163,7 +162,7 @@ def make_call(
     check_output_count(len(sources), choices)
 
     options = _as_options(fields, others)
-    in_force = overridden(model.decoder.manifest, model.decoder.defaults, options)
+    in_force = merge_options(model.decoder.manifest, model.decoder.defaults, options)
     if options.get("top_p") == 1 and not in_force.get("do_sample"):  # clients send it unasked
         del options["top_p"]
     options["num_return_sequences"] = _outputs_to_search_for(choices, in_force)  # whatever the Decoder's default
@@ -173,7 +172,7 @@ def make_call(
 
 def _as_options(fields: OpenAiRequest, others: dict[str, Any]) -> dict[str, Any]:
     """A field of OpenAI's that is null asks for nothing, even if we do not know it."""
-    options = {name: value for name, value in others.items() if value is not None or name in OPTION_TYPES}
+    options = {name: value for name, value in others.items() if value is not None or name in TEXT_OPTIONS}
     if fields.max_tokens is not None:
         options["max_new_tokens"] = fields.max_tokens
     if fields.stop is not None:

@@ -10,10 +10,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from specdec.runtime.option_text import form_of_type
-from specdec.runtime.options import OPTION_TYPES
+from specdec.runtime.options import SPEECH_OPTIONS, TEXT_OPTIONS
+from specdec.runtime.options.schema import Option
 from specdec.runtime.serving.transport import ErrorBody
-from specdec.runtime.speech.options import SPEECH_OPTION_TYPES, TRANSCRIBE_OPTIONS
 
 Responses = dict[int | str, dict[str, Any]]
 
@@ -39,18 +38,17 @@ _DECODING_RESPONSES: Responses = {
 
 def decoding(route_fields: type[msgspec.Struct], example: dict[str, Any]) -> dict[str, Any]:
     """The arguments that describe a route: its own fields, every request option, and its answers."""
-    schema = _body_schema(route_fields, OPTION_TYPES)
+    schema = _body_schema(route_fields, TEXT_OPTIONS)
     return _described(route_fields, schema, {"application/json": {"schema": schema, "example": example}})
 
 
 def transcribing(route_fields: type[msgspec.Struct]) -> dict[str, Any]:
     """The same for a route that takes a recording."""
-    types = OPTION_TYPES | SPEECH_OPTION_TYPES
-    schema = _body_schema(route_fields, {name: types[name] for name in TRANSCRIBE_OPTIONS})
+    schema = _body_schema(route_fields, SPEECH_OPTIONS)
     file = {"type": "string", "format": "binary", "description": "the recording: audio or video in any common format"}
     schema |= {"properties": {"file": file} | schema["properties"], "required": ["file"]}
     # The page's form would fill every option with a made-up value, so it gets only the route's own fields.
-    own = {name: each for name, each in schema["properties"].items() if name not in TRANSCRIBE_OPTIONS}
+    own = {name: each for name, each in schema["properties"].items() if name not in SPEECH_OPTIONS}
     form = {"type": "object", "properties": own | {"model": {"type": "string", "example": ""}}, "required": ["file"]}
     return _described(route_fields, schema, {"multipart/form-data": {"schema": form}})
 
@@ -68,13 +66,13 @@ def _described(route_fields: type[msgspec.Struct], schema: dict[str, Any], conte
     }
 
 
-def _body_schema(route_fields: type[msgspec.Struct], option_types: dict[str, Any]) -> dict[str, Any]:
+def _body_schema(route_fields: type[msgspec.Struct], declared: dict[str, Option]) -> dict[str, Any]:
     options = []
-    for name, annotated in option_types.items():
+    for name, option in declared.items():
         if name not in route_fields.__struct_fields__:
             # The description again, outside the union, where a reader finds it.
-            about = msgspec.Meta(description=form_of_type(annotated).description)
-            options.append((name, Annotated[annotated | None, about], msgspec.UNSET))
+            about = msgspec.Meta(description=option.description)
+            options.append((name, Annotated[option.type | None, about], msgspec.UNSET))
     body = msgspec.defstruct("Body", options, bases=(route_fields,), forbid_unknown_fields=True, kw_only=True)
     _, schemas = msgspec.json.schema_components([body], ref_template="{name}")
     schema: dict[str, Any] = _with_references_filled(schemas["Body"], schemas)

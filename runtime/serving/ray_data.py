@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.runtime import Decoder, Result
-from specdec.runtime.resolve import resolve_options
+from specdec.runtime.options import resolve_options
 
 
 class Generate:

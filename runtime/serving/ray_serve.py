@@ -15,8 +15,8 @@ from fastapi import FastAPI
 from specdec.engines.bundle.manifest import Positive
 from specdec.engines.errors import MissingExtraError
 from specdec.runtime import Decoder, DeviceError, InputError, SharedCores
-from specdec.runtime.option_text import settings_and_options
-from specdec.runtime.options import Count
+from specdec.runtime.options.parsing import parse_server_arguments
+from specdec.runtime.options.schema import Count
 from specdec.runtime.serving.app import MAX_BODY_BYTES, create_app
 from specdec.runtime.serving.bundles import NamedBundle, named_bundles, open_bundles
 from specdec.runtime.serving.drain import GRACE_SECONDS
@@ -88,7 +88,7 @@ def _bundles(settings: Settings) -> list[NamedBundle]:
 
 def app(arguments: Mapping[str, Any]) -> Any:
     """The application for `serve run`, from its `name=value` arguments. A request option among them is a default."""
-    settings, defaults = settings_and_options(arguments, Settings)
+    settings, defaults = parse_server_arguments(arguments, Settings)
     bundles = _bundles(settings)
     deployment = serve.deployment(
         serve.ingress()(Replica),

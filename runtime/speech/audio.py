@@ -3,7 +3,7 @@
 import io
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
@@ -20,12 +20,18 @@ log = logging.getLogger("specdec")
 Audio = str | os.PathLike[str] | IO[bytes] | bytes | Array | Sequence[float]
 
 LONGEST_HOURS = 12
-_LOUDEST = 64.0  # a float file may pass 1, but 16-bit values that were never scaled pass this
-_MOST_BAD_PACKETS = 16
-_SAMPLES_AT_ONCE = 1 << 16  # for the resampler, whose calls cost more than its work
-# A playlist names other files and addresses, which FFmpeg would go and read.
+_MAX_AMPLITUDE = 64.0  # a float file may pass 1, but 16-bit values that were never scaled pass this
+_MAX_BAD_PACKETS = 16
+_SAMPLES_AT_ONCE = 1 << 16  # the resampler gets large pieces, since its calls cost more than its work
+# A playlist names other files and URLs, which FFmpeg would go and read.
 _ONLY_THIS_FILE = {"protocol_whitelist": "none"}
 _COPY_AGAIN = "Copy it again, or keep what there is with: ffmpeg -i FILE whole.wav"
+
+
+def is_one_recording(given: object) -> bool:
+    """Tell a path, a file or an array of samples from a list of recordings."""
+    is_file = isinstance(given, str | bytes | os.PathLike) or hasattr(given, "read")
+    return is_file or getattr(given, "ndim", None) == 1 or not isinstance(given, Iterable)
 
 
 def read_samples(audio: Audio) -> Iterator[Array]:
@@ -34,13 +40,13 @@ def read_samples(audio: Audio) -> Iterator[Array]:
     for piece in pieces:
         count += len(piece)
         _require_length(name, count / SAMPLE_RATE)
-        if len(piece) and not -_LOUDEST <= piece.min() <= piece.max() <= _LOUDEST:
+        if len(piece) and not -_MAX_AMPLITUDE <= piece.min() <= piece.max() <= _MAX_AMPLITUDE:
             raise InputError(f"{name} holds samples that are NaN or far outside -1 to 1. Divide 16-bit ones by 32768.")
         yield piece
 
 
 def _open(audio: Any) -> tuple[str, Iterator[Array]]:
-    """What to call it in a message, and its samples."""
+    """Return the recording's name for messages, and its samples."""
     if isinstance(audio, str | os.PathLike):
         name = f"{os.fsdecode(audio):.300}"
         return name, _from_path(Path(audio), name)
@@ -68,7 +74,7 @@ def _as_samples(audio: Any) -> Array:
 
 
 def _from_path(path: Path, name: str) -> Iterator[Array]:
-    """Python opens it, so that FFmpeg never takes a name for an address."""
+    """Open the file in Python, so that FFmpeg never takes its name for a URL."""
     try:
         file = path.open("rb")
     except (OSError, ValueError) as error:
@@ -111,7 +117,7 @@ def _decode(file: IO[bytes], name: str) -> Iterator[Array]:
 
 
 def _frames(container: Any, stream: Any, extent: Extent) -> Iterator[Any]:
-    """A few packets may be no audio, such as the padding after an MP3 or the tag between two that were joined."""
+    """Decode the packets. A few may not be audio, such as an MP3's padding or the tag between two joined MP3s."""
     import av
 
     bad_packets = 0
@@ -123,13 +129,13 @@ def _frames(container: Any, stream: Any, extent: Extent) -> Iterator[Any]:
             yield from packet.decode()
         except av.InvalidDataError:
             bad_packets += 1
-            if bad_packets > _MOST_BAD_PACKETS:
+            if bad_packets > _MAX_BAD_PACKETS:
                 raise
             log.warning("At %.1f s a recording has a packet that is not audio, which is skipped.", extent.reached)
 
 
 def _resampled(frames: Iterator[Any]) -> Iterator[Array]:
-    """The channels are averaged. FFmpeg's own mix would make stereo louder than the same sound in mono."""
+    """Resample, and average the channels. FFmpeg's own downmix would make stereo louder than the same sound in mono."""
     import av
 
     def mono(converted: list[Any]) -> Iterator[Array]:

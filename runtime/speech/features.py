@@ -24,14 +24,14 @@ _KEPT_IN_MEMORY = 2 << 20  # bytes; about a minute
 
 class Window(NamedTuple):
     features: Array  # [frames, bins]
-    frames: int  # that are the recording's; zeros follow
+    frames: int  # how many are from the recording; the rest are zeros
     is_silent: bool  # it holds no sound at all, not even noise
 
 
 class Spectrogram:
-    """The features of a whole recording. Each depends on its loudest moment, so all is read before any is given.
+    """The features of a whole recording. They depend on its loudest moment, so it is read to its end first.
 
-    Beyond the first minute they wait in a temporary file, so that memory does not grow with the recording.
+    Beyond the first minute, the features are kept in a temporary file, so that memory does not grow with the recording.
     """
 
     def __init__(self, samples: Iterable[Array], bins: int, window: int) -> None:
@@ -75,7 +75,7 @@ class Spectrogram:
         self._file.close()
 
     def _filling_a_window(self, samples: Iterable[Array]) -> Iterator[Array]:
-        """A short recording is padded with silence, and not with zeros among the features as a last window is."""
+        """Pad a short recording with silent samples. A long one's last window is padded with zero features instead."""
         for piece in samples:
             self._samples += len(piece)
             yield piece
@@ -83,7 +83,7 @@ class Spectrogram:
 
 
 def log_mel(samples: Iterable[Array], bins: int) -> Iterator[Array]:
-    """Blocks of [frames, bins]. A frame is centred on every `HOP`-th sample, and the signal is mirrored at its ends."""
+    """Yield [frames, bins] blocks. Frames are centred `HOP` samples apart, and the signal is mirrored at its ends."""
     margin = FRAME_LENGTH // 2
     pending = np.zeros(0, np.float32)
     is_first = True
@@ -120,9 +120,9 @@ def _hann_window() -> Array:
 
 @cache
 def _mel_filters(bins: int) -> tuple[Array, Array, Array]:
-    """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz and then a logarithm.
+    """Make triangular filters of equal area on Slaney's scale, which is linear up to 1 kHz and logarithmic above.
 
-    They lie end to end: the frequencies under them, the weights of those, and where each triangle starts.
+    Return them concatenated: the frequencies that they cover, the weight of each, and where each filter starts.
     """
     mels_at_1_khz = 15
     log_step = np.log(6.4) / 27

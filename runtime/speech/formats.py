@@ -1,21 +1,21 @@
-"""A transcript as plain text, as subtitles or as JSON. Whatever a model writes, it stays text in each."""
+"""Write a transcript as plain text, subtitles or JSON. Whatever the model wrote never acts as markup."""
 
 import html
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from specdec.runtime.speech.transcript import Segment, Transcript
+from specdec.runtime.result import Segment, Transcript
 
 TextFormat = Literal["txt", "srt", "vtt"]
 
 _SPACES = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")  # a line break would end a cue, and an escape would steer a terminal
 _SRT_MARKUP = re.compile(r"<(?=\s*/?\s*[A-Za-z])|\{(?=\\|[A-Za-z]:)|\\(?=[Nnh])|--(?=>)")
-_WORD_JOINER = "\u2060"  # SRT has no escapes, but this has no width
+_WORD_JOINER = "\u2060"  # SRT has no escapes, so this invisible character breaks markup up
 
 
 def lines_of(segments: Iterable[Segment], kind: TextFormat) -> Iterator[str]:
-    """A piece for each segment that has any text, as soon as it comes."""
+    """Yield the line or the subtitle cue for each segment that has text, as soon as the segment comes."""
     if kind == "vtt":
         yield "WEBVTT\n\n"
     number = 0
@@ -34,7 +34,7 @@ def lines_of(segments: Iterable[Segment], kind: TextFormat) -> Iterator[str]:
 
 
 def as_plain_values(transcript: Transcript) -> dict[str, Any]:
-    """For JSON."""
+    """Convert a transcript to values that JSON can hold."""
     fields = {name: value for name, value in vars(transcript).items() if name not in ("segments", "stats")}
     segments = [{"start": each.start, "end": each.end, "text": each.text} | vars(each) for each in transcript.segments]
     return fields | {"finish_reason": transcript.finish_reason, "segments": segments}

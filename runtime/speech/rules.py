@@ -1,4 +1,4 @@
-"""The generation rules of a speech model, which add the timestamps' to those of any request."""
+"""Whisper's timestamp rules, on top of the usual generation rules."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,9 @@ from specdec.runtime.options import Options
 
 
 class SpeechRules(Rules):
-    """For one window. A history starts with the whole `prompt`.
+    """The rules for one window, whose history starts with the whole `prompt`.
 
-    With timestamps, the output is segments of text, each between two of them, and they never decrease.
+    With timestamps, every segment of text starts and ends with one, and they never decrease.
     """
 
     def __init__(
@@ -32,8 +32,8 @@ class SpeechRules(Rules):
     def edits_along(self, history: list[int], draft: Sequence[int]) -> list[Edits]:
         return [self.edits([*history, *draft[:count]]) for count in range(len(draft) + 1)]
 
-    def leave_alone(self, history: list[int], draft: Sequence[int]) -> bool:
-        return max([history[-1], *draft]) < self._speech.no_timestamps and super().leave_alone(history, draft)
+    def allow_all(self, history: list[int], draft: Sequence[int]) -> bool:
+        return max([history[-1], *draft]) < self._speech.no_timestamps and super().allow_all(history, draft)
 
     def bans(self, history: list[int], token: int) -> bool:
         return super().bans(history, token) or not self._bounds(history).allow(token)
@@ -51,4 +51,4 @@ class SpeechRules(Rules):
             return Bounds(0, speech.no_timestamps, began + 1)
         if len(output) == 1 or output[-2] >= first:  # a segment has just begun
             return Bounds(0, speech.no_timestamps)
-        return Bounds(self._end_of_text, speech.no_timestamps, output[-1])  # one has just ended
+        return Bounds(self._end_of_text, speech.no_timestamps, output[-1])  # a segment has just ended

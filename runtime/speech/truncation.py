@@ -1,4 +1,4 @@
-"""Tell that an audio file was cut short. FFmpeg mostly just stops, and the transcript would lack its end in silence."""
+"""Detect a truncated audio file. FFmpeg usually just stops, and the transcript would silently lack its end."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ from typing import IO, Any
 log = logging.getLogger("specdec")
 
 _WAV_SIZES = {b"RIFF": slice(4, 8), b"riff": slice(16, 24), b"RF64": slice(20, 28)}  # where each kind says its size
-# What one claims that was written to a pipe.
+# The ranges of sizes that a WAV file claims if it was written to a pipe.
 _UNKNOWN_SIZES = (0x7FFF_0000, 0x8000_FFFF), (0xFFFF_0000, 0xFFFF_FFFF), (2**62, 2**64)
 _RIFF_SLACK = 64  # bytes by which some writers miscount
 _OGG_PAGE = b"OggS\0"
@@ -19,7 +19,7 @@ _MICROSECONDS = 1e6
 
 
 def ends_within_its_container(file: IO[bytes]) -> bool:
-    """For WAV and Ogg, whose duration FFmpeg takes from however much there is."""
+    """Check a WAV or Ogg file's own structure, since FFmpeg computes their duration from the bytes that are there."""
     if not (hasattr(file, "seekable") and file.seekable()):
         return False
     start = file.tell()
@@ -46,13 +46,13 @@ def ends_within_its_container(file: IO[bytes]) -> bool:
 
 
 class Extent:
-    """How far a container says that it goes, and how far its packets went. Both are in seconds."""
+    """Compares a container's declared duration with the time that its packets reach. Both are in seconds."""
 
     def __init__(self, container: Any, audio: Any) -> None:
         self.declared: float = (container.duration or 0) / _MICROSECONDS
         self._bit_rate = (audio.bit_rate or 0) if len(container.streams.audio) == 1 else 0
         self._bytes = 0
-        self._last: dict[int, Any] = {}  # packet, of every stream, since a video may outlast its sound
+        self._last: dict[int, Any] = {}  # every stream's last packet, since a video may outlast its sound
 
     def add(self, packet: Any) -> None:
         self._bytes += packet.size
@@ -66,7 +66,7 @@ class Extent:
 
     @property
     def falls_short(self) -> bool:
-        """An MP3 without a header declares a mere guess from its size, and then no bytes are missing."""
+        """Whether audio is missing. An MP3 without a header declares only a guess, so its bytes are counted too."""
         wanted = self.declared - _SECONDS_OF_SLACK
         is_guess = bool(self._bit_rate) and 8 * self._bytes >= wanted * self._bit_rate
         return self.reached < wanted and not is_guess

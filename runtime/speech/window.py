@@ -1,7 +1,7 @@
 """The search for one window of a recording.
 
-It detects the language if need be, feeds the prompt in wide passes, and then lets an ordinary search decode. If that
-output fails its checks, a hotter one starts from the same caches, so the encoder runs once for all attempts.
+It detects the language if necessary, feeds the prompt in wide passes, and then lets an ordinary search decode. If the
+output fails its checks, it falls back to a higher temperature. All attempts share one run of the encoder.
 """
 
 import dataclasses
@@ -12,27 +12,20 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.verifier.contract import Row, Verdict
 from specdec.engines.verifier.logprobs import log_softmax
 from specdec.engines.verifier.slots import Source
-from specdec.runtime.loop.acceptance import overflow_error
-from specdec.runtime.loop.contracts import Fork, Output, Search
-from specdec.runtime.loop.hypothesis import Hypothesis
-from specdec.runtime.loop.pacing import Pace, Pacing
+from specdec.runtime.loop.request import NO_DRAFTS, DraftPolicy, Fork, Hypothesis, Output, Search
 from specdec.runtime.loop.rules import Rules
+from specdec.runtime.loop.step import overflow_error
 from specdec.runtime.options import Options
-from specdec.runtime.result import Stats
+from specdec.runtime.result import Confidence, Stats
 from specdec.runtime.search.beams import BeamSearch
 from specdec.runtime.search.greedy import GreedySearch
 from specdec.runtime.search.sampling import SamplingSearch
-from specdec.runtime.speech.options import SpeechSettings
 from specdec.runtime.speech.rules import SpeechRules
-from specdec.runtime.speech.transcript import Confidence
-
-_NO_DRAFTS = Pacing(Pace.FIXED, 0, takes_best=False)
 
 
 class Language(NamedTuple):
@@ -42,7 +35,7 @@ class Language(NamedTuple):
 
 class WindowPlan(NamedTuple):
     manifest: Manifest
-    settings: SpeechSettings
+    options: Options
     text_of: Callable[[Sequence[int]], str]
     source: Source
     language: Language | None  # None to detect it
@@ -51,7 +44,7 @@ class WindowPlan(NamedTuple):
 
 
 class WindowSearch:
-    """Once it has `outputs`, which hold no prompt, its other attributes say how they came about."""
+    """A `Search` whose `outputs` leave out the prompt. Its other attributes describe the attempt that was kept."""
 
     def __init__(self, plan: WindowPlan, stats: Stats) -> None:
         assert plan.manifest.speech is not None
@@ -65,10 +58,11 @@ class WindowSearch:
         self._stats = stats
         self._start_token = plan.manifest.model.start_token
         no_rules = Rules(Options(), plan.manifest.limits.target_length)
-        self._first = Hypothesis(plan.source, no_rules, _NO_DRAFTS, history=[self._start_token])
+        self._first = Hypothesis(plan.source, no_rules, NO_DRAFTS, history=[self._start_token])
         self.hypotheses = [self._first]
-        self.hypotheses += [dataclasses.replace(self._first) for _ in range(plan.settings.request.num_beams - 1)]
-        self._temperatures = list(plan.settings.speech.temperatures)  # that are left
+        self.hypotheses += [dataclasses.replace(self._first) for _ in range(plan.options.num_beams - 1)]
+        temperature = plan.options.temperature
+        self._temperatures = list(temperature) if isinstance(temperature, tuple) else [temperature]  # not yet tried
         self._attempt: Search | None = None
         self._logprob = 0.0  # of the attempt's tokens so far
         self._preparation = self._prepare()
@@ -93,14 +87,14 @@ class WindowSearch:
         forks = self._attempt.accept(rows, verdicts)
         if not isinstance(self._attempt, BeamSearch):
             self._logprob += self._logprob_of(self._first.history[length:], verdict)
-        return self._judge(self._attempt.outputs[0]) if self._attempt.outputs else forks
+        return self._check_attempt(self._attempt.outputs[0]) if self._attempt.outputs else forks
 
     def settled_ids(self) -> list[int]:
-        """Any attempt may yet be thrown away."""
+        """Nothing is settled before the end, since any attempt may be thrown away."""
         return []
 
     def _prepare(self) -> Generator[Row, Verdict, None]:
-        """The first hypothesis's rows before decoding. Its history is always what is cached, and one token more."""
+        """Yield the rows that detect the language and feed the prompt. The history is one token ahead of the cache."""
         if self.language is None:
             verdict = yield Row([self._start_token], 0, wants_logits=True)
             self.language = self._likeliest_language(verdict)
@@ -110,7 +104,7 @@ class WindowSearch:
         for position in range(0, len(earlier), widest):
             self._first.history = self.prompt[: position + 1]
             yield Row(earlier[position : position + widest], position, wants_verdict=False)
-        # The start token's own logits say whether there is any speech. The prompt's last token is the search's to feed.
+        # The start token's logits give the no-speech probability. The search itself feeds the prompt's last token.
         no_speech = self._speech.no_speech
         fed = instruction[:-1] or instruction
         for start in range(0, len(fed), widest):
@@ -131,9 +125,9 @@ class WindowSearch:
         return Language(list(languages)[best], math.exp(log_softmax(logits)[best]))
 
     def _prompt_parts(self, language: Language) -> tuple[list[int], list[int]]:
-        """The earlier text with its mark, and then the tokens that say what to do."""
+        """Get the prompt's two parts: the earlier text after its special token, and the tokens that name the task."""
         speech = self._speech
-        options = self._plan.settings.speech
+        options = self._plan.options
         instruction = [self._start_token]
         if speech.languages:
             instruction += [speech.languages[language.code], speech.tasks[options.task]]
@@ -142,15 +136,15 @@ class WindowSearch:
         return [speech.previous, *self._plan.earlier] if self._plan.earlier else [], instruction
 
     def _start_attempt(self) -> list[Fork]:
-        """At the next temperature. The first hypothesis's cache holds the prompt, whatever it has decoded since."""
+        """Start a search at the next temperature. The first hypothesis's KV cache still holds the prompt."""
         plan = self._plan
         temperature = self._temperatures.pop(0)
-        options = replace(plan.settings.request, max_new_tokens=self._most_tokens())
+        options = plan.options.replace(max_new_tokens=self._max_tokens())
         if temperature > 0:
             seed = random.Random(f"{options.seed or 0} {plan.first_frame} {len(self._temperatures)}").getrandbits(64)
-            options = replace(options, do_sample=True, temperature=max(temperature, 1e-6), num_beams=1, seed=seed)
+            options = options.replace(do_sample=True, temperature=max(temperature, 1e-6), num_beams=1, seed=seed)
         limit = plan.manifest.limits.target_length
-        rules = SpeechRules(options, limit, self.prompt, self._speech, plan.settings.speech.timestamps)
+        rules = SpeechRules(options, limit, self.prompt, self._speech, plan.options.timestamps)
         for hypothesis in self.hypotheses:
             hypothesis.history = self.prompt.copy()
             hypothesis.logprobs = []
@@ -158,7 +152,7 @@ class WindowSearch:
             hypothesis.copy_state = None
         if (drafter := self._first.neural_state) is not None:
             drafter.cached = min(drafter.cached, self._first.position)
-        self._first.pacing = Pacing.of(options)
+        self._first.policy = DraftPolicy.of(options)
         self.confidence = dataclasses.replace(self.confidence, temperature=temperature)
         self._logprob = 0.0
         if options.num_beams > 1:
@@ -167,27 +161,27 @@ class WindowSearch:
         self._attempt = (SamplingSearch if options.do_sample else GreedySearch)(self._first, options, self._stats)
         return []
 
-    def _most_tokens(self) -> int:
-        """After the first of the prompt. A length that was asked for counts from the prompt's end."""
+    def _max_tokens(self) -> int:
+        """Get the limit on tokens after the start token. The caller's limit counts from the end of the prompt."""
         limit = self._plan.manifest.limits.target_length
-        options = self._plan.settings.request
+        options = self._plan.options
         wanted = options.max_new_tokens or options.max_length or limit
         return min(len(self.prompt) - 1 + wanted, limit - 1)
 
     def _logprob_of(self, tokens: list[int], verdict: Verdict) -> float:
-        """Among the tokens that the rules allowed, and at no temperature."""
+        """Sum the tokens' log-probabilities, normalized over the allowed tokens and without temperature."""
         total = sum(verdict.best_logprobs[: len(tokens)])
         if tokens != (best := verdict.best[: len(tokens)]):
             total += sum(verdict.logprobs(tokens)) - sum(verdict.logprobs(best))
         return total
 
-    def _judge(self, output: Output) -> list[Fork]:
+    def _check_attempt(self, output: Output) -> list[Fork]:
         """Keep an attempt's output, or start the next."""
-        options = self._plan.settings.speech
+        options = self._plan.options
         tokens = output.token_ids[len(self.prompt) - 1 :]
-        if output.score is not None:  # of beams, whose statistics would count the prompt
+        if output.score is not None:  # from beam search, whose statistics would count the prompt
             self._stats.tokens_by_step = [1] * len(tokens) + [0] * (self._stats.steps - len(tokens))
-            self._logprob = output.score * len(tokens) ** self._plan.settings.request.length_penalty
+            self._logprob = output.score * len(tokens) ** self._plan.options.length_penalty
         text = self._plan.text_of(tokens).strip().encode()
         found = self.confidence = dataclasses.replace(
             self.confidence,
@@ -204,5 +198,5 @@ class WindowSearch:
 
 
 def _exceeds(value: float | None, other: float | None) -> bool:
-    """False if a threshold is switched off."""
+    """Compare a value with a threshold. A threshold of None is never exceeded."""
     return value is not None and other is not None and value > other

@@ -1,26 +1,11 @@
 """Tell a multilingual model its languages. None is ever assumed: a wrong one gives fluent, wrong text."""
 
-import difflib
 from contextlib import suppress
-from functools import lru_cache
 
 from specdec.engines.bundle.manifest import Languages, Manifest
 from specdec.engines.errors import InputError
 from specdec.runtime.options import Options
-
-
-def language_token(languages: Languages | None, option: str, code: str | None) -> int | None:
-    if code is None:
-        return None
-    if languages is None or (option == "source_lang" and languages.source is None):
-        raise InputError(f"This model takes no {option}. Leave it out.")
-    if code not in languages.codes:
-        starting = [each for each in languages.codes if each.lower().startswith(code[:2].lower())]
-        close = difflib.get_close_matches(code[:20], starting, 3, 0) or list(languages.codes)[:3]
-        raise InputError(
-            f"Unknown {option} {code!r:.40}. This model's codes are like {', '.join(close)}; specdec info lists them."
-        )
-    return languages.codes[code]
+from specdec.runtime.options.resolve import splitting_language
 
 
 def source_marks(languages: Languages | None, source: str | None, target: str | None) -> tuple[list[int], list[int]]:
@@ -38,7 +23,7 @@ def source_marks(languages: Languages | None, source: str | None, target: str | 
 def start_token(manifest: Manifest, options: Options) -> int:
     """What the decoder starts from, once it is certain that the model will know which language to write."""
     languages = manifest.languages
-    given = options.decoder_start_token_id
+    given: int | None = options.decoder_start_token_id
     start = manifest.model.start_token if given is None else given
     if languages is None or languages.target == "before source":
         return start
@@ -53,16 +38,6 @@ def translates(manifest: Manifest, prefix: str) -> bool:
     """By its task's prefix, or by its family."""
     by_family = manifest.model.family in ("marian", "m2m_100", "fairseq") or manifest.languages is not None
     return by_family or "translat" in prefix.lower()
-
-
-@lru_cache(maxsize=256)
-def splitting_language(code: str) -> str:
-    """The code that the sentence splitter knows, such as de for deu_Latn or de_DE."""
-    import langcodes  # which takes 40 ms to load
-
-    if len(code) <= 40 and langcodes.tag_is_valid(code):
-        return langcodes.Language.get(code).prefer_macrolanguage().language or "en"
-    raise InputError(f"Unknown split_lang {code!r:.40}. Give a language code, such as de or zho_Hans.")
 
 
 def language_to_split(manifest: Manifest, options: Options) -> str:

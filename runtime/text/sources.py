@@ -8,8 +8,9 @@ from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.options import Options, token_ids
+from specdec.runtime.options.schema import Ids
 from specdec.runtime.text.languages import source_marks, translates
-from specdec.runtime.text.tokenized import Ids, read_ids, without_padding
+from specdec.runtime.text.tokenized import read_ids, without_padding
 from specdec.runtime.text.tokenizer import Tokenizer
 
 TextOrIds = str | Ids | Mapping[str, Any]  # the last is what a tokenizer returns, or a "text" with options
@@ -64,7 +65,7 @@ def read_source(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrId
         tokens = _cut(manifest, tokens)
     if len(tokens.ids) > limit:
         raise _too_long(f"{len(tokens.ids)} tokens,", manifest, options)
-    ids = _with_inner_padding_settled(manifest, tokenizer, tokens.ids)
+    ids = _with_inner_padding_settled(manifest, tokens.ids)
     if not ids:
         raise InputError("The source has no tokens. Give a text, or its token ids.")
     check_ids("The source", ids, manifest.model.source_vocab_size or manifest.model.vocab_size)
@@ -115,30 +116,20 @@ def _from_ids(manifest: Manifest, tokenizer: Tokenizer | None, given: object, op
     if not masked:
         first = before[0] if before else None
         last = after[-1] if after else None
-        ids = without_padding(ids, padding_token(manifest, tokenizer), first, last)
+        ids = without_padding(ids, manifest.model.pad_token, first, last)
     frame = before + after  # all that a tokenizer makes of an empty text; None stands for a language code
     only_frame = len(ids) == len(frame) and all(each in (token, None) for token, each in zip(ids, frame, strict=True))
     return _Tokens(ids, len(before), len(after), blank=only_frame and tokenizer is not None)
 
 
-def padding_token(manifest: Manifest, tokenizer: Tokenizer | None) -> int | None:
-    model = manifest.model
-    if manifest.format_version >= 4:
-        return model.pad_token
-    # Earlier formats do not say, so go by its name, or by the family's custom.
-    if tokenizer is not None:
-        return tokenizer.first_known("<pad>", "[PAD]")
-    return {"marian": model.start_token, "bart": 1, "mbart": 1, "m2m_100": 1, "fairseq": 1}.get(model.family, 0)
-
-
-def _with_inner_padding_settled(manifest: Manifest, tokenizer: Tokenizer | None, ids: list[int]) -> list[int]:
+def _with_inner_padding_settled(manifest: Manifest, ids: list[int]) -> list[int]:
     """A text may spell out the padding token, and two families give that no position."""
     family = manifest.model.family
-    if family not in ("fairseq", "m2m_100") or (padding := padding_token(manifest, tokenizer)) not in ids:
+    if family not in ("fairseq", "m2m_100") or (padding := manifest.model.pad_token) not in ids:
         return ids
     if family == "fairseq":  # it hides the token from attention too, which is the same as leaving it out
         return [token for token in ids if token != padding]
-    if manifest.format_version < 4:
+    if manifest.misreads_inner_padding:
         raise InputError("The source holds the padding token, which this bundle would misread. Export it again.")
     return ids
 

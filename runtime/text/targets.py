@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
 from specdec.runtime.options import Options, token_ids
-from specdec.runtime.text.sources import TextOrIds, check_ids, most_characters, padding_token, required
+from specdec.runtime.text.sources import TextOrIds, check_ids, most_characters, required
 from specdec.runtime.text.tokenized import read_ids
 from specdec.runtime.text.tokenizer import Tokenizer
 
@@ -25,7 +25,7 @@ def read_target(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrId
     """The ids of a whole output. A text gets the special tokens that transformers' labels have."""
     limit = manifest.limits.target_length
     if not isinstance(given, str):
-        ids = _from_ids(manifest, tokenizer, given, options)
+        ids = _from_ids(manifest, given, options)
     elif len(given) > most_characters(limit):
         raise _too_long(f"{len(given):,} characters, far", limit)
     else:
@@ -45,14 +45,14 @@ def _from_text(manifest: Manifest, tokenizer: Tokenizer, text: str, options: Opt
     return [*opening, *tokenizer.encode_target(text), *end]
 
 
-def _from_ids(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrIds, options: Options) -> list[int]:
+def _from_ids(manifest: Manifest, given: TextOrIds, options: Options) -> list[int]:
     """Padding is dropped after the end token. Anywhere else it may be a token that the model wrote."""
     ids, masked = read_ids(given, "target")
     while ids and ids[-1] == _IGNORED_LABEL:
         ids.pop()
     if masked:
         return ids
-    padding = padding_token(manifest, tokenizer)
+    padding = manifest.model.pad_token
     end = len(ids)
     while end > 0 and ids[end - 1] == padding:
         end -= 1

@@ -1,18 +1,12 @@
 """Token ids in whatever form a tokenizer returned them: lists, tensors of any library, or a mapping with a mask."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import compress, groupby
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from specdec.engines.errors import InputError
 
-
-class _Tensor(Protocol):
-    def tolist(self) -> Any: ...
-
-
-Ids = Sequence[int] | _Tensor
 Sources = Iterable[Any] | Mapping[str, Any]  # texts, rows of ids, or a tokenizer's output for a batch
 
 

@@ -10,9 +10,9 @@ import triton_python_backend_utils as triton
 
 from specdec.engines.bundle.manifest import Positive
 from specdec.runtime import Decoder, InputError, Result
-from specdec.runtime.option_limits import check_a_clients_beams
-from specdec.runtime.option_text import settings_and_options, typed_options
-from specdec.runtime.options import Count
+from specdec.runtime.options.parsing import parse_options, parse_server_arguments
+from specdec.runtime.options.resolve import check_client_beams
+from specdec.runtime.options.schema import Count
 from specdec.runtime.triton import messages
 from specdec.runtime.triton.messages import Query
 from specdec.runtime.triton.relay import Relay
@@ -33,7 +33,7 @@ class DecodingModel(Responder):
     async def load(self, args: dict[str, str]) -> None:
         parameters = json.loads(args["model_config"])["parameters"]
         given = {name: value["string_value"] for name, value in parameters.items() if not name.isupper()}  # or Triton's
-        settings, defaults = settings_and_options(given, TritonSettings)
+        settings, defaults = parse_server_arguments(given, TritonSettings)
         bundle = Path(args["model_repository"], args["model_version"], "bundle")
         decoder = Decoder(bundle, **msgspec.structs.asdict(settings), warm_up=True, defaults=defaults)
         self._decoder = decoder
@@ -75,6 +75,6 @@ class DecodingModel(Responder):
         given = dict(query.parameters)
         if not isinstance(given.pop("stream", False), bool):
             raise InputError("Bad parameter stream. Expected true or false, and not a text or a number.")
-        options = typed_options(given)
-        check_a_clients_beams(options.get("num_beams"), self._decoder.max_batch_size)
+        options = parse_options(given)
+        check_client_beams(options.get("num_beams"), self._decoder.max_batch_size)
         return text, options

@@ -12,7 +12,7 @@ import threading
 import pytest
 from support import tiny
 
-from specdec.runtime.options import OPTION_TYPES
+from specdec.runtime.options import TEXT_OPTIONS
 
 TEXTS = ["First line é.", "", "東京 \u2028 third\x0cline", "   ", "The last."]
 SHORT = ("--max-new-tokens", 8, "--no-repeat-ngram-size", 1)
@@ -154,7 +154,7 @@ def test_a_pipe_gets_each_answer_before_its_next_line(bundle, expected):
 @pytest.mark.parametrize("command", ["run", "verify", "bench"])
 def test_every_request_option_is_a_flag(cli, command):
     flags = re.findall(r"^  (--[\w-]+)", cli(command, "--help").out, re.MULTILINE)
-    assert {f"--{name.replace('_', '-')}" for name in OPTION_TYPES} <= set(flags)
+    assert {f"--{name.replace('_', '-')}" for name in TEXT_OPTIONS} <= set(flags)
 
 
 def test_none_switches_a_bundles_setting_off(zoo, cli):

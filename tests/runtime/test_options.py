@@ -5,7 +5,7 @@ from support import tiny
 from support.drafting import request_for
 
 from specdec import runtime
-from specdec.runtime import request_maker
+from specdec.runtime.text import tasks
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,8 @@ def test_an_option_works_at_its_limit_and_is_refused_beyond_it(zoo, name, of_siz
 
 
 def test_a_batch_works_out_its_rules_once(zoo, monkeypatch):
-    made, rules = [], request_maker.Rules
-    monkeypatch.setattr(request_maker, "Rules", lambda *arguments: made.append(1) or rules(*arguments))
+    made, rules = [], tasks.Rules
+    monkeypatch.setattr(tasks, "Rules", lambda *arguments: made.append(1) or rules(*arguments))
     zoo.decoder("t5").generate_batch(["a"] * 20, bad_words_ids=[[5, 6]], max_new_tokens=1)
     assert len(made) == 1
 

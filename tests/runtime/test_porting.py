@@ -13,7 +13,6 @@ from support.service import serving
 
 from specdec import runtime
 from specdec.export import export
-from specdec.runtime.options import OPTION_TYPES
 
 SOURCE = tiny.sources(1, seed=4)[0]
 TOO_LONG = "a " * 400
@@ -154,10 +153,6 @@ def test_ctranslate2s_names_are_answered_with_ours(zoo, cli, theirs, ours):
 def test_ctranslate2s_tokens_are_answered_too(zoo):
     with pytest.raises(runtime.InputError, match="pass the text itself"):
         zoo.decoder("t5").generate_batch([["▁Hello", "</s>"]])
-
-
-def test_the_typed_options_are_the_real_ones():
-    assert runtime.RequestOptions.__annotations__.keys() == OPTION_TYPES.keys()
 
 
 PROGRAM = """

@@ -2,8 +2,8 @@
 
 from contextlib import contextmanager
 
-from specdec.runtime.drafters.graph import GraphDrafter
-from specdec.runtime.loop.contracts import Draft
+from specdec.runtime.drafting.contract import Draft
+from specdec.runtime.drafting.neural import NeuralDrafter
 
 
 class Scripted:
@@ -12,25 +12,25 @@ class Scripted:
     def __init__(self, scripts):
         self.scripts = {tuple(source): script for source, script in scripts}
 
-    def draft(self, hypotheses, allowances):
+    def draft(self, hypotheses, limits):
         drafts = []
-        for hypothesis, allowance in zip(hypotheses, allowances, strict=True):
-            tokens = self.scripts[tuple(hypothesis.source.inputs)][hypothesis.position :][: allowance.length]
+        for hypothesis, limit in zip(hypotheses, limits, strict=True):
+            tokens = self.scripts[tuple(hypothesis.source.inputs)][hypothesis.position :][: limit.length]
             drafts.append(Draft(tokens, [0.9] * len(tokens)))
         return drafts
 
 
-def loop_of(decoder):
-    return decoder._loop
+def batch_of(decoder):
+    return decoder._batch
 
 
 def request_for(decoder, source, **options):
-    return decoder._intake.maker(options).request(source)
+    return decoder._tasks.maker(options).request(source)
 
 
 @contextmanager
 def scripted(decoder, *scripts):
-    planner = loop_of(decoder).planner
+    planner = batch_of(decoder).planner
     originals = planner.copier, planner.neural
     planner.copier, planner.neural = Scripted(scripts), None
     try:
@@ -41,21 +41,21 @@ def scripted(decoder, *scripts):
 
 def record_guesses(monkeypatch):
     """What the graph drafts for each source and position, before the rules and the copy drafter have their say."""
-    seen, guess = {}, GraphDrafter.guess
+    seen, guess = {}, NeuralDrafter.guess
 
-    def spy(drafter, hypotheses, allowances):
-        rows = guess(drafter, hypotheses, allowances)
+    def spy(drafter, hypotheses, limits):
+        rows = guess(drafter, hypotheses, limits)
         for hypothesis, guesses in zip(hypotheses, rows, strict=True):
             seen[tuple(hypothesis.source.inputs), hypothesis.position] = list(guesses.tokens)
         return rows
 
-    monkeypatch.setattr(GraphDrafter, "guess", spy)
+    monkeypatch.setattr(NeuralDrafter, "guess", spy)
     return seen
 
 
 def poison_inputs(decoder, monkeypatch):
     """Fill a graph's inputs with nonsense whenever it is bound, so that one which the runtime leaves alone shows."""
-    backend = loop_of(decoder).verifier.slots.backend
+    backend = batch_of(decoder).verifier.slots.backend
     bind = backend.bind
 
     def poisoned(graph, axes, first_slot=0):
@@ -71,4 +71,4 @@ def poison_inputs(decoder, monkeypatch):
 def fix_costs(monkeypatch, planner, seconds):
     """Have every verifier pass seem to take `seconds(width)`, whatever it really takes."""
     monkeypatch.setattr(planner.costs, "seconds", lambda batch, width: seconds(width))
-    monkeypatch.setattr(planner.costs, "lone_seconds", lambda widest: list(map(seconds, range(1, widest + 1))))
+    monkeypatch.setattr(planner.costs, "single_row_seconds", lambda widest: list(map(seconds, range(1, widest + 1))))

@@ -8,7 +8,7 @@ from support import tiny
 from support.drafting import scripted
 
 from specdec.cli.run import _marked
-from specdec.runtime.loop.step import Loop
+from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.trace import trace
 from specdec.tools.bench import race
 from specdec.tools.bench.sweeps import RelaxedPoint, recommend
@@ -33,8 +33,8 @@ class Page(HTMLParser):
 
 def test_bench_reports_both_ways(zoo, cli, monkeypatch):
     """On a clock that only steps move. Forced tokens are drafted and accepted, so 8 of them take 2 steps, not 8."""
-    steps, step = [], Loop.step
-    monkeypatch.setattr(Loop, "step", lambda *arguments: steps.append(step(*arguments)))
+    steps, step = [], Batch.step
+    monkeypatch.setattr(Batch, "step", lambda *arguments: steps.append(step(*arguments)))
     monkeypatch.setattr(race, "perf_counter", lambda: float(len(steps)))
     flags = "-i", "-", "--draft-length", 3, "--target-prefix", "abcdefg", "--max-new-tokens", 8
     report = json.loads(cli("bench", zoo.bundle("bart"), *flags, "--json", stdin=b"one\n\ntwo\nthree\n").out)

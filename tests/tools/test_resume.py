@@ -13,7 +13,7 @@ from filelock import FileLock
 from support.tables import WRITE
 
 from specdec.runtime import DeviceError
-from specdec.runtime.loop.step import Loop
+from specdec.runtime.scheduling.batch import Batch
 from specdec.tools.jobs import destination
 
 _draw = random.Random(0)
@@ -168,7 +168,7 @@ def test_only_the_same_job_is_resumed(zoo, job, cli, tmp_path, interrupted):
 
 
 def test_an_output_that_cannot_be_made_is_refused_before_any_row(job, cli, monkeypatch):
-    monkeypatch.setattr(Loop, "step", None)
+    monkeypatch.setattr(Batch, "step", None)
     assert "there is no folder" in cli(*job("parquet", "absent/out")).err
 
 
@@ -177,14 +177,14 @@ def test_resuming_a_finished_job_does_nothing(job, cli, tmp_path, monkeypatch):
     assert cli(*command).status == 0
     whole = (tmp_path / "out.parquet").read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "step", None)
+        patch.setattr(Batch, "step", None)
         assert "The job has finished after 60 rows" in cli(*command).err
     (tmp_path / "out.parquet").unlink()
     assert "starts again" in cli(*command).err and (tmp_path / "out.parquet").read_bytes() == whole
 
 
 def test_a_back_end_that_fails_is_no_rows_fault(job, cli, tmp_path, monkeypatch):
-    steps, step = count(), Loop.step
+    steps, step = count(), Batch.step
 
     def failing(loop, front_only):
         if next(steps) >= 30:
@@ -193,7 +193,7 @@ def test_a_back_end_that_fails_is_no_rows_fault(job, cli, tmp_path, monkeypatch)
 
     cli(*job("jsonl", "whole"))
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "step", failing)
+        patch.setattr(Batch, "step", failing)
         assert cli(*job("jsonl")).status == 1
     assert cli(*job("jsonl"), "--resume").status == 0
     assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()

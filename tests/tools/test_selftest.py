@@ -15,7 +15,7 @@ from specdec.engines.verifier.slots import Slots
 from specdec.export.exporter import write_bundle
 from specdec.export.graphs.targets.portable import PortableTarget
 from specdec.export.limits import choose_limits
-from specdec.runtime.assembly import open_loop
+from specdec.runtime.opening import open_batch
 from specdec.tools.selftest import bundles, models, run, speech
 from specdec.tools.selftest.report import CheckError
 
@@ -98,7 +98,7 @@ def test_it_finds_a_fault_in_speech(tmp_path, monkeypatch, owner, method):
     checkpoint = models.random_checkpoint(models.SMALL_WHISPER)
     limits = choose_limits(checkpoint, None, 32, 4, (4,))
     bundle = Bundle(tmp_path, write_bundle(checkpoint, tmp_path, "fp32", limits, "", checked=[PortableTarget()]))
-    with closing(open_loop(bundle, open_on_host(bundle, "torch"))) as loop:
+    with closing(open_batch(bundle, open_on_host(bundle, "torch"))) as loop:
         speech.check_windows(bundle, loop, checkpoint.model)
         no_bounds = lambda array, edits: array.__setitem__(..., NO_BOUNDS)  # noqa: E731
         monkeypatch.setattr(owner, method, no_bounds if method == "fill_bounds" else lambda *arguments: None)

@@ -144,7 +144,7 @@ def faster_whisper(job: WorkerJob) -> Decode:
     model = importlib.import_module("faster_whisper").WhisperModel(
         job["model"], device, int(index or 0), compute_type=job["type"], cpu_threads=job["threads"]
     )
-    speech, rules = job["speech"], job["settings"]
+    speech = rules = job["settings"]
     settings = {name: speech[name] for name in ("language", "task", "temperature", "no_speech_threshold")}
     settings |= {name: rules[name] for name in ("length_penalty", "repetition_penalty", "no_repeat_ngram_size")}
 

@@ -20,16 +20,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from msgspec.structs import asdict
-
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError, MissingExtraError, SpecDecError
 from specdec.export.checkpoints.generation import HONOURED
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import locate
 from specdec.export.drafters.file import follow_drafter
-from specdec.runtime.resolve import resolve_options
-from specdec.runtime.speech.options import resolve_settings
+from specdec.runtime.options import resolve_options
 from specdec.tools.bench.peer_worker import WorkerJob
 from specdec.tools.bench.race import rotated
 
@@ -229,11 +226,10 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
         "options": dict(system.options),
         "type": _TYPES[manifest.precision],
     }
-    if manifest.speech is not None:
-        speech, request = resolve_settings(manifest, system.options)
-        tokenizer = str(bundle.path / manifest.tokenizer.file)
-        return common | {"speech": asdict(speech), "settings": asdict(request), "tokenizer": tokenizer}
     options = resolve_options(manifest, system.options)
+    if manifest.speech is not None:
+        tokenizer = str(bundle.path / manifest.tokenizer.file)
+        return common | {"speech": True, "settings": vars(options), "tokenizer": tokenizer}
     if (
         options.do_sample
         or options.target_prefix

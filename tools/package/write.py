@@ -14,7 +14,6 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import MANIFEST
 from specdec.engines.errors import InputError
 from specdec.engines.scratch import is_scratch, scratch_folder
-from specdec.runtime.manifest_checks import checked_defaults
 from specdec.tools.package.deployment import Deployment, Device, choose_deployment
 from specdec.tools.package.own_wheel import EXTENSION, write_wheel
 from specdec.tools.package.requirements import pin
@@ -29,7 +28,6 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
     """`name` is the Triton model's, and by default that of the bundle's folder."""
     name = _model_name(bundle, name)
     _check_folder(folder)
-    checked_defaults(bundle)
     if bundle.manifest.tokenizer is None:
         raise InputError(
             "A package takes text, and this bundle has no tokenizer. Export it again with --tokenizer NAME."

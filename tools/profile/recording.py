@@ -19,14 +19,13 @@ from specdec.engines.building.profiles import profiles_for, step_widths, tightes
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import EngineSet, Manifest, Profile
 from specdec.engines.errors import InputError
-from specdec.runtime.assembly import open_loop
 from specdec.runtime.loop.request import Request
-from specdec.runtime.request_maker import make_request
-from specdec.runtime.resolve import resolve_options
-from specdec.runtime.speech.options import resolve_settings
+from specdec.runtime.opening import open_batch
+from specdec.runtime.options import resolve_options
 from specdec.runtime.speech.transcription import first_request
 from specdec.runtime.text.languages import any_languages
 from specdec.runtime.text.sources import TextOrIds, required
+from specdec.runtime.text.tasks import make_request
 from specdec.runtime.text.tokenizer import Tokenizer
 from specdec.tools.profile import polygraphy, trtexec
 from specdec.tools.profile.script import write_script
@@ -130,13 +129,13 @@ def _decode(
     tokenizer = Tokenizer.of(bundle)
     runs = {}
     backend = _AtOneWidth(bundle, HostDevice(), lambda: recorder, slots=1)
-    with closing(open_loop(bundle, backend)) as loop:
+    with closing(open_batch(bundle, backend)) as batch:
         for width in reversed(step_widths(manifest.limits)):
             log.info("Decoding with draft length %d", width - 1)
             backend.least_width = width
             recorder.runs = Counter()
             requests = [_request(manifest, tokenizer, source, width - 1) for source in sources]
-            loop.run(requests)
+            batch.run(requests)
             runs[width - 1] = {name: count / len(requests) for name, count in recorder.runs.items()}
     return sum(request.stats.steps for request in requests) / len(requests), runs  # the last were plain
 
@@ -144,9 +143,10 @@ def _decode(
 def _request(manifest: Manifest, tokenizer: Tokenizer | None, source: TextOrIds, draft_length: int) -> Request:
     """For a speech model a text is a recording's path, and its first window is decoded."""
     if manifest.speech is None or not isinstance(source, str):
-        options = resolve_options(manifest, {"draft_length": draft_length, "truncate": True, **any_languages(manifest)})
+        options = resolve_options(manifest, {"draft_length": draft_length, **any_languages(manifest)})
+        options = options.replace(truncate=True)
         return make_request(manifest, tokenizer, source, options)
-    settings = resolve_settings(manifest, {"draft_length": draft_length, "temperature": 0})
+    settings = resolve_options(manifest, {"draft_length": draft_length, "temperature": 0})
     if (request := first_request(manifest, required(tokenizer), settings, source)) is None:
         raise InputError(f"{source} is silent. Give recordings with speech.")
     return request

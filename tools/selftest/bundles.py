@@ -27,8 +27,8 @@ from specdec.export.graphs.targets.portable import PortableTarget
 from specdec.export.limits import choose_limits
 from specdec.export.parity import drafter_margins
 from specdec.runtime import Decoder
-from specdec.runtime.assembly import open_loop
-from specdec.runtime.loop.step import Loop
+from specdec.runtime.opening import open_batch
+from specdec.runtime.scheduling.batch import Batch
 from specdec.tools.selftest import models, speech
 from specdec.tools.selftest.contract import Contract, expect_near, step_milliseconds
 from specdec.tools.selftest.report import Examiner, NotRunError, StepTime, expect
@@ -165,31 +165,31 @@ class Trial:
         return Decoder(folder, self._device, backend=backend, warm_up=self._specimen.design == "attached")
 
     @contextmanager
-    def _open_loop(self, backend: str, bundle: Bundle) -> Iterator[Loop]:
+    def _open_batch(self, backend: str, bundle: Bundle) -> Iterator[Batch]:
         """On a GPU every shape is captured at its first run, and a capture that fails is a finding."""
         slots = bundle.manifest.limits.batch_size
-        with closing(first_working(bundle, self._device, backend, None, slots, partial(open_loop, bundle))) as loop:
-            opened = loop.verifier.slots.backend
+        with closing(first_working(bundle, self._device, backend, None, slots, partial(open_batch, bundle))) as batch:
+            opened = batch.verifier.slots.backend
             if not isinstance(opened, GpuBackend):
-                yield loop
+                yield batch
                 return
             with opened.replaying_at_once():
-                yield loop
+                yield batch
             expect(not opened.failed_captures, f"{opened.failed_captures} CUDA graphs could not be captured.")
 
     def _compare_windows(self, backend: str, folder: Path) -> None:
         bundle = Bundle.open(folder)
-        with self._open_loop(backend, bundle) as loop:
-            speech.check_windows(bundle, loop, self._checkpoint.model)
+        with self._open_batch(backend, bundle) as batch:
+            speech.check_windows(bundle, batch, self._checkpoint.model)
 
     def _compare_drafts(self, backend: str, folder: Path, drafter: Design) -> None:
         bundle = Bundle.open(folder)
         model = self._checkpoint.model
-        with self._open_loop(backend, bundle) as loop:
-            margins = drafter_margins(model, drafter, bundle.manifest, loop, models.sample_inputs(self._checkpoint))
+        with self._open_batch(backend, bundle) as batch:
+            margins = drafter_margins(model, drafter, bundle.manifest, batch, models.sample_inputs(self._checkpoint))
         expect_near("drafter", margins, self._specimen.precision, of_drafter=True)
 
     def _time(self, backend: str, folder: Path) -> None:
-        with self._open_loop(backend, Bundle.open(folder)) as loop:
-            for timing in step_milliseconds(loop.verifier):
+        with self._open_batch(backend, Bundle.open(folder)) as batch:
+            for timing in step_milliseconds(batch.verifier):
                 self._examiner.evidence.steps.append(StepTime(backend, str(self._specimen), *timing))

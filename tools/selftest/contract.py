@@ -14,8 +14,8 @@ from specdec.export.model import eager
 from specdec.export.model.transformer import Transformer
 from specdec.export.parity import too_many_far, verifier_margins
 from specdec.runtime import Decoder, Result
-from specdec.runtime.request_maker import make_request
-from specdec.runtime.resolve import resolve_options
+from specdec.runtime.options import resolve_options
+from specdec.runtime.text.tasks import make_request
 from specdec.tools.selftest.models import SMALL_T5, random_sources
 from specdec.tools.selftest.report import expect
 

@@ -13,8 +13,8 @@ from specdec.export.model import eager
 from specdec.export.model.transformer import Transformer
 from specdec.export.parity import verifier_margins
 from specdec.runtime import Decoder
-from specdec.runtime.loop.step import Loop
-from specdec.runtime.speech.options import resolve_settings
+from specdec.runtime.options import resolve_options
+from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.speech.transcription import first_request
 from specdec.runtime.speech.window import WindowSearch
 from specdec.runtime.text.sources import required
@@ -38,7 +38,7 @@ def check_threads(decoder: Decoder, model: Transformer) -> None:
     errors = []
     for sound, transcript in zip(sounds, transcripts, strict=True):
         expect(len({segment.seek for segment in transcript.segments}) > 1, "A recording's later windows gave no text.")
-        request = first_request(manifest, required(decoder.tokenizer), resolve_settings(manifest, options), sound)
+        request = first_request(manifest, required(decoder.tokenizer), resolve_options(manifest, options), sound)
         assert request is not None
         logits = eager.score(model, request.source.inputs, [manifest.model.start_token])
         expected = float(logits[0].log_softmax(dim=0)[manifest.speech.no_speech])
@@ -46,20 +46,20 @@ def check_threads(decoder: Decoder, model: Transformer) -> None:
     expect_near("speech model", errors, manifest.precision)
 
 
-def check_windows(bundle: Bundle, loop: Loop, model: Transformer) -> None:
+def check_windows(bundle: Bundle, batch: Batch, model: Transformer) -> None:
     """Under the timestamp rules, with the language detected: greedy with and without drafts, sampled, and beams."""
     manifest = bundle.manifest
     tokenizer = required(Tokenizer.of(bundle))
     sounds = [random_sound(manifest.limits.source_length, seed) for seed in range(_WINDOWS)]
 
     def decode(**options: Any) -> list[WindowSearch]:
-        settings = resolve_settings(manifest, _ONE_ATTEMPT | options)
+        settings = resolve_options(manifest, _ONE_ATTEMPT | options)
         requests = [request for sound in sounds if (request := first_request(manifest, tokenizer, settings, sound))]
         if options.get("num_beams"):  # which take several slots each
             for request in requests:
-                loop.run([request])
+                batch.run([request])
         else:
-            loop.run(requests)
+            batch.run(requests)
         return [request.search for request in requests if isinstance(request.search, WindowSearch)]
 
     greedy = [*decode(draft_length=0), *decode(draft_length=manifest.limits.draft_length)]

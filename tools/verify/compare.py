@@ -9,9 +9,9 @@ from typing import Any
 from specdec.engines.bundle.manifest import Manifest, Precision
 from specdec.engines.errors import ExportError
 from specdec.runtime import Decoder, Result
+from specdec.runtime.options import merge_options, resolve_options
 from specdec.runtime.records.decoding import decode_lines
 from specdec.runtime.records.record import Record
-from specdec.runtime.resolve import overridden, resolve_options
 from specdec.tools.verify.reference import Reference
 
 # The largest margin, in logits, that rounding in each precision explains.
@@ -32,7 +32,7 @@ def compare_lines(
     manifest = decoder.manifest
     require_same_vocabulary(manifest, reference)
     resolved = resolve_options(manifest, options)
-    settings = overridden(manifest, manifest.defaults, options)
+    settings = merge_options(manifest, manifest.defaults, options)
     settings["max_new_tokens"] = resolved.max_tokens(manifest.limits.target_length)
     languages = {"source_lang": resolved.source_lang, "target_lang": resolved.target_lang}
     settings |= languages | {"do_sample": resolved.do_sample, "skip_special_tokens": resolved.skip_special_tokens}

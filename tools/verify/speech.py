@@ -13,10 +13,10 @@ from specdec.engines.errors import ExportError, InputError
 from specdec.export.checkpoints.generation import HONOURED
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.runtime import Decoder, Transcript
+from specdec.runtime.options import Options, resolve_options
 from specdec.runtime.records.record import Record
 from specdec.runtime.speech.audio import read_samples
 from specdec.runtime.speech.features import HOP, SAMPLE_RATE
-from specdec.runtime.speech.options import SpeechOptions, resolve_settings
 from specdec.tools.verify.compare import Comparison, require_same_vocabulary
 from specdec.tools.verify.reference import Reference
 
@@ -38,7 +38,7 @@ def compare_recordings(
     require_same_vocabulary(decoder.manifest, reference)
     if options.get("temperature"):
         raise InputError("Sampling cannot be compared with transformers. Leave out the temperature.")
-    speech = resolve_settings(decoder.manifest, options).speech
+    speech = resolve_options(decoder.manifest, options)
     shared = {name: value for name, value in (decoder.manifest.defaults | options).items() if name in HONOURED}
     beams = options.get("num_beams", decoder.manifest.defaults.get("num_beams")) or 1
     theirs = _SpeechReference(reference, speech, shared | {"num_beams": beams})
@@ -52,7 +52,7 @@ def compare_recordings(
 
 
 class _SpeechReference:
-    def __init__(self, reference: Reference, options: SpeechOptions, settings: dict[str, Any]) -> None:
+    def __init__(self, reference: Reference, options: Options, settings: dict[str, Any]) -> None:
         self._model = model = reference.model
         model.generation_config.logprob_threshold = model.generation_config.no_speech_threshold = None
         self._tokenizer = reference.tokenizer

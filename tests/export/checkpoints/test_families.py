@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from support import tiny
-from support.drafting import loop_of, scripted
+from support.drafting import batch_of, scripted
 from support.graphs import feed, verifier_for
 from support.tiny import AWKWARD
 
@@ -135,7 +135,7 @@ def test_marians_target_language_goes_before_the_source(zoo):
 
 def test_nothing_is_copied_between_different_vocabularies(zoo):
     decoder = zoo.decoder("marian-apart")
-    assert loop_of(decoder).planner.copier is None
+    assert batch_of(decoder).planner.copier is None
     assert decoder.generate([250, 0], max_new_tokens=3).stats.source_tokens == 2  # an id that the output lacks
 
 

@@ -1,4 +1,4 @@
-"""The speculative loop gives transformers' greedy output, whatever is drafted."""
+"""The speculative batch gives transformers' greedy output, whatever is drafted."""
 
 import math
 import random
@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny
-from support.drafting import fix_costs, loop_of, request_for, scripted
+from support.drafting import batch_of, fix_costs, request_for, scripted
 
 from specdec import runtime
 from specdec.export import export
-from specdec.runtime.loop.contracts import Draft
+from specdec.runtime.drafting.contract import Draft
 
 SOURCES = tiny.sources(9)
 K = 4
@@ -103,7 +103,7 @@ def test_plain_decoding_does_no_drafter_work(zoo):
 
 def test_auto_stops_verifying_the_drafts_of_a_hopeless_drafter(zoo, monkeypatch):
     decoder = zoo.decoder("t5")
-    planner = loop_of(decoder).planner
+    planner = batch_of(decoder).planner
     monkeypatch.setattr(
         planner.copier, "draft", lambda _, allowed: [Draft([3] * a.length, [1e-4] * a.length) for a in allowed]
     )
@@ -116,16 +116,16 @@ def test_requests_join_and_leave_between_steps(zoo):
     decoder, options = zoo.decoder("bart"), {"max_new_tokens": 25, "draft_length": 0}
     expected = [tiny.greedy(zoo.model("bart"), source, max_new_tokens=25) for source in SOURCES[:3]]
     leaver, early, late = (request_for(decoder, source, **options) for source in SOURCES[:3])
-    loop = loop_of(decoder)
-    loop.join([leaver, early])
+    batch = batch_of(decoder)
+    batch.join([leaver, early])
     for _ in range(5):
-        loop.step()
+        batch.step()
     leaver.fail(runtime.SpecDecError("cancelled"))
-    loop.release_finished()
-    loop.step()
-    loop.join([late])
-    while loop.requests:
-        loop.step()
+    batch.release_finished()
+    batch.step()
+    batch.join([late])
+    while batch.requests:
+        batch.step()
     assert [request.search.settled_ids() for request in (leaver, early, late)] == [expected[0][:5], *expected[1:]]
 
 

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import pytest
 from support import tiny
-from support.drafting import loop_of
+from support.drafting import batch_of
 
 from specdec import runtime
 from specdec.runtime.scheduling import batcher
@@ -29,7 +29,7 @@ def decoder(zoo):
 @pytest.fixture
 def work(decoder, monkeypatch):
     """In order: "step" for each step, and its length for each source that is encoded."""
-    done, verifier = [], loop_of(decoder).verifier
+    done, verifier = [], batch_of(decoder).verifier
     encode = verifier.encode
 
     def spy(sources, first_slot):

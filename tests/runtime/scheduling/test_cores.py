@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from support import tiny
-from support.drafting import loop_of
+from support.drafting import batch_of
 
 from specdec import runtime
 from specdec.runtime.scheduling import cores
@@ -20,7 +20,7 @@ def test_their_passes_never_overlap_and_their_outputs_stay_the_same(zoo, monkeyp
 
     def decode(kind):
         with runtime.Decoder(zoo.bundle(kind), "cpu", cores=shared) as decoder:
-            verify = loop_of(decoder).verifier.verify
+            verify = batch_of(decoder).verifier.verify
 
             def watched(rows):
                 overlaps.extend(running)
@@ -30,7 +30,7 @@ def test_their_passes_never_overlap_and_their_outputs_stay_the_same(zoo, monkeyp
                 running.remove(kind)
                 return verify(rows)
 
-            monkeypatch.setattr(loop_of(decoder).verifier, "verify", watched)
+            monkeypatch.setattr(batch_of(decoder).verifier, "verify", watched)
             together.wait()
             return [result.token_ids for result in decoder.generate_batch(SOURCES, **OPTIONS)]
 

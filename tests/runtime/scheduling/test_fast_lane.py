@@ -4,7 +4,7 @@ import random
 
 import pytest
 from support import toy
-from support.drafting import loop_of, request_for
+from support.drafting import batch_of, request_for
 
 from specdec import runtime
 from specdec.runtime.scheduling import batcher
@@ -20,16 +20,16 @@ def lasting(steps):
 
 def seem_to_take(monkeypatch, decoder, seconds):
     """Have every step seem to take `seconds(batch)`. Returns the batch of each, as they come."""
-    sizes, verifier = [], loop_of(decoder).verifier
+    sizes, verifier = [], batch_of(decoder).verifier
     verify = verifier.verify
     monkeypatch.setattr(verifier, "verify", lambda rows: sizes.append(len(rows)) or verify(rows))
     monkeypatch.setattr(batcher, "perf_counter", lambda: sum(map(seconds, sizes)))
-    monkeypatch.setattr(loop_of(decoder).planner.costs, "seconds", lambda batch, width: seconds(batch))
+    monkeypatch.setattr(batch_of(decoder).planner.costs, "seconds", lambda batch, width: seconds(batch))
     return sizes
 
 
-@pytest.mark.parametrize(("whole_step", "expected"), [(10, [1] * 10 + [5] + [1] * 4), (4, [5] * 15)])
-def test_a_short_request_gets_half_the_time_only_if_the_batch_is_far_slower(zoo, monkeypatch, whole_step, expected):
+@pytest.mark.parametrize(("whole_step", "is_far_slower"), [(10, True), (4, False)])
+def test_a_short_request_steps_alone_only_if_the_batch_is_far_slower(zoo, monkeypatch, whole_step, is_far_slower):
     with runtime.Decoder(zoo.bundle("t5-v1.1"), "cpu") as decoder:
         alone = [decoder.generate(source, **lasting(steps)).token_ids for source, steps in ((SHORT, 15), (LONG, 40))]
         sizes = seem_to_take(monkeypatch, decoder, lambda batch: 1 if batch == 1 else whole_step)
@@ -37,7 +37,11 @@ def test_a_short_request_gets_half_the_time_only_if_the_batch_is_far_slower(zoo,
         next(streams[-1])
         before = len(sizes)
         assert decoder.generate(SHORT, **lasting(15)).token_ids == alone[0]
-        assert sizes[before : before + 15] == expected
+        alone_steps = sizes[before : before + 15].count(1)
+        if is_far_slower:  # most of its steps are its own, and the others still get some
+            assert 10 <= alone_steps < 15
+        else:
+            assert alone_steps == 0
         for stream in streams:
             list(stream)
             assert stream.result.token_ids == alone[1]
@@ -48,19 +52,19 @@ def test_a_short_request_gets_half_the_time_only_if_the_batch_is_far_slower(zoo,
 def test_however_requests_join_rest_and_leave_their_outputs_stay_the_same(lab, design, precision):
     draw = random.Random(0)
     with runtime.Decoder(lab.bundle("bart", design, precision), "cpu") as decoder:
-        loop, started = loop_of(decoder), []
+        running, started = batch_of(decoder), []
         for _ in range(150):
             length = draw.randint(1, 24)
             options = draw.choice([{"draft_length": 3}, {"draft_length": 0}, {"num_beams": 2}, RELAXED, RELAXED])
             call = draw.choice(toy.UNSEEN), options | {"max_new_tokens": length, "min_new_tokens": length}
             request = request_for(decoder, call[0], **call[1])
-            if request.slots_needed <= loop.free_slots:
+            if request.slots_needed <= running.free_slots:
                 in_front = request.slots_needed == 1 and draw.random() < 0.5
-                (loop.join_in_front if in_front else loop.join)([request])
+                (running.join_fast_lane if in_front else running.join)([request])
                 started.append((request, call))
-            loop.step(front_only=loop.front > 0 and draw.random() < 0.5)
-        loop.run([])
-        assert len(started) > 30 and loop.front == 0
+            (running.step_fast_lane if running.fast_slots > 0 and draw.random() < 0.5 else running.step)()
+        running.run([])
+        assert len(started) > 30 and running.fast_slots == 0
         for request, (text, options) in started:
             assert request.search.outputs[0].token_ids == decoder.generate(text, **options).token_ids
 

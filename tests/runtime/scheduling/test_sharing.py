@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny
-from support.drafting import loop_of, scripted
+from support.drafting import batch_of, scripted
 
 from specdec import runtime
 from specdec.runtime.loop.request import Request
@@ -72,7 +72,7 @@ def test_a_short_request_waits_neither_for_a_long_one_nor_for_a_whole_batch(zoo,
     with zoo.decoder("t5").stream(SOURCES[0], **LONG) as long:
         next(long)
         zoo.decoder("t5").generate(SOURCES[1], max_new_tokens=3)
-        assert loop_of(zoo.decoder("t5")).hypotheses[0].position < 50
+        assert batch_of(zoo.decoder("t5")).hypotheses[0].position < 50
 
     steps, many = [], single.generate_iter([SOURCES[0]] * 9, max_new_tokens=3, min_new_tokens=3, draft_length=0)
     single.watch_steps(steps.append)
@@ -168,7 +168,7 @@ def test_a_failing_back_end_fails_every_caller_and_logs_no_text(zoo, monkeypatch
     with runtime.Decoder(zoo.bundle("t5"), "cpu") as decoder, caplog.at_level(logging.DEBUG, "specdec"):
         calls = [decoder.generate, lambda s: list(decoder.stream(s)), lambda s: asyncio.run(decoder.agenerate(s))]
         with monkeypatch.context() as patch, ThreadPoolExecutor(9) as pool:
-            patch.setattr(loop_of(decoder).verifier, "verify", fail)
+            patch.setattr(batch_of(decoder).verifier, "verify", fail)
             list(pool.map(attempt, calls * 3))
             list(map(attempt, calls))
             assert not decoder.status.healthy

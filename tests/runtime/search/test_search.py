@@ -121,7 +121,7 @@ def test_speculative_sampling_keeps_the_verifiers_distribution(zoo):
 
 def test_the_statistical_test_catches_a_broken_acceptance_rule(zoo, monkeypatch):
     """The classic mistake: after a rejection, draw again from the whole distribution."""
-    choose = sampling.SamplingSearch.choose
+    choose = sampling.SamplingSearch.sample
     numbers = random.Random(0)
 
     def second_chance(search, row, verdict, index):
@@ -130,7 +130,7 @@ def test_the_statistical_test_catches_a_broken_acceptance_rule(zoo, monkeypatch)
             return token
         return sampling.draw(verdict.logits[index], search._options, numbers.random())
 
-    monkeypatch.setattr(sampling.SamplingSearch, "choose", second_chance)
+    monkeypatch.setattr(sampling.SamplingSearch, "sample", second_chance)
     assert misfit(zoo, 600) > 6
 
 

@@ -12,12 +12,12 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
 from sse_starlette.sse import AppStatus
-from support.drafting import loop_of
+from support.drafting import batch_of
 from support.service import KEY, TEXT, events, eventually, openai_client, serving
 from support.service import metrics as all_metrics
 
 from specdec.export import export
-from specdec.runtime.options import OPTION_TYPES
+from specdec.runtime.options import TEXT_OPTIONS
 
 LONG = {"min_new_tokens": 250, "no_repeat_ngram_size": 2, "draft_length": 0}
 
@@ -43,7 +43,7 @@ def metrics(service):
 
 
 def test_generate_gives_the_decoders_result_whole_or_streamed(service, monkeypatch):
-    verifier = loop_of(service.decoder).verifier
+    verifier = batch_of(service.decoder).verifier
     verify = verifier.verify
     # A tiny model can outrun the event loop, which then sends several steps' text as one piece.
     monkeypatch.setattr(verifier, "verify", lambda rows: time.sleep(0.03) or verify(rows))
@@ -129,7 +129,7 @@ def test_the_schema_describes_every_option_the_answers_and_the_key(service):
     document = service.http.get("/openapi.json").json()
     operation = document["paths"]["/generate"]["post"]
     fields = operation["requestBody"]["content"]["application/json"]["schema"]["properties"]
-    assert fields.keys() == {"text", "texts", "model", "stream", *OPTION_TYPES}
+    assert fields.keys() == {"text", "texts", "model", "stream", *TEXT_OPTIONS}
     assert "lossless" in json.dumps(fields["beta"]) and '"minimum": 1' in json.dumps(fields["beta"])
     assert operation["responses"]["200"]["content"].keys() == {"application/json", "text/event-stream"}
     assert document["components"]["securitySchemes"] == {"key": {"type": "http", "scheme": "bearer"}}
@@ -141,7 +141,7 @@ def test_a_routes_page_explains_every_field_and_its_example_works(service, route
     operation = service.http.get("/openapi.json").json()["paths"][route]["post"]
     body = operation["requestBody"]["content"]["application/json"]
     explained = re.findall(r"^\| `(\w+)` \| \S.* \| \S.* \|$", operation["description"], re.MULTILINE)
-    assert explained == list(body["schema"]["properties"]) and set(explained) > set(OPTION_TYPES)
+    assert explained == list(body["schema"]["properties"]) and set(explained) > set(TEXT_OPTIONS)
     assert service.http.post(route, json=body["example"]).is_success
 
 
@@ -213,7 +213,7 @@ def test_a_client_that_leaves_frees_its_slot(held, stream):
 
 def test_a_failing_back_end_shows_in_answers_streams_and_health(zoo, monkeypatch):
     with serving(zoo.bundle("t5-v1.1")) as broken:
-        monkeypatch.setattr(loop_of(broken.decoder).verifier, "verify", lambda *_: 1 / 0)
+        monkeypatch.setattr(batch_of(broken.decoder).verifier, "verify", lambda *_: 1 / 0)
         assert [broken.http.post("/generate", json={"text": TEXT}).status_code for _ in range(3)] == [500] * 3
         (event,) = events(broken.http.post("/generate", json={"text": TEXT, "stream": True}))
         assert (event["error"]["type"], broken.http.get("/health").status_code) == ("DeviceError", 503)

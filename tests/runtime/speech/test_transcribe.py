@@ -11,13 +11,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import speech
-from support.drafting import loop_of
+from support.drafting import batch_of
 from support.speech import ONE_ATTEMPT, RATE, sound
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
 from specdec import runtime
-from specdec.runtime.loop.contracts import Draft
-from specdec.runtime.speech.segments import cut_window
+from specdec.runtime.drafting.contract import Draft
+from specdec.runtime.speech.transcription import cut_window
 
 LONG = sound(7, seed=1)
 CLIPS = [sound(1.3), sound(2, seed=2), LONG]
@@ -164,11 +164,11 @@ class Adversary:
         self.vocab_size = vocab_size
         self.draw = np.random.default_rng(0)
 
-    def draft(self, hypotheses, allowances):
+    def draft(self, hypotheses, limits):
         drafts = []
-        for hypothesis, allowance in zip(hypotheses, allowances, strict=True):
+        for hypothesis, limit in zip(hypotheses, limits, strict=True):
             known = self.outputs.setdefault(hypothesis.source.inputs.tobytes(), hypothesis).history
-            true = known[len(hypothesis.history) :][: allowance.length]
+            true = known[len(hypothesis.history) :][: limit.length]
             tokens = [int(self.draw.integers(self.vocab_size)) if self.draw.random() < 0.15 else each for each in true]
             drafts.append(Draft(tokens, [0.9] * len(tokens)))
         return drafts
@@ -179,7 +179,7 @@ class Adversary:
 def test_no_draft_changes_an_id(precision, options, whisper, monkeypatch):
     decoder = whisper.decoder(precision)
     adversary = Adversary(decoder.manifest.model.vocab_size)
-    monkeypatch.setattr(loop_of(decoder).planner, "copier", adversary)
+    monkeypatch.setattr(batch_of(decoder).planner, "copier", adversary)
     plain = decoder.transcribe(LONG, **ONE_ATTEMPT | options, draft_length=4)  # from which it learns the output
     drafted = decoder.transcribe(LONG, **ONE_ATTEMPT | options, draft_length=4)
     assert plain.stats.drafted == 0
@@ -200,7 +200,7 @@ def test_a_neural_drafter_drafts_and_changes_no_id(design, whisper):
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_window_that_fails_is_tried_hotter_without_encoding_it_again(beams, decoder, monkeypatch):
-    verifier = loop_of(decoder).verifier
+    verifier = batch_of(decoder).verifier
     encode, encoded = verifier.encode, []
     monkeypatch.setattr(verifier, "encode", lambda *arguments: encoded.append(1) or encode(*arguments))
     samples = CLIPS[0]
@@ -329,6 +329,37 @@ def test_recordings_share_a_batch_and_get_what_they_get_alone(precision, whisper
     finally:
         decoder.watch_steps(None)
     assert max(batches) > 2
+
+
+def test_transcribe_batch_decodes_together_and_gives_what_each_gets_alone(whisper):
+    decoder = whisper.decoder("int8")
+    recordings = [LONG, np.zeros(RATE, np.float32), *(sound(1 + seed, seed) for seed in range(7))]
+    alone = [decoder.transcribe(samples, **ONE_ATTEMPT).segments for samples in recordings]
+    batches = []
+    decoder.watch_steps(batches.append)
+    try:
+        assert [each.segments for each in decoder.transcribe_batch(iter(recordings), **ONE_ATTEMPT)] == alone
+    finally:
+        decoder.watch_steps(None)
+    assert max(batches) == decoder.max_batch_size and decoder.status[:2] == (0, 0)
+
+
+def test_a_bad_recording_in_a_batch_is_named_or_fails_alone(decoder):
+    recordings = [CLIPS[0], b"not audio", CLIPS[1]]
+    with pytest.raises(runtime.InputError, match="Recording 1: The file is not audio"):
+        decoder.transcribe_batch(recordings)
+    first, error, last = decoder.transcribe_batch(recordings, return_exceptions=True)
+    assert isinstance(error, runtime.InputError)
+    assert [first.text, last.text] == [decoder.transcribe(clip).text for clip in CLIPS[:2]]
+    late = decoder.transcribe_batch(CLIPS, return_exceptions=True, timeout=1e-9)
+    assert [type(each) for each in late] == [runtime.RequestTimeoutError] * len(CLIPS)
+    assert decoder.transcribe_batch([]) == [] and decoder.status[:2] == (0, 0)
+
+
+@pytest.mark.parametrize("one", ["talk.mp3", b"RIFF", LONG, None], ids=["path", "bytes", "samples", "none"])
+def test_one_recording_is_not_taken_for_a_batch(one, decoder):
+    with pytest.raises(runtime.InputError, match="For one recording, use transcribe"):
+        decoder.transcribe_batch(one)
 
 
 def test_a_timeout_is_for_the_whole_recording(decoder):

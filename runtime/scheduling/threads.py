@@ -1,0 +1,157 @@
+"""The threading under the scheduler: sleeping and waking, the turn to run steps, the background thread, and forks.
+
+Ctrl-C can interrupt the main thread between any two calls, so nothing here may be left locked by it.
+"""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from asyncio import Future
+
+Ready = Callable[[], bool]
+Alarm = Callable[[], object]
+
+_MAX_SLEEP = 0.25  # seconds; Ctrl-C may have stopped the thread that was about to wake this one
+
+
+class Waiters:
+    """The threads and coroutines that sleep until a condition holds. A step calls `wake` to check the conditions."""
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self._lock = lock
+        self._alarms: dict[Alarm, Ready] = {}
+
+    def sleep_until(self, ready: Ready) -> None:
+        bell: SimpleQueue[None] = SimpleQueue()  # written in C; Ctrl-C can leave a threading.Event locked
+        alarm = partial(bell.put, None)
+        while self._set_unless(ready, alarm):
+            with suppress(Empty):
+                bell.get(timeout=_MAX_SLEEP)
+
+    async def until(self, ready: Ready) -> None:
+        from asyncio import get_running_loop  # 7 MB that callers without coroutines need not load
+
+        future: Future[None] = get_running_loop().create_future()
+        alarm = partial(_resolve_soon, future)
+        try:
+            if self._set_unless(ready, alarm):
+                await future
+        finally:
+            self._alarms.pop(alarm, None)
+
+    def wake(self) -> None:
+        """Wake every sleeper whose condition holds."""
+        with self._lock:
+            # Loop over a copy, because the garbage collector may drop a stream, and so call this again, at any point.
+            waiting = self._alarms.copy()
+            for alarm, ready in waiting.items():
+                if ready():
+                    alarm()
+                    self._alarms.pop(alarm, None)
+
+    def _set_unless(self, ready: Ready, alarm: Alarm) -> bool:
+        with self._lock:
+            if ready():
+                self._alarms.pop(alarm, None)
+                return False
+            self._alarms[alarm] = ready
+            return True
+
+
+def _resolve_soon(future: "Future[None]") -> None:
+    def resolve() -> None:
+        if not future.done():
+            future.set_result(None)
+
+    with suppress(RuntimeError):  # its event loop has been closed
+        future.get_loop().call_soon_threadsafe(resolve)
+
+
+@dataclass(eq=False, slots=True)
+class Turn:
+    """One thread's right to run steps.
+
+    The thread ends it with `turn.over = True` as the first line of a `finally`, and then wakes the others. Python runs
+    signal handlers only at calls and in loops, so Ctrl-C cannot skip that line as it could skip a method.
+    """
+
+    thread: int = field(default_factory=threading.get_ident)
+    over: bool = False
+
+
+class Turns:
+    """Gives the turn to one waiting thread, which steps for everyone. A single request thus needs no other thread."""
+
+    def __init__(self, lock: threading.RLock, waiters: Waiters) -> None:
+        self._lock = lock
+        self._waiters = waiters
+        self._latest = Turn(over=True)
+
+    @property
+    def is_mine(self) -> bool:
+        latest = self._latest
+        return not latest.over and latest.thread == threading.get_ident()
+
+    def try_take(self, turn: Turn) -> bool:
+        with self._lock:
+            if self._latest.over:
+                self._latest = turn
+            return self._latest is turn
+
+    def take_unless(self, turn: Turn, ready: Ready) -> bool:
+        """Sleep until `ready()` holds or the turn is free. Return whether the caller now has the turn."""
+        while not ready():
+            if self.try_take(turn):
+                return True
+            self._waiters.sleep_until(lambda: self._latest.over or ready())
+        return False
+
+
+class BackgroundThread:
+    """Runs steps for coroutines, and at times for the main thread. It starts when it is first needed."""
+
+    def __init__(self, run_until: Callable[[Ready], None]) -> None:
+        self._run_until = run_until
+        self._goals: SimpleQueue[Ready | None] = SimpleQueue()
+        self._started = False
+
+    def run_until(self, ready: Ready) -> None:
+        """Have the thread run steps until `ready()` holds. This returns at once."""
+        self._goals.put(ready)
+        if not self._started:  # a race or a Ctrl-C may start a second, which only takes turns with the first
+            threading.Thread(target=self._work, name="specdec", daemon=True).start()
+            self._started = True
+
+    def stop(self) -> None:
+        self._goals.put(None)
+
+    def _work(self) -> None:
+        while (ready := self._goals.get()) is not None:
+            self._run_until(ready)
+        self.stop()  # in case a second thread was started
+
+
+_alive: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def never_free_in_a_child(owner: object) -> None:
+    """Keep a forked child from freeing a back end, which would wait for ever for threads that the child lacks."""
+    _alive.add(owner)
+
+
+def _keep_inherited() -> None:
+    for owner in _alive:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # a global list would be cleared as Python exits
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_inherited)
