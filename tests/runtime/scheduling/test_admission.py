@@ -22,7 +22,7 @@ def lasting(steps):
 @pytest.fixture
 def decoder(zoo):
     """It has six slots."""
-    with runtime.Decoder(zoo.bundle("t5-v1.1"), "cpu") as opened:
+    with runtime.Decoder(zoo.bundle("t5-v1.1", "int8"), "cpu") as opened:
         yield opened
 
 
@@ -83,7 +83,7 @@ def test_cancelling_holds_between_encodings(decoder, work, monkeypatch):
 
 def test_a_batch_in_every_slot_lends_one_and_its_outputs_stay_the_same(zoo, decoder, work):
     sources = tiny.sources(7)
-    expected = zoo.decoder("t5-v1.1").generate_batch(sources[1:], **lasting(60))
+    expected = zoo.decoder("t5-v1.1", "int8").generate_batch(sources[1:], **lasting(60))
     batch = decoder.generate_iter(["", *sources[1:]], **lasting(60))
     next(batch)  # the blank one, so that the others are queued
     decoder.generate(SHORT, **lasting(2))
@@ -115,7 +115,10 @@ def test_endless_small_requests_do_not_starve_beams(decoder, work):
 
 
 def test_a_full_queue_refuses_before_anything_is_tokenized_or_parsed(zoo, monkeypatch):
-    with runtime.Decoder(zoo.bundle("t5"), "cpu", max_batch_size=1, max_queue=0) as decoder, decoder.stream("a"):
+    with (
+        runtime.Decoder(zoo.bundle("t5", "int8"), "cpu", max_batch_size=1, max_queue=0) as decoder,
+        decoder.stream("a"),
+    ):
         monkeypatch.setattr(decoder.tokenizer, "encode", None)
         for call in (
             decoder.generate_batch,

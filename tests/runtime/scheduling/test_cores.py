@@ -19,7 +19,7 @@ def test_their_passes_never_overlap_and_their_outputs_stay_the_same(zoo, monkeyp
     kinds = "t5-v1.1", "bart"
 
     def decode(kind):
-        with runtime.Decoder(zoo.bundle(kind), "cpu", cores=shared) as decoder:
+        with runtime.Decoder(zoo.bundle(kind, "int8"), "cpu", cores=shared) as decoder:
             verify = batch_of(decoder).verifier.verify
 
             def watched(rows):
@@ -34,7 +34,9 @@ def test_their_passes_never_overlap_and_their_outputs_stay_the_same(zoo, monkeyp
             together.wait()
             return [result.token_ids for result in decoder.generate_batch(SOURCES, **OPTIONS)]
 
-    expected = [[each.token_ids for each in zoo.decoder(kind).generate_batch(SOURCES, **OPTIONS)] for kind in kinds]
+    expected = [
+        [each.token_ids for each in zoo.decoder(kind, "int8").generate_batch(SOURCES, **OPTIONS)] for kind in kinds
+    ]
     together = threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(decode, kinds)) == expected

@@ -30,7 +30,7 @@ def seem_to_take(monkeypatch, decoder, seconds):
 
 @pytest.mark.parametrize(("whole_step", "is_far_slower"), [(10, True), (4, False)])
 def test_a_short_request_steps_alone_only_if_the_batch_is_far_slower(zoo, monkeypatch, whole_step, is_far_slower):
-    with runtime.Decoder(zoo.bundle("t5-v1.1"), "cpu") as decoder:
+    with runtime.Decoder(zoo.bundle("t5-v1.1", "int8"), "cpu") as decoder:
         alone = [decoder.generate(source, **lasting(steps)).token_ids for source, steps in ((SHORT, 15), (LONG, 40))]
         sizes = seem_to_take(monkeypatch, decoder, lambda batch: 1 if batch == 1 else whole_step)
         streams = [decoder.stream(LONG, **lasting(40)) for _ in range(4)]

@@ -57,7 +57,7 @@ def interrupt_everywhere(call, afterwards):
 
 @pytest.fixture
 def decoder(zoo):
-    with runtime.Decoder(zoo.bundle("t5-v1.1"), "cpu", threads=1) as opened:
+    with runtime.Decoder(zoo.bundle("t5-v1.1", "int8"), "cpu", threads=1) as opened:
         yield opened
 
 

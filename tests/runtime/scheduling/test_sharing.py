@@ -39,7 +39,7 @@ def way(n):
 @pytest.fixture
 def single(zoo):
     """One slot, and room for two calls to wait."""
-    with runtime.Decoder(zoo.bundle("t5"), "cpu", max_batch_size=1, max_queue=2) as decoder:
+    with runtime.Decoder(zoo.bundle("t5", "int8"), "cpu", max_batch_size=1, max_queue=2) as decoder:
         yield decoder
 
 
@@ -69,10 +69,10 @@ def test_a_lone_request_runs_on_its_own_thread(single):
 
 
 def test_a_short_request_waits_neither_for_a_long_one_nor_for_a_whole_batch(zoo, single):
-    with zoo.decoder("t5").stream(SOURCES[0], **LONG) as long:
+    with zoo.decoder("t5", "int8").stream(SOURCES[0], **LONG) as long:
         next(long)
-        zoo.decoder("t5").generate(SOURCES[1], max_new_tokens=3)
-        assert batch_of(zoo.decoder("t5")).hypotheses[0].position < 50
+        zoo.decoder("t5", "int8").generate(SOURCES[1], max_new_tokens=3)
+        assert batch_of(zoo.decoder("t5", "int8")).hypotheses[0].position < 50
 
     steps, many = [], single.generate_iter([SOURCES[0]] * 9, max_new_tokens=3, min_new_tokens=3, draft_length=0)
     single.watch_steps(steps.append)
@@ -181,7 +181,7 @@ def test_a_failing_back_end_fails_every_caller_and_logs_no_text(zoo, monkeypatch
 
 @pytest.mark.parametrize("inside_a_step", [False, True])
 def test_close_finishes_what_was_accepted_and_refuses_the_rest(zoo, single, inside_a_step):
-    expected = zoo.decoder("t5").generate(SOURCES[0], max_new_tokens=20).text
+    expected = zoo.decoder("t5", "int8").generate(SOURCES[0], max_new_tokens=20).text
     streams = [single.stream(SOURCES[0], max_new_tokens=20) for _ in range(3)]
     if inside_a_step:  # as a signal handler would
         single.watch_steps(lambda size: single.close())
