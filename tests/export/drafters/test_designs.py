@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from support import tiny, toy
-from support.drafting import fix_costs, loop_of, record_guesses, request_for
+from support.drafting import batch_of, fix_costs, record_guesses, request_for
 from support.toy import UNSEEN, torch_drafts
 
 from specdec import runtime
@@ -25,7 +25,7 @@ def test_under_auto_the_neural_drafter_drafts(lab, monkeypatch, design, batch):
     """The costs are fixed so that drafting pays on any machine. In the toy task nothing can be copied."""
     with runtime.Decoder(lab.bundle("t5-v1.1", design, "int8"), "cpu", max_batch_size=batch) as decoder:
         plain = decoder.generate_batch(UNSEEN, draft_length=0)
-        fix_costs(monkeypatch, loop_of(decoder).planner, lambda width: 100 + width)
+        fix_costs(monkeypatch, batch_of(decoder).planner, lambda width: 100 + width)
         results = decoder.generate_batch(UNSEEN)
     assert ids(results) == ids(plain)
     assert sum(result.stats.steps for result in plain) > 2.5 * sum(result.stats.steps for result in results)
@@ -66,15 +66,15 @@ def test_a_drafters_engines_build_with_draft_length_profiles(lab, tmp_path, cli,
 @pytest.mark.parametrize("design", ["independent", "attached"])
 def test_a_drafter_that_sat_out_some_steps_catches_up(lab, monkeypatch, design):
     with runtime.Decoder(lab.bundle("bart", design, "fp32"), "cpu") as decoder:
-        loop, seen = loop_of(decoder), record_guesses(monkeypatch)
+        batch, seen = batch_of(decoder), record_guesses(monkeypatch)
         request = request_for(decoder, UNSEEN[0], draft_length=8)
-        loop.join([request])
+        batch.join([request])
         with monkeypatch.context() as resting:
-            resting.setattr(loop.planner, "neural", None)
-            resting.setattr(loop.planner, "copier", None)
+            resting.setattr(batch.planner, "neural", None)
+            resting.setattr(batch.planner, "copier", None)
             for _ in range(20):
-                loop.step()
-        loop.run([])
+                batch.step()
+        batch.run([])
     source = tuple(request.source.inputs)
     expected = torch_drafts(lab.drafter("bart", design), source, request.search.outputs[0].token_ids)
     assert seen[source, 20] == expected[20][:3]
@@ -86,7 +86,7 @@ def test_a_long_match_in_the_source_is_copied_and_plain_decoding_drafts_nothing(
         decoder.generate(UNSEEN[0], draft_length=0)
         (hypothesis,) = request_for(decoder, list(range(100, 160)), draft_length=8).search.hypotheses
         hypothesis.history += range(100, 115)
-        (draft,) = loop_of(decoder).planner.draft([hypothesis])
+        (draft,) = batch_of(decoder).planner.draft([hypothesis])
     assert (draft, seen) == (list(range(115, 123)), {})
 
 
@@ -109,10 +109,10 @@ def test_an_unsure_smaller_model_stops_after_one_pass_even_beside_beams(zoo, tmp
     unsure.lm_head.weight.data *= 0.01
     bundle = export(zoo.folder("t5"), tmp_path / "bundle", drafter=tiny.save(unsure, "t5", tmp_path / "unsure"))
     with runtime.Decoder(bundle, "cpu") as decoder:
-        loop, seen = loop_of(decoder), record_guesses(monkeypatch)
-        fix_costs(monkeypatch, loop.planner, lambda width: 100.0)  # so that the planner asks for a long draft
-        loop.join([request_for(decoder, [5, 6]), request_for(decoder, [7, 8], num_beams=2)])
-        loop.step()
+        batch, seen = batch_of(decoder), record_guesses(monkeypatch)
+        fix_costs(monkeypatch, batch.planner, lambda width: 100.0)  # so that the planner asks for a long draft
+        batch.join([request_for(decoder, [5, 6]), request_for(decoder, [7, 8], num_beams=2)])
+        batch.step()
     assert len(seen[(5, 6), 0]) == 1
 
 
