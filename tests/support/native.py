@@ -24,7 +24,7 @@ def need_programs(*names):
 
 
 def need_kernels():
-    """The names of all that run here."""
+    """Skip unless the extension runs here. Return the names of the kernels that this CPU supports."""
     try:
         choose_kernels()
     except DeviceError as error:
@@ -35,7 +35,7 @@ def need_kernels():
 
 
 def rewrite(folder, name, program):
-    """With a checksum to match, as a tool that wrote a wrong program would leave it."""
+    """Replace a program and update its checksum, as if export had written a wrong program."""
     manifest = Bundle.open(folder).manifest
     (folder / name).write_text(json.dumps(program))
     write_manifest(folder, replace(manifest, files=manifest.files | {name: describe_file(folder / name)}))

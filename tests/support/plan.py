@@ -1,11 +1,17 @@
 """Read the kernels that TensorRT-RTX has planned from its builder's log, and count the bytes that they move."""
 
+import io
 import math
 import re
+import warnings
+from contextlib import redirect_stdout
 from typing import NamedTuple
+from unittest import mock
 
-from specdec.engines.building.build import build_engines
-from specdec.engines.building.targets import choose_target
+from msgspec.structs import replace
+
+from specdec.engines.building import build, worker
+from specdec.engines.building.targets import choose_target, import_tensorrt
 from specdec.engines.bundle import Bundle
 
 _KERNEL = re.compile(
@@ -23,7 +29,7 @@ class Tensor(NamedTuple):
 
     @property
     def cache(self):
-        """Its kind, if it is one."""
+        """The kind of KV cache that this tensor is, or None."""
         found = re.match(r"(\w*(?:self|cross))\.(?:key|value)\.\d+", self.name)
         return found and found[1]
 
@@ -45,24 +51,42 @@ class Kernel(NamedTuple):
 
     @property
     def dequantizes_a_matrix(self):
-        """It writes a whole int8 matrix out in a wider type."""
+        """Whether it writes a whole int8 matrix out in a wider type."""
         return not self.inputs and any(tensor.dtype == "Int8" for tensor in self.constants)
 
     @property
     def copied_caches(self):
-        """Those that it reads, although it neither attends to them nor updates them."""
+        """The KV caches that it reads, although it neither attends to them nor updates them."""
         if self.is_attention or self.is_product:
             return []
         written = {tensor.name for tensor in self.outputs}
         return [tensor for tensor in self.inputs if tensor.cache and tensor.name not in written]
 
 
-def build_plans(path, capability="8.9"):
-    """Add engines to a bundle. Gives them, and each graph's kernels by profile."""
+def build_plans(path, capability="8.9", graphs=None):
+    """Add real engines to a bundle, for all its graphs or those named. Return them, and their kernels by profile."""
     bundle = Bundle.open(path)
+    chosen = {name: bundle.manifest.graphs[name] for name in graphs or bundle.manifest.graphs}
+    target = choose_target("tensorrt-rtx", bundle.manifest.precision, [capability])
     logs = {}
-    (engines,) = build_engines(bundle, choose_target("tensorrt-rtx", bundle.manifest.precision, [capability]), logs)
+    with mock.patch.object(build, "_run_worker", run_worker_here):
+        (engines,) = build.build_engines(Bundle(bundle.path, replace(bundle.manifest, graphs=chosen)), target, logs)
+    for engine in engines.engines.values():
+        assert is_well_formed(bundle.path / engine.file)
     return engines, {name: _kernels(log, len(engines.engines[name].profiles)) for name, log in logs.items()}
+
+
+def run_worker_here(job, environment):
+    """Build an engine in this process. For a tiny graph, starting a worker process takes as long as the build."""
+    with redirect_stdout(io.StringIO()) as log, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        worker.build(job)
+    return 0, log.getvalue()
+
+
+def is_well_formed(engine_file):
+    trt = import_tensorrt("tensorrt-rtx")
+    _, faults = trt.Runtime(trt.Logger()).get_engine_validity(engine_file.read_bytes())
+    return not faults & int(trt.EngineInvalidityDiagnostics.MALFORMED_ENGINE)
 
 
 def _kernels(log, profiles):
@@ -83,7 +107,7 @@ def _tensors(text):
 
 
 def bytes_moved(kernels, graph, axes):
-    """What a verifier's kernels read and write, each tensor once for each kernel, as if the GPU had no cache.
+    """Count the bytes that a verifier's kernels read and write, as if the GPU had no hardware cache.
 
     The log gives no dynamic size, so each is inferred: from the graph's signature, or from what the tensor holds.
     """

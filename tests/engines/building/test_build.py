@@ -7,12 +7,14 @@ import sys
 from importlib.metadata import version
 
 import pytest
+from msgspec.structs import replace
 from support import tiny
+from support.plan import build_plans, is_well_formed
 
 from specdec import runtime
 from specdec.engines.building import build
 from specdec.engines.building.profiles import profiles_for
-from specdec.engines.building.targets import EngineTarget, capability_of
+from specdec.engines.building.targets import EngineTarget, capability_of, choose_target
 from specdec.engines.building.worker import BuildJob, configure, parse, sum_in_float32
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import AxisRange
@@ -22,6 +24,11 @@ from specdec.export import export
 trt = pytest.importorskip("tensorrt_rtx")
 
 TARGET = ("--engines", "tensorrt-rtx", "--compute-capability", "8.9")
+ONE_LAYER = {
+    "t5-v1.1": {"num_layers": 1, "num_decoder_layers": 1},
+    "bart": {"encoder_layers": 1, "decoder_layers": 1},
+}
+FEW_PROFILES = {"max_source_length": 64, "draft_lengths": [4]}
 
 
 @pytest.fixture
@@ -29,35 +36,47 @@ def bundle(zoo, tmp_path):
     return shutil.copytree(zoo.bundle("t5"), tmp_path / "bundle")
 
 
+def one_layer_model(kind, folder):
+    """The real builder's time grows with the number of layers, and with the number of profiles."""
+    return tiny.save(tiny.make_model(kind, **ONE_LAYER[kind]), kind, folder / "model")
+
+
+def pretend_to_build(job, environment):
+    shutil.copy(job.onnx, job.output)
+    return 0, ""
+
+
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8", "fp16", "bf16"])
-@pytest.mark.parametrize("kind", ["t5-v1.1", "bart"])
-def test_engines_build_with_every_profile_and_in_place_caches(zoo, tmp_path, cli, kind, precision):
-    path = shutil.copytree(zoo.bundle(kind, precision), tmp_path / "bundle")
-    assert cli("build", path, *TARGET).status == 0
-    manifest = Bundle.open(path).manifest
-    (built,) = manifest.engines
-    assert (built.kind, built.version, built.capabilities) == ("tensorrt-rtx", trt.__version__, ("8.9",))
+def test_there_is_a_profile_for_each_draft_length_and_for_short_and_long_sources(bundle, cli, monkeypatch):
+    monkeypatch.setattr(build, "_run_worker", pretend_to_build)
+    assert cli("build", bundle, *TARGET).status == 0
+    (built,) = Bundle.open(bundle).manifest.engines
     profiles = built.engines["verifier"].profiles
-    assert [each["width"] for each in profiles] == [
-        AxisRange(1, 1, 1),
-        AxisRange(2, 5, 5),
-        AxisRange(6, 9, 9),
-        AxisRange(10, 17, 17),
-    ]
-    assert [(each["batch"].max, each["source"].max) for each in built.engines["encoder"].profiles] == [
-        (6, 128),
-        (5, 350),
-    ]
+    widths = [AxisRange(1, 1, 1), AxisRange(2, 5, 5), AxisRange(6, 9, 9), AxisRange(10, 17, 17)]
+    assert [each["width"] for each in profiles] == widths
     for each in profiles:
         assert (each["batch"].min, each["batch"].max, each["source"].min, each["source"].max) == (1, 6, 1, 350)
+    encoder_limits = [(each["batch"].max, each["source"].max) for each in built.engines["encoder"].profiles]
+    assert encoder_limits == [(6, 128), (5, 350)]
 
-    for name, graph in manifest.graphs.items():
-        _, faults = trt.Runtime(trt.Logger()).get_engine_validity((path / built.engines[name].file).read_bytes())
-        assert not faults & int(trt.EngineInvalidityDiagnostics.MALFORMED_ENGINE)
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_a_gated_t5_builds(tmp_path, precision):
+    """Other tests build it in fp32 and fp16, and test_plan.py builds BART."""
+    folder = one_layer_model("t5-v1.1", tmp_path)
+    built, plans = build_plans(export(folder, tmp_path / "bundle", precision=precision, **FEW_PROFILES))
+    assert (built.kind, built.version, built.capabilities) == ("tensorrt-rtx", trt.__version__, ("8.9",))
+    assert {name: len(kernels) for name, kernels in plans.items()} == {"encoder": 1, "verifier": 2, "ranking": 1}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8", "fp16", "bf16"])
+@pytest.mark.parametrize("kind", ["t5-v1.1", "bart"])
+def test_the_parser_finds_in_place_caches_and_the_bundles_precision(zoo, kind, precision):
+    path = zoo.bundle(kind, precision)
+    for name, graph in Bundle.open(path).manifest.graphs.items():
         _, network, _ = parse("tensorrt-rtx", str(path / graph.file))
         layers = [network.get_layer(index) for index in range(network.num_layers)]
         declared = {spec.name: tuple(-1 if isinstance(n, str) else n for n in spec.shape) for spec in graph.inputs}
@@ -84,10 +103,10 @@ def test_every_fp16_product_is_asked_to_sum_in_fp32(zoo):
     assert [network.get_output(index).dtype for index in range(network.num_outputs)] == types
 
 
-def test_export_builds_when_a_tensorrt_is_installed_and_the_engines_are_picked_up(
-    zoo, tmp_path, cli, auto_engines, request
-):
-    done = cli("export", zoo.folder("bart"), "-o", tmp_path / "bundle", "--draft-lengths", "3", *TARGET[2:])
+def test_export_builds_when_a_tensorrt_is_installed_and_the_engines_are_picked_up(tmp_path, cli, auto_engines, request):
+    model = tiny.make_model("bart", **ONE_LAYER["bart"])
+    folder = tiny.save(model, "bart", tmp_path / "model")
+    done = cli("export", folder, "-o", tmp_path / "bundle", "--draft-lengths", "3", *TARGET[2:])
     assert done.status == 0 and "Building the verifier" in done.err and "--precision fp16" in done.err
     info = cli("info", tmp_path / "bundle").out
     assert f"{install_command('tensorrt-rtx', on_another_machine=True)} tensorrt-rtx=={version('tensorrt-rtx')}" in info
@@ -96,34 +115,35 @@ def test_export_builds_when_a_tensorrt_is_installed_and_the_engines_are_picked_u
     request.getfixturevalue("machine").learn_engines(tmp_path / "bundle")
     with runtime.Decoder(tmp_path / "bundle") as decoder:
         assert decoder.backend == "tensorrt-rtx"
-        assert decoder.generate([5, 6], max_new_tokens=9).token_ids == tiny.greedy(
-            zoo.model("bart"), [5, 6], max_new_tokens=9
-        )
+        assert decoder.generate([5, 6], max_new_tokens=9).token_ids == tiny.greedy(model, [5, 6], max_new_tokens=9)
 
 
-def test_a_truncated_engine_is_mended_by_the_command_that_its_error_gives(bundle, cli, tmp_path, monkeypatch):
+def test_a_truncated_engine_is_mended_by_the_command_that_its_error_gives(cli, tmp_path, monkeypatch):
+    bundle = export(one_layer_model("t5-v1.1", tmp_path), tmp_path / "bundle", **FEW_PROFILES)
     (bundle / "weights.bin").rename(tmp_path / "blob")
     (bundle / "weights.bin").symlink_to(tmp_path / "blob")
     monkeypatch.setitem(sys.modules, "torch", None)
-    cli("build", bundle, *TARGET)
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "_run_worker", pretend_to_build)
+        cli("build", bundle, *TARGET)
     next(bundle.rglob("encoder.plan")).write_bytes(b"cut")
     command = cli("info", bundle).err.partition("specdec build")[2].split()
     assert cli("build", *command).status == cli("info", bundle).status == 0
-    assert len(list(bundle.rglob("*.plan"))) == 3
+    assert list(map(is_well_formed, bundle.rglob("*.plan"))) == [True] * 3
 
 
 @pytest.fixture
 def verifier_cannot_build(monkeypatch):
-    real = build.profiles_for
+    """The encoder seems to build. The real worker is then given a profile whose minimum is above its maximum."""
+    real = build._run_worker
 
-    def impossible(graph, limits):
-        return (
-            real(graph, limits)
-            if "encoder" in graph.file
-            else ({**real(graph, limits)[0], "batch": AxisRange(5, 2, 1)},)
-        )
+    def worker(job, environment):
+        if "encoder" in job.graph.file:
+            return pretend_to_build(job, environment)
+        job.profiles = ({**job.profiles[0], "batch": AxisRange(5, 2, 1)},)
+        return real(job, environment)
 
-    monkeypatch.setattr(build, "profiles_for", impossible)
+    monkeypatch.setattr(build, "_run_worker", worker)
 
 
 def test_a_failed_build_leaves_the_bundle_as_it_was(bundle, cli, verifier_cannot_build):
@@ -140,6 +160,14 @@ def test_under_auto_a_failed_build_keeps_the_export(zoo, tmp_path, cli, auto_eng
     assert not Bundle.open(tmp_path / "kept").manifest.engines and not (tmp_path / "kept/engines").exists()
     assert cli("run", tmp_path / "kept", "Some text.").status == 0
     assert cli("export", zoo.folder("t5"), "-o", tmp_path / "asked for", *TARGET).status == 1
+
+
+def test_one_engine_builds_for_two_capabilities(bundle):
+    target = choose_target("tensorrt-rtx", "fp32", ["l4", "A10"])
+    manifest = Bundle.open(bundle).manifest
+    ranking_only = replace(manifest, graphs={"ranking": manifest.graphs["ranking"]})
+    (built,) = build.build_engines(Bundle(bundle, ranking_only), target)
+    assert built.capabilities == ("8.6", "8.9") and is_well_formed(bundle / built.engines["ranking"].file)
 
 
 def test_a_layer_that_needs_fp32_is_named_when_building_for_a_t4(tmp_path, cli):
@@ -197,8 +225,7 @@ def test_tensorrt_builds_for_its_own_gpu_and_keeps_a_timing_cache(bundle, machin
 
     def worker(job, environment):
         jobs.append((job, environment["CUDA_VISIBLE_DEVICES"]))
-        shutil.copy(job.onnx, job.output)
-        return 0, ""
+        return pretend_to_build(job, environment)
 
     machine.driver.count = 2
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
@@ -212,7 +239,7 @@ def test_tensorrt_builds_for_its_own_gpu_and_keeps_a_timing_cache(bundle, machin
 
 
 def test_tensorrt_is_asked_for_a_whole_capability_and_for_scratch_that_follows_the_shape(zoo, monkeypatch):
-    """TensorRT-RTX's builder stands in for it, since it needs no GPU. It ignores the first, so that is only noted."""
+    """TensorRT-RTX's builder stands in for TensorRT's. It ignores the compatibility level, so that is recorded here."""
     levels = [trt.HardwareCompatibilityLevel.NONE]
     noted = property(lambda config: levels[-1], lambda config, level: levels.append(level))
     monkeypatch.setattr(trt.IBuilderConfig, "hardware_compatibility_level", noted)
@@ -230,8 +257,7 @@ def test_a_t4_is_built_apart_from_newer_gpus_and_replaces_engines_that_they_shar
 
     def worker(job, environment):
         targets.add(job.capabilities)
-        shutil.copy(job.onnx, job.output)
-        return 0, ""
+        return pretend_to_build(job, environment)
 
     bundle = shutil.copytree(zoo.bundle("t5", "fp16"), tmp_path / "bundle")
     monkeypatch.setattr(build, "_run_worker", worker)

@@ -26,7 +26,7 @@ def library():
 
 
 def take():
-    """The calls since the last `take`."""
+    """Return the calls that were made since the last `take`."""
     read = library().take_journal
     read.restype = ctypes.c_char_p
     rows = map(str.split, read().decode().splitlines())
@@ -38,7 +38,7 @@ def named(entries, *names):
 
 
 def held(entries):
-    """What has been made and not freed, by address or handle: its kind and its size."""
+    """Return the kind and size of everything that was made and not freed, by address or handle."""
     live = {}
     for entry in entries:
         if entry.name.startswith(("allocate", "create_")):

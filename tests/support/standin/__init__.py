@@ -1,6 +1,6 @@
 """A strict stand-in for a GPU machine, under the unchanged GPU back ends.
 
-It computes with the bundle's own ONNX graphs, and raises Violation at whatever real hardware would punish silently.
+It computes with the bundle's own ONNX graphs, and raises Violation for mistakes that real hardware would not report.
 """
 
 import gc
@@ -53,7 +53,7 @@ class Machine:
         self._monkeypatch.setattr(runner.TorchRunner, "_compute", enqueue)
 
     def add_engines(self, path, kind, capability="8.9", version=None, **fields):
-        """Engines that only this stand-in loads. TensorRT itself cannot build without a GPU."""
+        """Add engines that only this stand-in can load. TensorRT itself cannot build without a GPU."""
         bundle, folder, engines = Bundle.open(path), f"engines/{uuid.uuid4().hex}", {}
         (path / folder).mkdir(parents=True)
         for name, graph in bundle.manifest.graphs.items():

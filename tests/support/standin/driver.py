@@ -34,10 +34,10 @@ class Driver:
         self.capability, self.version, self.count = (8, 9), 13000, 1
         self.calls = Counter()
         self.failures = {}  # a call's name -> how many succeed before one fails
-        self.uploads, self.downloads, self.copies = [], [], []  # their sizes
+        self.uploads, self.downloads, self.copies = [], [], []  # sizes in bytes
         self.free = 8 << 30
         self.name, self.attributes = "Stand-in GPU", {}
-        self.spoiled_captures = 0  # so many more end as if another thread had waited for the whole GPU
+        self.spoiled_captures = 0  # this many more captures fail, as if another thread had synchronized the GPU
         self._events = {}  # by handle: when the stream passed it
         self._memory = {}  # address -> kind, size, and the array that holds it
         self._streams, self._graphs, self._capturing = {}, {}, {}

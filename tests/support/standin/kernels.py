@@ -1,9 +1,7 @@
 """What the stand-in's engines and sessions compute with: the bundle's graph, on ONNX Runtime's CPU provider.
 
-That is an implementation of ONNX which owes nothing to ours on PyTorch, so the two check each other.
+ONNX Runtime is independent of our own implementation of ONNX on PyTorch, so the two check each other.
 """
-
-import functools
 
 import onnx
 import onnxruntime
@@ -15,10 +13,22 @@ from specdec.engines.backends.ort_session import bind_session, session_options
 
 _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _ARITHMETIC = ("MatMul", "Add", "Mul", "Relu", "DequantizeLinear")
+_MAX_SESSIONS = 64
+_sessions = {}
 
 
-@functools.lru_cache(maxsize=8)
-def _session(graph, weights):
+def _session(bundle, graph):
+    """Most tests use a copy of a shared bundle, so sessions are kept by their files' checksums, not their paths."""
+    files, weights = bundle.manifest.files, bundle.manifest.weights
+    key = files[graph.file], files[weights]
+    if key not in _sessions:
+        if len(_sessions) == _MAX_SESSIONS:
+            del _sessions[next(iter(_sessions))]
+        _sessions[key] = _open_session(bundle.path / graph.file, bundle.path / weights)
+    return _sessions[key]
+
+
+def _open_session(graph, weights):
     """Each 16-bit operation is done in float32 and rounded back, as the CPU provider has no kernels for it."""
     model = onnx.load(graph, load_external_data=False)
     nodes = _widened_nodes(model)
@@ -67,7 +77,7 @@ def axes_of(graph, shapes):
 
 
 def kernel(driver, bundle, name, shapes, addresses):
-    """A function that runs a graph on these very shapes and addresses."""
+    """Return a function that runs a graph on exactly these shapes and addresses."""
     graph = bundle.manifest.graphs[name]
     axes, spans = axes_of(graph, shapes), {}
     for spec in graph.tensors:
@@ -79,7 +89,7 @@ def kernel(driver, bundle, name, shapes, addresses):
     for (start, size), (following, _) in zip(ordered, ordered[1:], strict=False):  # noqa: RUF007
         require(start + size <= following, "two tensors overlap")
     bound = {spec.name: Binding(spec, spec.resolve(axes), addresses[spec.name]) for spec in graph.tensors}
-    session = _session(bundle.path / graph.file, bundle.path / bundle.manifest.weights)
+    session = _session(bundle, graph)
 
     def run():
         for span in ordered:

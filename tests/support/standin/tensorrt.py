@@ -1,6 +1,7 @@
 """The runtime half of TensorRT and TensorRT-RTX. Each class is named as in the real bindings."""
 
 import weakref
+from functools import cached_property
 from importlib.machinery import ModuleSpec
 
 import onnx
@@ -27,7 +28,7 @@ class TensorRt:
         self.refusing = None  # the name of a method that is to report failure
         self.kernels_loaded = []
         self.captures = []  # by TensorRT-RTX itself, as the graph and the axes
-        self.contexts = 0  # that have been made
+        self.contexts = 0  # how many have been made
         if self.is_rtx:
             self.DynamicShapesKernelSpecializationStrategy = real.DynamicShapesKernelSpecializationStrategy
             self.CudaGraphStrategy = real.CudaGraphStrategy
@@ -62,9 +63,13 @@ class ICudaEngine(_Object):
         super().__init__(trt)
         self._bundle, self._name, self._profiles, self._graph = bundle, name, profiles, bundle.manifest.graphs[name]
 
+    @cached_property
+    def _onnx(self):
+        return onnx.load(self._bundle.path / self._graph.file, load_external_data=False).graph
+
     def get_aliased_input_tensor(self, name):
         """As TensorRT decides it: an output is aliased if a TensorScatter makes it straight from an input."""
-        graph = onnx.load(self._bundle.path / self._graph.file, load_external_data=False).graph
+        graph = self._onnx
         (maker,) = (node for node in graph.node if name in node.output)
         in_place = maker.op_type == "TensorScatter" and maker.input[0] in {each.name for each in graph.input}
         return maker.input[0] if in_place and not self._refuses("get_aliased_input_tensor") else None

@@ -1,4 +1,4 @@
-"""trtexec or tensorrt_rtx, as the first argument says. It checks the rest, and reports times by the width."""
+"""A stand-in for trtexec or tensorrt_rtx, as the first argument says. It checks the others, and makes up timings."""
 
 import json
 import math
@@ -21,7 +21,7 @@ def shapes(text):
 
 
 def read_engine(path):
-    """Each input's item size, and the profiles: of one that this script built, or of one in a bundle."""
+    """Return an engine's input item sizes and its profiles. The engine is this script's own, or one in a bundle."""
     if path.parent == Path():
         return json.loads(path.read_text())
     manifest = read_manifest(path.parents[2])

@@ -2,6 +2,7 @@ import importlib.util
 import os
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,27 +22,26 @@ LIMITS = {"max_source_length": 32, "max_target_length": 24, "max_batch_size": 3,
 
 
 @pytest.fixture(scope="session")
-def released(tmp_path_factory):
+def released(made_once):
     """The first release's files. Its drafters have learnt their task, and its sizes fill no whole vector."""
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(Path(__file__).parents[3] / "release/format_1.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+
+    def unpack(folder):
+        with tarfile.open(Path(__file__).parents[3] / "release/format_1.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
+
+    return made_once("native-released", unpack)
 
 
 @pytest.fixture(scope="session")
-def drafting(released, pair, tmp_path_factory):
+def drafting(released, pair, made_once):
     """An int8 bundle for each convention of drafter, made once."""
-    root = tmp_path_factory.mktemp("drafting")
 
-    def bundle(design):
+    def make(design, path):
         model, drafter = released / "model", released / f"{design}.pt"
         if design == "autoregressive":
-            model = drafter = tiny.save(tiny.make_model("bart-scaled"), "bart", root / "model")
+            model = drafter = tiny.save(tiny.make_model("bart-scaled"), "bart", path.with_name(f"{path.name}-model"))
         if design == "block":
             model, drafter = pair[:2]
-        if not (root / design).exists():
-            export(model, root / design, drafter=drafter, precision="int8", engines="none", **LIMITS)
-        return root / design
+        export(model, path, drafter=drafter, precision="int8", engines="none", **LIMITS)
 
-    return bundle
+    return lambda design: made_once(f"native-{design}", partial(make, design))

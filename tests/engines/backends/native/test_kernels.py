@@ -20,38 +20,42 @@ SIMDE = [*AVX2, "-O0", "-Wno-psabi", "-include", HERE / "simde_intrinsics.h"]
 SANITIZED = bool(os.environ.get("SPECDEC_SANITIZED_EXTENSION"))
 
 
-@pytest.fixture(scope="module")
-def digest(tmp_path_factory):
-    """Check one instruction set's kernels, and return the digest of their results."""
+def check_kernels(name, runs_here, result):
+    """Build and run the check of one instruction set's kernels, and write the digest of their results to `result`."""
+    compiler, runner, flags = "c++", [], list(BUILD["FLAGS"])
+    if SANITIZED:
+        flags += ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    if name == "avx2":
+        symbol, instructions = "kAvx2", AVX2
+    elif name == "avx512-vnni":
+        skip_unless(runs_here or Path("/usr/include/simde").is_dir(), "needs SIMDe")
+        symbol, instructions = "kAvx512Vnni", AVX512 if runs_here else SIMDE
+    else:
+        symbol, instructions = "kArmDot", ARM
+        if not runs_here:
+            compiler, runner = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-cpu", "neoverse-n1"]
+            flags.append("-static")
+    need_programs(compiler, *runner[:1])
+    compile_ = compiler, *flags, f"-I{CPP}"
+    checker, program = f"{result}.o", f"{result}.check"
+    unoptimized = "-O0", f"-DKERNELS={symbol}", "-c", HERE / "check_kernels.cpp"  # only the kernels need -O3
+    subprocess.run([*compile_, *unoptimized, "-o", checker], check=True)
+    kernels = CPP / "kernels" / f"{name.replace('-', '_')}.cpp"
+    subprocess.run([*compile_, *instructions, checker, kernels, "-o", program], check=True)
+    done = subprocess.run([*runner, program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    result.write_text(done.stdout)
 
-    @functools.cache
-    def check(name, emulated=False):
-        compiler, runner, flags = "c++", [], []
+
+@pytest.fixture
+def digest(made_once):
+    def of(name, emulated=False):
         runs_here = name in need_kernels() and not emulated
-        if SANITIZED:
-            flags += ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         if not runs_here and (SANITIZED or platform.machine() != "x86_64"):
             pytest.skip("only x86 emulates the others, and without sanitizers")
-        if name == "avx2":
-            symbol, flags = "kAvx2", flags + AVX2
-        elif name == "avx512-vnni":
-            skip_unless(runs_here or Path("/usr/include/simde").is_dir(), "needs SIMDe")
-            symbol, flags = "kAvx512Vnni", flags + (AVX512 if runs_here else SIMDE)
-        else:
-            symbol, flags = "kArmDot", flags + ARM
-            if not runs_here:
-                compiler, runner = "aarch64-linux-gnu-g++", ["qemu-aarch64", "-cpu", "neoverse-n1"]
-                flags.append("-static")
-        need_programs(compiler, *runner[:1])
-        program = tmp_path_factory.mktemp(name) / "check"
-        sources = HERE / "check_kernels.cpp", CPP / "kernels" / f"{name.replace('-', '_')}.cpp"
-        common = *BUILD["FLAGS"], f"-I{CPP}", f"-DKERNELS={symbol}"
-        subprocess.run([compiler, *common, *flags, *sources, "-o", program], check=True)
-        done = subprocess.run([*runner, program], capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        return made_once(f"kernels-{name}-{runs_here}", functools.partial(check_kernels, name, runs_here)).read_text()
 
-    return check
+    return of
 
 
 @pytest.mark.parametrize("kernels", [["avx2"], ["avx512-vnni"], ["avx512-vnni", "emulated"], ["arm-dot"]], ids=" ".join)
