@@ -43,12 +43,12 @@ def test_default_threads(tmp_path, monkeypatch, affinity, files, expected):
 
 
 def test_the_decoder_sizes_its_pools_by_it(zoo, monkeypatch):
-    from support.drafting import loop_of
+    from support.drafting import batch_of
 
     from specdec import runtime
     from specdec.engines.backends import choice
 
     monkeypatch.setattr(choice, "default_threads", lambda: 3)
     with runtime.Decoder(zoo.bundle("t5"), "cpu") as decoder:
-        sessions = loop_of(decoder).verifier.slots.backend._sessions.values()
+        sessions = batch_of(decoder).verifier.slots.backend._sessions.values()
         assert {session.get_session_options().intra_op_num_threads for session in sessions} == {3}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support import fairseq_files, tiny, toy
-from support.drafting import loop_of, poison_inputs, record_guesses, scripted
+from support.drafting import batch_of, poison_inputs, record_guesses, scripted
 from support.graphs import encode, feed
 from support.native import need_kernels
 
@@ -25,7 +25,7 @@ from specdec.engines.verifier.replay import TOLERANCE
 from specdec.export import export
 
 SOURCES = tiny.sources(9)
-MIN_SAME_DRAFTS = {"fp32": 1.0, "int8": 0.9}  # the share that equals torch's, which computes in fp32
+MIN_EQUAL_SHARE = {"fp32": 1.0, "int8": 0.9}  # of drafted tokens, compared with torch's in fp32
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_the_likeliest_tokens_at_each_position_are_the_models_own(zoo, open_deco
 
 @pytest.mark.parametrize("precision", ["fp32", "int8", "fp16", "bf16"])
 def test_a_verdict_matches_transformers_logits(zoo, open_decoder, precision):
-    verifier = loop_of(open_decoder(zoo.bundle("bart", precision))).verifier
+    verifier = batch_of(open_decoder(zoo.bundle("bart", precision))).verifier
     source, tokens = SOURCES[0], [2, 50, 60, 70]
     logits = tiny.logits(zoo.model("bart"), source, tokens)
     tolerance = TOLERANCE[precision] * float(logits.std())
@@ -129,7 +129,7 @@ def test_a_verdict_matches_transformers_logits(zoo, open_decoder, precision):
 
 
 def test_each_axis_works_at_its_least_and_most_and_refuses_one_more(zoo, open_decoder, precision, reference):
-    verifier = loop_of(open_decoder(zoo.bundle("t5", precision))).verifier
+    verifier = batch_of(open_decoder(zoo.bundle("t5", precision))).verifier
     limits, model = verifier.slots.limits, reference("t5")
     for batch, length, width in ((1, 1, 1), (limits.batch_size, limits.source_length, limits.draft_length + 1)):
         encode(verifier, [[7] * length] * batch, 0)
@@ -172,6 +172,14 @@ def test_any_thread_may_run_a_step(zoo, open_decoder, precision, reference):
     assert found == [tiny.greedy(reference("t5-v1.1"), source, max_new_tokens=10) for source in SOURCES]
 
 
+def share_of_equal_tokens(drafts, expected_draft):
+    equal = []
+    for (source, position), draft in drafts.items():
+        expected = expected_draft(source, position)[: len(draft)]
+        equal += [ours == theirs for ours, theirs in zip(draft, expected, strict=True)]
+    return np.mean(equal)
+
+
 @pytest.mark.parametrize("kind", ["t5-v1.1", "bart"])
 @pytest.mark.parametrize("design", toy.DESIGNS)
 def test_a_trained_drafters_graph_drafts_what_torch_does(lab, open_decoder, precision, monkeypatch, kind, design):
@@ -183,8 +191,8 @@ def test_a_trained_drafters_graph_drafts_what_torch_does(lab, open_decoder, prec
         source: toy.torch_drafts(lab.drafter(kind, design), source, result.token_ids)
         for source, result in zip(sources, results, strict=True)
     }
-    same = [draft == expected[source][position][: len(draft)] for (source, position), draft in seen.items()]
-    assert len(same) > 12 and np.mean(same) >= MIN_SAME_DRAFTS[precision]
+    assert len(seen) > 12
+    assert share_of_equal_tokens(seen, lambda source, at: expected[source][at]) >= MIN_EQUAL_SHARE[precision]
 
 
 def test_the_verifier_as_its_own_drafter_has_every_draft_accepted(
@@ -212,8 +220,8 @@ def test_the_authors_drafter_drafts_alone_at_its_block_size(pair, open_decoder, 
     assert [result.token_ids for result in results] == [result.token_ids for result in plain]
     outputs = {tuple(source): result.token_ids for source, result in zip(sources, results, strict=True)}
     assert len(seen) >= sum(result.stats.steps - 1 for result in results) > 20
-    same = []
-    for (source, position), draft in seen.items():
-        theirs = fairseq_files.authors_draft(model, copy, source, outputs[source][:position])[: len(draft)]
-        same += [ours == token for ours, token in zip(draft, theirs, strict=True)]
-    assert np.mean(same) >= MIN_SAME_DRAFTS[precision]
+
+    def authors_draft(source, position):
+        return fairseq_files.authors_draft(model, copy, source, outputs[source][:position])
+
+    assert share_of_equal_tokens(seen, authors_draft) >= MIN_EQUAL_SHARE[precision]

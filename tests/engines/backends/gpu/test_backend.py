@@ -9,7 +9,7 @@ import sys
 import onnx
 import pytest
 from support import tiny
-from support.drafting import loop_of, scripted
+from support.drafting import batch_of, scripted
 from support.manifests import write_with_checksum
 
 from specdec import runtime
@@ -340,7 +340,7 @@ def test_the_stand_in_is_strict(built, machine, abuse, message):
 
     with runtime.Decoder(built, backend="tensorrt") as decoder:
         decoder.generate(SOURCE, **PLAIN)
-        cuda = loop_of(decoder).verifier.slots.backend._device
+        cuda = batch_of(decoder).verifier.slots.backend._device
         contexts = [each for each in machine.tensorrt["tensorrt"].alive if isinstance(each, IExecutionContext)]
         with pytest.raises(Violation, match=message), cuda.current():
             for context in (each for each in contexts if each._shapes.get("ids") == (1, 1) and each._warm):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 from support import tiny, toy
-from support.drafting import loop_of
+from support.drafting import batch_of
 
 from specdec import runtime
 from specdec.engines.backends.choice import GPU_RUNNERS
@@ -49,7 +49,7 @@ def test_after_warming_up_a_job_of_64_texts_makes_no_context_and_no_graph(lab, o
         return contexts, captures(machine, backend), machine.driver.calls["cuMemAlloc"]
 
     warm = made()
-    assert warm[1] == len(loop_of(decoder).verifier.slots.backend._launches)  # every shape has been captured
+    assert warm[1] == len(batch_of(decoder).verifier.slots.backend._launches)  # every shape has been captured
     with runtime.Decoder(bundle, "cpu") as on_cpu:
         assert ids(decoder.generate_batch(toy.TEXTS[:64])) == ids(on_cpu.generate_batch(toy.TEXTS[:64]))
         for options in ({"draft_length": 1}, {"draft_length": 8}, {"num_beams": 2}, {"do_sample": True, "seed": 0}):
@@ -73,7 +73,7 @@ def test_without_warming_up_a_shape_shares_a_context_until_it_has_run_often(zoo,
 @pytest.mark.parametrize("backend", GPU_RUNNERS)
 def test_no_shape_is_captured_twice_whatever_slots_its_encoder_fills(zoo, on_gpu, machine, backend):
     decoder, draw = on_gpu(zoo.bundle("t5-v1.1"), backend), random.Random(0)
-    opened = loop_of(decoder).verifier.slots.backend
+    opened = batch_of(decoder).verifier.slots.backend
     with opened.replaying_at_once():
         for _ in range(25):
             sources = [[5] * draw.choice([3, 80, 120, 300]) for _ in range(draw.randint(1, 8))]
@@ -88,7 +88,7 @@ def test_a_spoiled_capture_fails_no_request(zoo, on_gpu, machine, caplog, backen
     decoder, driver = on_gpu(zoo.bundle("t5-v1.1"), backend), machine.driver
     driver.forget()
     driver.spoiled_captures = spoiled
-    with loop_of(decoder).verifier.slots.backend.replaying_at_once():
+    with batch_of(decoder).verifier.slots.backend.replaying_at_once():
         found = decoder.generate_batch(SOURCES, max_new_tokens=9, draft_length=0)
     assert ids(found) == [tiny.greedy(zoo.model("t5-v1.1"), source, max_new_tokens=9) for source in SOURCES]
     assert (driver.calls["cuGraphLaunch"] > 0) == is_captured_later
@@ -109,7 +109,7 @@ def test_short_of_memory_new_shapes_run_without_a_cuda_graph_and_that_is_said(zo
     decoder = on_gpu(zoo.bundle("t5-v1.1"), backend)
     machine.driver.free = 1 << 20
     before = captures(machine, backend)
-    with loop_of(decoder).verifier.slots.backend.replaying_at_once():
+    with batch_of(decoder).verifier.slots.backend.replaying_at_once():
         found = decoder.generate_batch(SOURCES, max_new_tokens=9)
     assert ids(found) == [tiny.greedy(zoo.model("t5-v1.1"), source, max_new_tokens=9) for source in SOURCES]
     assert captures(machine, backend) == before and caplog.text.count("run without a CUDA graph") == 1

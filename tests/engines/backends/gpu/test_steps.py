@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import tiny, toy
-from support.drafting import fix_costs, loop_of, record_guesses, request_for
+from support.drafting import batch_of, fix_costs, record_guesses, request_for
 
 from specdec import runtime
 from specdec.engines.backends.choice import GPU_RUNNERS
@@ -45,7 +45,7 @@ def test_a_step_synchronizes_once_allocates_nothing_and_moves_only_ids_and_score
 def test_a_drafted_step_synchronizes_once(lab, on_gpu, machine, monkeypatch, design, options):
     bundle = lab.bundle("t5-v1.1", design, "fp32")
     decoder = on_gpu(bundle)
-    fix_costs(monkeypatch, loop_of(decoder).planner, lambda width: 100 + width)  # so that "auto" drafts on any machine
+    fix_costs(monkeypatch, batch_of(decoder).planner, lambda width: 100 + width)  # so that "auto" drafts on any machine
     results, waits = waits_by_step(decoder, machine.driver, toy.UNSEEN[:3], **options)
     with runtime.Decoder(bundle, "cpu") as on_cpu:
         expected = on_cpu.generate_batch(toy.UNSEEN[:3], **options)
@@ -58,7 +58,7 @@ def test_a_drafted_step_synchronizes_once(lab, on_gpu, machine, monkeypatch, des
 @pytest.mark.parametrize("design", ["attached", "heads"])
 def test_a_drafter_that_has_rested_costs_one_more_wait_as_it_wakes(lab, on_gpu, machine, monkeypatch, design):
     decoder = on_gpu(lab.bundle("t5-v1.1", design, "fp32"))
-    planner, texts = loop_of(decoder).planner, toy.UNSEEN[:3]
+    planner, texts = batch_of(decoder).planner, toy.UNSEEN[:3]
     fix_costs(monkeypatch, planner, lambda width: 100 * width**2)  # at which no draft pays
     expected = ids(decoder.generate_batch(texts))
     fix_costs(monkeypatch, planner, lambda width: 100 + width)
@@ -100,7 +100,7 @@ def test_a_request_that_joins_costs_no_drafter_pass_unless_its_output_depends_on
     relaxed = {"beta": 30, "tau": 9.0, **loop_options}
     for options, waits in ((loop_options, 1), (relaxed, 2)):
         alone = decoder.generate(toy.UNSEEN[1], **options)
-        loop = loop_of(decoder)
+        loop = batch_of(decoder)
         first, second = (
             request_for(decoder, text, **each)
             for text, each in ((toy.UNSEEN[0], loop_options), (toy.UNSEEN[1], options))
@@ -120,7 +120,7 @@ def test_a_drafter_that_is_told_wrong_positions_changes_no_output(lab, on_gpu, m
     decoder = on_gpu(lab.bundle("t5-v1.1", "attached", "fp32"), "onnxruntime-cuda")
     expected = decoder.generate_batch(toy.UNSEEN, draft_length=0, logprobs=True)
     monkeypatch.setitem(gpu.FROM_VERIFIER, "positions", "draft_lengths")
-    loop_of(decoder).verifier.slots.backend._steps.clear()
+    batch_of(decoder).verifier.slots.backend._steps.clear()
     found = decoder.generate_batch(toy.UNSEEN, draft_length=8, logprobs=True)
     np.testing.assert_allclose([r.logprobs for r in found], [r.logprobs for r in expected], atol=1e-4)
 
@@ -176,7 +176,7 @@ def test_tokens_that_tie_with_the_last_of_the_top_k_are_all_drawn_from(tmp_path,
 
 
 def test_a_slot_moves_in_a_call_for_each_kind_and_only_as_far_as_it_is_filled(zoo, on_gpu, machine):
-    slots = loop_of(decoder := on_gpu(zoo.bundle("bart"))).verifier.slots
+    slots = batch_of(decoder := on_gpu(zoo.bundle("bart"))).verifier.slots
     decoder.generate_batch([[5] * 20] * 3, max_new_tokens=2)
     machine.driver.forget()
     slots.copy(2, 0, position=7)

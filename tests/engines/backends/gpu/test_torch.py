@@ -13,14 +13,15 @@ import pytest
 import torch
 import transformers
 from support import speech, tiny
-from support.drafting import loop_of
-from support.graphs import feed
+from support.drafting import batch_of
+from support.graphs import encode, feed
 from support.manifests import write_with_checksum
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specdec import runtime
 from specdec.engines.backends.gpu.pytorch.operators import OPERATORS
 from specdec.engines.bundle.files import describe_file
+from specdec.engines.verifier.contract import Row
 from specdec.engines.verifier.replay import TOLERANCE
 from specdec.export import export
 from specdec.runtime.speech.audio import read_samples
@@ -32,7 +33,7 @@ cpu_build = pytest.mark.skipif(torch.version.cuda is not None, reason="needs a b
 
 
 def logits_on(decoder):
-    return np.stack(feed(loop_of(decoder).verifier, SOURCES, TARGETS, widths=[1, 3, 5]))
+    return np.stack(feed(batch_of(decoder).verifier, SOURCES, TARGETS, widths=[1, 3, 5]))
 
 
 def test_it_has_exactly_the_operators_that_export_can_write():
@@ -96,7 +97,9 @@ class Calls(TorchDispatchMode):
 @pytest.mark.parametrize("precision", ["int8", "fp32"])
 def test_all_attention_is_fused_and_no_step_reads_a_value_back(zoo, kind, precision):
     with runtime.Decoder(zoo.bundle(kind, precision), "cpu", backend="torch") as decoder, Calls() as calls:
-        decoder.generate(SOURCES[0], max_new_tokens=1, logprobs=True)
+        verifier = batch_of(decoder).verifier  # called directly, since `calls` sees only this thread
+        encode(verifier, SOURCES[:1])
+        verifier.verify([Row([2], 0, wants_logits=True, enough_top=1)])
     attention = sum(count for name, count in calls.counts.items() if "scaled_dot_product" in name)
     assert attention == (3 if "t5" in kind else 2) + 2 * 2  # the encoder's layers, and twice the decoder's
     assert not {"bmm", "_softmax", "_local_scalar_dense", "nonzero"} & calls.counts.keys()

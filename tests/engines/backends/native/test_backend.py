@@ -257,7 +257,7 @@ decoder = specdec.Decoder(sys.argv[1], threads=2, backend="native-cpu")
 expected = decoder.generate([5, 6], max_new_tokens=5).token_ids
 assert "onnxruntime" not in sys.modules
 if os.fork() == 0:
-    decoder._loop.close()
+    decoder._batch.close()
     gc.collect()
     own = specdec.Decoder(sys.argv[1], threads=2, backend="native-cpu")
     sys.exit(own.generate([5, 6], max_new_tokens=5).token_ids != expected)

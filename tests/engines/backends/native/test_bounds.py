@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 from support import toy
-from support.drafting import loop_of
+from support.drafting import batch_of
 from support.graphs import encode
 from support.manifests import write_with_checksum
 from support.native import need_kernels, rewrite
@@ -116,7 +116,7 @@ def test_a_program_with_any_field_changed_runs_or_is_refused(drafting, tmp_path,
 @pytest.mark.parametrize("design", DESIGNS)
 def test_a_pass_with_any_index_changed_runs_or_is_refused(drafting, monkeypatch, design):
     with runtime.Decoder(drafting(design), backend="native-cpu") as decoder:
-        backend, refused, tried = loop_of(decoder).verifier.slots.backend, set(), set()
+        backend, refused, tried = batch_of(decoder).verifier.slots.backend, set(), set()
         bind = backend.bind
 
         def meddling(graph, axes, first_slot=0):
@@ -148,7 +148,7 @@ def test_a_pass_with_any_index_changed_runs_or_is_refused(drafting, monkeypatch,
 
 def test_edits_slots_and_copies_outside_their_bounds_are_refused(drafting):
     with runtime.Decoder(drafting("heads"), backend="native-cpu") as decoder:
-        verifier, vocabulary = loop_of(decoder).verifier, decoder.manifest.model.vocab_size
+        verifier, vocabulary = batch_of(decoder).verifier, decoder.manifest.model.vocab_size
         encode(verifier, [SOURCES[0]])
         for row in (Row([1], 0, [{vocabulary: 2.0}]), Row([1], 0, top=TopWanted(2, {-1: 0.0}))):
             with pytest.raises(runtime.DeviceError, match="an edited token is"):
