@@ -20,8 +20,7 @@ from specdec.runtime.result import Result, Score, Transcript
 from specdec.runtime.scheduling.cores import SharedCores
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
 from specdec.runtime.speech.audio import Audio
-from specdec.runtime.text.sources import TextOrIds
-from specdec.runtime.text.tokenized import Sources
+from specdec.runtime.text.sources import Sources, TextOrIds
 from specdec.runtime.text.tokenizer import Tokenizer
 
 # The most characters or ids in a source and its options for which tokenizing is quicker than handing it to a thread.

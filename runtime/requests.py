@@ -13,9 +13,8 @@ from specdec.runtime.result import Result, Score, Transcript
 from specdec.runtime.speech.audio import Audio, is_one_recording
 from specdec.runtime.speech.transcription import Transcription
 from specdec.runtime.text.sentences import seems_wrapped
-from specdec.runtime.text.sources import TextOrIds, required, starts_with_prefix
+from specdec.runtime.text.sources import Sources, TextOrIds, each_source, required, starts_with_prefix
 from specdec.runtime.text.tasks import OneTimeWarnings, ScoreTask, TextTask, TextTaskMaker
-from specdec.runtime.text.tokenized import Sources, each_source
 from specdec.runtime.text.tokenizer import Tokenizer
 
 _WRAPPED = (

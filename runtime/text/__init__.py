@@ -1,1 +1,1 @@
-"""From the user's text and files to token ids, and back."""
+"""sources.py turns the caller's input into token ids, and tasks.py turns those into requests and results."""

@@ -1,4 +1,4 @@
-"""The two ways to end an output at a text: transformers' `stop_strings`, and `stop_before`, which is OpenAI's."""
+"""The two kinds of stop string: transformers' `stop_strings`, and `stop_before`, which is OpenAI's `stop`."""
 
 from collections.abc import Sequence
 
@@ -6,27 +6,27 @@ from specdec.runtime.text.tokenizer import Tokenizer
 
 
 class StopStrings:
-    """They are matched in what the tokens spell, special ones too, and must end within the last token."""
+    """Matches stop strings in the raw spelling of the tokens, special tokens included. The output keeps the match."""
 
     def __init__(self, tokenizer: Tokenizer, strings: str | Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._strings = [strings] if isinstance(strings, str) else strings
-        # A token spells at least a byte. One more goes in front, since a text's first token loses its space.
-        self._reach = max(len(string.encode(errors="replace")) for string in self._strings) + 1
+        # A token spells at least one byte. Look back one token more, since a text's first token loses its space.
+        self._lookback = max(len(string.encode(errors="replace")) for string in self._strings) + 1
 
     def __call__(self, history: list[int]) -> bool:
-        """Whether the last token completes one."""
-        recent = history[-self._reach :]
+        """Check whether a stop string ends within the last token."""
+        recent = history[-self._lookback :]
         text = self._tokenizer.spelling(recent)
         present = [string for string in self._strings if string in text]
         if not present:
             return False
-        known = len(self._tokenizer.spelling(recent[:-1]).rstrip("\ufffd"))  # less a character that is incomplete
+        known = len(self._tokenizer.spelling(recent[:-1]).rstrip("\ufffd"))  # without an incomplete character
         return any(string in text[max(known - len(string) + 1, 0) :] for string in present)
 
 
 class StopBefore:
-    """They are matched in the output's own text, which is cut where the first begins."""
+    """Matches stop strings in the output's text, and cuts the text before the first match."""
 
     def __init__(self, tokenizer: Tokenizer, strings: str | Sequence[str]) -> None:
         self._tokenizer = tokenizer
@@ -34,17 +34,17 @@ class StopBefore:
         self._longest = max(map(len, self._strings))
 
     def __call__(self, history: list[int]) -> bool:
-        """Whether the output holds one, whatever tokens follow."""
+        """Check whether the output contains a stop string that no later token can change."""
         text = self._tokenizer.settled(history[1:])
         return any(string in text for string in self._strings)
 
     def is_in(self, ids: Sequence[int]) -> bool:
-        """Whether a finished output holds one."""
+        """Check whether a finished output contains a stop string."""
         text = self._tokenizer.decode(ids)
         return any(string in text for string in self._strings)
 
     def cut(self, text: str, finished: bool) -> str:
-        """A text that is not `finished` is also cut where one may be beginning."""
+        """Cut before the first stop string. If the text is not `finished`, also hold back the possible start of one."""
         end = min((text.find(string) for string in self._strings if string in text), default=len(text))
         if not finished:
             for start in range(max(len(text) - self._longest + 1, 0), end):

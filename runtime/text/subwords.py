@@ -1,4 +1,4 @@
-"""Tokenizers that are a subword scheme and a dictionary: Marian's, M2M100's, ByT5's and fairseq's."""
+"""Tokenizers that consist of a subword scheme and a dictionary: Marian's, M2M100's, ByT5's and fairseq's."""
 
 import importlib
 import re
@@ -16,7 +16,7 @@ from specdec.engines.errors import MissingExtraError
 
 
 class Added(msgspec.Struct, frozen=True, array_like=True):
-    """A token that is matched in the text before anything else."""
+    """An added token, which is matched in the text before subwords are split."""
 
     id: int
     strips_left: bool
@@ -34,9 +34,9 @@ class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
     """A bundle's vocabulary.json."""
 
     source: dict[str, int]
-    pieces: list[str | None]  # by output id; None for those that text leaves out
+    pieces: list[str | None]  # by output id; None for a special token that decoded text leaves out
     unknown: int
-    target: dict[str, int] | None = None  # if the output has other tokens
+    target: dict[str, int] | None = None  # if the output has its own vocabulary
     added: dict[str, Added] = {}
     models: dict[str, str] = {}  # the scheme's files, for "source", "target" and "output"
     marian: bool = False
@@ -47,7 +47,7 @@ FindFile = Callable[[str], Path]
 
 
 class _Pieces:
-    """Text that is split already, with "@@" where a word goes on."""
+    """The base scheme: the text is already split into pieces, with "@@" where a word continues."""
 
     def __init__(self, vocabulary: Vocabulary, path: FindFile) -> None:
         self.vocabulary = vocabulary
@@ -82,13 +82,13 @@ class _SubwordNmt(_Pieces):
 
     def split(self, text: str, target: bool) -> list[str]:
         words = self._words[target].tokenize(text, self._moses.splits_dashes, escape=self._moses.escapes)
-        if len(self._bpe.cache) > 100_000:  # it keeps every word that it has met
+        if len(self._bpe.cache) > 100_000:  # the cache would grow without limit
             self._bpe.cache = {}
         return list(self._bpe.segment_tokens(words))
 
     def join(self, pieces: list[str], finished: bool) -> str:
         words = super().join(pieces, True).removesuffix("@@").split()
-        if not finished:  # how a word attaches depends on the next, and the last may be incomplete
+        if not finished:  # a word's spacing depends on the next word, and the last word may be incomplete
             words = words[:-2]
             while words and words[-1] == "@-@":
                 words.pop()
@@ -128,7 +128,7 @@ class _SentencePiece(_Pieces):
 
     def _spelled(self, pieces: list[str]) -> str:
         text = str(self._models["output"].decode_pieces(pieces) if pieces else "")
-        # A piece that the model does not know comes back as it is, with its mark for a space.
+        # SentencePiece returns a piece that it does not know unchanged, including its space marker.
         return text.replace("\u2581", " ") if self.vocabulary.marian else text
 
 
@@ -196,7 +196,7 @@ class Subwords:
 
     @cached_property
     def _special(self) -> dict[int, str]:
-        """By id, the output's tokens that text leaves out."""
+        """The output's special tokens, by id."""
         vocabulary = self._vocabulary
         named = {added.id: piece for piece, added in vocabulary.added.items()}
         named |= {token: piece for piece, token in (vocabulary.target or vocabulary.source).items()}

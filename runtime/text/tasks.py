@@ -20,11 +20,19 @@ from specdec.runtime.search.beams import BeamSearch
 from specdec.runtime.search.greedy import GreedySearch
 from specdec.runtime.search.sampling import SamplingSearch
 from specdec.runtime.search.scoring import ScoringSearch
-from specdec.runtime.text.languages import language_to_split, start_token, translates
-from specdec.runtime.text.sentences import SplitText, has_several_sentences, joint, split_sentences
-from specdec.runtime.text.sources import ReadSource, TextOrIds, is_blank, read_source, required
+from specdec.runtime.text.sentences import SplitText, has_several_sentences, joint, language_to_split, split_sentences
+from specdec.runtime.text.sources import (
+    ReadSource,
+    TextOrIds,
+    is_blank,
+    read_source,
+    read_target,
+    read_target_prefix,
+    required,
+    start_token,
+    translates,
+)
 from specdec.runtime.text.stops import StopBefore, StopStrings
-from specdec.runtime.text.targets import read_target, read_target_prefix
 from specdec.runtime.text.tokenizer import Tokenizer
 
 log = logging.getLogger("specdec")

@@ -1,4 +1,4 @@
-"""Text to token ids and back, as the model's own tokenizer does."""
+"""Convert text to token ids and back, exactly as the model's own tokenizer does."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,25 +13,25 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import TokenizerInfo
 from specdec.engines.errors import BundleError, InputError, SpecDecError
 
-# transformers' clean_up_tokenization_spaces: applied in this order, each loses its spaces.
-_TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-# What one of those may look like before its last character has come.
-_OPENING_CHARACTERS = frozenset(" 'nvr")
-_LONGEST_OPENING = 4
+# transformers' clean_up_tokenization_spaces: in this order, each of these patterns loses its spaces.
+_CLEAN_UP_PATTERNS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# The characters and the length that a pattern can have before its last character arrives.
+_PARTIAL_CHARACTERS = frozenset(" 'nvr")
+_MAX_PARTIAL_LENGTH = 4
 
 _LONG_TEXT = 4096  # characters
 
 
 class _Scheme(Protocol):
     def encode(self, text: str, target: bool) -> list[int]:
-        """It adds no special tokens."""
+        """Tokenize without adding special tokens."""
 
     def decode(self, ids: Sequence[int], finished: bool, special_tokens: bool) -> str: ...
 
     def id_of(self, piece: str) -> int | None: ...
 
 
-class _Library:
+class _HuggingFace:
     def __init__(self, file: Path, info: TokenizerInfo) -> None:
         self._inner = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8"))
         self._inner.no_truncation()
@@ -39,7 +39,7 @@ class _Library:
         self._inner.encode_special_tokens = info.split_special_tokens
 
     def encode(self, text: str, target: bool) -> list[int]:
-        if len(text) > _LONG_TEXT:  # this way lets other threads run meanwhile, but is slower to start
+        if len(text) > _LONG_TEXT:  # the batch method releases the GIL, but is slower to start
             return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self._inner.encode(text, add_special_tokens=False).ids)
 
@@ -52,23 +52,25 @@ class _Library:
 
 
 class Tokenizer:
+    """A bundle's tokenizer. It wraps either the tokenizers library or a scheme from subwords.py."""
+
     def __init__(self, info: TokenizerInfo, path: Callable[[str], Path]) -> None:
         """`path` finds a file of the bundle by its name."""
         if info.scheme == "tokenizers":
-            scheme: _Scheme = _Library(path(info.file), info)
+            scheme: _Scheme = _HuggingFace(path(info.file), info)
         else:
-            from specdec.runtime.text.subwords import Subwords  # only these load SentencePiece
+            from specdec.runtime.text.subwords import Subwords  # other tokenizers need not load SentencePiece
 
             scheme = Subwords(info, path)
         self._info = info
         self._scheme = scheme
         self._special_tokens = False
-        self.leading = len(info.before)  # special tokens around a source
+        self.leading = len(info.before)  # the numbers of special tokens before and after a source
         self.trailing = len(info.after)
         self.unknown = self.first_known("<unk>", "[UNK]") if info.unknown is None else info.unknown
         self.prefix_length = lru_cache(maxsize=16)(lambda prefix: len(scheme.encode(prefix.rstrip(), target=False)))
         nothing = [scheme.encode(blank, target=False) for blank in ("", " ")]
-        # Whether a character leaves no token at all, not even the unknown one.
+        # Whether a character gives no token at all, not even the unknown token.
         self.drops = lru_cache(maxsize=1 << 14)(
             lambda character: scheme.encode(checked_text(character), False) in nothing
         )
@@ -80,19 +82,19 @@ class Tokenizer:
             return None if info is None else cls(info, bundle.checked)
         except SpecDecError:
             raise
-        except Exception as error:  # the libraries raise the base class
+        except Exception as error:  # the libraries raise plain Exception
             fix = 'pip install --upgrade "tokenizers<1"'
             raise BundleError(f"Cannot load the tokenizer of {bundle.path}: {error}. Run: {fix}") from error
 
     @cached_property
     def with_special_tokens(self) -> "Tokenizer":
-        """The same, except that its texts spell out the special tokens."""
+        """A copy that keeps special tokens when it decodes."""
         other = copy.copy(self)
         other._special_tokens = True
         return other
 
     def first_known(self, *pieces: str) -> int | None:
-        """The id of the first of `pieces` that the source's vocabulary has."""
+        """Get the id of the first of `pieces` that is in the source vocabulary."""
         return next((token for piece in pieces if (token := self._scheme.id_of(piece)) is not None), None)
 
     def encode(self, text: str) -> list[int]:
@@ -102,36 +104,36 @@ class Tokenizer:
         return [*info.before, *ids, *(() if ended else info.after)]
 
     def encode_target(self, text: str) -> list[int]:
-        """The start of an output, with no special tokens."""
+        """Tokenize output text, without special tokens."""
         return self._scheme.encode(checked_text(text), target=True)
 
     def decode(self, ids: Sequence[int], finished: bool = True) -> str:
         text = self._scheme.decode(ids, finished, self._special_tokens)
         if self._info.clean_up_spaces:
-            for spaced in _TIGHTENED:
+            for spaced in _CLEAN_UP_PATTERNS:
                 text = text.replace(spaced, spaced.strip())
         return text
 
     def spelling(self, ids: Sequence[int]) -> str:
-        """What the tokens spell, special ones too, with no spaces cleaned up."""
+        """Decode with the special tokens, and without cleaning up spaces."""
         return self._scheme.decode(ids, finished=True, special_tokens=True)
 
     def texts_by_token(self, ids: Sequence[int]) -> list[str]:
-        """What each token adds to the text. They join to `decode(ids)`."""
+        """Get the text that each token adds. The texts join to `decode(ids)`."""
         ends = accumulate((len(self.settled(ids[:count])) for count in range(len(ids))), max)
         text = self.decode(ids)
         return [text[start:end] for start, end in pairwise([*ends, len(text)])]
 
     def settled(self, ids: Sequence[int]) -> str:
-        """The start of `decode(ids)` that no later token can change."""
-        text = self.decode(ids, finished=False).rstrip("\ufffd")  # a character whose bytes have not all come
+        """Get the start of `decode(ids)` that no later token can change."""
+        text = self.decode(ids, finished=False).rstrip("\ufffd")  # a character with bytes still to come
         if not self._info.clean_up_spaces:
             return text
-        # A space may still go if what follows it could grow into a pattern, and one rewrite can feed another.
+        # Hold back a space that may yet become part of a pattern. Repeat, since one clean-up can enable another.
         end = len(text)
         while True:
-            space = text.rfind(" ", max(end - _LONGEST_OPENING, 0), end)
-            if space < 0 or not set(text[space:end]) <= _OPENING_CHARACTERS:
+            space = text.rfind(" ", max(end - _MAX_PARTIAL_LENGTH, 0), end)
+            if space < 0 or not set(text[space:end]) <= _PARTIAL_CHARACTERS:
                 return text[:end]
             end = space
 
@@ -140,5 +142,7 @@ def checked_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeError:
-        raise InputError("The text holds a lone surrogate, which is no character. Check how it was decoded.") from None
+        raise InputError(
+            "The text holds a lone surrogate, which is not a valid character. Check how it was decoded."
+        ) from None
     return text

@@ -149,7 +149,7 @@ def test_the_rules_are_those_of_the_sources_language(zoo):
 
 
 def test_what_cannot_be_split_is_refused_by_name(zoo, monkeypatch):
-    monkeypatch.setattr(sentences, "MOST_SENTENCES", 3)
+    monkeypatch.setattr(sentences, "MAX_SENTENCES", 3)
     decoder = zoo.decoder("t5")
     assert decoder.generate("Hi." + " " * 999_997, split="sentences", **SHORT).text.endswith(" " * 999_997)
     for source, options, message in [
