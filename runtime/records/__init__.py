@@ -1,1 +1,1 @@
-"""Files of texts: plain lines, tables, JSON and Parquet. Each is read, and written back with a field added."""
+"""Read input files (plain text, CSV, JSON, Parquet), and write them back with an output field. Start at files.py."""

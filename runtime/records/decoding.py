@@ -15,11 +15,11 @@ from specdec.runtime.text.sources import TextOrIds
 def decode_records(
     decoder: Decoder, records: Iterable[Record], options: Mapping[str, Any]
 ) -> Generator[tuple[Record, Result | SpecDecError | None], None, None]:
-    """Each record with its result, its error, or None if it is blank. An error of the file itself is raised."""
+    """Yield each record with its result, its error, or None if it is blank. An error in reading the file is raised."""
     pending: deque[Record] = deque()
 
     def sources() -> Iterator[TextOrIds]:
-        """Records with nothing to decode go too, so that the Decoder's limit on reading ahead counts them."""
+        """Yield blank and bad records too, so that they count towards the Decoder's limit on reading ahead."""
         for record in records:
             pending.append(record)
             yield {**record.options, "text": record.text} if record.options else record.text
@@ -37,7 +37,7 @@ def decode_records(
 
 
 def decode_lines(decoder: Decoder, lines: Iterable[Record], **options: Any) -> Iterator[Result | None]:
-    """A result for each, None for a blank one. An error names its line, and comes after the earlier results."""
+    """Yield each line's result, or None if it is blank. An error names its line, and is raised in its turn."""
     with closing(decode_records(decoder, lines, options)) as outcomes:
         for record, outcome in outcomes:
             if isinstance(outcome, SpecDecError):
@@ -46,5 +46,6 @@ def decode_lines(decoder: Decoder, lines: Iterable[Record], **options: Any) -> I
 
 
 def placed(record: Record, error: SpecDecError) -> SpecDecError:
+    """Make an error whose message starts with the record's file and line."""
     kind = InputError if isinstance(error, InputError) else SpecDecError
     return kind(f"{record.place}: {error}")

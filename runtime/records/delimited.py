@@ -1,87 +1,90 @@
-"""CSV and TSV. A row is written back as its own text with cells added, so no value and no quote changes."""
+"""CSV and TSV. A row is written back as its original text with cells added, so no value or quote changes."""
 
 import csv
 import io
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from specdec.engines.errors import InputError
-from specdec.runtime.records.characters import LONGEST_LINE, NOT_UNICODE, Characters, is_undecoded, split_lines
-from specdec.runtime.records.header import LINES_INSPECTED, find_header
-from specdec.runtime.records.record import (
-    REFERENCE,
-    Fields,
-    Record,
-    RecordWriter,
-    make_record,
-    matching_names,
-    option_columns,
-    require_new,
-    the_column,
-)
+from specdec.runtime.records.lines import MAX_LINE_LENGTH, NOT_UNICODE, Characters, has_bad_bytes, split_lines
+from specdec.runtime.records.record import Fields, Record, RecordWriter, make_record, matching_names
 
 log = logging.getLogger("specdec")
 
-# By format, the likeliest first.
+# Each format's possible delimiters, the likeliest first.
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|", "tsv-unquoted": "\t"}
 
+_HEADER_SEARCH_LINES = 64
 _NO_HEADER = (
-    " If those are a title's cells, remove the lines above the header. If it has no header, add one. "
+    " If that row is a title, remove the lines above the header. If it has no header, add one. "
     "If each line is a text, pass --format text, and name no field."
 )
-_QUOTES = (
-    "a quoted cell is not closed, or goes on after its closing quote. Put the whole cell in quotes, and double those "
-    "inside it. For tab-separated text in which quotes mean nothing, pass --format tsv-unquoted."
+_BAD_QUOTES = (
+    "a quoted cell is not closed, or continues after its closing quote. Put the whole cell in quotes, and double any "
+    "quotes inside it. For tab-separated text in which quotes mean nothing, pass --format tsv-unquoted."
 )
-_FORMULA = re.compile(r"\s*+[=+\-@＝＋－＠](?![\d.,]*+\Z)|[\t\r]")  # and not a mere number
+_FORMULA = re.compile(r"\s*+[=+\-@＝＋－＠](?![\d.,]*+\Z)|[\t\r]")  # a plain number is not a formula
 
 
 class _Cells(NamedTuple):
     """A row's `original`."""
 
     cells: list[str]
-    written: str | None  # without its line end; None if cells cannot simply be added to it
+    written: str | None  # the row's text without its line ending; None if cells cannot be appended to it
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    dialect: dict[str, Any]  # arguments of csv.reader
+    start: int  # the index of its first line
+    end: int  # the index after its last line
+    titles: int  # the number of rows above it that are not empty
+
+
+class _HeaderScore(NamedTuple):
+    """How much a row looks like the header. Scores are compared field by field, in this order."""
+
+    has_text_column: bool
+    heads_a_table: bool  # it has several columns, and most rows below it have the same number
+    rows_as_wide: int  # below it
 
 
 class DelimitedFile:
     def __init__(self, characters: Characters, name: str, fields: Fields, kind: str) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
         self._name = name
         self._fields = fields
-        self._mark = "" if characters.is_utf8 else "\ufeff"  # without which Excel misreads UTF-8
+        self._byte_order_mark = "" if characters.is_utf8 else "\ufeff"  # Excel misreads UTF-8 without it
         # A table's rows may end in carriage returns while its cells hold line feeds.
         lines = (line for long in split_lines(characters.chunks, name) for line in io.StringIO(long, newline=""))
-        first = list(islice(lines, LINES_INSPECTED))
-        header = find_header(first, DELIMITERS[kind], kind != "tsv-unquoted", fields.text_name, name)
-        # A lone column is read with any delimiter that its cells lack, and written with the usual one.
+        first = list(islice(lines, _HEADER_SEARCH_LINES))
+        header = _find_header(first, DELIMITERS[kind], kind != "tsv-unquoted", fields.text_name, name)
+        # A single column is read with a delimiter that its cells lack, and written with the format's usual one.
         self._delimiter = header.dialect["delimiter"] if len(header.names) > 1 else DELIMITERS[kind][0]
         self.format = "tsv" if kind == "csv" and self._delimiter == "\t" else kind
         self._header = header
         self._header_text = "".join(first[header.start : header.end])
         self._lines = chain(first[header.end :], lines)
-        if is_undecoded(self._header_text):
+        if has_bad_bytes(self._header_text):
             raise InputError(f"{name}, line {header.start + 1}: {NOT_UNICODE}")
 
-        names = header.names
-        self._text_column = names.index(the_column(fields.text_name, names, name, "--field", _NO_HEADER))
-        self._option_columns = {
-            option: names.index(column) for option, column in option_columns(fields, names, name).items()
-        }
-        self._reference_column = next(map(names.index, matching_names(REFERENCE, names)), None)
-        require_new(fields, names, name)
+        self._columns = fields.find_columns(header.names, name, _NO_HEADER)
+        self._text_index = header.names.index(self._columns.text)
+        fields.check_added_are_new(header.names, name)
         if header.titles:
-            log.warning("The header of %s is on line %d. What is above it is left out.", name, header.start + 1)
+            log.warning("The header of %s is on line %d. The lines above it are left out.", name, header.start + 1)
 
     def __iter__(self) -> Iterator[Record]:
         empty = first_empty = 0
-        for number, cells, written, is_sound in self._rows():
+        for number, cells, written, has_valid_quotes in self._rows():
             place = f"{self._name}, line {number}"
-            if not is_sound:
-                yield Record(place, "", problem=_QUOTES, original=_Cells(cells, None))
+            if not has_valid_quotes:
+                yield Record(place, "", problem=_BAD_QUOTES, original=_Cells(cells, None))
             elif any(cell.strip() for cell in cells) or (written == '""' and len(self._header.names) == 1):
                 yield self._record(place, cells, written)
             else:
@@ -94,27 +97,27 @@ class DelimitedFile:
         header = self._header_text.rstrip("\r\n")
         ending = self._header_text[len(header) :] or "\n"
         cells = CellWriter(self._delimiter, self.format != "tsv-unquoted", guard_formulas)
-        return _DelimitedWriter(self._mark + header, len(self._header.names), self._fields, cells, ending)
+        return _DelimitedWriter(self._byte_order_mark + header, len(self._header.names), self._fields, cells, ending)
 
     def _rows(self) -> Iterator[tuple[int, list[str], str, bool]]:
-        """Each one's first line, its cells, its own text, and whether its quotes are sound."""
+        """Yield each row's line number, its cells, its original text, and whether its quotes are valid."""
         taken: list[str] = []
 
-        def taking() -> Iterator[str]:
+        def recorded_lines() -> Iterator[str]:
             for line in self._lines:
                 taken.append(line)
                 yield line
 
         number = self._header.end + 1
-        reader = csv.reader(taking(), strict=True, **self._header.dialect)
+        reader = csv.reader(recorded_lines(), strict=True, **self._header.dialect)
         while True:
             try:
                 yield number, next(reader), "".join(taken).rstrip("\r\n"), True
             except StopIteration:
                 return
             except csv.Error:
-                if len(taken) > 1:  # then there is no telling where the next row starts
-                    raise InputError(f"{self._name}, line {number}: {_QUOTES}") from None
+                if len(taken) > 1:  # the start of the next row is then unknown
+                    raise InputError(f"{self._name}, line {number}: {_BAD_QUOTES}") from None
                 yield number, taken[0].rstrip("\r\n").split(self._header.dialect["delimiter"]), "", False
             number += len(taken)
             taken.clear()
@@ -124,22 +127,19 @@ class DelimitedFile:
         delimiter = self._header.dialect["delimiter"]
         original = _Cells(cells, written if len(cells) <= width and delimiter == self._delimiter else None)
         problem = None
-        if is_undecoded(written):
+        if has_bad_bytes(written):
             problem = NOT_UNICODE
         elif any(cell.strip() for cell in cells[width:]):
-            problem = (
-                f"the row has {len(cells)} cells, and the header {width}. Quote each cell that holds {delimiter!r}."
-            )
-        elif len(cells) <= self._text_column:
-            problem = (
-                f"the row ends after {len(cells)} of {width} cells. Fill it up, or quote a cell that has a line break."
-            )
+            problem = f"the row has {len(cells)} cells, and the header {width}. Quote cells that contain {delimiter!r}."
+        elif len(cells) <= self._text_index:
+            problem = f"the row ends after {len(cells)} of {width} cells. Add the rest, or quote any line break."
         if problem is not None:
             return Record(place, "", problem=problem, original=original)
         padded = cells + [""] * (width - len(cells))
-        reference = None if self._reference_column is None else padded[self._reference_column]
-        options = {option: padded[column] for option, column in self._option_columns.items()}
-        return make_record(place, cells[self._text_column], reference, options, original)
+        column_index = self._header.names.index
+        reference = None if self._columns.reference is None else padded[column_index(self._columns.reference)]
+        options = {option: padded[column_index(column)] for option, column in self._columns.options.items()}
+        return make_record(place, cells[self._text_index], reference, options, original)
 
 
 class CellWriter:
@@ -152,12 +152,12 @@ class CellWriter:
     def cell(self, text: str) -> str:
         if not self._quoted:
             return re.sub(r"[\t\r\n]+", " ", text)
-        # A spreadsheet may split a CSV at another delimiter than ours, and find a formula after it.
+        # Quote every common delimiter: a spreadsheet may split at another than ours, and find a formula after it.
         needs_quotes = re.search(r'[\t\r\n]|^[ "]' if self.delimiter == "\t" else r'[,;\t|"\r\n]|^ ', text)
         return '"' + text.replace('"', '""') + '"' if needs_quotes else text
 
     def output_cell(self, output: Any) -> str:
-        """A spreadsheet runs a cell that starts like a formula, quoted or not. An apostrophe makes it text."""
+        """Format an output. A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
         text = output if isinstance(output, str) else "" if output is None else json.dumps(output, ensure_ascii=False)
         if not self._guard_formulas or not _FORMULA.match(text if self._quoted else text.lstrip('"')):
             return self.cell(text)
@@ -186,8 +186,59 @@ class _DelimitedWriter:
         own = [written] if written is not None else map(self._cells.cell, cells[: self._width])
         padding = [""] * (self._width - len(cells))
         added = [output, error] if self._with_errors else [output]
-        # A row that is too wide keeps its surplus, but after the added cells, which must stay under their names.
+        # The extra cells of a row that is too wide go last, so that the added cells stay under their headers.
         surplus = [self._cells.cell(cell) for cell in cells[self._width :] if cell.strip()]
-        return (
-            self._cells.delimiter.join([*own, *padding, *map(self._cells.output_cell, added), *surplus]) + self._ending
+        row = [*own, *padding, *map(self._cells.output_cell, added), *surplus]
+        return self._cells.delimiter.join(row) + self._ending
+
+
+def _find_header(lines: Sequence[str], delimiters: str, quoted: bool, wanted: str, file: str) -> _Header:
+    """Find the delimiter and the header, which may be below a title and may lack the `wanted` column."""
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    dialects = [{"delimiter": delimiter, "quoting": quoting} for delimiter in delimiters]
+    candidates = [each for dialect in dialects for each in _header_candidates(lines, dialect, wanted)]
+    if not candidates:
+        raise InputError(f"{file} has no header in its first {_HEADER_SEARCH_LINES} lines. Add the column names.")
+    _, best = max(candidates, key=lambda candidate: candidate[0])
+    for score, other in candidates:
+        if score.has_text_column and other.start < best.start:
+            raise InputError(
+                f"Line {other.start + 1} of {file} could be its header, and so could line {best.start + 1}. "
+                "If the first is a title, remove it. If it is the header, put the cells below it in quotes."
+            )
+    return best
+
+
+def _header_candidates(
+    lines: Sequence[str], dialect: dict[str, Any], wanted: str
+) -> Iterator[tuple[_HeaderScore, _Header]]:
+    """Only a row that is fuller than all rows above it can be the header, so no record is mistaken for a title."""
+    rows = _filled_rows(lines, dialect)
+    fullest = 0
+    for index, (cells, start, end) in enumerate(rows):
+        later_cells = [cell for cell in cells[1:] if cell.strip()]  # pandas gives its first column no name
+        if 1 + len(later_cells) <= fullest:
+            continue
+        fullest = 1 + len(later_cells)
+        spaced = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)  # as in: id, text
+        own_dialect: dict[str, Any] = dialect | {"skipinitialspace": spaced}
+        names = next(csv.reader(lines[start:end], **own_dialect))
+        below = rows[index + 1 :]
+        as_wide = sum(len(other) == len(cells) for other, _, _ in below)
+        score = _HeaderScore(
+            bool(matching_names(wanted, names)), bool(later_cells) and 2 * as_wide > len(below), as_wide
         )
+        yield score, _Header(names, own_dialect, start, end, titles=index)
+
+
+def _filled_rows(lines: Sequence[str], dialect: dict[str, Any]) -> list[tuple[list[str], int, int]]:
+    """Get the cells and the range of lines of each row that is not empty."""
+    reader = csv.reader(lines, **dialect)
+    rows = []
+    start = 0
+    with suppress(csv.Error):
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                rows.append((cells, start, reader.line_num))
+            start = reader.line_num
+    return rows

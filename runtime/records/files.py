@@ -1,6 +1,7 @@
-"""Open an input file in whichever format it has. Memory does not grow with the file."""
+"""Open an input file in any format, or list the recordings that it names. Memory does not grow with a text file."""
 
 import io
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,10 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from specdec.engines.errors import InputError
-from specdec.runtime.records.characters import read_characters
 from specdec.runtime.records.delimited import DELIMITERS, DelimitedFile
 from specdec.runtime.records.json_files import JsonFile
-from specdec.runtime.records.plain import PlainLines
+from specdec.runtime.records.lines import PlainLines, read_characters
 from specdec.runtime.records.record import Fields, Record, RecordFile
 from specdec.runtime.text.sources import is_blank
 
@@ -27,12 +27,16 @@ _BY_SUFFIX: dict[str, Format] = {
     ".tsv": "tsv",
     ".parquet": "parquet",
 }
+_AUDIO_SUFFIXES = {
+    *(".wav", ".flac", ".mp3", ".m4a", ".m4b", ".aac", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".wma", ".amr"),
+    *(".au", ".caf", ".sph", ".mka", ".mpga", ".mp4", ".mkv", ".mov", ".webm", ".avi", ".mpeg", ".3gp"),
+}
 _STRING = r'\s*+"(?:[^"\\]|\\.)*+"\s*+'
-# An object, alone or in an array; an opening bracket on a line of its own; or an array of strings.
+# A first line of JSON: an object, alone or in an array; an opening bracket on its own; or an array of strings.
 _JSON_START = re.compile(rf"\s*+((\[\s*)?\{{{_STRING}:|[\[{{\s]+$|\[{_STRING}((,{_STRING})?\]\s*$|,{_STRING}[,\]]))")
-# Nothing but names between delimiters, and one of them is text. No sentence looks like that.
+# Only names between delimiters, and one of them is "text". No sentence looks like that.
 _HEADER_WITH_TEXT = re.compile(r'(?i)(?=.*[,;\t])("?\w*+"?[,;\t])*"?text"?([,;\t]"?\w*+"?)*+\s*$')
-_MOST_BLANK_LINES = 1 << 16  # that are kept while the first text is looked for
+_MAX_BLANK_LINES = 1 << 16  # kept in memory while looking for the first text
 
 
 def format_of_name(path: str) -> Format:
@@ -41,13 +45,13 @@ def format_of_name(path: str) -> Format:
 
 @contextmanager
 def open_records(path: str, kind: Format, fields: Fields) -> Iterator[RecordFile]:
-    """A file, or standard input for "-". It reads as much as it needs to know the format and the columns."""
+    """Open a file, or standard input for "-". Read only enough to find the format and the columns."""
     if kind == "text" and fields.any_named:
         raise InputError("Plain text has no fields. Leave out --format text, or the flags that name fields.")
     name = "standard input" if path == "-" else path
     with ExitStack() as stack:
         buffered = io.BufferedReader(_open_raw(path, stack))
-        stack.callback(buffered.detach)  # left attached, it would close standard input
+        stack.callback(buffered.detach)  # or closing the buffer would close standard input
         if kind in ("auto", "parquet") and buffered.seekable() and _is_parquet(buffered, path, kind):
             from specdec.runtime.records.parquet import ParquetTable
 
@@ -57,7 +61,7 @@ def open_records(path: str, kind: Format, fields: Fields) -> Iterator[RecordFile
         opening = _up_to_the_first_text(characters.chunks)
         chunks = chain(opening, characters.chunks)
         if kind == "auto":
-            kind = _guess(format_of_name(path), opening[-1] if opening else "", fields)
+            kind = _guess_format(format_of_name(path), opening[-1] if opening else "", fields)
         if kind in DELIMITERS:
             yield DelimitedFile(characters._replace(chunks=chunks), name, fields, kind)
         elif kind in ("json", "jsonl"):
@@ -65,7 +69,7 @@ def open_records(path: str, kind: Format, fields: Fields) -> Iterator[RecordFile
         elif kind == "text":
             yield PlainLines(chunks, name)
         else:
-            raise InputError(f"{name} is not a Parquet file that can be read in place. Check it, or its --format.")
+            raise InputError(f"{name} is not a Parquet file that can be read directly. Check the file and --format.")
 
 
 def standard_input() -> BinaryIO:
@@ -75,7 +79,7 @@ def standard_input() -> BinaryIO:
 
 
 def _open_raw(path: str, stack: ExitStack) -> Any:
-    """Without a buffer, so that a pipe gives its lines as they come."""
+    """Open without a buffer, so that a pipe's lines are read as soon as they arrive."""
     if path == "-":
         return getattr(standard_input(), "raw", sys.stdin.buffer)
     if Path(path).is_dir():
@@ -93,17 +97,16 @@ def _is_parquet(buffered: io.BufferedReader, path: str, kind: Format) -> bool:
 
 def _up_to_the_first_text(chunks: Iterator[str]) -> list[str]:
     opening = []
-    for chunk in islice(chunks, _MOST_BLANK_LINES):
+    for chunk in islice(chunks, _MAX_BLANK_LINES):
         opening.append(chunk)
         if not is_blank(chunk):
             break
     return opening
 
 
-def _guess(by_name: Format, first_line: str, fields: Fields) -> Format:
-    if by_name in ("json", "jsonl") or (
-        by_name == "auto" and not is_blank(first_line) and _JSON_START.match(first_line)
-    ):
+def _guess_format(by_name: Format, first_line: str, fields: Fields) -> Format:
+    looks_like_json = by_name == "auto" and not is_blank(first_line) and _JSON_START.match(first_line)
+    if by_name in ("json", "jsonl") or looks_like_json:
         return "json" if first_line.lstrip().startswith("[") else "jsonl"
     if by_name != "auto":
         return by_name
@@ -112,12 +115,12 @@ def _guess(by_name: Format, first_line: str, fields: Fields) -> Format:
 
 @contextmanager
 def open_lines(path: str, kind: Format = "auto", field: str | None = None) -> Iterator[Iterator[Record]]:
-    """For commands that only read: a bad record raises InputError in its turn."""
+    """Open a file for a command that writes no records. A bad record raises InputError when it is reached."""
     with open_records(path, kind, Fields(field)) as records:
-        yield _sound(records)
+        yield _raise_problems(records)
 
 
-def _sound(records: Iterable[Record]) -> Iterator[Record]:
+def _raise_problems(records: Iterable[Record]) -> Iterator[Record]:
     for record in records:
         if record.problem is not None:
             raise InputError(f"{record.place}: {record.problem}")
@@ -125,7 +128,7 @@ def _sound(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def read_lines(path: str, kind: Format = "auto", limit: int | None = None, field: str | None = None) -> list[Record]:
-    """The first `limit` records that are not blank, for commands that need some and must read them more than once."""
+    """Read the first `limit` records that are not blank into a list. Raise InputError if there are none."""
     with open_lines(path, kind, field) as lines:
         found = list(islice((line for line in lines if line.text), limit))
     if not found:
@@ -136,7 +139,7 @@ def read_lines(path: str, kind: Format = "auto", limit: int | None = None, field
 def read_with_references(
     path: str, kind: Format, limit: int | None, references: str | None, field: str | None = None
 ) -> list[Record]:
-    """As `read_lines`, with each text's reference taken from the same line of another file."""
+    """Like `read_lines`, but take each text's reference from the same line of another file."""
     if references is None:
         return read_lines(path, kind, limit, field)
     found: list[Record] = []
@@ -150,3 +153,30 @@ def read_with_references(
     if not found:
         raise InputError(f"{path} holds no text. Put one text on each line.")
     return found
+
+
+def list_recordings(name: str, field: str | None = None) -> list[Record]:
+    """List the recordings in a folder at any depth, or in a file of paths, or just one. A record's text is its path.
+
+    The paths in a file are relative to that file's folder.
+    """
+    path = Path(name)
+    if path.is_dir():
+        files = [file for file in sorted(path.rglob("*")) if _is_audio(file.relative_to(path)) and not file.is_dir()]
+        recordings = [Record(str(file), str(file)) for file in files]
+    elif path.suffix.lower() in _AUDIO_SUFFIXES:
+        recordings = [Record(name, name)]
+    else:
+        with open_lines(name, "auto", field or "audio") as lines:
+            recordings = [line._replace(text=str(path.parent / line.text)) for line in lines if line.text]
+    if not recordings:
+        raise InputError(f'{name} holds no recordings. Give a folder of audio files, or JSON Lines with "audio".')
+    for recording in recordings:
+        if not os.path.isfile(recording.text):  # noqa: PTH113 (Path.is_file may raise for a bad name)
+            raise InputError(f"{recording.place}: there is no file at {recording.text:.300}. Correct the path.")
+    return recordings
+
+
+def _is_audio(file: Path) -> bool:
+    """Skip hidden files, such as the ._NAME.wav that macOS leaves."""
+    return file.suffix.lower() in _AUDIO_SUFFIXES and not any(part.startswith(".") for part in file.parts)

@@ -1,4 +1,4 @@
-"""JSON Lines, and a JSON array. A record is written back as its own text with a field added, so no value changes."""
+"""JSON Lines and JSON arrays. A record is written back as its original text plus a field, so no value changes."""
 
 import json
 import logging
@@ -7,18 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from specdec.engines.errors import InputError
-from specdec.runtime.records.characters import CHUNK, LONGEST_LINE, NOT_UNICODE, is_undecoded, split_lines
+from specdec.runtime.records.lines import CHUNK, MAX_LINE_LENGTH, NOT_UNICODE, has_bad_bytes, split_lines
 from specdec.runtime.records.record import (
     MISSING,
     REFERENCE,
     Fields,
     Record,
     RecordWriter,
-    field_names,
     field_value,
-    listed,
+    list_names,
     make_record,
-    require_new,
 )
 from specdec.runtime.text.sources import is_blank
 
@@ -29,7 +27,7 @@ _BEFORE_A_VALUE = re.compile(r"\s*+([\[,]?)(\s*+)")
 
 
 class JsonFile:
-    """A record's `original` is its own text, and whether that is an object."""
+    """A record's `original` is a pair: its text in the file, and whether that is a JSON object."""
 
     def __init__(self, chunks: Iterator[str], name: str, fields: Fields, is_array: bool) -> None:
         self.format = "json" if is_array else "jsonl"
@@ -37,14 +35,12 @@ class JsonFile:
         self._name = name
         self._fields = fields
         self._is_array = is_array
-        self._unseen = dict(fields.options)  # the options that no record has had so far
+        self._unseen = dict(fields.options)  # options whose field no record has had so far
 
     def __iter__(self) -> Iterator[Record]:
         yield from self._array() if self._is_array else self._lines()
         for name, field in self._unseen.items():
-            log.warning(
-                "No record of %s has a field %r, so none set %s. Check --option-field.", self._name, field, name
-            )
+            log.warning("No record of %s has the field %r for %s. Check --option-field.", self._name, field, name)
 
     def writer(self, guard_formulas: bool) -> RecordWriter:
         return _JsonWriter(self._fields, self._is_array)
@@ -53,7 +49,7 @@ class JsonFile:
         for number, ended in enumerate(split_lines(self._chunks, self._name), 1):
             place = f"{self._name}, line {number}"
             line = ended.rstrip("\r\n")
-            if is_blank(line) and not is_undecoded(line):
+            if is_blank(line) and not has_bad_bytes(line):
                 yield Record(place, "")
             elif line.strip() in ("{", "["):  # every line after it would fail too
                 raise InputError(
@@ -63,7 +59,7 @@ class JsonFile:
                 try:
                     value = json.loads(line)
                 except (ValueError, RecursionError) as error:
-                    problem = NOT_UNICODE if is_undecoded(line) else f"{_not_json(error)} {_EXPECTED}"
+                    problem = NOT_UNICODE if has_bad_bytes(line) else f"{_not_json(error)} {_EXPECTED}"
                     yield Record(place, "", problem=problem, original=(line, False))
                 else:
                     yield self._record(place, value, line)
@@ -71,7 +67,7 @@ class JsonFile:
     def _array(self) -> Iterator[Record]:
         for number, (value, written) in enumerate(_array_values(self._chunks, self._name), 1):
             place = f"{self._name}, record {number}"
-            if isinstance(value, str) and not self._fields.any_named and not is_undecoded(written):
+            if isinstance(value, str) and not self._fields.any_named and not has_bad_bytes(written):
                 yield make_record(place, value)
             else:
                 yield self._record(place, value, written)
@@ -81,11 +77,11 @@ class JsonFile:
         original = written, isinstance(value, dict)
         if not isinstance(value, dict):
             return Record(place, "", problem=f"this is not a JSON object. {_EXPECTED}", original=original)
-        require_new(fields, value, place)
-        if is_undecoded(written):
+        fields.check_added_are_new(value, place)
+        if has_bad_bytes(written):
             return Record(place, "", problem=NOT_UNICODE, original=original)
         if not isinstance(text := field_value(value, fields.text_name), str | None):  # a null is an empty cell
-            fix = f"Its fields are: {listed(field_names(value)) or 'none'}. Name the text's with --field."
+            fix = f"Its fields are: {list_names(_field_names(value)) or 'none'}. Name one with --field."
             return Record(place, "", problem=f'there is no "{fields.text_name}" string. {fix}', original=original)
         cells = {name: field_value(value, field) for name, field in fields.options.items()}
         for name, cell in cells.items():
@@ -95,9 +91,9 @@ class JsonFile:
 
 
 def _array_values(chunks: Iterator[str], name: str) -> Iterator[tuple[Any, str]]:
-    """Each value, and its own text with the spaces before it, which a streaming parser such as ijson does not give.
+    """Yield each value with its original text and leading spaces. A streaming parser such as ijson would lose those.
 
-    A value that does not parse may only be incomplete, so more is read until the file or the limit ends.
+    A value that does not parse may just be incomplete, so more is read, up to the end of the file or the length limit.
     """
     decoder = json.JSONDecoder()
     text = ""
@@ -115,10 +111,10 @@ def _array_values(chunks: Iterator[str], name: str) -> Iterator[tuple[Any, str]]
         except (ValueError, RecursionError) as error:
             text = text[at:]
             at = 0
-            if len(text) > LONGEST_LINE or not (more := _read(chunks, max(len(text), CHUNK))):
+            if len(text) > MAX_LINE_LENGTH or not (more := _read(chunks, max(len(text), CHUNK))):
                 raise InputError(
                     f"{name}, record {count + 1}: {_not_json(error)} The array is damaged or cut short, or the record "
-                    f"is over {LONGEST_LINE:,} characters long."
+                    f"is over {MAX_LINE_LENGTH:,} characters long."
                 ) from None
             text += more
             continue
@@ -130,7 +126,7 @@ def _array_values(chunks: Iterator[str], name: str) -> Iterator[tuple[Any, str]]
 
 
 def _read(chunks: Iterator[str], size: int) -> str:
-    """At least `size` characters, unless the file ends first."""
+    """Read at least `size` characters, unless the file ends first."""
     parts = []
     while size > 0 and (chunk := next(chunks, "")):
         parts.append(chunk)
@@ -138,8 +134,16 @@ def _read(chunks: Iterator[str], size: int) -> str:
     return "".join(parts)
 
 
+def _field_names(record: dict[str, Any]) -> list[str]:
+    """List a record's fields, and those of the objects directly inside it."""
+    names = []
+    for name, value in record.items():
+        names += [f"{name}.{inner}" for inner in value] if isinstance(value, dict) and value else [name]
+    return names
+
+
 def _not_json(error: Exception) -> str:
-    return f"this is not valid JSON ({getattr(error, 'msg', 'too deep, or too long a number')})."
+    return f"this is not valid JSON ({getattr(error, 'msg', 'it is nested too deeply, or a number is too long')})."
 
 
 class _JsonWriter:
@@ -158,7 +162,7 @@ class _JsonWriter:
         added = {self._fields.output: output} | ({} if error is None else {self._fields.error: error})
         if is_object:
             written = _with_members(written, added)
-        else:  # there is no object to add to, so one is made that keeps what was there
+        else:  # there is no object to add to, so make one that keeps the input
             written = json.dumps(added | {f"{self._fields.output}_input": written.strip()}, ensure_ascii=False)
         if self._is_array:
             return f",{written}" if number else written

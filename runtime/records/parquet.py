@@ -1,4 +1,4 @@
-"""Parquet, a batch of rows at a time. The output is the input's own columns, and the added ones."""
+"""Parquet, a batch of rows at a time. The output has the input's columns, followed by the added ones."""
 
 import json
 from collections.abc import Iterator
@@ -8,19 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from specdec.engines.errors import InputError, MissingExtraError
-from specdec.runtime.records.record import (
-    REFERENCE,
-    Convert,
-    Fields,
-    Record,
-    RecordWriter,
-    field_value,
-    make_record,
-    matching_names,
-    option_columns,
-    require_new,
-    the_column,
-)
+from specdec.runtime.records.record import Convert, Fields, Record, RecordWriter, field_value, make_record
 
 try:
     import pyarrow as pa
@@ -28,9 +16,9 @@ try:
 except ModuleNotFoundError as error:
     raise MissingExtraError("Reading Parquet", "parquet") from error
 
-_ROWS_READ = 256  # at a time
-_BUFFER_BYTES = 1 << 16  # for each column; without one, Arrow reads a row group's whole column
-_GROUP_BYTES = 2 << 20  # of a row group that is written
+_BATCH_ROWS = 256
+_BUFFER_BYTES = 1 << 16  # per column; without a buffer, Arrow reads a row group's whole column
+_GROUP_BYTES = 2 << 20  # the size of a row group in the output
 
 
 class ParquetTable:
@@ -44,15 +32,11 @@ class ParquetTable:
             self._schema = self._file.schema_arrow
         columns = [inner for field in self._schema for inner in field.flatten()]
         names = [column.name for column in columns]
-        self._text = the_column(fields.text_name, names, name, "--field")
+        self._text, self._options, self._reference = fields.find_columns(names, name)
         if not _holds_text(kind := columns[names.index(self._text)].type):
-            raise InputError(
-                f"The column {self._text!r} of {name} holds {kind}, and not text. Name another with --field."
-            )
-        self._options = option_columns(fields, names, name)
-        self._reference = next(iter(matching_names(REFERENCE, names)), REFERENCE)
+            raise InputError(f"Column {self._text!r} of {name} holds {kind}, and not text. Name another with --field.")
         self._columns = [each for each in names if each in (self._text, self._reference, *self._options.values())]
-        require_new(fields, self._schema.names, name)
+        fields.check_added_are_new(self._schema.names, name)
 
     def __iter__(self) -> Iterator[Record]:
         number = 0
@@ -70,7 +54,7 @@ class ParquetTable:
         return _ParquetWriter(self._write)
 
     def _write(self, rows: Path, output: BinaryIO) -> None:
-        """As many of the input's rows as `rows` has outputs for."""
+        """Write the input's rows with the outputs in `rows` added. Stop where the outputs end."""
         schema = self._schema
         for name in self._fields.added:
             schema = schema.append(pa.field(name, pa.string()))
@@ -93,8 +77,8 @@ class ParquetTable:
 
     def _batches(self, columns: list[str] | None) -> Iterator[Any]:
         with self._reading():
-            for group in range(self._file.num_row_groups):  # no batch of nested dictionaries may span two
-                yield from self._file.iter_batches(_ROWS_READ, [group], columns, use_threads=False)
+            for group in range(self._file.num_row_groups):  # a batch with nested dictionaries cannot span groups
+                yield from self._file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -113,7 +97,7 @@ def _holds_text(kind: Any) -> bool:
 
 
 class _ParquetWriter:
-    """Its rows hold only what is added, as JSON. `convert` joins them to the input's."""
+    """Writes only the added cells, as JSON Lines. `convert` later joins them to the input's rows."""
 
     opening = ""
     closing = ""

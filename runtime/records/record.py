@@ -1,4 +1,4 @@
-"""What every format of file gives, and how its fields are found by name."""
+"""The types that all file formats share, and how a record's fields are found by name."""
 
 import math
 import re
@@ -12,22 +12,30 @@ from specdec.engines.errors import InputError
 from specdec.runtime.options import parse_options
 from specdec.runtime.text.sources import is_blank
 
-REFERENCE = "reference"  # the field that holds what a text's output should be, for benchmarks
+REFERENCE = "reference"  # the field with a text's expected output, for benchmarks
 MISSING: Any = object()
 
-Convert = Callable[[Path, BinaryIO], None]  # makes the real output from a file of rows
+Convert = Callable[[Path, BinaryIO], None]  # writes the final output from a temporary file of rows
 
-_NONE: Mapping[str, Any] = MappingProxyType({})
-_MOST_LISTED = 40
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
+_MAX_LISTED = 40
+
+
+class Columns(NamedTuple):
+    """The names of the columns that a command reads from a table."""
+
+    text: str
+    options: dict[str, str]  # by request option
+    reference: str | None
 
 
 class Fields(NamedTuple):
-    """Those that a command reads and writes."""
+    """The names of the fields that a command reads and writes."""
 
-    text: str | None = None  # unless it is named, it is "text"
-    options: Mapping[str, str] = _NONE  # a request option -> the field that holds it
+    text: str | None = None  # None means "text"
+    options: Mapping[str, str] = _EMPTY  # a request option -> the field that holds it
     output: str | None = None
-    error: str | None = None  # where a row that failed says why
+    error: str | None = None  # for the error message of a row that failed
 
     @property
     def text_name(self) -> str:
@@ -41,28 +49,44 @@ class Fields(NamedTuple):
     def any_named(self) -> bool:
         return self.text is not None or self.output is not None or bool(self.options)
 
+    def find_columns(self, names: list[str], file: str, advice: str = "") -> Columns:
+        """Match the fields to a table's columns. `advice` is added to the error if the text's column is missing."""
+        text = _find_column(self.text_name, names, file, f"--field.{advice}")
+        options = {
+            option: _find_column(field, names, file, f"--option-field {option}=NAME.")
+            for option, field in self.options.items()
+        }
+        return Columns(text, options, next(iter(matching_names(REFERENCE, names)), None))
+
+    def check_added_are_new(self, names: Iterable[str], place: str) -> None:
+        for name in self.added:
+            if name in names:
+                raise InputError(f"{place} already has a field {name!r}. Choose another --output-field.")
+
 
 class Record(NamedTuple):
+    """One line, row or JSON value of an input file."""
+
     place: str  # such as "articles.jsonl, line 7", for messages
-    text: str  # empty if it is blank, or has a problem
+    text: str  # empty if the record is blank or has a problem
     reference: str | None = None
-    options: Mapping[str, Any] = _NONE
+    options: Mapping[str, Any] = _EMPTY
     problem: str | None = None  # why it cannot be decoded; the records after it can still be read
-    original: Any = None  # what its format needs to write it again
+    original: Any = None  # what the format needs to write the record back
 
 
 class RecordWriter(Protocol):
-    """It words an output file: `opening`, a row for each record, and `closing`."""
+    """Formats an output file: `opening`, a row for each record, and `closing`."""
 
     opening: str
     closing: str
 
     @property
     def convert(self) -> Convert | None:
-        """For a format that cannot be written row by row."""
+        """The final step for a format that cannot be written row by row, or None."""
 
     def row(self, number: int, record: Record, output: Any, error: str | None) -> str:
-        """`number` counts from 0. The `output` is a text or a whole result's dictionary, or None with an `error`."""
+        """Format a row. `number` counts from 0. `output` is a text, a result as a dict, or None after an `error`."""
 
 
 class RecordFile(Protocol):
@@ -70,16 +94,16 @@ class RecordFile(Protocol):
     def format(self) -> str: ...
 
     def __iter__(self) -> Iterator[Record]:
-        """Once only. It raises InputError where it cannot tell what the next record is."""
+        """Read the records, only once. Raise InputError if the start of the next record cannot be found."""
 
     def writer(self, guard_formulas: bool) -> RecordWriter:
-        """For the same records with the output added."""
+        """Make a writer for the same records with the output added."""
 
 
 def make_record(
-    place: str, text: str, reference: Any = None, cells: Mapping[str, Any] = _NONE, original: Any = None
+    place: str, text: str, reference: Any = None, cells: Mapping[str, Any] = _EMPTY, original: Any = None
 ) -> Record:
-    """`cells` holds the row's own options. An empty one leaves its option as it is for the whole file."""
+    """`cells` holds the row's own options. If a cell is empty, the row uses the option's value for the whole file."""
     filled = {name: cell for name, cell in cells.items() if not _is_empty(cell)}
     try:
         options = parse_options(filled)
@@ -94,46 +118,27 @@ def _is_empty(cell: Any) -> bool:
 
 
 def matching_names(wanted: str, names: Iterable[str]) -> list[str]:
-    """Those spelt exactly so. If there are none, those that differ only in letter case and spacing."""
+    """Find the exact matches, or if there are none, the names that differ only in case and spacing."""
     candidates = list(names)
-    return [name for name in candidates if name == wanted] or [
-        name for name in candidates if _simplified(name) == _simplified(wanted)
-    ]
+    exact = [name for name in candidates if name == wanted]
+    return exact or [name for name in candidates if _normalized(name) == _normalized(wanted)]
 
 
-def _simplified(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
-def the_column(wanted: str, names: list[str], file: str, flag: str, otherwise: str = "") -> str:
-    """The one column that is `wanted`. `flag` is how the user names it, and `otherwise` is further advice."""
+def _find_column(wanted: str, names: list[str], file: str, flag: str) -> str:
     found = matching_names(wanted, names)
     if len(found) > 1:
         raise InputError(f"{file} has {len(found)} columns named {wanted!r}. Rename all but one.")
     if not found:
-        raise InputError(
-            f"{file} has no column {wanted!r}. Its columns are: {listed(names)}. Name one with {flag}.{otherwise}"
-        )
+        raise InputError(f"{file} has no column {wanted!r}. Its columns are: {list_names(names)}. Name one with {flag}")
     return found[0]
 
 
-def option_columns(fields: Fields, names: list[str], file: str) -> dict[str, str]:
-    """By request option, the column that holds it."""
-    return {
-        option: the_column(field, names, file, f"--option-field {option}=NAME")
-        for option, field in fields.options.items()
-    }
-
-
-def require_new(fields: Fields, names: Iterable[str], place: str) -> None:
-    if taken := [name for name in fields.added if name in names]:
-        raise InputError(
-            f"{place} already has a field {taken[0]!r}, which would be lost. Choose another --output-field."
-        )
-
-
 def field_value(record: Any, wanted: str) -> Any:
-    """MISSING if it has none. A name such as translation.en reaches into a nested object."""
+    """Get a field's value, or MISSING. A name such as translation.en reaches into a nested object."""
     if not isinstance(record, dict):
         return MISSING
     if wanted in record:
@@ -144,14 +149,6 @@ def field_value(record: Any, wanted: str) -> Any:
     return field_value(field_value(record, outer), inner) if dot else MISSING
 
 
-def field_names(record: Mapping[str, Any]) -> list[str]:
-    """With those of the objects directly inside it."""
-    names = []
-    for name, value in record.items():
-        names += [f"{name}.{inner}" for inner in value] if isinstance(value, dict) and value else [name]
-    return names
-
-
-def listed(names: list[str]) -> str:
-    shown = ", ".join(f"{name!r:.60}" for name in names[:_MOST_LISTED])
-    return shown + (f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else "")
+def list_names(names: list[str]) -> str:
+    shown = ", ".join(f"{name!r:.60}" for name in names[:_MAX_LISTED])
+    return shown + (f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else "")

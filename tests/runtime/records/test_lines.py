@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from specdec import runtime
-from specdec.runtime.records import characters, files
+from specdec.runtime.records import files
 
 
 class Pipe(io.RawIOBase):
@@ -42,7 +42,7 @@ def test_a_pipes_timing_changes_no_line_and_the_pipe_stays_open(monkeypatch, chu
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_the_limit_is_on_a_line_and_not_on_the_file(tmp_path, monkeypatch, ending):
-    monkeypatch.setattr(characters, "LONGEST_LINE", 20)
+    monkeypatch.setattr("specdec.runtime.records.lines.MAX_LINE_LENGTH", 20)
     texts = [f"text {number}" for number in range(30)]
     (tmp_path / "in").write_bytes(ending.join([*texts, "x" * 99, "after"]).encode())
     found = []

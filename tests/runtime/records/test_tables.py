@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import tiny
 from support.tables import WRITE, as_csv, as_parquet
 
-from specdec.runtime.records import characters, files, json_files
+from specdec.runtime.records import files, json_files, lines
 from specdec.runtime.records.record import Fields
 
 SHORT = ("--max-new-tokens", 8, "--no-repeat-ngram-size", 1, "-q")
@@ -242,12 +242,10 @@ def test_an_array_reads_the_same_wherever_its_pieces_end(rows, indent, size):
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "json.gz"])
 def test_a_file_is_read_as_it_is_needed(tmp_path, monkeypatch, suffix):
     (tmp_path / f"in.{suffix}").write_bytes(WRITE[suffix](ROWS * 5000))
-    sizes, chunks = [], characters._chunks
-    monkeypatch.setattr(
-        characters, "_chunks", lambda *given: (sizes.append(len(each)) or each for each in chunks(*given))
-    )
+    sizes, chunks = [], lines._chunks
+    monkeypatch.setattr(lines, "_chunks", lambda *given: (sizes.append(len(each)) or each for each in chunks(*given)))
     with files.open_records(str(tmp_path / f"in.{suffix}"), "auto", Fields()) as records:
-        assert next(iter(records)).text == TEXTS[0] and sum(sizes) <= 2 * characters.CHUNK
+        assert next(iter(records)).text == TEXTS[0] and sum(sizes) <= 2 * lines.CHUNK
 
 
 @pytest.mark.parametrize("start", ["=", "+a", "-a", "@"])
@@ -327,15 +325,15 @@ def test_a_bad_row_stops_the_job_or_is_marked(run, outputs, suffix):
 
 def test_a_row_that_does_not_parse_is_skipped_and_kept(run, outputs):
     good, skip = json.dumps({"text": TEXTS[3]}), ("--on-error", "skip")
-    lines = f'{{"text": "cut\n[1]\n{{}}\n{good}\n'
-    assert run("jsonl", lines, "--format", "jsonl", *skip).out.split("\n") == ["", "", "", outputs[3], ""]
-    assert ["error" in json.loads(line) for line in run("jsonl", lines, "--json", *skip).out.splitlines()] == [
+    content = f'{{"text": "cut\n[1]\n{{}}\n{good}\n'
+    assert run("jsonl", content, "--format", "jsonl", *skip).out.split("\n") == ["", "", "", outputs[3], ""]
+    assert ["error" in json.loads(line) for line in run("jsonl", content, "--json", *skip).out.splitlines()] == [
         True,
         True,
         True,
         False,
     ]
-    found = read(run("jsonl", lines, "--output-field", "de", *skip).path)
+    found = read(run("jsonl", content, "--output-field", "de", *skip).path)
     assert [(row["de_input"], row["de"]) for row in found] == [
         ('{"text": "cut', ""),
         ("[1]", ""),

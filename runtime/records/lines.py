@@ -1,4 +1,4 @@
-"""From a file's bytes to its characters and lines, a piece at a time."""
+"""Decode a file's bytes into characters and lines, a chunk at a time. Plain text is one record per line."""
 
 import codecs
 import gzip
@@ -7,47 +7,47 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple, TextIO, cast
 
 from specdec.engines.errors import InputError
+from specdec.runtime.records.record import Record, RecordWriter, make_record
 
-LONGEST_LINE = 1 << 24  # characters; far beyond any model's limit, so that one endless line cannot fill memory
+MAX_LINE_LENGTH = 1 << 24  # characters; far beyond any model's limit, but an endless line must not fill memory
 CHUNK = 1 << 16  # characters
 NOT_UNICODE = "this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
 
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 _GZIP = b"\x1f\x8b"
 
-# By their first bytes, the files for which "save it as UTF-8" would be no help.
+# Binary formats by their first bytes. For these, the advice to save the file as UTF-8 would not help.
 _NOT_TEXT = {
     b"BZh[1-9]1AY": "compressed with bzip2. Decompress it first: bzip2 -dc FILE | specdec ... -i -",
     b"\xfd7zXZ": "compressed with xz. Decompress it first: xz -dc FILE | specdec ... -i -",
     b"[(]\xb5/\xfd": "compressed with zstd. Decompress it first: zstd -dc FILE | specdec ... -i -",
     b"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or an office document. Unpack it, or save it as CSV or as text",
     b"PAR1\x15": "a Parquet table, which cannot be read through a pipe or gzip. Name the table's own file with -i",
-    b"%PDF-": "a PDF. Extract its text, with a text on each line",
+    b"%PDF-": "a PDF. Extract its text, with one text on each line",
 }
 
-# What cannot be decoded becomes a lone surrogate, so that its line can be named.
+# Bytes that cannot be decoded become a lone surrogate, so that the error can name their line.
 codecs.register_error("specdec-mark", lambda error: ("\udc80", cast(UnicodeDecodeError, error).end))
 
 
 class Characters(NamedTuple):
-    chunks: Iterator[str]  # none goes past a line feed
-    is_utf8: bool  # and has no byte-order mark
+    chunks: Iterator[str]  # a line feed can only be a chunk's last character
+    is_utf8: bool  # UTF-8 without a byte-order mark
 
 
 def read_characters(buffered: io.BufferedReader, name: str, stack: ExitStack) -> Characters:
-    """`stack` owns what this opens, and leaves `buffered` open."""
+    """Detect gzip and the encoding. `stack` closes what this opens, but not `buffered`."""
     binary: io.BufferedReader | gzip.GzipFile = buffered
-    start = buffered.peek()  # once: at a terminal, each would wait for its own Ctrl-D
+    start = buffered.peek()  # only once, because at a terminal each peek would wait for its own Ctrl-D
     if start.startswith(_GZIP):
         binary = stack.enter_context(gzip.GzipFile(fileobj=buffered))
-        try:
+        with _gzip_errors(name):
             start = binary.peek(8)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise _damaged(name, error) from None
     for pattern, problem in _NOT_TEXT.items():
         if re.match(pattern, start):
             raise InputError(f"{name} is {problem}.")
@@ -58,21 +58,23 @@ def read_characters(buffered: io.BufferedReader, name: str, stack: ExitStack) ->
 
 
 def _chunks(text: TextIO, name: str) -> Iterator[str]:
-    try:
+    with _gzip_errors(name):
         while chunk := text.readline(CHUNK):
             yield chunk
+
+
+@contextmanager
+def _gzip_errors(name: str) -> Iterator[None]:
+    try:
+        yield
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise _damaged(name, error) from None
-
-
-def _damaged(name: str, error: Exception) -> InputError:
-    return InputError(f"{name} is a gzip file that is damaged or cut short ({error}). Copy it again.")
+        raise InputError(f"{name} is a gzip file that is damaged or cut short ({error}). Copy it again.") from None
 
 
 def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
-    """With their ends, and as `wc -l` counts them, so that a stray carriage return cannot shift the output.
+    """Yield the lines with their endings, as `wc -l` counts them, so that a stray carriage return shifts no output.
 
-    Carriage returns end the lines only of a file that has no line feeds.
+    A carriage return ends a line only in a file that has no line feeds.
     """
     ending = None
     rest = ""
@@ -89,13 +91,13 @@ def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
 
 
 def _up_to_line_feeds(chunks: Iterable[str]) -> Iterator[str]:
-    """Or up to the limit of a line."""
+    """Join chunks until they end in a line feed, or are longer than a line may be."""
     parts: list[str] = []
     size = 0
     for chunk in chunks:
         parts.append(chunk)
         size += len(chunk)
-        if chunk.endswith("\n") or size > LONGEST_LINE:
+        if chunk.endswith("\n") or size > MAX_LINE_LENGTH:
             yield "".join(parts)
             parts = []
             size = 0
@@ -104,12 +106,32 @@ def _up_to_line_feeds(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _checked(line: str, name: str, number: int) -> str:
-    if len(line) > LONGEST_LINE:
+    if len(line) > MAX_LINE_LENGTH:
         raise InputError(
-            f"{name}, line {number}: the line is over {LONGEST_LINE:,} characters long. Put one text on each line."
+            f"{name}, line {number}: the line is over {MAX_LINE_LENGTH:,} characters long. Put one text on each line."
         )
-    return line.removeprefix("\ufeff")  # files joined with cat keep their marks
+    return line.removeprefix("\ufeff")  # files joined with cat keep their byte-order marks
 
 
-def is_undecoded(text: str) -> bool:
+def has_bad_bytes(text: str) -> bool:
     return _UNDECODED.search(text) is not None
+
+
+@dataclass
+class PlainLines:
+    """A file with one text on each line."""
+
+    chunks: Iterable[str]
+    name: str
+    format = "text"
+
+    def __iter__(self) -> Iterator[Record]:
+        for number, line in enumerate(split_lines(self.chunks, self.name), 1):
+            place = f"{self.name}, line {number}"
+            if has_bad_bytes(line):
+                yield Record(place, "", problem=NOT_UNICODE)
+            else:
+                yield make_record(place, line.rstrip("\r\n"))
+
+    def writer(self, guard_formulas: bool) -> RecordWriter:
+        raise InputError("Plain text has no fields, so no output field can be added. Leave out --output-field.")
