@@ -1,4 +1,4 @@
-"""Decoders as an HTTP service, on one machine or on Ray."""
+"""The HTTP server, on one machine or on Ray. app.py has the routes, and handler.py a request's path through them."""
 
 from importlib.util import find_spec
 

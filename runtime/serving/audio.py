@@ -1,7 +1,4 @@
-"""The bodies of POST /v1/audio/transcriptions and /v1/audio/translations, in OpenAI's shape.
-
-A field that we cannot honour is refused, never ignored.
-"""
+"""POST /v1/audio/transcriptions and /v1/audio/translations, in OpenAI's format. Unsupported fields are refused."""
 
 import math
 from collections.abc import Iterator
@@ -15,26 +12,26 @@ from starlette.responses import Response
 
 from specdec.runtime import InputError, Segment, Transcript
 from specdec.runtime.options import parse_options
-from specdec.runtime.options.schema import SpeechTask
 from specdec.runtime.serving.generate import ModelName
+from specdec.runtime.serving.handler import ApiCall
 from specdec.runtime.serving.models import ServedModel
 from specdec.runtime.serving.transport import json_response
 from specdec.runtime.speech.formats import TextFormat, lines_of
 
 _TEXT_FORMATS: dict[str, tuple[TextFormat, str]] = {"srt": ("srt", "text/plain"), "vtt": ("vtt", "text/vtt")}
-_REFUSED = {
+_UNSUPPORTED = {
     "chunking_strategy": "Voice detection is not supported",
-    "include": "Each token's log-probability is not given, but verbose_json has their mean",
+    "include": "Log-probabilities per token are not supported, but verbose_json has their mean",
     **dict.fromkeys(("known_speaker_names", "known_speaker_references"), "Telling speakers apart is not supported"),
 }
 
 
 class AudioRequest(msgspec.Struct, kw_only=True):
-    """OpenAI's speech to text, for a speech model. The body is a multipart form."""
+    """OpenAI's speech-to-text API, for a speech model. The body is a multipart form."""
 
     model: ModelName = None
     response_format: Annotated[
-        Literal["json", "text", "srt", "vtt", "verbose_json"], Meta(description="default: json, with the text alone")
+        Literal["json", "text", "srt", "vtt", "verbose_json"], Meta(description="default: json, without timestamps")
     ] = "json"
     stream: Annotated[bool, Meta(description="send each segment's text as a server-sent event")] = False
 
@@ -52,17 +49,30 @@ class TranscribedText:
 
 
 @dataclass
-class AudioCall:
-    model: ServedModel
-    file: IO[bytes]
-    options: dict[str, Any]
-    fields: AudioRequest
+class AudioCall(ApiCall[Transcript]):
+    """A call to a speech model. It always opens a stream, which reads the upload so that the file can be closed."""
 
-    def whole(self, transcript: Transcript) -> Response:
-        """OpenAI's formats have no place to say that text was cut off, so a header does."""
+    file: IO[bytes]
+    response_format: str
+
+    def start(self) -> None:
+        self.stream = self.model.decoder.atranscribe_iter(self.file, **self.options)
+
+    async def decode(self) -> list[Transcript]:
+        return [await self.stream.finish()]
+
+    def piece_event(self, piece: Segment) -> Any:
+        return {"type": "transcript.text.delta", "delta": piece.text}
+
+    def last_events(self, result: Transcript) -> list[Any]:
+        return [{"type": "transcript.text.done", "text": result.text, "finish_reason": result.finish_reason}]
+
+    def response(self, results: list[Transcript]) -> Response:
+        (transcript,) = results
+        # OpenAI's formats have no field to say that text was cut off, so a header says it.
         headers = {"X-Finish-Reason": transcript.finish_reason, "X-Content-Type-Options": "nosniff"}
         text = transcript.text.strip()
-        wanted = self.fields.response_format
+        wanted = self.response_format
         if wanted == "text":
             return Response(f"{text}\n", 200, headers, "text/plain")
         if wanted in _TEXT_FORMATS:
@@ -89,35 +99,26 @@ def _segment(number: int, segment: Segment) -> dict[str, Any]:
     return fields
 
 
-def delta_event(text: str) -> dict[str, Any]:
-    return {"type": "transcript.text.delta", "delta": text}
-
-
-def done_event(transcript: Transcript) -> dict[str, Any]:
-    """Its text is the deltas', joined."""
-    return {"type": "transcript.text.done", "text": transcript.text, "finish_reason": transcript.finish_reason}
-
-
-def _texts(form: FormData) -> Iterator[tuple[str, str]]:
-    """The fields that are filled in. A list comes as NAME[] for each item, and is given with commas between them."""
+def _text_fields(form: FormData) -> Iterator[tuple[str, str]]:
+    """Yield the fields that are not empty. A list arrives as one NAME[] per item, and is joined with commas."""
     for key in form:
         name = key.partition("[")[0]
         values = [value for value in form.getlist(key) if isinstance(value, str) and value]
-        if name in _REFUSED:
-            raise InputError(f"{_REFUSED[name]}. Leave out {name}.")
+        if name in _UNSUPPORTED:
+            raise InputError(f"{_UNSUPPORTED[name]}. Leave out {name}.")
         if key != f"{name}[]" and (key != name or len(values) > 1):
             raise InputError(f"{name:.80} is nested, or given twice. Send it once, and a list of lists as JSON text.")
         if values:
             yield name, ",".join(values)
 
 
-def parse_audio(form: FormData, model: ServedModel, task: SpeechTask) -> AudioCall:
+def parse_audio(form: FormData, model: ServedModel, task: str) -> AudioCall:
     upload = form.get("file")
     if not isinstance(upload, UploadFile):
         raise InputError('Send the recording as the form\'s "file", with a file name. With curl: -F file=@talk.mp3')
     own = {}
     options: dict[str, Any] = {"task": task}
-    for name, value in _texts(form):
+    for name, value in _text_fields(form):
         if name == "timestamp_granularities":
             if set(value.split(",")) != {"segment"}:
                 raise InputError('Timing each word is not supported. In timestamp_granularities, send only "segment".')
@@ -132,4 +133,4 @@ def parse_audio(form: FormData, model: ServedModel, task: SpeechTask) -> AudioCa
         raise InputError(f"{error!s:.120}. response_format is {formats}, and stream is true or false.") from None
     if fields.stream and fields.response_format not in ("json", "text"):
         raise InputError(f"A stream has only text. For {fields.response_format}, leave out stream.")
-    return AudioCall(model, upload.file, options, fields)
+    return AudioCall(model, options, fields.stream, upload.file, fields.response_format)

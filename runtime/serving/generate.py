@@ -1,45 +1,100 @@
-"""The bodies of POST /generate, and what every route's parsed request looks like."""
+"""POST /generate, and the parsing that OpenAI's text routes share with it."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
+from starlette.responses import Response
 
 from specdec.runtime import InputError, Result
 from specdec.runtime.options.schema import Count
+from specdec.runtime.serving.handler import ApiCall
 from specdec.runtime.serving.models import ServedModel
+from specdec.runtime.serving.transport import json_response
 from specdec.runtime.text.sources import TextOrIds
 
-MOST_OUTPUTS = 256  # of one request
+MAX_OUTPUTS = 256  # per request
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
-ModelName = Annotated[str | None, Meta(description="one of those that /info lists; a server with one needs none")]
-Streaming = Annotated[bool | None, Meta(description="answer with server-sent events, as the text is verified")]
+ModelName = Annotated[str | None, Meta(description="a name that /info lists; optional if the server has one model")]
+Streaming = Annotated[bool | None, Meta(description="send the text as server-sent events, as soon as it is verified")]
+
+
+class GenerateRequest(msgspec.Struct):
+    """Decode one source or a batch. In a stream, each event has a piece of `text`, and the last has the `result`."""
+
+    text: Annotated[str | list[Count] | None, Meta(description="the source: a text, or token ids")] = None
+    texts: Annotated[
+        Annotated[list[str | list[Count]], Meta(max_length=MAX_OUTPUTS)] | None,
+        Meta(description=f"up to {MAX_OUTPUTS} sources, in place of text; the response then has a list, results"),
+    ] = None
+    model: ModelName = None
+    stream: Streaming = None
 
 
 @dataclass
-class ApiCall:
-    """A parsed request, which knows how to word its answer."""
+class Results:
+    """One result for each of `texts`, in the same order."""
 
-    model: ServedModel
+    results: list[Result]
+
+
+@dataclass
+class TextCall(ApiCall[Result]):
+    """A call to a text model. It responds in the format of /generate, and subclasses have other formats."""
+
     sources: list[TextOrIds]
-    options: dict[str, Any]
-    streams: bool = False
 
-    def whole(self, results: list[Result]) -> Any:
-        return results[0]
+    def start(self) -> None:
+        if self.is_streaming:
+            self.stream = self.model.decoder.astream(self.sources[0], **self.options)
 
-    def opening(self) -> list[Any]:
-        """The first events of a stream."""
-        return []
+    async def decode(self) -> list[Result]:
+        if len(self.sources) == 1:
+            return [await self.model.decoder.agenerate(self.sources[0], **self.options)]
+        results: list[Result] = await self.model.decoder.agenerate_batch(self.sources, **self.options)
+        return results
 
-    def piece(self, text: str) -> Any:
-        return {"text": text}
+    def response(self, results: list[Result]) -> Response:
+        return json_response(results[0])
 
-    def ending(self, result: Result) -> list[Any]:
-        """The last events of a stream."""
+    def piece_event(self, piece: str) -> Any:
+        return {"text": piece}
+
+    def last_events(self, result: Result) -> list[Any]:
         return [{"text": "", "result": result}]
+
+
+class _BatchCall(TextCall):
+    def response(self, results: list[Result]) -> Response:
+        return json_response(Results(results))
+
+
+def parse_generate(body: dict[str, Any], model: ServedModel) -> TextCall:
+    if isinstance(texts := body.get("text"), list) and texts and isinstance(texts[0], str | list):
+        raise InputError('"text" is one source. Send a list of them as "texts".')
+    fields, options = split_body(body, GenerateRequest)
+    if fields.text is not None:
+        if fields.texts is not None:
+            raise InputError('Send "text" or "texts", not both.')
+        return TextCall(model, options, bool(fields.stream), [fields.text])
+    if fields.texts is None:
+        raise InputError('Bad request: missing required field text. Send one source as "text", or a list as "texts".')
+    if fields.stream:
+        raise InputError('A stream takes one source. Send it as "text", or leave "stream" out.')
+    per_source = options.get("num_return_sequences", model.decoder.defaults.get("num_return_sequences"))
+    check_output_count(len(fields.texts) * (per_source if isinstance(per_source, int) else 1))  # not validated yet
+    return _BatchCall(model, options, False, list(fields.texts))
+
+
+def split_body(body: dict[str, Any], route_fields: type[Fields]) -> tuple[Fields, dict[str, Any]]:
+    """Split a body into the route's own fields and the rest. The Decoder checks the rest as request options."""
+    fields = convert_fields(body, route_fields)
+    options = {name: value for name, value in body.items() if name not in route_fields.__struct_fields__}
+    if reserved := options.keys() & {"self", "source", "sources", "return_exceptions"}:  # the Decoder's own arguments
+        raise InputError(f"Unknown option {min(reserved)}. See /docs.")
+    return fields, options
 
 
 def convert_fields(given: dict[str, Any], fields: type[Fields]) -> Fields:
@@ -49,61 +104,6 @@ def convert_fields(given: dict[str, Any], fields: type[Fields]) -> Fields:
         raise InputError(f"Bad request: {str(error).replace('`', '')}. See /docs.") from None
 
 
-def split_body(body: dict[str, Any], route_fields: type[Fields]) -> tuple[Fields, dict[str, Any]]:
-    """A route's own fields, and the rest, which the Decoder checks as options."""
-    fields = convert_fields(body, route_fields)
-    options = {name: value for name, value in body.items() if name not in route_fields.__struct_fields__}
-    if reserved := options.keys() & {"self", "source", "sources", "return_exceptions"}:  # the methods' own arguments
-        raise InputError(f"Unknown option {min(reserved)}. See /docs.")
-    return fields, options
-
-
-class GenerateRequest(msgspec.Struct):
-    """Decode one source, or a batch. A stream's events each hold a piece of `text`, and the last the whole `result`."""
-
-    text: Annotated[str | list[Count] | None, Meta(description="the source: a text, or token ids")] = None
-    texts: Annotated[
-        Annotated[list[str | list[Count]], Meta(max_length=MOST_OUTPUTS)] | None,
-        Meta(description=f"up to {MOST_OUTPUTS} sources, in place of text; the answer is a list, under results"),
-    ] = None
-    model: ModelName = None
-    stream: Streaming = None
-
-
-@dataclass
-class Results:
-    """One for each of `texts`, in their order."""
-
-    results: list[Result]
-
-
-class _BatchCall(ApiCall):
-    def whole(self, results: list[Result]) -> Results:
-        return Results(results)
-
-
-def parse_generate(body: dict[str, Any], model: ServedModel) -> ApiCall:
-    if isinstance(texts := body.get("text"), list) and texts and isinstance(texts[0], str | list):
-        raise InputError('"text" is one source. Send a list of them as "texts".')
-    fields, options = split_body(body, GenerateRequest)
-    if fields.texts is None:
-        if fields.text is None:
-            raise InputError(
-                'Bad request: missing required field text. Send one source as "text", or a list as "texts".'
-            )
-        return ApiCall(model, [fields.text], options, bool(fields.stream))
-    if fields.text is not None:
-        raise InputError('Send "text" or "texts", not both.')
-    if fields.stream:
-        raise InputError('A stream takes one source. Send it as "text", or leave "stream" out.')
-    check_output_count(
-        len(fields.texts), options.get("num_return_sequences", model.decoder.defaults.get("num_return_sequences"))
-    )
-    return _BatchCall(model, list(fields.texts), options)
-
-
-def check_output_count(sources: int, each: object) -> None:
-    """`each` is as the request gave it. If it is no number, the Decoder says so."""
-    count = sources * (each if isinstance(each, int) else 1)
-    if count > MOST_OUTPUTS:
-        raise InputError(f"A request may ask for up to {MOST_OUTPUTS} outputs in all. Send its sources apart.")
+def check_output_count(count: int) -> None:
+    if count > MAX_OUTPUTS:
+        raise InputError(f"A request may ask for up to {MAX_OUTPUTS} outputs in all. Split it into several requests.")

@@ -1,4 +1,4 @@
-"""A server's log: lines of text or of JSON on stderr, written so that a slow reader holds up no request."""
+"""Write a server's log to stderr, as text or JSON. A background thread writes, so a slow reader blocks no request."""
 
 import json
 import logging
@@ -15,13 +15,13 @@ LogFormat = Literal["text", "json"]
 
 _LOGGERS = ("specdec", "uvicorn", "py.warnings")
 _STDERR = 2
-_MOST_WAITING = 10_000  # lines
-_SECONDS_TO_FINISH = 2
-_BARE = re.compile(r"[\w.,:@+/-]+", re.ASCII)  # a value that needs no quotes
+_MAX_WAITING_LINES = 10_000
+_FLUSH_SECONDS = 2
+_NEEDS_NO_QUOTES = re.compile(r"[\w.,:@+/-]+", re.ASCII)
 
 
 class _TextFormatter(logging.Formatter):
-    """A record with `fields` is a line of logfmt. Any other is its message."""
+    """Formats a record that has `fields` as logfmt, and any other record as its plain message."""
 
     def format(self, record: logging.LogRecord) -> str:
         if not hasattr(record, "fields"):
@@ -41,18 +41,18 @@ def _time(record: logging.LogRecord) -> str:
 
 
 def _quoted(value: Any) -> str:
-    return str(value) if _BARE.fullmatch(str(value)) else json.dumps(value)
+    return str(value) if _NEEDS_NO_QUOTES.fullmatch(str(value)) else json.dumps(value)
 
 
 class _BackgroundHandler(logging.Handler):
-    """If stderr is a pipe that nobody reads, lines are dropped, and counted in the log once it is read again.
+    """Drops lines while stderr is a pipe that nobody reads, and logs their number once it is read again.
 
-    logging's QueueListener would wait for that pipe for ever at exit, and so would a thread that held sys.stderr.
+    logging's QueueListener would block the exit on such a pipe, and so would a thread that held sys.stderr's lock.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines: Queue[str | None] = Queue(_MOST_WAITING)
+        self._lines: Queue[str | None] = Queue(_MAX_WAITING_LINES)
         self._dropped = 0
         self._writer = threading.Thread(target=self._write, name="specdec-log", daemon=True)
         self._writer.start()
@@ -70,20 +70,20 @@ class _BackgroundHandler(logging.Handler):
 
     def finish(self) -> None:
         with suppress(Full):
-            self._lines.put(None, timeout=_SECONDS_TO_FINISH)
-            self._writer.join(_SECONDS_TO_FINISH)
+            self._lines.put(None, timeout=_FLUSH_SECONDS)
+            self._writer.join(_FLUSH_SECONDS)
 
     def _write(self) -> None:
         while (lines := self._lines.get()) is not None:
             unwritten = lines.encode(errors="backslashreplace")
-            with suppress(OSError):  # its reader has gone, or its disk is full
+            with suppress(OSError):  # the pipe is closed, or the disk is full
                 while unwritten:
                     unwritten = unwritten[os.write(_STDERR, unwritten) :]
 
 
 @contextmanager
 def logging_to_stderr(log_format: LogFormat) -> Iterator[None]:
-    """Within the block, our messages, uvicorn's and Python's warnings all go there in this format."""
+    """Within the block, send our log, uvicorn's log and Python's warnings to stderr in one format."""
     handler = _BackgroundHandler()
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     earlier = [(logger, logger.handlers, logger.propagate) for logger in map(logging.getLogger, _LOGGERS)]

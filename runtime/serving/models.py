@@ -1,13 +1,19 @@
-"""The models of one server, and which of them a request is for."""
+"""A server's models: open them from `[NAME=]BUNDLE` arguments, describe them, and find the one for a request."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from specdec.engines.bundle.manifest import Precision
-from specdec.runtime import Decoder, InputError, OverloadedError
+from specdec.runtime import Decoder, InputError, OverloadedError, SharedCores
 
 Decoders = Decoder | Mapping[str, Decoder]  # one without a name, or any number by name
+NamedBundle = tuple[str | None, str]  # a name and a path
+
+_NAME = re.compile(r"\w[\w.:@+/-]{0,127}")
 
 
 class UnknownModelError(InputError):
@@ -67,7 +73,7 @@ class ServedModel:
 
 
 class ServedModels:
-    """A Decoder without a name is listed under its checkpoint's, and answers to any."""
+    """A Decoder without a name is listed under its checkpoint's name, and accepts requests for any name."""
 
     def __init__(self, decoders: Decoders) -> None:
         self._checks_names = isinstance(decoders, Mapping)
@@ -75,7 +81,7 @@ class ServedModels:
         if not named:
             raise InputError("There is no model to serve. Give a Decoder, or a mapping of names to Decoders.")
         self._by_name = {name: ServedModel(name, decoder) for name, decoder in named.items()}
-        self.sole = next(iter(self)) if len(named) == 1 else None
+        self.only = next(iter(self)) if len(named) == 1 else None
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._by_name.values())
@@ -85,26 +91,67 @@ class ServedModels:
         return all(model.decoder.status.healthy for model in self)
 
     def find(self, name: object) -> ServedModel:
-        """`name` is as the request gave it. A server with one model needs none."""
+        """Find the model for a request's unchecked `model` field, which is optional if the server has one model."""
         if not isinstance(name, str | None):
             raise InputError(f'"model" must be a name. {self._listing()}')
-        if self.sole is not None and (name is None or not self._checks_names):
-            return self.sole
+        if self.only is not None and (name is None or not self._checks_names):
+            return self.only
         if name is None:
-            raise InputError(f'Say which model, with "model". {self._listing()}')
+            raise InputError(f'Choose a model with the "model" field. {self._listing()}')
         if name not in self._by_name:
             raise UnknownModelError(f"There is no model {name!r:.80}. {self._listing()}")
         return self._by_name[name]
 
     def require_room(self) -> None:
-        """Raise OverloadedError if every queue is full, in which case no request is worth parsing."""
+        """Raise OverloadedError if every queue is full, so that no time is spent on parsing the request."""
         *others, last = self
         for model in others:
-            try:
+            with suppress(OverloadedError):
                 return model.decoder.require_room()
-            except OverloadedError:
-                continue
         return last.decoder.require_room()
 
     def _listing(self) -> str:
         return f"The models are: {', '.join(self._by_name)}."
+
+
+def named_bundles(arguments: Sequence[str]) -> list[NamedBundle]:
+    """Parse the arguments. If there are several, a bundle without a name is named after its folder."""
+    bundles = list(map(_split_name, arguments))
+    if len(bundles) == 1 and bundles[0][0] is None:
+        return bundles
+    by_name: dict[str, str] = {}
+    for given, path in bundles:
+        name = Path(path).absolute().name if given is None else given
+        if not _NAME.fullmatch(name):
+            raise InputError(
+                f"{name!r} cannot name a model. Write NAME=BUNDLE, with up to 128 letters, digits and ._:@+/- in NAME."
+            )
+        if name in by_name:
+            raise InputError(f"Two bundles are named {name}. Give each a name of its own, as NAME=BUNDLE.")
+        by_name[name] = path
+    return list(by_name.items())
+
+
+def _split_name(argument: str) -> NamedBundle:
+    name, equals, path = argument.partition("=")
+    if not equals or Path(argument).is_dir():  # such as runs/lr=0.1
+        return None, argument
+    if not path:
+        raise InputError(f"{argument} names no bundle. Write NAME=BUNDLE.")
+    return name, str(Path(path).expanduser())  # not every shell expands ~ after =
+
+
+def open_bundles(
+    bundles: Sequence[NamedBundle], open_one: Callable[[str, SharedCores | None], Decoder], stack: ExitStack
+) -> Decoders:
+    """Open a Decoder for each bundle, and let `stack` close it. Several Decoders take turns on the CPU."""
+    cores = SharedCores() if len(bundles) > 1 else None
+    decoders = {}
+    for name, path in bundles:
+        if name is None:
+            return stack.enter_context(open_one(path, cores))
+        try:
+            decoders[name] = stack.enter_context(open_one(path, cores))
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+    return decoders

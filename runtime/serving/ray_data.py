@@ -8,24 +8,32 @@ from specdec.runtime.options import resolve_options
 
 
 class Generate:
-    """For `map_batches`: adds `output`, `finish_reason`, `unknown_tokens` and `error` to rows that have `text`.
+    """Decodes the `text` column of a Ray Data dataset. Pass this class to `map_batches`.
 
-    A row that fails gets its message in `error`, and does not stop the job. A blank text gives an empty output.
+    Each row gains the columns `output`, `finish_reason`, `unknown_tokens` and `error`. A row that fails gets its
+    message in `error`, and does not stop the job. A blank text gives an empty output.
+
+    Args:
+        bundle: The bundle's folder, at the same path on every node.
+        device: "cpu", "cuda" or any other device that a Decoder takes.
+        threads: The number of CPU threads for each actor.
+        options: Request options for every row. `help(specdec.runtime.RequestOptions)` lists them.
     """
 
     def __init__(self, bundle: str, device: str = "cpu", threads: int = 1, **options: Any) -> None:
         self._decoder = Decoder(bundle, device, threads)
         self._options = options
-        resolve_options(self._decoder.manifest, options)
+        resolve_options(self._decoder.manifest, options)  # so that a bad option fails now
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Decode a batch of rows, and return its columns with the new ones added."""
         added: dict[str, list[Any]] = {"output": [], "finish_reason": [], "error": [], "unknown_tokens": []}
         for outcome in self._decoder.generate_iter(batch["text"], return_exceptions=True, **self._options):
             if isinstance(outcome, Result):
                 row = outcome.text, outcome.finish_reason if outcome.token_ids else "", "", outcome.unknown_tokens
             elif self._decoder.status.healthy:
                 row = "", "", str(outcome), 0
-            else:  # no fault of this row's, and every later one would fail too
+            else:  # the back end keeps failing, so every later row would fail too
                 raise outcome
             for column, value in zip(added.values(), row, strict=True):
                 column.append(value)

@@ -1,7 +1,4 @@
-"""The same routes on Ray Serve, with a replica for each GPU or share of the CPUs.
-
-serve run specdec.runtime.serving.ray_serve:app bundle=/models/t5 num_cpus=4 max_replicas=8
-"""
+"""The server's routes on Ray Serve, with a replica for each GPU or share of the CPUs."""
 
 import logging
 from collections.abc import Mapping
@@ -18,10 +15,9 @@ from specdec.runtime import Decoder, DeviceError, InputError, SharedCores
 from specdec.runtime.options.parsing import parse_server_arguments
 from specdec.runtime.options.schema import Count
 from specdec.runtime.serving.app import MAX_BODY_BYTES, create_app
-from specdec.runtime.serving.bundles import NamedBundle, named_bundles, open_bundles
-from specdec.runtime.serving.drain import GRACE_SECONDS
 from specdec.runtime.serving.logs import LogFormat, logging_to_stderr
-from specdec.runtime.serving.models import ServedModels
+from specdec.runtime.serving.models import NamedBundle, ServedModels, named_bundles, open_bundles
+from specdec.runtime.serving.transport import GRACE_SECONDS
 
 try:
     from ray import serve
@@ -31,12 +27,12 @@ except ModuleNotFoundError as error:
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bundle: str | None = None  # [NAME=]BUNDLE, at this path on every node
-    bundles: str | list[str] | None = None  # several, as a list or with commas between
+    bundles: str | list[str] | None = None  # several, as a list or separated by commas
     num_cpus: Annotated[float, msgspec.Meta(gt=0)] = 1  # for each replica
     num_gpus: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0
     min_replicas: Count = 1
     max_replicas: Positive = 8
-    target_requests: Positive = 16  # in a replica, above which there are more replicas
+    target_requests: Positive = 16  # per replica; above this, Ray adds a replica
     backend: str = "auto"
     max_batch_size: Positive | None = None
     max_queue: Count = 256
@@ -66,12 +62,12 @@ class Replica:
         self._decoders = open_bundles(bundles, open_one, self._opened)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        # Ray's proxy makes or echoes the id, and hands it on to us.
+        # Ray's proxy creates X-Request-ID if needed, passes it on, and adds it to the response.
         return create_app(self._decoders, max_body_bytes=self._settings.max_body_bytes, echo_request_id=False)
 
     def check_health(self) -> None:
         if not ServedModels(self._decoders).healthy:
-            raise DeviceError("The back end keeps failing, so this replica is to be replaced.")
+            raise DeviceError("The back end keeps failing, so Ray should replace this replica.")
 
     def __del__(self) -> None:
         """Ray calls this once the replica has drained."""
@@ -83,11 +79,20 @@ def _bundles(settings: Settings) -> list[NamedBundle]:
     given = several if settings.bundle is None else [settings.bundle, *several]
     if not given:
         raise InputError("There is no bundle to serve. Pass bundle=PATH, or bundles=NAME=PATH,NAME=PATH.")
-    return [NamedBundle(name, str(Path(path).expanduser().absolute())) for name, path in named_bundles(given)]
+    return [(name, str(Path(path).expanduser().absolute())) for name, path in named_bundles(given)]
 
 
 def app(arguments: Mapping[str, Any]) -> Any:
-    """The application for `serve run`, from its `name=value` arguments. A request option among them is a default."""
+    """Build the Ray Serve application from `name=value` arguments.
+
+        serve run specdec.runtime.serving.ray_serve:app bundle=/models/t5 num_cpus=4 max_replicas=8
+
+    Args:
+        arguments: `bundle` is one [NAME=]BUNDLE, and `bundles` is several. `num_cpus` and `num_gpus` are each
+            replica's resources. `min_replicas`, `max_replicas` and `target_requests` control autoscaling. `backend`,
+            `max_batch_size`, `max_queue`, `max_body_bytes` and `log_format` are as for `specdec serve`. Any request
+            option sets a default for every request.
+    """
     settings, defaults = parse_server_arguments(arguments, Settings)
     bundles = _bundles(settings)
     deployment = serve.deployment(
@@ -99,7 +104,7 @@ def app(arguments: Mapping[str, Any]) -> Any:
             "max_replicas": max(settings.max_replicas, settings.min_replicas),
             "target_ongoing_requests": settings.target_requests,
         },
-        # Ray's own default of 5 would leave batches empty. With more than the Decoder takes, its 503 is the one seen.
+        # Ray's default of 5 would starve the batch. This is above the Decoders' own limit, so clients get our 503.
         max_ongoing_requests=len(bundles) * (settings.max_queue + (settings.max_batch_size or 64)) + 64,
         max_queued_requests=max(settings.max_queue, 1),
         graceful_shutdown_timeout_s=GRACE_SECONDS,

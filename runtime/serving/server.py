@@ -1,4 +1,4 @@
-"""Serve with uvicorn until a signal says to stop, and then drain."""
+"""Run the application with uvicorn, and shut it down gracefully on a signal."""
 
 import ipaddress
 import logging
@@ -13,9 +13,9 @@ from types import FrameType
 import uvicorn
 
 from specdec.runtime import SpecDecError
-from specdec.runtime.serving.app import KEY_VARIABLE, MAX_AUDIO_BYTES, create_app
-from specdec.runtime.serving.drain import GRACE_SECONDS, Drain
+from specdec.runtime.serving.app import KEY_VARIABLE, create_app
 from specdec.runtime.serving.models import Decoders, ServedModels
+from specdec.runtime.serving.transport import GRACE_SECONDS, Drain
 
 log = logging.getLogger("specdec")
 
@@ -23,7 +23,7 @@ _BACKLOG = 4096
 
 
 class _DrainingServer(uvicorn.Server):
-    """uvicorn stops listening at the signal. This one goes on answering, /ready with a 503, until its work is done."""
+    """Keeps listening after the signal until its requests are finished, where uvicorn would stop at once."""
 
     def __init__(self, config: uvicorn.Config, drain: Drain, delay: float) -> None:
         super().__init__(config)
@@ -55,9 +55,9 @@ def serve(
     max_body_bytes: int,
     keep_alive: int,
     drain_delay: float,
-    max_audio_bytes: int = MAX_AUDIO_BYTES,
+    max_audio_bytes: int,
 ) -> None:
-    """On SIGTERM or Ctrl-C it finishes its requests and returns."""
+    """Serve until SIGTERM or Ctrl-C, and then finish the accepted requests. Ctrl-C raises KeyboardInterrupt."""
     _allow_more_connections()
     with _listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]
@@ -68,9 +68,9 @@ def serve(
             app, backlog=_BACKLOG, log_config=None, access_log=False, log_level="warning", timeout_keep_alive=keep_alive
         )
         server = _DrainingServer(config, app.state.drain, drain_delay)
-        signal.signal(signal.SIGTERM, server.handle_exit)  # from before it says that it serves, until it has closed
+        signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn's own handler is set only while it runs
         url = f"http://{f'[{bound}]' if ':' in bound else bound}:{port}"
-        log.info("Serving on %s, %s. The routes are at %s/docs", url, _placement(ServedModels(decoders)), url)
+        log.info("Serving on %s, %s. The routes are at %s/docs", url, _describe_devices(ServedModels(decoders)), url)
         server.run([listener])
         if server.was_interrupted:
             raise KeyboardInterrupt
@@ -87,15 +87,15 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _allow_more_connections() -> None:
-    """Each takes a file, and the usual soft limit is 1,024."""
+    """Raise the limit on open files. Each connection takes one, and the usual soft limit is 1,024."""
     if sys.platform != "win32":
         import resource
 
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):  # macOS refuses "unlimited"
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
-def _placement(models: ServedModels) -> str:
+def _describe_devices(models: ServedModels) -> str:
     places = {model.name: f"on {model.decoder.device} with {model.decoder.backend}" for model in models}
-    return places[models.sole.name] if models.sole else "; ".join(f"{name} {place}" for name, place in places.items())
+    return places[models.only.name] if models.only else "; ".join(f"{name} {place}" for name, place in places.items())

@@ -1,11 +1,14 @@
-"""HTTP's own concerns: the key, the body's size, clients that leave, and errors as JSON."""
+"""The HTTP layer: request ids, graceful shutdown, errors, the API key, body limits, disconnects and event streams."""
 
 import asyncio
 import math
+import re
 import secrets
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
+from time import monotonic
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -13,20 +16,80 @@ from fastapi import Depends
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sse_starlette import EventSourceResponse
 from starlette.background import BackgroundTask
-from starlette.datastructures import FormData
+from starlette.datastructures import FormData, Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, SpecDecError
-from specdec.runtime.serving.exchange import CLIENT_LEFT
 from specdec.runtime.serving.models import UnknownModelError
+from specdec.runtime.serving.monitoring import RequestRecord, log_request
 
 T = TypeVar("T")
 
+RECORD_KEY = "specdec.record"  # where the ASGI scope holds the request's RequestRecord
+GRACE_SECONDS = 120  # for requests to finish at shutdown; a client that never ends its body must not block the exit
+
+_ID_HEADER = "X-Request-ID"
+_VALID_ID = re.compile(r"[ -~]{1,200}")
+_CLIENT_CLOSED_REQUEST = 499  # nginx's status
 _STATUSES = {UnknownModelError: 404, InputError: 400, RequestTimeoutError: 408, OverloadedError: 503}
+
+
+class Drain:
+    """The state of a graceful shutdown, between the signal to stop and the exit."""
+
+    def __init__(self) -> None:
+        self.closes_at: float | None = None  # when new requests start to be refused, by `time.monotonic`
+
+    @property
+    def has_begun(self) -> bool:
+        return self.closes_at is not None
+
+    @property
+    def is_closed(self) -> bool:
+        return self.closes_at is not None and monotonic() >= self.closes_at
+
+    def begin(self, delay: float) -> None:
+        """Start the shutdown. Accept requests for `delay` more seconds, so that a load balancer has time to notice."""
+        if not self.has_begun:
+            self.closes_at = monotonic() + delay
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise OverloadedError("This server is stopping. Send the request again, so that another server gets it.")
+
+
+@dataclass
+class RequestMiddleware:
+    """Gives each request an id, and logs it. During a shutdown it closes each connection, so that clients move on."""
+
+    app: ASGIApp
+    drain: Drain
+    echo_id: bool
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        given = Headers(scope=scope).get(_ID_HEADER, "")
+        record = scope[RECORD_KEY] = RequestRecord(given if _VALID_ID.fullmatch(given) else uuid.uuid4().hex)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                if self.drain.has_begun:
+                    MutableHeaders(scope=message)["Connection"] = "close"
+                if self.echo_id:
+                    MutableHeaders(scope=message).append(_ID_HEADER, record.id)
+            await send(message)
+
+        try:
+            await self.app(scope, receive, send_with_headers)
+        finally:
+            log_request(scope, record)
 
 
 @dataclass
@@ -37,7 +100,7 @@ class Problem:
 
 @dataclass
 class ErrorBody:
-    """In OpenAI's shape, on every route."""
+    """An error in OpenAI's format, which every route uses."""
 
     error: Problem
 
@@ -54,38 +117,38 @@ async def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return json_response(ErrorBody(Problem(error.detail, "HTTPError")), error.status_code, error.headers)
     if not isinstance(error, SpecDecError):
-        return Response(status_code=CLIENT_LEFT)  # it reads nothing
+        return Response(status_code=_CLIENT_CLOSED_REQUEST)  # only the log sees it
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
     return json_response(error_body(error), status, {"Retry-After": "1"} if status == 503 else None)
 
 
 def key_check(key: str) -> Callable[..., Awaitable[None]]:
-    """A dependency for the routes that need the key."""
+    """Make the FastAPI dependency for the routes that need the API key."""
     bearer = HTTPBearer(scheme_name="key", auto_error=False)
 
     async def check(given: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)]) -> None:
-        # Headers are decoded as Latin-1, so that gives back the client's bytes.
+        # Starlette decodes headers as Latin-1, so encoding them as Latin-1 restores the client's bytes.
         if given is None or not secrets.compare_digest(given.credentials.encode("latin-1"), key.encode()):
             raise HTTPException(401, "Send the API key as: Authorization: Bearer KEY", {"WWW-Authenticate": "Bearer"})
 
     return check
 
 
-async def read_body(request: Request, most_bytes: int) -> bytearray:
+async def read_body(request: Request, max_bytes: int) -> bytearray:
     body = bytearray()
-    async for chunk in _chunks(request, most_bytes):
+    async for chunk in _chunks(request, max_bytes):
         body += chunk
     return body
 
 
 @asynccontextmanager
-async def read_form(request: Request, most_bytes: int) -> AsyncIterator[FormData]:
-    """A multipart form with one file, which waits on the disk if it is large."""
+async def read_form(request: Request, max_bytes: int) -> AsyncIterator[FormData]:
+    """Read a multipart form with one file. A large file is kept on disk until the block ends."""
     expected = 'The body must be multipart/form-data, with one "file"'
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InputError(f"{expected}. With curl: -F file=@talk.mp3")
     try:
-        form = await MultiPartParser(request.headers, _chunks(request, most_bytes), max_files=1, max_fields=64).parse()
+        form = await MultiPartParser(request.headers, _chunks(request, max_bytes), max_files=1, max_fields=64).parse()
     except (MultiPartException, ValueError) as error:
         raise InputError(f"{expected} ({error!s:.100}).") from None
     try:
@@ -94,15 +157,15 @@ async def read_form(request: Request, most_bytes: int) -> AsyncIterator[FormData
         await form.close()
 
 
-async def _chunks(request: Request, most_bytes: int) -> AsyncGenerator[bytes, None]:
-    too_large = HTTPException(413, f"The body is over this server's limit of {most_bytes:,} bytes. Send less.")
+async def _chunks(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
+    too_large = HTTPException(413, f"The body is over this server's limit of {max_bytes:,} bytes. Send a smaller one.")
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared[:30]) > most_bytes:
+    if declared.isdecimal() and int(declared[:30]) > max_bytes:
         raise too_large
     received = 0
     async for chunk in request.stream():
         received += len(chunk)
-        if received > most_bytes:
+        if received > max_bytes:
             raise too_large
         yield chunk
 
@@ -114,11 +177,11 @@ def parse_json(body: bytearray) -> dict[str, Any]:
         raise InputError(f"The body must be a JSON object in UTF-8 ({error!s:.100}).") from None
 
 
-async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
-    """The result of `work`, which is cancelled if the client leaves first. The body must have been read."""
+async def cancel_on_disconnect(request: Request, work: Awaitable[T]) -> T:
+    """Await `work`, or cancel it and raise ClientDisconnect if the client disconnects. Read the body first."""
 
     async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
+        while (await request.receive())["type"] != "http.disconnect":
             pass
         task.cancel()
 
@@ -135,7 +198,7 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
 
 
 def event_stream(events: AsyncGenerator[Any, None], release: Callable[[], Awaitable[None]]) -> Response:
-    """Server-sent events, each a JSON value. `release` is called even if the client leaves before the first."""
+    """Send each event as JSON. `release` is called even if the client disconnects before the first event."""
 
     async def as_json() -> AsyncGenerator[str, None]:
         async with aclosing(events):
@@ -147,6 +210,6 @@ def event_stream(events: AsyncGenerator[Any, None], release: Callable[[], Awaita
         headers={"Cache-Control": "no-cache"},
         background=BackgroundTask(release),
         sep="\n",
-        ping=0,  # every line that is not empty is an event's data
-        shutdown_grace_period=math.inf,  # on SIGTERM a stream runs on; the server's own limit ends it
+        ping=0,  # no keep-alive comments, so every line that is not empty is an event
+        shutdown_grace_period=math.inf,  # a stream continues after SIGTERM, until GRACE_SECONDS have passed
     )

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import time
 
 import openai
 import pytest
+from support.drafting import batch_of
 from support.service import KEY, eventually, listening, metrics, openai_client, serving
 from support.speech import ONE_ATTEMPT, sound, write_audio
 
@@ -17,7 +19,7 @@ ROUTE = "/v1/audio/transcriptions"
 
 @pytest.fixture(scope="module")
 def service(whisper, zoo):
-    with runtime.Decoder(whisper.bundle(), "cpu", defaults=ONE_ATTEMPT) as decoder:
+    with runtime.Decoder(whisper.bundle("int8"), "cpu", defaults=ONE_ATTEMPT) as decoder:
         app = create_app({"whisper-1": decoder, "bart": zoo.decoder("bart")}, KEY, 1000, max_audio_bytes=3_000_000)
         with listening(app) as running:
             running.decoder = decoder
@@ -33,6 +35,13 @@ def audio(service):
 @pytest.fixture
 def talk(tmp_path):
     return write_audio(tmp_path / "talk.mp3", sound(5), "libmp3lame")
+
+
+def slow_down(service, monkeypatch):
+    """A tiny model could otherwise finish a recording before the client's next move."""
+    verifier = batch_of(service.decoder).verifier
+    verify = verifier.verify
+    monkeypatch.setattr(verifier, "verify", lambda rows: time.sleep(0.002) or verify(rows))
 
 
 def test_every_response_format_has_the_decoders_transcript(service, audio, talk):
@@ -74,8 +83,8 @@ def test_text_that_was_cut_off_is_reported(service, talk):
     assert answer.headers["x-finish-reason"] == "length"
 
 
-def test_concurrent_recordings_share_a_batch(service, tmp_path):
-    files = [write_audio(tmp_path / f"{seed}.wav", sound(20, seed)) for seed in range(3)]
+def test_concurrent_recordings_share_a_batch(service, monkeypatch, tmp_path):
+    files = [write_audio(tmp_path / f"{seed}.wav", sound(6, seed)) for seed in range(3)]
     alone = [service.decoder.transcribe(file).text.strip() for file in files]
 
     async def together():
@@ -88,13 +97,15 @@ def test_concurrent_recordings_share_a_batch(service, tmp_path):
         found = metrics(service)
         return found["specdec_batch_size_sum", "whisper-1"] - found["specdec_batch_size_count", "whisper-1"]
 
+    slow_down(service, monkeypatch)
     before = shared_steps()
     assert [each.text for each in asyncio.run(together())] == alone
     assert shared_steps() > before
 
 
-def test_a_client_that_leaves_stops_its_transcription(service, audio, tmp_path):
-    long = write_audio(tmp_path / "long.mp3", sound(300), "libmp3lame")
+def test_a_client_that_leaves_stops_its_transcription(service, monkeypatch, audio, tmp_path):
+    slow_down(service, monkeypatch)
+    long = write_audio(tmp_path / "long.mp3", sound(120), "libmp3lame")
     before = metrics(service)["specdec_requests_total", "cancelled", "whisper-1"]
     with audio.transcriptions.create(file=long, model="whisper-1", stream=True) as events:
         next(events)

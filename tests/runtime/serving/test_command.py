@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import native
 from support.service import KEY, TEXT, events, eventually, serving_command
 
 from specdec.runtime.serving import logs
@@ -42,13 +43,14 @@ def begin_request(service, body):
 
 
 def test_request_options_become_every_models_defaults(zoo):
-    bundles = f"a={zoo.bundle('t5-v1.1')}", zoo.bundle("bart")
+    native.need_kernels()
+    bundles = f"a={zoo.bundle('t5-v1.1', 'int8')}", zoo.bundle("bart")
     options = {"num_beams": 2, "truncate": True, "max_new_tokens": 6}
     long = "a b " * 900
     with serving_command(*bundles, "--num-beams", 2, "--truncate", "--max-new-tokens", 6, "--batch-size", 2) as service:
-        assert "a on cpu with onnxruntime-cpu; bart-fp32 on cpu" in service.first_line
-        for name, kind in (("a", "t5-v1.1"), ("bart-fp32", "bart")):
-            expected = zoo.decoder(kind).generate(long, num_return_sequences=2, **options)
+        assert "a on cpu with native-cpu; bart-fp32 on cpu with onnxruntime-cpu" in service.first_line
+        for name, decoder in (("a", zoo.decoder("t5-v1.1", "int8")), ("bart-fp32", zoo.decoder("bart"))):
+            expected = decoder.generate(long, num_return_sequences=2, **options)
             answer = service.http.post("/v1/completions", json={"model": name, "prompt": long, "n": 2}).json()
             assert [each["text"] for each in answer["choices"]] == [expected.text, expected.alternatives[0].text]
             own = service.http.post("/generate", json={"model": name, "text": long, "truncate": False})
@@ -59,7 +61,7 @@ def test_request_options_become_every_models_defaults(zoo):
 @pytest.mark.parametrize(("log_format", "parse"), [("text", from_logfmt), ("json", json.loads)])
 def test_each_request_has_one_line_with_its_id_and_none_of_its_text(zoo, log_format, parse):
     body = {"text": f"{SECRET} rain", "max_new_tokens": 5, "min_new_tokens": 5}
-    with serving_command(f"m={zoo.bundle('t5-v1.1')}", "--log-format", log_format) as service:
+    with serving_command(f"m={zoo.bundle('t5-v1.1', 'int8')}", "--log-format", log_format) as service:
         http = service.http
         answers = [
             http.post("/generate", json=body, headers={"X-Request-ID": HOSTILE_ID}),
@@ -79,7 +81,7 @@ def test_each_request_has_one_line_with_its_id_and_none_of_its_text(zoo, log_for
     logged.sort(key=lambda line: ids.index(line["id"]))  # a stream's line may come after the next request's
     statuses = ["200", "200", "400", "404", "404", "401"]
     assert [(line["id"], line["status"]) for line in logged] == list(zip(ids, statuses, strict=True))
-    tokens = str(len(zoo.decoder("t5-v1.1").tokenize(body["text"])))
+    tokens = str(len(zoo.decoder("t5-v1.1", "int8").tokenize(body["text"])))
     expected = {"route": "/generate", "model": "m", "source_tokens": tokens, "output_tokens": "5"}
     for line in logged[:2]:
         assert line.items() >= expected.items() and float(line["queue_ms"]) <= float(line["total_ms"])
@@ -87,7 +89,7 @@ def test_each_request_has_one_line_with_its_id_and_none_of_its_text(zoo, log_for
 
 
 def test_a_log_that_nobody_reads_holds_up_no_request_nor_the_exit(zoo):
-    with serving_command(zoo.bundle("t5")) as service:
+    with serving_command(zoo.bundle("t5-v1.1", "int8")) as service:
         for _ in range(600):  # far more than a pipe holds
             assert service.http.get("/health", headers={"X-Request-ID": "x" * 200}).is_success
         service.process.terminate()
@@ -97,7 +99,7 @@ def test_a_log_that_nobody_reads_holds_up_no_request_nor_the_exit(zoo):
 def test_lines_that_were_dropped_are_counted_once_the_log_is_read_again(monkeypatch):
     reading, writing = os.pipe()
     monkeypatch.setattr(logs, "_STDERR", writing)
-    monkeypatch.setattr(logs, "_MOST_WAITING", 5)
+    monkeypatch.setattr(logs, "_MAX_WAITING_LINES", 5)
     log = logs.logging.getLogger("specdec")
     with open(reading) as pipe, ThreadPoolExecutor(1) as pool:  # noqa: PTH123
         with logs.logging_to_stderr("text"):
@@ -113,6 +115,7 @@ def test_lines_that_were_dropped_are_counted_once_the_log_is_read_again(monkeypa
 
 
 def test_it_listens_on_loopback_and_finishes_its_streams_on_sigterm(zoo, cli):
+    """In fp32, which is slow enough that the streams are still running at the signal."""
     with serving_command(zoo.bundle("t5-v1.1"), "--batch-size", 1) as service:
         assert "Choose another" in cli("serve", zoo.bundle("t5"), "--port", service.port).err
         http = service.http
@@ -126,7 +129,7 @@ def test_it_listens_on_loopback_and_finishes_its_streams_on_sigterm(zoo, cli):
 
 def test_while_it_drains_it_is_alive_but_not_ready_and_takes_nothing_new(zoo):
     with (
-        serving_command(zoo.bundle("t5-v1.1")) as service,
+        serving_command(zoo.bundle("t5-v1.1", "int8")) as service,
         begin_request(service, json.dumps({"text": TEXT})) as client,
     ):
         assert service.http.get("/ready").json() == {"ready": True, "draining": False}
@@ -141,7 +144,7 @@ def test_while_it_drains_it_is_alive_but_not_ready_and_takes_nothing_new(zoo):
 
 
 def test_for_the_drain_delay_it_still_takes_requests(zoo):
-    with serving_command(zoo.bundle("t5-v1.1"), "--drain-delay", 3600) as service:
+    with serving_command(zoo.bundle("t5-v1.1", "int8"), "--drain-delay", 3600) as service:
         service.process.terminate()
         eventually(lambda: service.http.get("/ready").status_code == 503)
         assert service.http.post("/generate", json={"text": TEXT, "max_new_tokens": 2}).is_success
@@ -154,12 +157,14 @@ def test_an_idle_connection_outlasts_uvicorns_five_seconds_unless_told_otherwise
         client.sendall(b"HEAD /docs HTTP/1.1\r\nHost: x\r\n\r\n")
         return client.recv(4096).startswith(b"HTTP/1.1")
 
-    with (
-        serving_command(zoo.bundle("t5")) as usual,
-        serving_command(zoo.bundle("t5"), "--keep-alive", 1) as impatient,
-        socket.create_connection(("127.0.0.1", usual.port), timeout=120) as kept,
-        socket.create_connection(("127.0.0.1", impatient.port), timeout=120) as closed,
-    ):
-        assert answers(kept) and answers(closed)
-        time.sleep(5.5)
-        assert answers(kept) and closed.recv(1) == b""
+    def connect(service):
+        return socket.create_connection(("127.0.0.1", service.port), timeout=120)
+
+    bundle = zoo.bundle("t5-v1.1", "int8")
+    with serving_command(bundle) as usual, connect(usual) as kept:
+        assert answers(kept)
+        uvicorn_would_close = time.monotonic() + 5.5
+        with serving_command(bundle, "--keep-alive", 1) as impatient, connect(impatient) as closed:
+            assert answers(closed) and closed.recv(1) == b""
+        eventually(lambda: time.monotonic() > uvicorn_would_close)
+        assert answers(kept)

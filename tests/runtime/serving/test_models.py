@@ -2,19 +2,23 @@
 
 import openai
 import pytest
+from support import native
 from support.service import KEY, TEXT, listening, metrics, openai_client, serving
 
 from specdec import runtime
 from specdec.runtime.serving.app import create_app
-from specdec.runtime.serving.bundles import named_bundles
+from specdec.runtime.serving.models import named_bundles
 
 SHORT = {"text": TEXT, "max_new_tokens": 6}
 
 
 @pytest.fixture(scope="module")
 def service(zoo):
+    native.need_kernels()
     with (
-        runtime.Decoder(zoo.bundle("t5-v1.1"), "cpu", max_batch_size=1, max_queue=0, defaults={"truncate": True}) as t5,
+        runtime.Decoder(
+            zoo.bundle("t5-v1.1", "int8"), "cpu", max_batch_size=1, max_queue=0, defaults={"truncate": True}
+        ) as t5,
         runtime.Decoder(
             zoo.bundle("nllb"), "cpu", defaults={"source_lang": "eng_Latn", "target_lang": "deu_Latn"}
         ) as nllb,
@@ -52,7 +56,7 @@ def test_one_model_is_checked_only_if_it_has_a_name(zoo):
     def statuses(running):
         return [running.http.post("/generate", json=SHORT | {"model": name}).status_code for name in (None, "a", "b")]
 
-    with serving(zoo.bundle("t5")) as unnamed, listening(create_app({"a": unnamed.decoder})) as named:
+    with serving(zoo.bundle("t5-v1.1", "int8")) as unnamed, listening(create_app({"a": unnamed.decoder})) as named:
         assert (statuses(unnamed), statuses(named)) == ([200, 200, 200], [200, 200, 404])
 
 
@@ -65,7 +69,8 @@ def test_one_models_full_queue_leaves_the_other_open(service):
 def test_info_gives_each_models_limits_back_end_and_defaults(service):
     t5, nllb = service.http.get("/info").json()["models"]
     assert t5["limits"] == {"source_tokens": 350, "new_tokens": 340, "draft_length": 16, "batch_size": 1}
-    assert [t5[key] for key in ("name", "precision", "device", "backend")] == ["t5", "fp32", "cpu", "onnxruntime-cpu"]
+    assert [t5[key] for key in ("name", "precision", "device", "backend")] == ["t5", "int8", "cpu", "native-cpu"]
+    assert (nllb["precision"], nllb["backend"]) == ("fp32", "onnxruntime-cpu")
     assert t5["defaults"]["truncate"] and t5["defaults"]["eos_token_id"] and "truncate" not in nllb["defaults"]
     assert "deu_Latn" in nllb["languages"]
 

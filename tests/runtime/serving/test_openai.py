@@ -12,6 +12,13 @@ COMMON = {"model": "any", "max_tokens": 12, "extra_body": RULES}
 MESSAGES = [{"role": "user", "content": TEXT}]
 
 
+@pytest.fixture(scope="module")
+def fp32_service(zoo):
+    """For comparisons with transformers, which int8 does not match exactly."""
+    with serving(zoo.bundle("t5-v1.1")) as running:
+        yield running
+
+
 @pytest.fixture
 def client(service):
     with openai_client(service) as opened:
@@ -23,12 +30,14 @@ def generate(service):
     return lambda text=TEXT, **options: service.decoder.generate(text, max_new_tokens=12, **RULES, **options)
 
 
-def test_both_routes_give_transformers_ids(zoo, service, client, generate):
-    expected = tiny.greedy(zoo.model("t5-v1.1"), service.decoder.tokenize(TEXT), max_new_tokens=12, **RULES)
-    chat = client.chat.completions.create(messages=MESSAGES, **COMMON)
-    completion = client.completions.create(prompt=TEXT, **COMMON)
-    assert chat.choices[0].token_ids == completion.choices[0].token_ids == generate().token_ids == expected
-    assert chat.choices[0].message.content == completion.choices[0].text == generate().text
+def test_both_routes_give_transformers_ids(zoo, fp32_service):
+    expected = tiny.greedy(zoo.model("t5-v1.1"), fp32_service.decoder.tokenize(TEXT), max_new_tokens=12, **RULES)
+    result = fp32_service.decoder.generate(TEXT, max_new_tokens=12, **RULES)
+    with openai_client(fp32_service) as client:
+        chat = client.chat.completions.create(messages=MESSAGES, **COMMON)
+        completion = client.completions.create(prompt=TEXT, **COMMON)
+    assert chat.choices[0].token_ids == completion.choices[0].token_ids == result.token_ids == expected
+    assert chat.choices[0].message.content == completion.choices[0].text == result.text
     assert chat.usage == completion.usage and chat.usage.completion_tokens == 12
     openai.types.chat.ChatCompletion.model_validate(chat.to_dict())  # which the client itself does not check
 
@@ -99,7 +108,7 @@ def test_n_repeats_what_greedy_search_gives(client, generate):
 
 def test_a_client_can_switch_off_a_default_stop_and_default_logprobs(zoo, generate):
     text = generate().text
-    with serving(zoo.bundle("t5-v1.1"), defaults={"stop_before": text[3:5], "top_logprobs": 1}) as service:
+    with serving(zoo.bundle("t5-v1.1", "int8"), defaults={"stop_before": text[3:5], "top_logprobs": 1}) as service:
         create = openai_client(service).chat.completions.create
         (usual,) = create(messages=MESSAGES, **COMMON).choices
         (plain,) = create(messages=MESSAGES, stop=[], logprobs=False, **COMMON).choices
@@ -107,11 +116,12 @@ def test_a_client_can_switch_off_a_default_stop_and_default_logprobs(zoo, genera
     assert (plain.message.content, plain.logprobs) == (text, None)
 
 
-def test_logprobs_are_transformers_and_name_the_likeliest_tokens(zoo, service, client):
-    (choice,) = client.completions.create(prompt=TEXT, logprobs=3, **COMMON).choices
-    (chat,) = client.chat.completions.create(messages=MESSAGES, logprobs=True, top_logprobs=3, **COMMON).choices
-    ids, found = choice.token_ids, choice.logprobs
-    expected = tiny.logits(zoo.model("t5-v1.1"), service.decoder.tokenize(TEXT), [0, *ids[:-1]]).log_softmax(-1)
+def test_logprobs_are_transformers_and_name_the_likeliest_tokens(zoo, fp32_service):
+    with openai_client(fp32_service) as client:
+        (choice,) = client.completions.create(prompt=TEXT, logprobs=3, **COMMON).choices
+        (chat,) = client.chat.completions.create(messages=MESSAGES, logprobs=True, top_logprobs=3, **COMMON).choices
+    source, ids, found = fp32_service.decoder.tokenize(TEXT), choice.token_ids, choice.logprobs
+    expected = tiny.logits(zoo.model("t5-v1.1"), source, [0, *ids[:-1]]).log_softmax(-1)
     assert found.token_logprobs == pytest.approx(expected[range(12), ids].tolist(), abs=1e-3)
     pieces = tiny.make_tokenizer("t5-v1.1").convert_ids_to_tokens
     for position, token in enumerate(chat.logprobs.content):

@@ -6,6 +6,7 @@ import signal
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -24,13 +25,19 @@ from ray import serve
 
 from specdec.runtime.serving import ray_data, ray_serve
 
+T5 = "t5-v1.1", "int8"
+
 
 @pytest.fixture(scope="module")
 def cluster():
+    """Start Ray, and give the folder of its logs."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, pytest.MonkeyPatch.context() as patch:
         # Without this file Ray asks the clouds' metadata services where it runs, even with usage reporting off.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         patch.setenv("HOME", scratch)
+        # Serve kills a proxy that takes 5 s to start or 10 s for its health checks, as it may on a busy machine.
+        for check in ("READY", "HEALTH"):
+            patch.setenv(f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S", "120")
         ray.init(
             "local",
             num_cpus=4,
@@ -40,8 +47,27 @@ def cluster():
             _temp_dir=scratch,
             _node_ip_address="127.0.0.1",
         )
-        yield
+        yield Path(scratch, "session_latest/logs")
         ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def proxy_port(cluster):
+    (port,) = free_ports(1)
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    yield port
+    serve.shutdown()
+
+
+@pytest.fixture
+def http(proxy_port, monkeypatch):
+    """A client of the application that the test runs, which is deleted afterwards."""
+    # By default Serve takes up to 10 s to notice a dead replica, and 2 s to stop an idle one.
+    prompt = partial(serve.deployment, health_check_period_s=1, graceful_shutdown_wait_loop_s=0.1)
+    monkeypatch.setattr(serve, "deployment", prompt)
+    with httpx.Client(base_url=f"http://127.0.0.1:{proxy_port}", timeout=120, trust_env=False) as client:
+        yield client
+    serve.delete("default")
 
 
 def replicas():
@@ -50,11 +76,9 @@ def replicas():
     return {each["pid"] for each in details["specdec"]["replicas"] if each["state"] == "RUNNING"}
 
 
-def test_with_a_replica_killed_under_load_answers_are_right_or_errors_and_capacity_returns(zoo, cluster):
-    (port,) = free_ports(1)
-    serve.start(http_options={"host": "127.0.0.1", "port": port})
+def test_with_a_replica_killed_under_load_answers_are_right_or_errors_and_capacity_returns(zoo, http):
     options, outcomes, stop = {"max_new_tokens": 60, "min_new_tokens": 60}, [], threading.Event()
-    expected = zoo.decoder("t5-v1.1").generate(TEXT, **options)
+    expected = zoo.decoder(*T5).generate(TEXT, **options)
 
     def load():
         while not stop.is_set():
@@ -66,85 +90,63 @@ def test_with_a_replica_killed_under_load_answers_are_right_or_errors_and_capaci
                 assert (response.status_code, response.text) == (500, "Internal Server Error")
             stop.wait(0.2)
 
-    try:
-        serve.run(ray_serve.app({"bundle": str(zoo.bundle("t5-v1.1")), "min_replicas": "2", "max_replicas": "2"}))
-        with (
-            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http,
-            ThreadPoolExecutor(4) as pool,
-        ):
-            streamed = events(http.post("/generate", json={"text": TEXT, "stream": True, **options}))
-            assert "".join(event["text"] for event in streamed) == expected.text
-            assert http.post("/v1/completions", json={"prompt": TEXT, "echo": True}).status_code == 400
-            assert http.get("/health").is_success and "specdec_batch_size" in http.get("/metrics").text
-            clients = [pool.submit(load) for _ in range(4)]
-            try:
-                eventually(lambda: len(outcomes) > 10)
-                victim, _ = replicas()
-                os.kill(victim, signal.SIGKILL)
-                eventually(lambda: len(replicas() - {victim}) == 2)
-                recovered = len(outcomes) + 4
-                eventually(lambda: len(outcomes) > recovered + 10)
-            finally:
-                stop.set()
-            for client in clients:
-                client.result()
-        assert set(outcomes[:10]) == set(outcomes[recovered:]) == {200}
-    finally:
-        serve.shutdown()
+    serve.run(ray_serve.app({"bundle": str(zoo.bundle(*T5)), "min_replicas": "2", "max_replicas": "2"}))
+    streamed = events(http.post("/generate", json={"text": TEXT, "stream": True, **options}))
+    assert "".join(event["text"] for event in streamed) == expected.text
+    assert http.post("/v1/completions", json={"prompt": TEXT, "echo": True}).status_code == 400
+    assert http.get("/health").is_success and "specdec_batch_size" in http.get("/metrics").text
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(load) for _ in range(4)]
+        try:
+            eventually(lambda: len(outcomes) > 10)
+            victim, _ = replicas()
+            os.kill(victim, signal.SIGKILL)
+            eventually(lambda: len(replicas() - {victim}) == 2)
+            recovered = len(outcomes) + 4
+            eventually(lambda: len(outcomes) > recovered + 10)
+        finally:
+            stop.set()
+        for client in clients:
+            client.result()
+    assert set(outcomes[:10]) == set(outcomes[recovered:]) == {200}
 
 
-def test_a_replica_serves_several_models_with_defaults_chat_and_a_log(zoo, cluster):
-    (port,) = free_ports(1)
-    serve.start(http_options={"host": "127.0.0.1", "port": port})
-    bundles = f"one={zoo.bundle('t5-v1.1')},two={zoo.bundle('bart')}"
+def test_a_replica_serves_several_models_with_defaults_chat_and_a_log(zoo, cluster, http):
+    bundles = f"one={zoo.bundle(*T5)},two={zoo.bundle('bart')}"
     arguments = {"bundles": bundles, "max_new_tokens": "5", "suppress_tokens": "7,8", "log_format": "json"}
-    try:
-        serve.run(ray_serve.app(arguments))
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http:
-            for name, kind in (("one", "t5-v1.1"), ("two", "bart")):
-                body = {"model": name, "messages": [{"role": "user", "content": TEXT}]}
-                answer = http.post("/v1/chat/completions", json=body, headers={"X-Request-ID": f"for-{name}"})
-                expected = zoo.decoder(kind).generate(TEXT, max_new_tokens=5, suppress_tokens=[7, 8])
-                assert answer.json()["choices"][0]["token_ids"] == expected.token_ids
-                assert answer.headers.get_list("X-Request-ID") == [f"for-{name}"]
-            unknown = http.post("/generate", json={"model": "three", "text": TEXT})
-            assert unknown.status_code == 404 and "one, two" in unknown.text
-            assert [model["defaults"]["suppress_tokens"] for model in http.get("/info").json()["models"]] == [
-                [7, 8]
-            ] * 2
-            assert http.get("/ready").is_success and http.get("/docs-assets/swagger-ui-bundle.js").is_success
-            assert 'specdec_output_tokens_total{model="two"} 5' in http.get("/metrics").text
-        (pid,) = replicas()
-        log = Path(f"/proc/{pid}/fd/2")
-        if log.exists():
-            eventually(lambda: unknown.headers["X-Request-ID"] in log.read_text())
-            (line,) = (json.loads(line) for line in log.read_text().splitlines() if "for-two" in line)
-            assert (line["model"], line["output_tokens"]) == ("two", 5)
-    finally:
-        serve.shutdown()
+    serve.run(ray_serve.app(arguments))
+    for name, decoder in (("one", zoo.decoder(*T5)), ("two", zoo.decoder("bart"))):
+        body = {"model": name, "messages": [{"role": "user", "content": TEXT}]}
+        answer = http.post("/v1/chat/completions", json=body, headers={"X-Request-ID": f"for-{name}"})
+        expected = decoder.generate(TEXT, max_new_tokens=5, suppress_tokens=[7, 8])
+        assert answer.json()["choices"][0]["token_ids"] == expected.token_ids
+        assert answer.headers.get_list("X-Request-ID") == [f"for-{name}"]
+    unknown = http.post("/generate", json={"model": "three", "text": TEXT})
+    assert unknown.status_code == 404 and "one, two" in unknown.text
+    assert [model["defaults"]["suppress_tokens"] for model in http.get("/info").json()["models"]] == [[7, 8]] * 2
+    assert http.get("/ready").is_success and http.get("/docs-assets/swagger-ui-bundle.js").is_success
+    assert 'specdec_output_tokens_total{model="two"} 5' in http.get("/metrics").text
+    (pid,) = replicas()
+    (log,) = cluster.glob(f"worker-*-{pid}.err")
+    eventually(lambda: unknown.headers["X-Request-ID"] in log.read_text())
+    (line,) = (json.loads(line) for line in log.read_text().splitlines() if "for-two" in line)
+    assert (line["model"], line["output_tokens"]) == ("two", 5)
 
 
-def test_a_dataset_keeps_its_bad_and_blank_rows(zoo, cluster):
-    texts = [TEXT, "a " * 900, " ", *(f"line {n}" for n in range(9))]
-    settings = {"bundle": str(zoo.bundle("t5-v1.1")), "max_new_tokens": 6}
-    dataset = ray.data.from_items([{"id": n, "text": text} for n, text in enumerate(texts)], override_num_blocks=2)
-    dataset = dataset.map_batches(
-        ray_data.Generate, fn_constructor_kwargs=settings, batch_size=4, compute=ray.data.ActorPoolStrategy(size=1)
-    )
-    first, long, blank, *rest = sorted(dataset.take_all(), key=lambda row: row["id"])
-    expected = zoo.decoder("t5-v1.1").generate_batch([TEXT, *texts[3:]], max_new_tokens=6)
-    assert [row["output"] for row in (first, *rest)] == [result.text for result in expected]
-    assert "limit of 350" in long["error"] and blank["output"] == blank["error"] == ""
-
-
-def test_the_docs_examples_for_ray_run(zoo, cluster, tmp_path, monkeypatch):
+def test_the_docs_example_for_ray_data_runs_and_keeps_bad_and_blank_rows(zoo, cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "articles").mkdir()
-    (tmp_path / "articles/part.json").write_text(json.dumps({"id": 7, "text": TEXT}) + "\n")
+    texts = [None, " ", TEXT, "a " * 900, *(f"line {n}" for n in range(8))]
+    lines = [json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(texts)]
+    for part in range(2):
+        (tmp_path / f"articles/{part}.json").write_text("".join(lines[part::2]))
     (example,) = (each for each in docs.python_examples() if "import ray" in each.code)
-    exec(example.code.replace("/models/bart", str(zoo.bundle("bart"))).replace("/data/", f"{tmp_path}/"), {})
-    (written,) = (json.loads(file.read_text()) for file in (tmp_path / "summaries").iterdir())
-    assert (written["id"], written["output"]) == (7, zoo.decoder("bart").generate(TEXT).text)
+    exec(example.code.replace("/models/bart", str(zoo.bundle(*T5))).replace("/data/", f"{tmp_path}/"), {})
+    written = "".join(file.read_text() for file in (tmp_path / "summaries").iterdir())
+    bad, blank, *rest = sorted(map(json.loads, written.splitlines()), key=lambda row: row["id"])
+    expected = zoo.decoder(*T5).generate_batch(texts[2:], truncate=True)
+    assert [row["output"] for row in rest] == [result.text for result in expected]
+    assert "is a str" in bad["error"] and blank["output"] == blank["error"] == ""
 
 
 def test_an_unknown_argument_is_named():
@@ -157,10 +159,10 @@ def test_an_unknown_argument_is_named():
 
 
 def test_a_row_that_times_out_or_overflows_fails_alone(zoo, monkeypatch):
-    late = ray_data.Generate(str(zoo.bundle("t5-v1.1")), timeout=1e-9)({"text": [TEXT, "", None]})
-    assert ["timeout" in late["error"][0], late["error"][1], "is a str" in late["error"][2]] == [True, "", True]
+    late = ray_data.Generate(str(zoo.bundle(*T5)), timeout=1e-9)({"text": [TEXT, "", "a " * 900]})
+    assert ["timeout" in late["error"][0], late["error"][1], "limit of 350" in late["error"][2]] == [True, "", True]
 
-    generate, accept = ray_data.Generate(str(zoo.bundle("t5-v1.1")), max_new_tokens=4), GreedySearch.accept
+    generate, accept = ray_data.Generate(str(zoo.bundle(*T5)), max_new_tokens=4), GreedySearch.accept
 
     def overflowing(search, rows, verdicts):
         (hypothesis,) = search.hypotheses

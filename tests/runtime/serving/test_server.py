@@ -25,7 +25,7 @@ LONG = {"min_new_tokens": 250, "no_repeat_ngram_size": 2, "draft_length": 0}
 @pytest.fixture
 def held(zoo):
     """One slot and a queue of two, with the steps stopped at the tenth until `go` is set."""
-    with serving(zoo.bundle("t5-v1.1"), max_batch_size=1, max_queue=2) as running:
+    with serving(zoo.bundle("t5-v1.1", "int8"), max_batch_size=1, max_queue=2) as running:
         running.go, running.steps = threading.Event(), []
         running.decoder.watch_steps(
             lambda size: running.steps.append(size) or len(running.steps) < 10 or running.go.wait()
@@ -212,7 +212,7 @@ def test_a_client_that_leaves_frees_its_slot(held, stream):
 
 
 def test_a_failing_back_end_shows_in_answers_streams_and_health(zoo, monkeypatch):
-    with serving(zoo.bundle("t5-v1.1")) as broken:
+    with serving(zoo.bundle("t5-v1.1", "int8")) as broken:
         monkeypatch.setattr(batch_of(broken.decoder).verifier, "verify", lambda *_: 1 / 0)
         assert [broken.http.post("/generate", json={"text": TEXT}).status_code for _ in range(3)] == [500] * 3
         (event,) = events(broken.http.post("/generate", json={"text": TEXT, "stream": True}))
