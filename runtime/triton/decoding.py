@@ -1,4 +1,4 @@
-"""The decoupled model. It holds the one Decoder, in which every client's requests share a batch."""
+"""The decoupled Triton model. It holds the only Decoder, so all clients' requests share a batch."""
 
 import asyncio
 import json
@@ -13,10 +13,8 @@ from specdec.runtime import Decoder, InputError, Result
 from specdec.runtime.options.parsing import parse_options, parse_server_arguments
 from specdec.runtime.options.resolve import check_client_beams
 from specdec.runtime.options.schema import Count
-from specdec.runtime.triton import messages
-from specdec.runtime.triton.messages import Query
-from specdec.runtime.triton.relay import Relay
-from specdec.runtime.triton.responder import Responder
+from specdec.runtime.triton.base import AsyncModel, Query, piece_response, result_response
+from specdec.runtime.triton.unary import ADDRESS_PARAMETER, Relay
 
 
 class TritonSettings(msgspec.Struct, forbid_unknown_fields=True):
@@ -29,10 +27,11 @@ class TritonSettings(msgspec.Struct, forbid_unknown_fields=True):
     max_queue: Count = 256
 
 
-class DecodingModel(Responder):
+class DecodingModel(AsyncModel):
     async def load(self, args: dict[str, str]) -> None:
         parameters = json.loads(args["model_config"])["parameters"]
-        given = {name: value["string_value"] for name, value in parameters.items() if not name.isupper()}  # or Triton's
+        # Names in upper case are Triton's own.
+        given = {name: value["string_value"] for name, value in parameters.items() if not name.isupper()}
         settings, defaults = parse_server_arguments(given, TritonSettings)
         bundle = Path(args["model_repository"], args["model_version"], "bundle")
         decoder = Decoder(bundle, **msgspec.structs.asdict(settings), warm_up=True, defaults=defaults)
@@ -43,38 +42,37 @@ class DecodingModel(Responder):
         if settings.device == "auto" and decoder.device == "cpu":
             triton.Logger.log_warn(
                 f"{args['model_name']} found no GPU that it can use, and runs on the CPU. "
-                "To require one or the other, set device in its config.pbtxt to cuda or cpu."
+                "To require a device, set device in its config.pbtxt to cuda or cpu."
             )
 
     async def unload(self) -> None:
         await self._relay.close()
         self._decoder.close()
 
-    async def answer(self, query: Query, sender: Any) -> Any:
-        if messages.WANTS_ADDRESS in query.parameters:
-            return messages.piece_response(self._relay.address)
+    async def respond(self, query: Query, sender: Any) -> Any:
+        if ADDRESS_PARAMETER in query.parameters:
+            return piece_response(self._relay.address)
         if query.parameters.get("stream") is not True:
             result = await self._decode_whole(query)
-            return messages.result_response(result, result.text)
-        text, options = self._read(query)
+            return result_response(result, result.text)
+        text, options = self._parse(query)
         async with await asyncio.to_thread(self._decoder.astream, text, **options) as pieces:
             async for piece in pieces:
-                sender.send(messages.piece_response(piece))
-        assert pieces.result is not None
-        return messages.result_response(pieces.result, "")
+                sender.send(piece_response(piece))
+            return result_response(await pieces.finish(), "")
 
     async def _decode_whole(self, query: Query) -> Result:
-        text, options = self._read(query)
+        text, options = self._parse(query)
         return await self._decoder.agenerate(text, **options)
 
-    def _read(self, query: Query) -> tuple[str, dict[str, Any]]:
+    def _parse(self, query: Query) -> tuple[str, dict[str, Any]]:
         try:
             text = query.text.decode()
         except UnicodeError as error:
-            raise InputError(f"text_input is not UTF-8 ({error}). Encode it as that.") from None
+            raise InputError(f"text_input is not UTF-8 ({error}). Encode it as UTF-8.") from None
         given = dict(query.parameters)
         if not isinstance(given.pop("stream", False), bool):
-            raise InputError("Bad parameter stream. Expected true or false, and not a text or a number.")
+            raise InputError("Bad parameter stream. Expected true or false, not a string or a number.")
         options = parse_options(given)
         check_client_beams(options.get("num_beams"), self._decoder.max_batch_size)
         return text, options

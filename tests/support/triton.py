@@ -40,8 +40,8 @@ def unpack(folder):
 def install(package, environment):
     """A clean virtual environment, with what `specdec package` says that Triton needs."""
     venv.create(environment)
-    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python"]
-    subprocess.run([*pip, "install", "--quiet", "-r", "requirements-triton.txt"], cwd=package, check=True)
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--quiet", "--no-compile"]
+    subprocess.run([*pip, "-r", "requirements-triton.txt"], cwd=package, check=True)
 
 
 def is_ready(http):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import docs, tiny, triton
+from support import docs, native, tiny, triton
 from support.service import TEXT, events, eventually
 
 from specdec.engines.bundle import Bundle
@@ -22,8 +22,9 @@ if triton.CAN_RUN:
     from tritonclient.utils import InferenceServerException
 
 KIND = "t5-v1.1"
-# Hours of work, so that a test which needs it gone cannot pass by waiting.
-ENDLESS = "It rains.\n" * 40_000, {"split": "sentences", "min_new_tokens": 340, "draft_length": 0}
+PRECISIONS = {"t5": "int8", "lone": "fp32"}  # so one model runs on native-cpu, and the other on ONNX Runtime
+# Millions of steps, so that a test which needs it gone cannot pass by waiting.
+ENDLESS = "It rains.\n" * 8000, {"split": "sentences", "min_new_tokens": 340, "draft_length": 0}
 LONE_SETTINGS = {"max_batch_size": "1", "max_queue": "0", "max_new_tokens": "340", "no_repeat_ngram_size": "1"}
 
 
@@ -32,8 +33,8 @@ def installed(zoo, made_once):
     """Triton, and a clean Python with the package's requirements. The model `lone` has one slot and no queue."""
 
     def prepare(folder):
-        for name in ("t5", "lone"):
-            write_package(Bundle.open(zoo.bundle(KIND)), folder / name, name=name)
+        for name, precision in PRECISIONS.items():
+            write_package(Bundle.open(zoo.bundle(KIND, precision)), folder / name, name=name)
             shutil.copytree(folder / name / "models", folder / "models", dirs_exist_ok=True)
         with (folder / "models/lone/config.pbtxt").open("a") as config:
             for key, value in LONE_SETTINGS.items():
@@ -67,9 +68,9 @@ def inputs(protocol, text):
 def infer(request, server):
     protocol = http if request.param == "http" else grpc
 
-    def call(text, timeout=None, **parameters):
+    def call(text, model="t5_unary", timeout=None, **parameters):
         with connect(server, protocol) as client:
-            return client.infer("t5_unary", inputs(protocol, text), parameters=parameters, timeout=timeout)
+            return client.infer(model, inputs(protocol, text), parameters=parameters, timeout=timeout)
 
     return call
 
@@ -95,7 +96,7 @@ def test_infer_gives_transformers_ids(zoo, infer):
     decoder = zoo.decoder(KIND)
     for text in (TEXT, "Grüße, 東京"):
         expected = tiny.greedy(zoo.model(KIND), decoder.tokenize(text), max_new_tokens=9)
-        answer = infer(text, max_new_tokens=9)
+        answer = infer(text, model="lone_unary", max_new_tokens=9, no_repeat_ngram_size=0)
         assert answer.as_numpy("token_ids").tolist() == decoder.generate(text, max_new_tokens=9).token_ids == expected
         assert answer.as_numpy("text_output").item().decode() == decoder.tokenizer.decode(expected)
     assert infer(" ").as_numpy("text_output").item() == b""
@@ -110,7 +111,7 @@ def test_infer_gives_transformers_ids(zoo, infer):
     ],
 )
 def test_parameters_are_request_options_and_any_may_be_a_text(zoo, infer, parameters, options):
-    expected = zoo.decoder(KIND).generate(TEXT, max_new_tokens=9, **parameters | options)
+    expected = zoo.decoder(KIND, "int8").generate(TEXT, max_new_tokens=9, **parameters | options)
     result = json.loads(infer(TEXT, max_new_tokens=9, **parameters).as_numpy("result").item())
     assert result["token_ids"] == expected.token_ids and result["logprobs"] == pytest.approx(expected.logprobs)
     assert [each["text"] for each in result["alternatives"]] == [each.text for each in expected.alternatives]
@@ -118,7 +119,7 @@ def test_parameters_are_request_options_and_any_may_be_a_text(zoo, infer, parame
 
 def test_a_stream_joins_to_the_text_over_grpc_and_http(zoo, server):
     text, options = "It rains. It pours. It stops.", {"split": "sentences", "max_new_tokens": 20}
-    expected = zoo.decoder(KIND).generate(text, **options)
+    expected = zoo.decoder(KIND, "int8").generate(text, **options)
     pieces = []
     with streaming(server, "t5", text, {"stream": True, **options}) as responses:
         for response in responses:
@@ -152,7 +153,7 @@ def test_requests_join_a_running_batch_and_a_bad_one_fails_alone(zoo, server, in
             assert refusal.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
         found = [call.result().as_numpy("token_ids").tolist() for call in good]
         assert next(endless).as_numpy("finish_reason") is None
-    assert found == [result.token_ids for result in zoo.decoder(KIND).generate_batch(texts, max_new_tokens=9)]
+    assert found == [result.token_ids for result in zoo.decoder(KIND, "int8").generate_batch(texts, max_new_tokens=9)]
 
 
 def test_tritons_own_timeout_is_honoured(infer):
@@ -232,7 +233,13 @@ def test_the_unary_model_finds_the_other_again_once_that_is_loaded_anew(installe
 def test_options_in_the_config_are_defaults(zoo, server):
     expected = zoo.decoder(KIND).generate(TEXT, max_new_tokens=9, no_repeat_ngram_size=1).token_ids
     assert generate(server, "lone", max_new_tokens=9).json()["token_ids"] == expected
-    assert generate(server, "t5", max_new_tokens=9).json()["token_ids"] != expected
+    assert generate(server, "lone", max_new_tokens=9, no_repeat_ngram_size=0).json()["token_ids"] != expected
+
+
+def test_each_model_runs_on_its_fastest_back_end(server):
+    native.need_kernels()
+    log = server.log.read_text()
+    assert "t5 is on cpu with native-cpu" in log and "lone is on cpu with onnxruntime-cpu" in log
 
 
 def test_the_docs_examples_for_triton_run(server, capsys):
