@@ -120,12 +120,8 @@ def read_manifest(folder: Path, checked: bool = True) -> Manifest:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise BundleError(f"{folder / MANIFEST} names {name}, which is outside the bundle. {REPAIR}")
     if checked and (manifest.checksum or must_have_checksum(manifest)) and manifest.checksum != _checksum(text):
-        raise damaged_manifest(folder, "its checksum differs")
+        raise BundleError(f"{folder / MANIFEST} was edited or is damaged: its checksum differs. {REPAIR}")
     return manifest
-
-
-def damaged_manifest(folder: Path, finding: str) -> BundleError:
-    return BundleError(f"{folder / MANIFEST} was edited or is damaged: {finding}. {REPAIR}")
 
 
 def _checksum(manifest: bytes) -> str:

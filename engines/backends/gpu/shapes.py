@@ -91,7 +91,7 @@ class Buckets:
                     yield name, {"batch": min(batch, self.largest["batch"]), "source": length}
 
     def usual(self, edits: int) -> list[tuple[str, Axes]]:
-        """List the shapes with up to `edits` edits. Short outputs come first, since every request starts so."""
+        """List the shapes with up to `edits` edits. Short outputs come first, since every request needs them."""
         max_edits = self.fitting("edits", min(edits, self.largest["edits"]))
         shapes = []
         for name, graph in self._graphs.items():

@@ -1,4 +1,4 @@
-"""Which back end runs a bundle on a CPU, and that a slower one is never taken in silence."""
+"""Which back end runs a bundle on a CPU, and that a slower one is never taken without a warning."""
 
 import platform
 import re
@@ -54,7 +54,7 @@ def test_without_the_extension_onnx_runtime_runs_the_bundle_and_says_so(zoo, cli
         assert re.search(r"^note +Kernels .*was not built", report.out, re.MULTILINE)
         assert re.search(r"^ok +onnxruntime-cpu +loads", report.out, re.MULTILINE)
     need_kernels()
-    assert chosen(bundle, backend="native-cpu") == "native-cpu"  # it was exported whole all the same
+    assert chosen(bundle, backend="native-cpu") == "native-cpu"  # export wrote the native programs anyway
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 adds products in 16 bits")
@@ -78,3 +78,17 @@ for backend in ("onnxruntime-cpu", "native-cpu"):
     expected = tiny.logits(model, [5, 6, 7, 8], [0, *[9] * 5]).log_softmax(-1)[:, 9].tolist()
     found = [list(map(float, line.split())) for line in done.stdout.splitlines()]
     assert found == [pytest.approx(expected, abs=0.05)] * 2
+
+
+def test_auto_passes_over_a_failing_native_cpu_with_a_warning_and_a_named_one_raises(zoo, monkeypatch, caplog):
+    def failing(*arguments):
+        raise runtime.DeviceError("No threads are available.")
+
+    need_kernels()
+    bundle = zoo.bundle("t5", "int8")
+    monkeypatch.setattr(choice, "automatic_cpu_backend", lambda manifest: ("native-cpu", None))
+    monkeypatch.setitem(choice.CPU_BACKENDS, "native-cpu", failing)
+    with runtime.Decoder(bundle, "cpu") as decoder:
+        assert decoder.backend == "onnxruntime-cpu" and "No threads are available." in caplog.text
+    with pytest.raises(runtime.DeviceError, match="No threads"):
+        runtime.Decoder(bundle, backend="native-cpu")

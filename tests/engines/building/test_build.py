@@ -151,7 +151,7 @@ def test_a_failed_build_leaves_the_bundle_as_it_was(bundle, cli, verifier_cannot
     done = cli("build", bundle, *TARGET)
     assert done.status == 1 and "could not build the verifier" in done.err.splitlines()[-1]
     assert contents(bundle) == before
-    assert "--max-batch-size" not in done.err  # which would not help
+    assert "--max-batch-size" not in done.err  # a smaller batch would not help
 
 
 def test_under_auto_a_failed_build_keeps_the_export(zoo, tmp_path, cli, auto_engines, verifier_cannot_build):

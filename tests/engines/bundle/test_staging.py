@@ -71,7 +71,7 @@ def test_force_replaces_our_own_engines_and_an_edited_manifest(zoo, bundle, mach
 
 
 def test_a_folder_that_exists_is_filled_and_never_renamed(zoo, tmp_path, monkeypatch, cli):
-    """As a mounted volume must be."""
+    """A mounted volume cannot be renamed."""
     (tmp_path / "volume/lost+found").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "volume")
     folder, parent = Path().stat().st_ino, tmp_path.stat().st_mtime_ns

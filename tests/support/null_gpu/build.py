@@ -19,7 +19,7 @@ DRIVER = "libcuda.so.1"
 CUDNN = "libcudnn.so.9"
 MEMORY = 24 << 30
 
-# Of an RTX 4090: a property's name, the same as an attribute, and its value.
+# An RTX 4090. Each entry is a device property's name, the matching attribute's name, and the value.
 _MODEL = [
     ("major", "ComputeCapabilityMajor", 8),
     ("minor", "ComputeCapabilityMinor", 9),
@@ -58,7 +58,7 @@ class NullGpu:
         }
 
     def run(self, function, *arguments):
-        """The result of a module's top-level function. Its arguments and result go through JSON."""
+        """Run a top-level function in a process with the null libraries. Its arguments and result go through JSON."""
         code = "import json, runpy, sys; function = runpy.run_path(sys.argv[1])[sys.argv[2]]; "
         code += "print(json.dumps(function(*json.load(sys.stdin))))"
         done = subprocess.run(
@@ -88,7 +88,7 @@ class NullGpu:
 
 
 def _needed(defined):
-    """By library, the functions that the provider, a CUDA build of PyTorch or the bindings look for."""
+    """List, by library, the functions that the provider, a CUDA build of PyTorch or the bindings look for."""
     needed = defaultdict(set)
     callers = [PROVIDER] if PROVIDER.exists() else []
     if TORCH_CUDA.exists():
@@ -106,7 +106,7 @@ def _needed(defined):
 
 
 def _model_header():
-    """NVIDIA's bindings lay the structures out, and number the attributes."""
+    """Write model.h. NVIDIA's bindings supply the structures' layouts and the attributes' numbers."""
     properties = runtime.cudaDeviceProp()
     properties.totalGlobalMem = MEMORY
     attributes = {}

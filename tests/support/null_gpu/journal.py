@@ -50,7 +50,7 @@ def held(entries):
 
 @contextmanager
 def open_decoder(bundle, backend="onnxruntime-cuda", **options):
-    """Nothing is computed, so no example could be reproduced. This opens a copy of the bundle that has none."""
+    """Open a copy of the bundle without its stored examples, which a GPU that computes nothing cannot reproduce."""
     bundle = Path(bundle)
     manifest = json.loads((bundle / "manifest.json").read_text()) | {"examples": [], "engines": []}
     manifest["files"] = {name: file for name, file in manifest["files"].items() if not name.startswith("engines/")}

@@ -52,7 +52,7 @@ void Cache::copy(int from, int to, int length) {
 
 void OutputCache::will_write(int slot, Range positions) {
     std::vector<uint64_t>& stamps = stamps_[slot];
-    stamps.resize(positions.end);  // what lay beyond is void now
+    stamps.resize(positions.end);  // later positions are no longer valid
     std::fill(stamps.begin() + positions.first, stamps.end(), ++writes_);
 }
 
@@ -72,7 +72,7 @@ void OutputCache::copy_checked(int from, int to, int length) {
 void SourceCache::will_write(int slot) {
     auto users = [&](int store) { return std::count(store_of_slot_.begin(), store_of_slot_.end(), store); };
     if (users(store_of_slot_[slot]) > 1) {
-        int store = 0;  // the first that is free, whose memory is the likeliest to have been touched already
+        int store = 0;  // take the first free store, whose memory has most likely been touched already
         while (users(store) > 0) {
             ++store;
         }

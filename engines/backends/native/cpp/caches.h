@@ -1,7 +1,7 @@
-// Keys and values that outlast a pass, with a slot for each hypothesis.
+// The KV caches, with a slot for each hypothesis.
 //
-// A slot is laid out [block of positions][layer][head]. So its memory is as dense as its sequence is short, and a run
-// of positions is copied in one piece.
+// A slot is laid out [block of positions][layer][head]. So a short sequence touches only the start of its slot, and
+// a run of positions is copied in one piece.
 #pragma once
 
 #include <cstdint>
@@ -33,12 +33,12 @@ public:
 
     int capacity() const { return capacity_; }
     size_t slot_bytes() const { return ceil_div(capacity_, kBlock) * block_length_ * sizeof(uint16_t); }
-    // Only while programs load. All who name a layer must agree on its shape.
+    // Call only while programs load. All instructions that name a layer must agree on its shape.
     Layer layer(int index, HeadShape shape);
     // Call after every program has loaded.
     void allocate();
     HeadCache head(int slot, const Layer& layer, int head) const;
-    // Gives slot `to` the first `length` positions of slot `from`.
+    // Copies the first `length` positions of slot `from` to slot `to`.
     void copy(int from, int to, int length);
 
 protected:
@@ -73,7 +73,7 @@ public:
     using Cache::Cache;
 
     bool shared_by(int slot, int other) const { return store_of_slot_[slot] == store_of_slot_[other]; }
-    // Parts the slot from any that it shares with, and loses what it held.
+    // Stops the slot from sharing memory with any other. Its content is lost.
     void will_write(int slot);
 
 private:

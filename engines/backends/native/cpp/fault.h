@@ -7,7 +7,7 @@
 
 namespace specdec {
 
-// No width, length or count may pass this, so that sums of a few never overflow an int.
+// No width, length or count may exceed this, so that sums of a few never overflow an int.
 constexpr int kLargestSize = 1 << 24;
 
 struct Fault : std::runtime_error {
@@ -20,7 +20,7 @@ inline void require(bool holds, const char* otherwise) {
     }
 }
 
-// Returns `value`.
+// Returns `value` if it is in range, and throws a Fault if not.
 template <class Integer>
 Integer require_within(const char* what, Integer value, int64_t least, int64_t most) {
     if (int64_t(value) < least || int64_t(value) > most) {

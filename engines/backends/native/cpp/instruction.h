@@ -1,4 +1,4 @@
-// One instruction of a program as its operation reads it at load. Every field is checked as it is taken.
+// One instruction of a program as its operation reads it at load. Every field is checked as it is read.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ namespace specdec {
 
 using Fields = std::map<std::string, std::variant<int64_t, double, std::string>>;
 
-// A program's values, as far as its instructions have been read.
+// The values that a program's instructions have defined so far.
 struct ValueTable {
     struct Lifetime {
         int written;  // these two are indices of instructions
@@ -49,7 +49,7 @@ public:
     Value optional_input(const std::string& key, int width) { return has(key) ? input(key, width) : Value{}; }
     Value output(int64_t width);
 
-    // A field that nobody took would mean that the program asks for something that is not being done.
+    // Throws if a field was never read, since the program would then ask for something that is not done.
     void require_all_taken() const;
 
 private:

@@ -13,14 +13,14 @@ namespace specdec {
 struct Capacities {
     int slots;
     int source;  // positions in a slot of cross-attention
-    int output;  // and of self-attention
+    int output;  // positions in a slot of self-attention
 };
 
 struct Machine {
     Machine(const Kernels& kernels, const std::string& weights_path, int threads, Capacities capacities)
         : kernels(kernels), capacities(capacities), pool(threads), weights(weights_path, pool), scratch(threads) {}
 
-    // By name, made when it is first asked for.
+    // Returns the cache of this name, and creates it on first use.
     SourceCache& source_cache(const std::string& name) {
         return source_caches.try_emplace(name, capacities.slots, capacities.source).first->second;
     }
@@ -35,7 +35,7 @@ struct Machine {
     std::map<std::string, SourceCache> source_caches;
     std::map<std::string, OutputCache> output_caches;
 
-    std::vector<Memory> buffers;  // that hold a pass's values
+    std::vector<Memory> buffers;  // these hold a pass's values
     Memory quantized;             // a product's input
     std::vector<Memory> scratch;  // by thread
 };

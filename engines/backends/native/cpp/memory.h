@@ -17,7 +17,7 @@ constexpr bool kSanitized = false;
 class Memory {
 public:
     Memory() = default;
-    // A large block asks for huge pages, which spare a pass thousands of TLB misses.
+    // A large block asks for huge pages, which save a pass thousands of TLB misses.
     explicit Memory(size_t bytes);
 
     // Makes room for `count` items. If it has to grow, what it held is lost.
@@ -42,7 +42,7 @@ private:
     size_t bytes_ = 0;
 };
 
-// Arrays that live as long as it does, laid end to end so that they share huge pages.
+// Allocates arrays end to end, so that they share huge pages. They live as long as the arena.
 class Arena {
 public:
     template <class T>

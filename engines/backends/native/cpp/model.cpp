@@ -8,7 +8,7 @@ namespace {
 constexpr int kMostThreads = 4096;
 constexpr int kMostSlots = 1 << 16;
 
-// The caller may flush denormals or round another way. Its share of a pass must give the workers' bits all the same.
+// The calling thread may flush denormals or round another way. Its part of a pass must still round as the workers do.
 class DefaultRounding {
 public:
     DefaultRounding() {

@@ -1,4 +1,4 @@
-// A bundle's programs, loaded. Its methods may be called from any thread, and take turns.
+// A bundle's programs, loaded. Its methods may be called from any thread, and run one at a time.
 #pragma once
 
 #include <map>
@@ -16,7 +16,7 @@ public:
 
     size_t slot_bytes() const;  // of all the caches, when they are full
     void run(const std::string& program, const Tensors& tensors, Range slots);
-    // `lengths` gives the positions in use by the cache's name. Other caches are left alone.
+    // `lengths` says, by cache name, how many positions to copy. Other caches are left alone.
     void copy_slot(int from, int to, const std::map<std::string, int>& lengths);
 
 private:

@@ -36,7 +36,7 @@ public:
     void run() const { model_->run(program_, tensors_, slots_); }
 
 private:
-    // Or an operation could overwrite an index that it has already checked.
+    // If two tensors overlapped, an operation could overwrite an index that it has already checked.
     void require_no_overlap() const {
         std::vector<std::pair<uintptr_t, uintptr_t>> extents;
         for (const py::buffer_info& view : views_) {

@@ -1,4 +1,4 @@
-// One run of a program: its rows, the caller's tensors, and the values that its instructions hand on.
+// One run of a program: its rows, the caller's tensors, and the values that its instructions compute.
 #pragma once
 
 #include <algorithm>
@@ -25,7 +25,7 @@ struct Tensors {
     std::map<std::string, Span<float>> floats;
 };
 
-// What an instruction computes: rows of floats, whose number only a pass knows.
+// What an instruction computes: rows of floats. The number of rows depends on the pass.
 struct Value {
     int id = -1;
     int width = 0;
@@ -78,7 +78,7 @@ public:
     Matrix read(Value value, int64_t expected_count) const;
     Matrix write(Value value, int64_t count);
 
-    // Calls `body(row, thread)` for each row: on all threads if `count` rows of `cost` floats are worth it.
+    // Calls `body(row, thread)` for each row. It uses all threads if `count` rows of `cost` floats are enough work.
     template <class Body>
     void for_each(int count, size_t cost, const Body& body) {
         const int in_a_task = int(kFloatsInATask / cost) + 1;

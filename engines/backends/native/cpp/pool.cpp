@@ -9,7 +9,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// How long a worker looks for work before it sleeps. This bridges the loop's own work between two passes.
+// How long a worker looks for work before it sleeps. This covers the Python code between two passes.
 constexpr auto kPatience = std::chrono::microseconds(1000);
 constexpr int kSpinsBeforeYielding = 400;  // a few microseconds
 
@@ -21,7 +21,7 @@ inline void pause_core() {
 #endif
 }
 
-// Whether `ready()` came true within a short spin. If not, any other thread that wants this core gets it.
+// Returns whether `ready()` became true within a short spin. If not, it yields the core.
 template <class Ready>
 bool spin_then_yield(Ready ready) {
     for (int spin = 0; spin < kSpinsBeforeYielding; ++spin) {
@@ -121,7 +121,7 @@ void Pool::work(int thread) {
 }
 
 void Pool::serve(int thread) {
-    std::fesetenv(FE_DFL_ENV);  // and not that of the thread which made this one
+    std::fesetenv(FE_DFL_ENV);  // do not inherit the floating-point mode of the creating thread
     auto has_tasks = [&] { return shares_[thread].has_tasks(); };
     while (!stopping_) {
         bool found = spin_then_yield(has_tasks);

@@ -1,8 +1,8 @@
 // The threads of one model.
 //
-// The caller works too, and never waits for a thread to turn up: each thread starts on its own share of a job's tasks,
-// and then takes what is left of the others'. So a thread that is asleep, or whose core another process has, holds up
-// only a task that it has already begun. Whoever waits gives up its core to any thread that wants it.
+// This is a work-stealing pool. The caller works too, and never waits for a thread to wake up. Each thread starts on
+// its own share of a job's tasks, and then steals from the other shares. So a thread that is asleep or preempted delays
+// only a task that it has already begun. A thread that waits yields its core.
 #pragma once
 
 #include <atomic>
@@ -49,7 +49,7 @@ private:
             int32_t end;
         };
         std::atomic<Unclaimed> unclaimed{Unclaimed{0, 0}};
-        Function function = nullptr;  // these two hold from a claim until that task is counted as done
+        Function function = nullptr;  // these two are valid from a claim until that task is counted as done
         const void* context = nullptr;
 
         bool has_tasks() const;

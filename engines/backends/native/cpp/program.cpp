@@ -34,7 +34,7 @@ Program::Program(Machine& machine, const ProgramText& text) : machine_(machine),
     assign_buffers(values);
 }
 
-// A value takes the first buffer whose last value nobody reads any more.
+// Each value reuses the first buffer whose content is no longer needed.
 void Program::assign_buffers(const ValueTable& values) {
     std::vector<int> busy_until;
     for (const auto& [written, last_read] : values.lifetimes) {

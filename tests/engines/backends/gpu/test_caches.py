@@ -16,7 +16,7 @@ POISON = -1
 
 
 class Caches:
-    """With what each slot in use should hold, as [tensors, positions, cell]."""
+    """A block of caches, and what each slot in use should hold, as [tensors, positions, cell]."""
 
     def __init__(self, tensors_in_transit):
         specs = [TensorSpec(name, "int32", ("source", "batch*3", 8), "cache") for name in NAMES]
@@ -43,7 +43,7 @@ class Caches:
             self.expected[slot] = last
 
     def read(self, batch):
-        """[tensors, positions, batch, cell], from the addresses that a pass would be given."""
+        """Read [tensors, positions, batch, cell] from the addresses that a pass would be given."""
         self.block.arrange(batch)
         addresses = [self.block.address(name, batch, 0) for name in NAMES]
         assert not any(address % 256 for address in addresses)

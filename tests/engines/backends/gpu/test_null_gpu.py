@@ -52,7 +52,7 @@ def with_torch():
 
 
 def decode_twice(bundle, backend):
-    """Loading fails if a node is placed on the CPU. The second time every shape is warm, and another thread asks."""
+    """Warm every shape up, then decode again from another thread. Loading fails if a node is placed on the CPU."""
     with journal.open_decoder(bundle, backend) as decoder:
         loading = journal.take()
         decoder.generate(SOURCES[0], max_new_tokens=3, num_beams=2)  # for the ranking graph
@@ -118,7 +118,7 @@ def test_every_step_is_captured_whole_then_replayed_and_nothing_leaks(request, d
 
 
 def beside_an_application(bundle):
-    """One that uses PyTorch with other settings, and empties its cache between requests."""
+    """Decode inside an application that uses PyTorch with other settings, and empties its cache between requests."""
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = True
@@ -162,7 +162,7 @@ def test_closing_the_torch_back_end_never_aborts_the_process(with_torch, null_gp
 
 
 def an_update(kind):
-    """The calls of a training step that finds no new axes. The null driver has no linear solvers."""
+    """Count the calls of a training step that finds no new axes. The null driver has no linear solvers."""
     import numpy as np
     import torch
 
@@ -192,7 +192,7 @@ def test_a_training_step_never_waits_for_the_gpu(with_torch, null_gpu, kind):
 
 
 def copies_by_source_length(bundle):
-    """The threads and bytes with which a wide step's graph slices, transposes or copies."""
+    """Count a wide step's kernels, and the threads and bytes with which it slices, transposes or copies."""
     found = []
     with journal.open_decoder(bundle) as decoder:
         for length in (70, 350):
@@ -211,7 +211,7 @@ def test_what_a_step_copies_does_not_grow_with_the_source(with_provider, null_gp
 
 
 def memory_by_batch(bundle):
-    """What loading took, what the largest requests took besides, and what was predicted."""
+    """Return the bytes allocated at load, the further bytes that the largest requests took, and the prediction."""
     found = []
     for slots in (6, 1):
         with journal.open_decoder(bundle, max_batch_size=slots) as decoder:

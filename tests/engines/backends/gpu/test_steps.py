@@ -16,7 +16,7 @@ A_ROW_OF_LOGITS = 4 * tiny.VOCAB
 
 
 def waits_by_step(decoder, driver, sources, **options):
-    """The results, and each step's synchronizations, those of an encoder that follows it included."""
+    """Return the results, and each step's synchronizations. An encoder pass counts towards the step before it."""
     counts = []
     decoder.watch_steps(lambda _: counts.append(driver.calls["cuStreamSynchronize"]))
     results = decoder.generate_batch(sources, **options)

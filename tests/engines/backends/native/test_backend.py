@@ -1,4 +1,4 @@
-"""The native-cpu back end computes what transformers does, and the same bits however a pass is made up."""
+"""The native-cpu back end computes what transformers does, and the same bits for any batch and step width."""
 
 import subprocess
 import sys
@@ -44,7 +44,7 @@ def native_decoder(path, **options):
 
 
 def assert_close(model, bundle, sources, targets, widths):
-    """To transformers. Random gated models magnify any rounding, so ONNX Runtime's error is the yardstick."""
+    """Compare with transformers. Random gated models magnify rounding, so ONNX Runtime's error sets the limit."""
     expected = np.concatenate([tiny.logits(model, *each) for each in zip(sources, targets, strict=True)])
     ours, theirs = (
         np.abs(np.concatenate(feed(verifier, sources, targets, widths)) - expected).mean() / expected.std()

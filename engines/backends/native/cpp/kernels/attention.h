@@ -6,7 +6,7 @@
 namespace specdec {
 namespace {
 
-// The vectors of sums that so many queries can keep in registers.
+// How many vectors of sums each of `queries` queries can keep in registers.
 constexpr int vectors_for(int queries) { return kRegisters == 32 || queries <= 2 ? 4 : 2; }
 
 inline uint16_t* keys_of(const HeadCache& cache, int position) {
@@ -33,7 +33,7 @@ void store_key_value(const HeadCache& cache, int position, const float* key, con
     }
 }
 
-// Of Queries queries, for Vectors * kLanes keys.
+// Computes the scores of Queries queries for Vectors * kLanes keys.
 template <int Queries, int Vectors>
 inline void score_keys(const Attention& tile, int first_key, float* scores, size_t stride) {
     const uint16_t* keys[Vectors];
@@ -134,7 +134,7 @@ void mix_values(const HeadCache& cache, Range keys, const float* weights, size_t
     });
 }
 
-// Asks for whole blocks, keys and values, from the block of `first_key` on.
+// Prefetches whole blocks, keys and values, from the block of `first_key` on.
 inline void prefetch_blocks(const HeadCache& cache, int first_key, int end_key) {
     for (int key = round_up(first_key, kBlock); key < end_key; key += kBlock) {
         const auto block = reinterpret_cast<uintptr_t>(keys_of(cache, key));
@@ -169,7 +169,7 @@ void attend_tile(const Attention& tile) {
     mix_values<Queries>(tile.cache, {0, tile.visible}, scores, stride, totals);
     for (int query = 0; query < Queries; ++query) {
         float* total = totals + query * padded;
-        if (tile.causal && query > 0) {  // apart, since a weight of 0 would not hide a later token's NaN
+        if (tile.causal && query > 0) {  // separately, since a weight of 0 would not hide a later token's NaN
             mix_values<1>(tile.cache, {tile.visible, tile.visible + query}, scores + query * stride, stride, total);
         }
         const float factor = tile.cache.shrink / weight_sums[query];

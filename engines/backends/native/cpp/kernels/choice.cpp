@@ -1,4 +1,4 @@
-// Which kernels this CPU can run. Unlike theirs, this file is compiled for any CPU of the architecture.
+// Which kernels this CPU can run. Unlike the kernels' files, this one is compiled for any CPU of the architecture.
 #include "kernels.h"
 
 #if defined(__aarch64__) && defined(__linux__)

@@ -23,7 +23,7 @@ inline Floats polynomial(Floats x, const float (&highest_first)[Count]) {
     return y;
 }
 
-// For x <= 0, as 2^n * exp(rest).
+// Computes exp(x) for x <= 0, as 2^n * exp(rest).
 inline Floats exp_negative(Floats x) {
     constexpr float kNegligible = -60;  // below it the result is 0, which keeps slow denormals out of later products
     constexpr float kLog2E = 1.44269504f;
@@ -42,7 +42,7 @@ inline Floats sigmoid(Floats x) {
     return (x < 0 ? small : splat(1)) / (small + 1);
 }
 
-// The normal distribution's, from Abramowitz and Stegun's formula 26.2.17, which is good to 1e-7.
+// The standard normal CDF, from Abramowitz and Stegun's formula 26.2.17, which is accurate to 1e-7.
 inline Floats cumulative_normal(Floats x) {
     constexpr float kSlope = 0.2316419f;
     constexpr float kSeries[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};

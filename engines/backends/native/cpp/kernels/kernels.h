@@ -21,8 +21,8 @@ constexpr int kCacheLine = 64;
 // Weights are stored plus this, because x86 multiplies unsigned bytes by signed ones.
 constexpr int kWeightOffset = 128;
 
-// No activation passes this, and no two neighbours add up to more than one beyond it. AVX2 adds neighbouring products
-// in 16 bits, and 255 * 128 just fits.
+// No quantized activation exceeds this, and no two neighbours add up to more than kLevels + 1. AVX2 adds neighbouring
+// products in 16 bits, and 255 * 128 just fits.
 constexpr int kLevels = 127;
 
 constexpr int ceil_div(int size, int unit) { return (size + unit - 1) / unit; }
@@ -69,7 +69,7 @@ struct HeadCache {
     uint16_t* blocks;
     size_t block_stride;
     int size;
-    float shrink;  // a power of two by which all is divided, to stay within float16's range
+    float shrink;  // a power of two that divides keys and values, to keep them in float16's range
 };
 
 constexpr size_t head_block_length(int size) { return size_t(kBlock) * (size + round_up(size, kBlock)); }
@@ -147,7 +147,7 @@ extern const Kernels kAvx2;
 extern const Kernels kAvx512Vnni;
 extern const Kernels kArmDot;
 
-// Those that this CPU can run, the fastest first.
+// The kernels that this CPU can run, the fastest first.
 std::vector<const Kernels*> supported_kernels();
 
 }  // namespace specdec

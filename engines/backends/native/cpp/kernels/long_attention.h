@@ -20,12 +20,12 @@ inline void store_ints(int32_t* to, Ints x) { std::memcpy(to, &x, sizeof x); }
 
 inline Ints paired(Ints low, Ints high) { return Ints((Bits(low) & 0xffff) | Bits(high) << 16); }
 
-// Zeros past the row's end.
+// Loads one vector of a row, with zeros past the row's end.
 inline Floats part_of(const float* row, int index, int size) {
     return index < size ? first_lanes(load(row + index), size - index) : Floats{};
 }
 
-// Magnitudes are compared as integers, in which order a NaN is the largest. This one gives zeros a scale.
+// Magnitudes are compared as integers, where a NaN is the largest. This minimum gives a row of zeros a scale.
 inline Ints least_peak() { return Ints(splat(1e-30f)); }
 
 inline float peak_of(const float* rows, size_t stride, int count, int size) {
@@ -81,7 +81,7 @@ inline Ints weight_levels(Floats x) {
     return Ints(Floats(Bits(near_one) + (Bits(rounded) << kMantissaBits)) + kRounder);
 }
 
-// One head's keys and values as levels, and the room for a tile of queries. All lies in the caller's scratch.
+// One head's keys and values as levels, and the room for a tile of queries. All of it lies in the caller's scratch.
 class LongHead {
 public:
     explicit LongHead(const LongAttention& head)

@@ -7,9 +7,9 @@ namespace specdec {
 namespace {
 
 constexpr int kStepBytes = kQuad * kPanel;  // of a panel, for one quad of inputs
-constexpr int kPrefetchBytes = 8192;        // how far ahead a lone run of rows asks for its weights
+constexpr int kPrefetchBytes = 8192;        // how far ahead a single run of rows prefetches its weights
 
-// The sums that stay in registers: vectors of outputs, for so many rows.
+// The sums that stay in registers: kSumVectors vectors of outputs, for each of kSumRows rows.
 constexpr int kSumVectors = 2;
 constexpr int kSumRows = kRegisters == 32 ? kTileRows : 5;
 
@@ -24,7 +24,7 @@ void quantize(const float* row, const float* factors, int width, QuantizedGroup*
 
     for (int start = 0; start < width; start += kGroup) {
         Floats values[kVectors];
-        Ints peaks = Ints(splat(kLeastPeak));  // compared as integers, in which order a NaN is the largest
+        Ints peaks = Ints(splat(kLeastPeak));  // compared as integers, where a NaN is the largest
         UNROLL
         for (int vector = 0; vector < kVectors; ++vector) {
             int index = start + vector * kLanes;
@@ -116,7 +116,7 @@ void add_panel(const QuantizedGroup* rows, int groups, const uint8_t* panel, flo
     }
 }
 
-// A tile's rows lie far apart, so the CPU does not foresee them by itself.
+// A tile's rows lie far apart, so the CPU does not prefetch them by itself.
 inline void prefetch_tile(const float* first_row, size_t stride, int rows) {
     for (int row = 0; row < rows; ++row) {
         for (size_t byte = 0; byte < kPanel * sizeof(float); byte += kCacheLine) {
@@ -150,8 +150,8 @@ void multiply(const Product& shared, Range rows, Range panels) {
     const size_t bytes = panel_bytes(product.groups);
     const int tiles = ceil_div(rows.end - rows.first, kTileRows);
     const int last_tile_rows = rows.end - rows.first - (tiles - 1) * kTileRows;
-    // Each run of rows walks the panel once. A lone run streams through the weights. Several share the fetching of the
-    // next panel, so that memory is busy during all of them.
+    // Each run of rows walks the panel once. A single run streams through the weights. Several runs each prefetch a
+    // part of the next panel, so that memory is busy during all of them.
     const int runs = (tiles - 1) * ceil_div(kTileRows, kSumRows) + ceil_div(last_tile_rows, kSumRows);
     const size_t distance = runs == 1 ? kPrefetchBytes : bytes;
     const size_t step = ceil_div(kCacheLine, runs);

@@ -12,7 +12,7 @@ void normalize(const Norm& norm, const float* row, int width, float* output) {
         Floats centred = load(row + index) - mean;
         return centred * centred;
     });
-    // An overflowed sum must not pass for a row of zeros.
+    // An overflowed sum must give NaN, not a row of zeros.
     const float factor = std::isfinite(squares) ? 1 / std::sqrt(squares / width + norm.epsilon) : NAN;
     for (int index = 0; index < width; index += kLanes) {
         Floats bias = norm.bias ? load(norm.bias + index) : Floats{};

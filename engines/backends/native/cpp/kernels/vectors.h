@@ -95,8 +95,8 @@ inline void in_even_runs(int count, Body body) {
     }
 }
 
-// Into the second-level cache: into the first, a pass of four tokens takes half as long again on Zen 4. The address is
-// a number, since it may lie past the end of its array.
+// Prefetches into the L2 cache. Prefetching into L1 makes a pass of four tokens 1.5 times slower on Zen 4. The address
+// is a number, since it may lie past the end of its array.
 inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
 
 }  // namespace

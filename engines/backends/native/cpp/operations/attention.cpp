@@ -14,7 +14,7 @@ HeadShape read_shape(Instruction& in) {
     return shape;
 }
 
-// What T5 adds to a score for the distance between its key and its query.
+// T5's relative position bias: what is added to a score for the distance between its key and its query.
 class DistanceBias {
 public:
     DistanceBias(Instruction& in, int heads, int longest) : centre_(longest), length_(2 * longest + 2 * kBlock) {
@@ -33,7 +33,7 @@ public:
         }
     }
 
-    // To be indexed by a key's position.
+    // Returns the biases for a query at `position`, indexed by the key's position.
     const float* seen_from(int position, int head) const {
         return lines_.empty() ? nullptr : lines_.data() + head * length_ + centre_ - position;
     }
@@ -65,7 +65,7 @@ struct AttentionOperation : Operation {
         });
     }
 
-    // The caller says what the queries see.
+    // The caller then fills in which keys the queries see.
     Attention queries_of(Matrix from, Matrix to, int first_token, int count, int head) const {
         Attention attention = {};
         attention.queries = from[first_token] + head * shape.size;
@@ -86,7 +86,7 @@ struct AttentionOperation : Operation {
     }
 };
 
-// Each token attends to its whole row, and nothing is kept. With `lengths`, a row ends at its entry there plus
+// Each token attends to its whole row, and nothing is cached. With `lengths`, a row ends at its entry there plus
 // `margin`.
 struct AttendAll : AttentionOperation {
     int longest;
@@ -131,7 +131,7 @@ struct AttendAll : AttentionOperation {
     }
 };
 
-// The same for rows so long that attention is half their time, as a speech encoder's are. It computes in integers.
+// Like AttendAll, but in integers. It is for a speech encoder's long rows, where attention takes half the time.
 struct AttendLong : AttentionOperation {
     static constexpr int kMostParts = 4;  // of a head's queries; each part rounds the head's keys and values again
 
@@ -164,7 +164,7 @@ struct AttendLong : AttentionOperation {
     }
 };
 
-// Each token joins its slot's cache, and attends to all there up to itself.
+// Causal self-attention: each token is written to its slot's KV cache, and attends to the tokens up to itself.
 struct AttendOutput : AttentionOperation {
     OutputCache& cache;
     Cache::Layer layer;
@@ -198,7 +198,7 @@ struct AttendOutput : AttentionOperation {
     }
 };
 
-// Each token attends to its slot's source.
+// Cross-attention: each token attends to its slot's source.
 struct AttendSource : AttentionOperation {
     SourceCache& cache;
     Cache::Layer layer;
@@ -208,7 +208,7 @@ struct AttendSource : AttentionOperation {
           cache(in.machine.source_cache(in.text("cache"))),
           layer(cache.layer(in.integer("layer", 0, kLargestSize), shape)) {}
 
-    // Neighbouring rows with one source, as beams are, read it once between them.
+    // Neighbouring rows that share a source, as beams do, read it only once.
     struct Readers {
         int slot;
         int length;

@@ -7,7 +7,7 @@
 namespace specdec {
 namespace {
 
-constexpr size_t kInputBytesInATask = 256 << 10;  // which stay in a core's own cache while it walks the panels
+constexpr size_t kInputBytesInATask = 256 << 10;  // these stay in a core's own cache as it reads the panels
 constexpr size_t kWeightBytesInATask = 32 << 10;
 
 Activation read_activation(Instruction& in) {
@@ -62,7 +62,7 @@ struct Linear : Operation {
     const QuantizedGroup* quantize(Pass& pass, Matrix from) const {
         const int tiles = ceil_div(from.count, kTileRows);
         auto* groups = pass.machine.quantized.reserve<QuantizedGroup>(first_group(tiles * kTileRows, layer.groups));
-        // By tile, since the rows of one share cache lines.
+        // By tile, since a tile's rows share cache lines.
         pass.for_each(tiles, size_t(kTileRows) * input.width, [&](int tile, int) {
             for (int row = tile * kTileRows; row < std::min((tile + 1) * kTileRows, from.count); ++row) {
                 pass.kernels.quantize(from[row], factors, input.width, groups + first_group(row, layer.groups));

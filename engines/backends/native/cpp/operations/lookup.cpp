@@ -31,7 +31,7 @@ struct Lookup : Operation {
     }
 };
 
-// A table's row for each token's position. A position past its end, which only a draft can have, takes the last.
+// A table's row for each token's position. A position past the table's end, possible only in a draft, takes the last.
 // Where the tensor `ids` holds `padding` the row is zeros, and with `skips_padding` that token takes up no position.
 struct LookupPositions : Operation {
     Table& table;
@@ -101,7 +101,7 @@ struct Restore : Operation {
     }
 };
 
-// From a value for each row to one for each token. If it has several `parts`, the token's entry in `offsets` picks one.
+// Copies each row's value to its tokens. If the value has several `parts`, a token's entry in `offsets` picks one.
 struct Spread : Operation {
     Value input;
     int parts;
@@ -121,7 +121,7 @@ struct Spread : Operation {
     }
 };
 
-// Some of each row's tokens: `indices` holds equally many for each row. One past the row's end takes its last.
+// Picks tokens from each row. `indices` holds equally many for each row. An index past the end takes the last token.
 struct Pick : Operation {
     Value input;
     std::string indices;

@@ -21,7 +21,7 @@ std::unique_ptr<Operation> make(Instruction& instruction) {
     return std::make_unique<Kind>(instruction);
 }
 
-// By the name in an instruction's field "op". Each file in this folder defines one of these.
+// Operations by the name in an instruction's field "op". Each file in this folder defines one of these.
 using Operations = std::map<std::string, std::unique_ptr<Operation> (*)(Instruction&)>;
 
 extern const Operations kLookupOperations;

@@ -13,7 +13,7 @@ constexpr int kWantsRanks = 2;
 constexpr int kWantsTop = 4;
 constexpr int kWantsNothing = 8;
 
-constexpr float kBanned = 0;  // as in engines/verifier/edits.py
+constexpr float kBanned = 0;  // as in engines/verifier/logits.py
 
 struct Edits {
     const int32_t* tokens;
@@ -21,7 +21,7 @@ struct Edits {
     int count;
 };
 
-// As transformers' logits processors do, to each logit less `normalizer`.
+// Applies the edits to each logit minus `normalizer`, as transformers' logits processors do.
 void apply(const Edits& edits, float* logits, float normalizer = 0) {
     for (int index = 0; index < edits.count; ++index) {
         float& logit = logits[edits.tokens[index]];
@@ -31,7 +31,7 @@ void apply(const Edits& edits, float* logits, float normalizer = 0) {
     }
 }
 
-// A speech model's timestamp rules, as in engines/verifier/bounds.py.
+// A speech model's timestamp rules, as in engines/verifier/logits.py.
 constexpr int kBoundsSize = 4;
 
 void apply_bounds(const Kernels& kernels, const int32_t* bounds, float* logits, int width) {
@@ -97,7 +97,7 @@ struct VerdictTensors {
 
 struct Verdict : Operation {
     Value input;
-    bool bounded;  // then it reads `bounds`, and gives `best_logprobs`
+    bool bounded;  // if set, it reads `bounds` and writes `best_logprobs`
 
     explicit Verdict(Instruction& in) : input(in.input()), bounded(in.has("bounded") && in.integer("bounded", 0, 1)) {}
 
@@ -166,7 +166,7 @@ struct Verdict : Operation {
     }
 };
 
-// Skips the head when a pass only fills the caches. It is most of a small speech model's weights.
+// Skips the head when a pass only fills the caches. The head is most of a small speech model's weights.
 struct EndIfUnwanted : Operation {
     explicit EndIfUnwanted(Instruction&) {}
 
