@@ -1,4 +1,4 @@
-"""How often int8 gives fp32's very output: ours, and with --against CTranslate2's too.
+"""Measure how often int8 gives exactly the output of fp32. With --against, measure CTranslate2 too.
 
 "Next token" is the share of positions at which a system, given fp32's output so far, picks fp32's next token.
 """
@@ -38,7 +38,7 @@ def ctranslate2(bundle: Bundle, model: str, scratch: Path) -> Complete:
 
 
 def misses(complete: Complete, text: str, wanted: list[int]) -> int:
-    """After each miss, the system is given fp32's token there and goes on. Outputs come without their end token."""
+    """Count wrong tokens. After each, the system continues from fp32's token. Outputs have no end token."""
     count = given = 0
     while given <= len(wanted) and (found := complete(text, wanted[:given])) != wanted:
         count += 1

@@ -1,10 +1,10 @@
-"""`draft_length="auto"` against every fixed draft length, at several batch sizes. The ways take turns."""
+"""Time `draft_length="auto"` against every fixed draft length, at several batch sizes."""
 
 import argparse
 
 from specdec import runtime
 from specdec.runtime.records.files import read_lines
-from specdec.tools.bench.race import race
+from specdec.tools.bench.timing import time_in_turns
 
 
 def main() -> None:
@@ -17,11 +17,11 @@ def main() -> None:
     for batch, count in (map(int, each.split(":")) for each in args.batches):
         ways = [{"draft_length": length, "truncate": True} for length in (*args.lengths, "auto")]
         with runtime.Decoder(args.bundle, "cpu", 2, max_batch_size=batch) as decoder:
-            *fixed, auto = race(decoder, read_lines(args.input, limit=count), ways, lambda _: None)
+            *fixed, auto = time_in_turns(decoder, read_lines(args.input, limit=count), ways, lambda _: None)
         times = ", ".join(f"{n}: {1000 * run.seconds / count:.1f}" for n, run in zip(args.lengths, fixed, strict=True))
         ratio = auto.seconds / min(run.seconds for run in fixed)
         print(
-            f"batch {batch}, ms a text at {times}, auto: {1000 * auto.seconds / count:.1f}, {ratio:.2f}x the best",
+            f"batch {batch}, ms per text at {times}, auto: {1000 * auto.seconds / count:.1f}, {ratio:.2f}x the best",
             flush=True,
         )
 

@@ -1,4 +1,4 @@
-"""Time each pass on native-cpu's kernels and on ONNX Runtime, which is what lets "auto" prefer those kernels.
+"""Time each pass on native-cpu and on ONNX Runtime. The result decides which kernels "auto" prefers.
 
 Without a bundle it exports random weights in t5-small's shape, and so needs no download.
 """
@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from specdec.engines.backends.choice import open_backend
 from specdec.engines.backends.native._native import supported_kernels
-from specdec.engines.backends.native.extension import KERNELS_VARIABLE
+from specdec.engines.backends.native.backend import KERNELS_VARIABLE
 from specdec.engines.bundle import Bundle
-from specdec.engines.verifier.choice import open_verifier
+from specdec.engines.verifier import open_verifier
 from specdec.engines.verifier.contract import Row, Verifier
 from specdec.engines.verifier.slots import Source
 from specdec.tools.tables import FigureTable
@@ -50,7 +50,7 @@ def random_bundle(folder: Path) -> Path:
 
 
 def passes(verifier: Verifier, source_length: int) -> list[Pass]:
-    """Over caches that this fills."""
+    """Fill the KV caches, and list the passes to time."""
     sources = [Source.of_tokens(range(100 + slot, 100 + slot + source_length)) for slot in range(len(verifier.slots))]
     verifier.encode(sources, 0)
     for position in range(0, POSITION, 4):

@@ -1,7 +1,7 @@
-"""Each native pass's share of the machine's limit, on x86 Linux with a compiler.
+"""Measure how close each native pass comes to the machine's limit. This needs x86 Linux and a compiler.
 
 A pass cannot be quicker than its int8 products at the machine's peak rate, nor than one read of its weights and its
-sources' caches. The larger of those two times, over the pass's own, is its share. The rest of attention counts as free.
+sources' caches. Its share is the larger of those two times divided by its own. The rest of attention is ignored.
 """
 
 import argparse
@@ -15,14 +15,14 @@ from backends import milliseconds, passes
 
 from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.bundle import Bundle
-from specdec.engines.verifier.choice import open_verifier
+from specdec.engines.verifier import open_verifier
 from specdec.tools.tables import FigureTable
 
 ROUNDS = 5
 
 
 def sizes(program: Path) -> tuple[int, int]:
-    """A program's weights, and the bytes of cache that it reads for each position of a source."""
+    """Count a program's weights, and the bytes of cache that it reads for each position of a source."""
     widths: dict[str, int] = {}
     weights = cache = 0
     for each in json.loads(program.read_text())["instructions"]:

@@ -1,4 +1,4 @@
-"""`specdec serve` in a process of its own, and clients on bare sockets, which take little of its cores."""
+"""Run `specdec serve` in its own process, with clients on bare sockets, which use little CPU time."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 
 @contextmanager
 def server(*arguments: str) -> Iterator[int]:
-    """Its port. Its log goes to a file."""
+    """Start the server, and yield its port. Its log goes to a file."""
     flags = "--port", "0", "--device", "cpu", "--threads", "2", "--log-format", "json"
     command = sys.executable, "-P", "-m", "specdec", "serve", *arguments, *flags
     with TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""The costliest requests that a server accepts, for load.py. Each goes to a limit of the bundle's or of an option's."""
+"""The costliest requests that a server accepts, for load.py. Each reaches a limit of the bundle or of an option."""
 
 import random
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ def costliest_loads(decoder: runtime.Decoder, texts: list[str]) -> list[Load]:
     draw = random.Random(0)
     long = long_source(decoder, texts)
     to_the_end = {"min_new_tokens": limits.target_length, "max_new_tokens": limits.target_length}
-    # Every draft of a source that repeats one token is as long as it may be.
+    # A source that repeats one token makes every draft as long as possible.
     repeating = {"prompt": [long[-2:-1] * (len(long) - 1) + long[-1:]] * PROMPTS, "draft_length": limits.draft_length}
     rules = {
         "bad_words_ids": [

@@ -1,4 +1,4 @@
-"""What a GPU would be asked to do, counted from TensorRT-RTX's plan and from the calls that reach a null driver.
+"""Count what a GPU would be asked to do, from TensorRT-RTX's plan and from the calls that reach a null driver.
 
     PYTHONPATH=tests python benchmarks/gpu.py WORK --drafter model.pt
 
@@ -57,7 +57,7 @@ def zeros(length: int) -> dict[str, list[int]]:
 
 
 def allocated(bundle: str, batch: int) -> int:
-    """On ONNX Runtime, once the longest sources and outputs have been decoded."""
+    """Measure the GPU memory on ONNX Runtime, after decoding the longest sources and outputs."""
     with journal.open_decoder(bundle, max_batch_size=batch) as decoder:
         limits = decoder.manifest.limits
         sources = [zeros(limits.source_length)] * batch
@@ -66,7 +66,7 @@ def allocated(bundle: str, batch: int) -> int:
 
 
 def a_step(bundle: str, options: dict) -> tuple[int, int]:
-    """Its synchronizations, and the bytes that it downloads, for a lone request."""
+    """Count a step's synchronizations and downloaded bytes, for a single request."""
     journal.library().set_download_period(5)  # or every token would tie with every other
     with journal.open_decoder(bundle) as decoder:
         steps = []
@@ -77,7 +77,7 @@ def a_step(bundle: str, options: dict) -> tuple[int, int]:
 
 
 def mixed_traffic(bundle: str) -> dict[str, int]:
-    """Between 1 and 32 clients, with sources of 5 to 512 tokens, outputs of 5 to 200, and every draft length."""
+    """Simulate 1 to 32 clients, with sources of 5 to 512 tokens, outputs of 5 to 200, and every draft length."""
     draw = random.Random(0)
     with journal.open_decoder(bundle) as decoder:
         running = batch_of(decoder)
@@ -103,7 +103,7 @@ def mixed_traffic(bundle: str) -> dict[str, int]:
 
 
 def host_milliseconds(bundle: str, batch: int, draft_length: int | str) -> float:
-    """Of a whole step of the loop. The null driver's zeros agree with each other, so every draft is accepted."""
+    """Time a whole step. The null driver returns only zeros, so every draft is accepted."""
     with journal.open_decoder(bundle) as decoder:
         running = batch_of(decoder)
         seconds = []
@@ -120,7 +120,7 @@ def host_milliseconds(bundle: str, batch: int, draft_length: int | str) -> float
 
 
 def torch_kernels(bundle: str) -> list[int]:
-    """Of a plain verifier pass and a 5-wide one, as they are captured. This needs a CUDA build of PyTorch."""
+    """Count the captured kernels of a plain pass and a 5-wide one. This needs a CUDA build of PyTorch."""
     with journal.open_decoder(bundle, "torch") as decoder:
         verifier = batch_of(decoder).verifier
         verifier.encode([Source.of_tokens([5] * 48)] * BATCH, 0)
@@ -177,7 +177,7 @@ def main() -> None:
     print(
         f"{MIXED_STEPS} mixed steps: {counts['shapes']} shapes, {counts['captures'] - counts['shapes']} prepared again"
     )
-    print(f"  storing sources and moving caches copied {counts['copied'] / MIXED_STEPS / 1e6:.1f} MB a step")
+    print(f"  storing sources and moving caches copied {counts['copied'] / MIXED_STEPS / 1e6:.1f} MB per step")
     for batch, draft_length in ((1, 4), (BATCH, 0), (BATCH, 4), (BATCH, "auto")):
         times = sorted(null_gpu.run(host_milliseconds, drafted, batch, draft_length) for _ in range(5))
         spread = f"{times[0]:.2f} to {times[-1]:.2f}"

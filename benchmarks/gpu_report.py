@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from specdec.tools.tables import FigureTable, figure
+from specdec.tools.tables import FigureTable
 
 Results = dict[str, Any]
 
@@ -32,7 +32,7 @@ def as_markdown(report: Results) -> str:
 
 
 def text(given: str) -> str:
-    """On one line, and with no character that Markdown would act on."""
+    """Put a value on one line, and escape the characters that Markdown would act on."""
     return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(given.split()))
 
 
@@ -56,16 +56,17 @@ def accuracy(stage: Results) -> Iterator[str]:
         f"{stage['sentences'] - len(differences)} of {stage['sentences']} sentences have the ids that transformers "
         f"gives in fp32. Rounding to fp16 explains a margin of up to {stage['near_tie']} in the logits."
     )
-    rows = [[text(each["place"]), text(each["difference"]), figure(each["margin"], ".4f")] for each in differences]
+    rows = [each | {"place": text(each["place"]), "difference": text(each["difference"])} for each in differences]
     if rows:
-        yield FigureTable(["Sentence", "First difference", "Margin"], rows).as_markdown()
+        columns = {"Sentence": "{place}", "First difference": "{difference}", "Margin": "{margin:.4f}"}
+        yield FigureTable.of(rows, columns).as_markdown()
 
 
 def training(stage: Results) -> Iterator[str]:
     if "updates" in stage:
         yield (
             "{minutes:.1f} minutes, distilling included: {updates:,} updates on {texts_seen:,} sentences. On held-out "
-            "text it gives {tokens_per_step:.2f} tokens a step, and copying {copy_tokens_per_step:.2f}."
+            "text it gives {tokens_per_step:.2f} tokens per step, and copying {copy_tokens_per_step:.2f}."
         ).format(**stage)
 
 
@@ -73,20 +74,16 @@ def systems(stage: Results) -> Iterator[str]:
     if "systems" not in stage:
         return
     yield f"{stage['sentences']} sentences in fp16, with the {stage['drafter']} drafter. Relaxed is not lossless."
-    heads = "System", "Sentences a second", "Against 5 beams", "Against plain", "Tokens a step", "BLEU", "Same as plain"
-    rows = [
-        [
-            row["system"],
-            f"{row['sentences_a_second']:.1f}",
-            f"{row['against_beams']:.2f}x",
-            f"{row['against_plain']:.2f}x",
-            figure(row["tokens_a_step"], ".2f"),
-            f"{row['bleu']:.1f}",
-            row["same_as_plain"],
-        ]
-        for row in stage["systems"]
-    ]
-    yield FigureTable(heads, rows).as_markdown()
+    columns = {
+        "System": "{system}",
+        "Sentences per second": "{sentences_a_second:.1f}",
+        "Against 5 beams": "{against_beams:.2f}x",
+        "Against plain": "{against_plain:.2f}x",
+        "Tokens per step": "{tokens_a_step:.2f}",
+        "BLEU": "{bleu:.1f}",
+        "Same as plain": "{same_as_plain}",
+    }
+    yield FigureTable.of(stage["systems"], columns).as_markdown()
 
 
 def lone_requests(stage: Results) -> Iterator[str]:
@@ -107,16 +104,15 @@ def steps(stage: Results) -> Iterator[str]:
         "rest. A whole step includes the drafter, and is timed at the widths that it can fill."
     )
     columns = {
-        "Verifier, host": "verifier_host_ms",
-        "Verifier, device": "verifier_device_ms",
-        "Whole step, host": "step_host_ms",
-        "Whole step, device": "step_device_ms",
+        "Batch": "{batch}",
+        "Width": "{width}",
+        "Verifier, host": "{verifier_host_ms:.3f}",
+        "Verifier, device": "{verifier_device_ms:.3f}",
+        "Whole step, host": "{step_host_ms:.3f}",
+        "Whole step, device": "{step_device_ms:.3f}",
     }
-    rows = [
-        [row["batch"], row["width"], *(figure(row.get(key), ".3f") for key in columns.values())]
-        for row in stage["steps"]
-    ]
-    yield FigureTable(["Batch", "Width", *columns], rows).as_markdown()
+    not_timed = {"step_host_ms": None, "step_device_ms": None}  # at a width that the drafter cannot fill
+    yield FigureTable.of([not_timed | row for row in stage["steps"]], columns).as_markdown()
 
 
 SECTIONS = {

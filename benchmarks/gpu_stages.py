@@ -25,7 +25,6 @@ from typing import Any
 
 import msgspec
 
-from specdec.engines.atomic import replacing
 from specdec.engines.backends.choice import first_working, gpu_index
 from specdec.engines.backends.gpu.backend import GpuBackend
 from specdec.engines.backends.gpu.opening import GPU_RUNNERS, TORCH
@@ -33,7 +32,8 @@ from specdec.engines.building.build import build_engines
 from specdec.engines.building.profiles import step_widths
 from specdec.engines.building.targets import KINDS, choose_target, is_installed
 from specdec.engines.bundle import Bundle
-from specdec.engines.errors import SpecDecError
+from specdec.engines.errors import SpecDecError, pip_command
+from specdec.engines.storage import replacing
 from specdec.engines.verifier.contract import Row
 from specdec.export import export
 from specdec.export.checkpoints.load_options import LoadOptions
@@ -50,7 +50,7 @@ from specdec.runtime.text.tokenizer import Tokenizer
 from specdec.tools.bench.peers import Measurement, Setup, System, compare_in_rounds
 from specdec.tools.selftest.report import Check, expect
 from specdec.tools.selftest.run import selftest
-from specdec.tools.verify.compare import NEAR_TIE, compare_lines
+from specdec.tools.verify.compare import NEAR_TIE, compare
 from specdec.tools.verify.reference import Reference
 
 log = logging.getLogger("specdec")
@@ -65,7 +65,7 @@ SYSTEMS = [
     System("Ours, strict", "specdec", {}),
     System("Ours, relaxed", "specdec", {"beta": 3, "tau": 1.0}, starts_alone=False),
 ]
-BATCHES_A_TURN = 8
+BATCHES_PER_TURN = 8
 TIMED_BATCHES = (1, 8, 32)
 SECONDS_TO_END = 5  # that a stage keeps for saving its results and closing the device
 
@@ -109,7 +109,7 @@ class Stage:
         return read_with_references(source, "text", count, target)
 
     def bundle(self) -> Bundle:
-        """In fp16: with the trained drafter if there is one that can be exported, and otherwise with copying."""
+        """Get an fp16 bundle. It has the trained drafter if that can be exported, and otherwise the copy drafter."""
         if self.drafter.exists():
             try:
                 return self._bundle_with("trained", self.drafter)
@@ -150,7 +150,7 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 
 def run_selftest(stage: Stage) -> None:
-    """The driver's checks, and the contract of each back end that is installed, on small random models."""
+    """Check the driver and each installed back end, with small random models."""
     checks: list[Check] = []
 
     def show(check: Check) -> None:
@@ -159,7 +159,7 @@ def run_selftest(stage: Stage) -> None:
 
     only = [TORCH] if stage.device == "cpu" else []
     path = Path(stage.work, "evidence.json")
-    evidence = selftest(stage.device, path, stage.seconds_left / 60, real_sized=False, show=show, only=only)
+    evidence = selftest(stage.device, path, stage.seconds_left / 60, full_sized=False, show=show, only=only)
     stage.save(machine=evidence.machine)
     failed = sum(check.status == "failed" for check in checks)
     expect(not failed, f"{failed} checks failed.")
@@ -170,13 +170,13 @@ def run_selftest(stage: Stage) -> None:
 
 
 def check_accuracy(stage: Stage) -> None:
-    """Real sentences in fp16, against the ids that transformers gives in fp32 on the CPU."""
+    """Compare real sentences in fp16 with the ids that transformers gives in fp32 on the CPU."""
     bundle = stage.bundle()
     reference = Reference(stage.model)
     differences = []
     with Decoder(bundle.path, stage.device, backend=stage.backend) as decoder:
         stage.save(backend=decoder.backend, near_tie=NEAR_TIE["fp16"])
-        comparisons = compare_lines(decoder, reference, stage.sentences(4 if stage.small else 100), truncate=True)
+        comparisons = compare(decoder, reference, stage.sentences(4 if stage.small else 100), truncate=True)
         for count, comparison in enumerate(comparisons, 1):
             if comparison.difference is not None:
                 differences.append(comparison)
@@ -200,8 +200,8 @@ def train_drafter(stage: Stage) -> None:
 
 
 def time_systems(stage: Stage, batch_size: int) -> None:
-    """The paper's table. Each system has its own process, and they take turns on the same sentences."""
-    expect(find_spec("sacrebleu"), "BLEU needs sacrebleu: pip install sacrebleu")
+    """Measure the paper's table. Each system has its own process, and they take turns on the same sentences."""
+    expect(find_spec("sacrebleu"), f"BLEU needs sacrebleu: {pip_command('install')} sacrebleu")
     bundle = stage.bundle()
     with Decoder(bundle.path, stage.device, backend=stage.backend, max_batch_size=1) as decoder:
         backend = decoder.backend
@@ -209,11 +209,11 @@ def time_systems(stage: Stage, batch_size: int) -> None:
         lines = stage.sentences(2 if stage.small else 200)
     else:  # transformers does best on batches of like length, so the sentences of each turn are sorted
         given = stage.sentences(batch_size if stage.small else 1280)
-        size = BATCHES_A_TURN * batch_size
+        size = BATCHES_PER_TURN * batch_size
         turns = [given[start : start + size] for start in range(0, len(given), size)]
         lines = [line for turn in turns for line in sorted(turn, key=lambda line: len(line.text))]
     setup = Setup(stage.device, 1, batch_size, backend)
-    rounds = compare_in_rounds(bundle, stage.model, SYSTEMS, [line.text for line in lines], setup, BATCHES_A_TURN)
+    rounds = compare_in_rounds(bundle, stage.model, SYSTEMS, [line.text for line in lines], setup, BATCHES_PER_TURN)
     with closing(rounds):
         for count, measured in enumerate(rounds, 1):
             references = [line.reference for line in lines[: len(measured[0].texts)]]
@@ -257,7 +257,7 @@ class StreamTimer:
         self._synchronize, device.synchronize = device.synchronize, self._timed_synchronize
 
     def milliseconds(self, call: Callable[[], object]) -> tuple[float, float]:
-        """The host's, and the device's."""
+        """Return the host's time and the device's time."""
         self._device_seconds = 0.0
         start = perf_counter()
         call()
@@ -280,7 +280,7 @@ class StreamTimer:
 
 
 def time_steps(stage: Stage) -> None:
-    """By batch and width: the verifier's pass alone, and whole steps of the loop with the drafter."""
+    """Time the verifier's pass alone, and whole steps with the drafter, at each batch size and width."""
     bundle = stage.bundle()
     manifest = bundle.manifest
     tokenizer = Tokenizer.of(bundle)

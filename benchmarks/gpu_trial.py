@@ -1,4 +1,4 @@
-"""All that one wants to know of a new GPU, in nine minutes and with no network.
+"""Check and time everything on a new GPU, in nine minutes and with no network.
 
 MODEL is a model that translates English to German, such as t5-small, in a folder or already downloaded. DATA is a
 folder with news-train.en, wmt14-dev.en and wmt14-dev.de. DIR gets report.json, report.md and trial.log.
@@ -21,14 +21,14 @@ from typing import IO, Any
 from gpu_report import as_markdown
 
 from specdec import __version__
-from specdec.engines.atomic import replacing
 from specdec.engines.backends.choice import gpu_index
 from specdec.engines.cuda import find_gpu
 from specdec.engines.errors import InputError, SpecDecError
+from specdec.engines.storage import replacing
 
 STAGES_SCRIPT = Path(__file__).with_name("gpu_stages.py")
 DATA_FILES = ("news-train.en", "wmt14-dev.en", "wmt14-dev.de")
-# Each stage's share of the time. What one leaves over goes to those after it.
+# Each stage's share of the time. Time that a stage does not use goes to the later stages.
 SHARES = {"selftest": 0.13, "accuracy": 0.09, "training": 0.34, "batch_1": 0.18, "batch_32": 0.19, "steps": 0.07}
 
 
@@ -50,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def describe_device(device: str) -> tuple[str, str]:
-    """Its name for a Decoder, and for a reader. Only "cpu" is the CPU."""
+    """Return the device's name for a Decoder, and a description for the report."""
     if device == "auto":
         raise InputError("A trial is of one device. Name cuda, cuda:N or cpu.")
     if device == "cpu":
@@ -61,7 +61,7 @@ def describe_device(device: str) -> tuple[str, str]:
 
 
 def run_stage(name: str, settings: dict[str, Any], seconds: float, log: IO[bytes]) -> dict[str, Any]:
-    """Its status, and whatever it had saved by the time that it ended."""
+    """Run a stage in its own process. Return its status, and the results that it had saved."""
     saved = Path(settings["work"], f"{name}.json")
     command = [sys.executable, STAGES_SCRIPT, name, json.dumps(settings | {"seconds": seconds, "saved": str(saved)})]
     environment = os.environ | {

@@ -1,4 +1,4 @@
-"""Peak memory in exporting and running a model of over 2 GB, with random weights. Linux only."""
+"""Measure the peak memory of exporting and running a model of over 2 GB, with random weights. Linux only."""
 
 import argparse
 import os

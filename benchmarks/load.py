@@ -79,7 +79,7 @@ def by_clients(port: int, texts: list[str]) -> None:
 
 
 def against_generate_batch(ways: dict[str, Decode], decoder: runtime.Decoder, texts: list[str], rounds: int) -> None:
-    """Each timing is set against the mean of the two of generate_batch around it."""
+    """Compare each timing with the mean of the generate_batch timings before and after it."""
 
     def timed(decode: Decode) -> float:
         start = perf_counter()
@@ -108,7 +108,7 @@ def against_generate_batch(ways: dict[str, Decode], decoder: runtime.Decoder, te
 
 
 def added_latency(port: int, decoder: runtime.Decoder) -> None:
-    """Two tokens, so that the model's own variation does not hide a millisecond."""
+    """Time outputs of two tokens, so that the model's own variation does not hide a millisecond."""
     short = {"max_new_tokens": 2, "draft_length": 0}
     over_http = []
     in_process = []
@@ -122,7 +122,7 @@ def added_latency(port: int, decoder: runtime.Decoder) -> None:
 
 
 async def pool_errors(port: int, texts: list[str]) -> int:
-    """A real client's pool, which rests for about five seconds between bursts."""
+    """Count the errors of a real client's connection pool, which rests for about five seconds between bursts."""
     import aiohttp
 
     async def fails(text: str) -> bool:
@@ -142,7 +142,7 @@ async def pool_errors(port: int, texts: list[str]) -> int:
 
 
 async def beside(port: int, load: Load, seconds: float) -> tuple[list[float], list[float]]:
-    """The seconds of short requests and of /health, while the costly clients send their body again and again."""
+    """Time short requests and /health, while the costly clients send their body again and again."""
 
     async def repeat(route: str, content: bytes, pause: float, latencies: list[float]) -> None:
         connection = await asyncio.open_connection("127.0.0.1", port)

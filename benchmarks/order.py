@@ -1,4 +1,4 @@
-"""Whether a file decodes faster with each window of it sorted by length."""
+"""Measure whether a file decodes faster with each window of it sorted by length."""
 
 import argparse
 from statistics import median
@@ -6,7 +6,7 @@ from time import perf_counter
 
 from specdec import runtime
 from specdec.runtime.records.files import read_lines
-from specdec.tools.bench.race import rotated
+from specdec.tools.bench.timing import rotated
 
 
 def main() -> None:

@@ -48,7 +48,7 @@ def table(rows: list[Measurement], references: list[str]) -> str:
             extra,
         ]
 
-    heads = "System", "Against beam 5", "Against CTranslate2", "Tokens a step", "BLEU", "Against greedy", "Extra MB"
+    heads = "System", "Against beam 5", "Against CTranslate2", "Tokens per step", "BLEU", "Against greedy", "Extra MB"
     return FigureTable(heads, [cells(row) for row in rows]).as_markdown()
 
 

@@ -1,4 +1,4 @@
-"""BLEU and speed of paragraphs that are split into sentences, against the same lines given one by one."""
+"""Measure BLEU and speed for paragraphs that are split into sentences, against the same lines given one by one."""
 
 import argparse
 import logging
@@ -10,7 +10,7 @@ import sacrebleu
 
 from specdec import runtime
 from specdec.runtime.records.files import read_with_references
-from specdec.tools.bench.race import rotated
+from specdec.tools.bench.timing import rotated
 from specdec.tools.tables import FigureTable
 
 LINES_IN_A_PARAGRAPH = 8

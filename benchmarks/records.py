@@ -1,4 +1,4 @@
-"""Peak memory of `specdec run --output-field` on a file, and on one with ten times the rows. Linux only.
+"""Measure the peak memory of `specdec run --output-field` on a file, and on one with ten times the rows. Linux only.
 
 The model is tiny and random, so that its own memory hides nothing.
 """

@@ -1,4 +1,4 @@
-"""Resident memory after warm-up, and after 10,000 more mixed, bad and cancelled requests. Linux only."""
+"""Measure memory after warm-up, and after 10,000 more mixed, bad and cancelled requests. Linux only."""
 
 import argparse
 import asyncio

@@ -1,6 +1,6 @@
-"""Time a speech bundle against faster-whisper on one recording, and score what each heard. Run nothing else meanwhile.
+"""Time a speech bundle against faster-whisper on one recording, and score both transcripts. Run nothing else meanwhile.
 
-With --times, it gives instead our peak memory for the recording, and for so many of it end to end.
+With --times, it measures our peak memory for the recording, and for that many copies of it joined end to end.
 """
 
 import argparse
@@ -15,7 +15,19 @@ from specdec.engines.bundle import Bundle
 from specdec.runtime.speech.audio import read_samples
 from specdec.runtime.speech.features import SAMPLE_RATE
 from specdec.tools.bench.peers import Setup, System, compare
-from specdec.tools.tables import FigureTable, figure
+from specdec.tools.tables import FigureTable
+
+COLUMNS = {
+    "": "{system}",
+    "s": "{seconds:.2f}",
+    "speed": "{speed:.2f}x",
+    "encoder s": "{encoder:.2f}",
+    "rest s": "{rest:.2f}",
+    "tokens per step": "{per_step:.2f}",
+    "peak MB": "{peak_mb:.0f}",
+    "WER": "{wer:.2f}",
+    "same as ours": "{same}",
+}
 
 
 def speed(bundle: Bundle, args: argparse.Namespace) -> None:
@@ -28,23 +40,21 @@ def speed(bundle: Bundle, args: argparse.Namespace) -> None:
     systems.append(System("default", "specdec", options))
     rows = compare(bundle, args.against, systems, [str(args.recording)] * args.rounds, Setup("cpu", args.threads))
     reference = args.recording.with_suffix(".txt").read_text(encoding="utf-8")
-    cells = [
-        (
-            row.system,
-            figure(row.seconds / args.rounds, ".2f"),
-            figure(rows[0].seconds / row.seconds, ".2f", "x"),
-            figure(row.encode_seconds and row.encode_seconds / args.rounds, ".2f"),
-            figure(row.encode_seconds and (row.seconds - row.encode_seconds) / args.rounds, ".2f"),
-            figure(row.steps and row.tokens / row.steps, ".2f"),
-            figure(row.peak_mb, ".0f"),
-            figure(word_error_rate([reference], row.texts[:1]), ".2f"),
-            set(row.texts) == set(rows[-1].texts),
-        )
+    figures = [
+        {
+            "system": row.system,
+            "seconds": row.seconds / args.rounds,
+            "speed": rows[0].seconds / row.seconds,
+            "encoder": row.encode_seconds and row.encode_seconds / args.rounds,
+            "rest": row.encode_seconds and (row.seconds - row.encode_seconds) / args.rounds,
+            "per_step": row.steps and row.tokens / row.steps,
+            "peak_mb": row.peak_mb,
+            "wer": word_error_rate([reference], row.texts[:1]),
+            "same": set(row.texts) == set(rows[-1].texts),
+        }
         for row in rows
     ]
-    print(
-        FigureTable(("", "s", "speed", "encoder s", "rest s", "a step", "peak MB", "WER", "our text"), cells).as_text()
-    )
+    print(FigureTable.of(figures, COLUMNS).as_text())
 
 
 def memory(bundle: Bundle, args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Where a native-cpu request's time goes: in each program, and in Python between them. Then two processes at once."""
+"""Split a native-cpu request's time into its programs and the Python between them. Then time two processes at once."""
 
 import argparse
 import subprocess
@@ -33,7 +33,7 @@ def timing(name: str, function: Callable[..., None]) -> Callable[..., None]:
 
 
 def add_timers() -> None:
-    """Around every native pass; around a step, the scheduler's part included; and around the joins within steps."""
+    """Time every native pass, every step including the scheduler's part, and the joins within steps."""
     bind = _native.BoundProgram
     _native.BoundProgram = lambda model, name, *rest: SimpleNamespace(run=timing(name, bind(model, name, *rest).run))
     Batcher.step = timing("step", Batcher.step)
@@ -58,13 +58,13 @@ def break_down(decoder: runtime.Decoder, texts: list[str]) -> None:
         parts = [f"{name} {1000 * mean(each):.2f} ms ({sum(each) / total:.0%})" for name, each in passes.items()]
         in_steps = sum(times["step"]) - sum(times["join"]) - sum(times["verifier"]) - sum(times["drafter"])
         outside = total - in_steps - sum(map(sum, passes.values()))
-        parts.append(f"Python {1000 * in_steps / steps:.3f} ms a step ({in_steps / total:.0%})")
-        parts.append(f"tokenizer and set-up {1000 * outside / len(texts):.2f} ms a text ({outside / total:.0%})")
-        print(f"{1000 * total / len(texts):.1f} ms a text:", ", ".join(parts), flush=True)
+        parts.append(f"Python {1000 * in_steps / steps:.3f} ms per step ({in_steps / total:.0%})")
+        parts.append(f"tokenizer and set-up {1000 * outside / len(texts):.2f} ms per text ({outside / total:.0%})")
+        print(f"{1000 * total / len(texts):.1f} ms per text:", ", ".join(parts), flush=True)
 
 
 def contend() -> None:
-    """One process alone and two together take turns."""
+    """Compare one process running alone with two running together."""
     command = [sys.executable, *sys.argv, "--worker"]
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

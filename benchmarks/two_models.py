@@ -1,6 +1,6 @@
 """Two models on the same cores: taking turns, as in `specdec serve`, against each running whenever it likes.
 
-Each has the same work to do, from a number of clients. One after the other, with the cores to itself, is the yardstick.
+Both models get the same work from several clients. The baseline runs one model after the other.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from specdec.runtime.records.files import read_lines
 
 
 async def work(decoder: runtime.Decoder, texts: list[str], clients: int) -> list[float]:
-    """The seconds that each text took."""
+    """Return each text's latency in seconds."""
     latencies = []
     pending = iter(texts)
 

@@ -1,6 +1,6 @@
-"""Word error rates of speech bundles on English recordings, with the default options.
+"""Measure the word error rates of speech bundles on English recordings, with the default options.
 
-FILE is JSON Lines with "audio" and "reference". Those with a "language" other than en are left out.
+FILE is JSON Lines with "audio" and "reference". Records with a "language" other than en are left out.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from specdec.runtime import Decoder
 
 
 def word_error_rate(references: Sequence[str], texts: Sequence[str]) -> float:
-    """In percent, after Whisper's own normalization of case, punctuation and numbers."""
+    """Compute the rate in percent, after Whisper's own normalization of case, punctuation and numbers."""
     normalize = EnglishTextNormalizer({})
     return 100 * jiwer.wer(list(map(normalize, references)), list(map(normalize, texts)))
 

@@ -1,9 +1,12 @@
-"""Arguments that several commands share."""
+"""The parser, the flags that several commands share, and the code that acts on those flags."""
 
+import argparse
+import logging
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, get_args
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn, get_args
 
 from tqdm import tqdm
 
@@ -12,17 +15,63 @@ from specdec.engines.backends.gpu.opening import EMULATED
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Manifest
 from specdec.runtime import Decoder, InputError
-from specdec.runtime.options import bundle_defaults
-from specdec.runtime.options.parsing import whole_numbers
+from specdec.runtime.options import SPEECH_OPTIONS, TEXT_OPTIONS, Options, bundle_defaults, resolve_options
+from specdec.runtime.options.parsing import syntax_of
+from specdec.runtime.options.schema import Option, find_option
 from specdec.runtime.records.files import Format, read_lines
 from specdec.runtime.records.record import Record
 from specdec.runtime.records.recordings import list_recordings
 
-Value = TypeVar("Value")
+ALL_OPTIONS = SPEECH_OPTIONS | TEXT_OPTIONS
+
+_ABOUT_REQUEST_OPTIONS = """\
+The flags below default to the bundle's settings, which `specdec info` shows.
+To switch off a setting that is a number or token ids, pass `none`."""
+_BAR = "{percentage:3.0f}%|{bar}| {n:,.0f} of {total:,.0f} {unit} [{elapsed} so far, {remaining} left]"
+_BAR_WITHOUT_TOTAL = "{n:,.0f} {unit} [{elapsed} so far]"
 
 
 class UsageError(Exception):
-    """The command line itself is wrong."""
+    """The command line is wrong. The exit status is 2."""
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    """Report an InputError as a mistake in the command line."""
+    try:
+        yield
+    except InputError as error:
+        raise UsageError(error) from None
+
+
+class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    def add_usage(self, usage: str | None, actions: Iterable[argparse.Action], *_: Any, **__: Any) -> None:
+        """Show only the required flags, since the others would fill the first screen."""
+        required = [action for action in actions if action.required or not action.option_strings]
+        super().add_usage(usage, [argparse.Action(["options"], "options", nargs=0), *required], [])
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, summary: str | None, example: str) -> None:
+        description = f"{summary}\n\nexample:\n  {example}"
+        super().__init__(prog, description=description, allow_abbrev=False, formatter_class=_HelpFormatter)
+
+    def group(self, title: str) -> Callable[..., None]:
+        """Start a group of flags. Return a function that adds one, as in `add("-o --output FILE", "its help")`."""
+        group = self.add_argument_group(title)
+
+        def add(spelling: str, description: str, **settings: Any) -> None:
+            flags = spelling.split()
+            if not flags[-1].startswith("-"):
+                settings["metavar"] = flags.pop()
+            if settings.get("default") not in (None, "", [], argparse.SUPPRESS) and "default" not in description:
+                description += " (default: %(default)s)"
+            group.add_argument(*flags, help=description, **settings)
+
+        return add
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message.rstrip('.')}. See {self.prog} --help.\n")
 
 
 def positive(text: str) -> int:
@@ -31,109 +80,147 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def as_argument_type(read: Callable[[str], Value]) -> Callable[[str], Value]:
-    """argparse shows the message only of its own kind of error."""
+def argument_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Wrap a parser that raises InputError, since argparse shows only an ArgumentTypeError's message."""
 
-    def read_argument(text: str) -> Value:
+    def parse_argument(text: str) -> Any:
         try:
-            return read(text)
+            return parse(text)
         except InputError as error:
             raise ArgumentTypeError(str(error)) from None
 
-    return read_argument
+    return parse_argument
 
 
-numbers = as_argument_type(whole_numbers)
+def add_bundle(parser: Parser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="the folder that `specdec export` wrote")
 
 
-def add_input(parser: ArgumentParser, required: bool, speech_too: bool = True) -> None:
-    add = parser.add_argument
-    text = "a text a line, CSV, TSV, JSON, JSON Lines or Parquet; it may be gzipped; - for stdin"
+def add_input(parser: Parser, required: bool, speech_too: bool = True) -> Callable[..., None]:
+    """Return the function that adds further flags to the group."""
+    add = parser.group("input")
+    files = "one text per line, or CSV, TSV, JSON, JSON Lines or Parquet. It may be gzipped, and - is standard input"
     if speech_too:
-        text += '. For a speech model: a folder of recordings, or JSON Lines with "audio"'
-    add("-i", "--input", metavar="FILE", required=required, help=text)
-    add("--format", choices=get_args(Format), default="auto", help="of the input (default: by name, or line 1)")
-    add("--field", metavar="NAME", help="the column or key that holds the texts (default: text)")
+        files += '. For a speech model, give a folder of recordings, or JSON Lines with an "audio" field'
+    add("-i --input FILE", files, required=required)
+    add("--format", "the input's format (default: detect it)", choices=get_args(Format), default="auto")
+    add("--field NAME", "the column or key that holds the texts (default: text)")
+    return add
 
 
 def read_input(args: Namespace, manifest: Manifest) -> list[Record]:
-    """The first `--limit` texts. For a speech model each is a recording's path."""
+    """Read the first `--limit` texts. For a speech model, each text is a recording's path."""
     if manifest.speech is not None:
         return list_recordings(args.input, args.field)[: args.limit]
     return read_lines(args.input, args.format, args.limit, args.field)
 
 
-def add_model_files(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--tokenizer", metavar="NAME", help="a name or folder, if the tokenizer is not beside the model")
-    add("--config", metavar="NAME", help="a name, folder or file, if no config.json is beside the weights")
-    add("--revision", metavar="REV", help="a branch, tag or commit of a model on Hugging Face")
-    add("--subfolder", metavar="DIR", help="the folder inside the model's that holds it")
-    add("--base", metavar="MODEL", help="a PEFT adapter's base model, if it is not where the adapter says")
+def add_model_files(parser: Parser) -> None:
+    add = parser.group("the model's files")
+    add("--tokenizer NAME", "the tokenizer's name or folder, if it is not beside the model")
+    add("--config NAME", "the config's name, folder or file, if there is no config.json beside the weights")
+    add("--revision REV", "the branch, tag or commit of a model on Hugging Face")
+    add("--subfolder DIR", "the subfolder that holds the model")
+    add("--base MODEL", "a PEFT adapter's base model, if it is not where the adapter says")
 
 
-def add_model(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name or folder, a PEFT adapter, or a .pt file")
+def add_model(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder, a PEFT adapter, or a .pt file")
     add_model_files(parser)
-    text = "go without this generation setting of the checkpoint's"
-    add("--drop-setting", dest="drop_settings", action="append", default=[], metavar="NAME", help=text)
-    add("--source-lang", metavar="CODE", help="the default of a multilingual model; for fairseq, the model's own")
-    add("--target-lang", metavar="CODE", help="likewise")
-    add = parser.add_argument_group("fairseq checkpoints").add_argument
-    add("--source-dict", metavar="FILE", help="default: dict.LANGUAGE.txt or dict.txt beside the model")
-    add("--target-dict", metavar="FILE", help="likewise")
-    add("--bpe-codes", metavar="FILE", help="text goes through Moses tokenization and these subword-nmt codes")
-    add("--sentencepiece", metavar="FILE", help="text goes through this SentencePiece model")
-    add("--gpt2-bpe", metavar="DIR", help="text goes through GPT-2's encoder.json and vocab.bpe")
+    add = parser.group("the model's settings")
+    add("--drop-setting NAME", "ignore this generation setting", dest="drop_settings", action="append", default=[])
+    add("--source-lang CODE", "a multilingual model's default source language, or a fairseq model's own")
+    add("--target-lang CODE", "a multilingual model's default target language, or a fairseq model's own")
+    add = parser.group("fairseq checkpoints")
+    add("--source-dict FILE", "the source dictionary (default: dict.LANGUAGE.txt or dict.txt beside the model)")
+    add("--target-dict FILE", "the target dictionary (default: dict.LANGUAGE.txt or dict.txt beside the model)")
+    add("--bpe-codes FILE", "tokenize with Moses and these subword-nmt codes")
+    add("--sentencepiece FILE", "tokenize with this SentencePiece model")
+    add("--gpt2-bpe DIR", "tokenize with GPT-2's encoder.json and vocab.bpe from this folder")
 
 
-def add_target(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--compute-capability",
+def add_compute_capability(add: Callable[..., None]) -> None:
+    add(
+        "--compute-capability GPU",
+        "the GPUs to build for, such as 8.9 or L4,A10 (default: this machine's GPU, or without one, 8.0 and later)",
         dest="compute_capabilities",
         type=lambda text: text.split(","),
         action="extend",
         default=[],
-        metavar="GPU",
-        help="the GPUs to build for, such as 8.9 or L4,A10 (default: this machine's; without one, 8.0 and later)",
     )
 
 
-def add_device(parser: ArgumentParser, batch_size: int | None = None) -> None:
-    parser.add_argument("bundle", metavar="BUNDLE", help="the folder that specdec-export wrote")
-    add_machine(parser, batch_size)
+def add_device(parser: Parser, batch_size: int | None = None) -> None:
+    add = parser.group("device")
+    add("--device DEVICE", "auto, cpu, cuda or cuda:N", default="auto")
+    add("--backend", "auto takes the fastest that works", choices=("auto", *BACKENDS, EMULATED), default="auto")
+    add("--threads N", "the number of CPU threads (default: the cores that this process may use)", type=positive)
+    add("--batch-size N", "the most inputs to decode together", type=positive, default=batch_size)
 
 
-def add_machine(parser: ArgumentParser, batch_size: int | None = None) -> None:
-    machine = parser.add_argument_group("device")
-    machine.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
-    backends = "auto", *BACKENDS, EMULATED
-    machine.add_argument("--backend", choices=backends, default="auto", help="default: the fastest usable")
-    machine.add_argument("--threads", type=positive, metavar="N", help="default: the cores this process may use")
-    machine.add_argument("--batch-size", type=positive, default=batch_size, metavar="N", help="texts decoded together")
-
-
-def open_decoder(args: Namespace) -> Decoder:
-    try:
-        return open_bundle(args, args.bundle)
-    except InputError as error:
-        raise UsageError(error) from None
-
-
-def open_bundle(args: Namespace, bundle: str, **settings: Any) -> Decoder:
+def open_decoder(args: Namespace, bundle: str | None = None, **settings: Any) -> Decoder:
+    """Open `bundle`, or else the command's own, with the device flags."""
+    bundle = bundle or args.bundle
     slots = args.batch_size
-    if slots is not None:  # each beam takes one, as far as the bundle has them
+    if slots is not None:  # each beam takes a slot, up to the bundle's limit
         manifest = Bundle.open(bundle).manifest
         beams = getattr(args, "num_beams", bundle_defaults(manifest).get("num_beams"))
-        if isinstance(beams, int):  # any other value is refused with the rest of the options
+        if isinstance(beams, int):  # any other value is refused when the options are checked
             slots = max(slots, min(slots * beams, manifest.limits.batch_size))
-    return Decoder(bundle, args.device, args.threads, backend=args.backend, max_batch_size=slots, **settings)
+    with usage_errors():
+        return Decoder(bundle, args.device, args.threads, backend=args.backend, max_batch_size=slots, **settings)
 
 
-def progress(
-    args: Namespace, items: Iterable[Any] | None = None, total: int | None = None, initial: int = 0
-) -> "tqdm[Any]":
-    """A bar on stderr, which appears only once the work has taken a while. In a log it is redrawn seldom."""
-    every = 0.2 if sys.stderr.isatty() else 10.0
-    return tqdm(items, total=total, initial=initial, unit=" lines", delay=2.0, mininterval=every, disable=args.quiet)
+def add_request_options(parser: Parser, options: Mapping[str, Option]) -> None:
+    """Add a flag for each of TEXT_OPTIONS, SPEECH_OPTIONS or ALL_OPTIONS."""
+    parser.add_argument_group("request options", _ABOUT_REQUEST_OPTIONS)
+    titles = dict.fromkeys(option.group for option in options.values())
+    groups = {title: parser.group(f"request options for {title}") for title in titles}
+    for name, option in options.items():
+        add = groups[option.group]
+        placeholder, parse = syntax_of(option)
+        if placeholder is None:
+            add(as_flag(name), option.description, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS)
+        else:
+            parse = argument_type(option_parser(name) if options is ALL_OPTIONS else parse)
+            add(f"{as_flag(name)} {placeholder}", option.description, type=parse, default=argparse.SUPPRESS)
+
+
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def option_parser(name: str) -> Callable[[str], Any]:
+    """Get an option's parser for a command that takes either kind of model. Speech's temperature may be a list."""
+    parse = syntax_of(ALL_OPTIONS.get(name) or find_option(name)).parse
+    if name != "temperature":
+        return parse
+    return lambda text: syntax_of(SPEECH_OPTIONS[name]).parse(text) if "," in text else parse(text)
+
+
+def given_options(args: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in ALL_OPTIONS}
+
+
+def request_options(args: Namespace, manifest: Manifest) -> tuple[dict[str, Any], Options]:
+    """Return the request options that were given as flags, and the result of applying them to the bundle's defaults."""
+    given = given_options(args)
+    with usage_errors():
+        return given, resolve_options(manifest, given)
+
+
+class _ProgressBar(tqdm):  # type: ignore[type-arg]
+    @property
+    def format_dict(self) -> dict[str, Any]:
+        return {**super().format_dict, "bar_format": _BAR if self.total else _BAR_WITHOUT_TOTAL}
+
+
+@contextmanager
+def progress(args: Namespace, unit: str, total: float | None = None, initial: int = 0) -> Iterator["tqdm[Any]"]:
+    """Show a progress bar on stderr if that is a terminal. Log lines appear above the bar."""
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    is_hidden = args.quiet or not sys.stderr.isatty()
+    bar = _ProgressBar(total=total, initial=initial, unit=unit, smoothing=0, leave=False, disable=is_hidden)
+    with bar, nullcontext() if is_hidden else logging_redirect_tqdm([logging.getLogger("specdec")]):
+        yield bar

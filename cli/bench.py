@@ -1,77 +1,156 @@
-"""Time plain against speculative decoding on your input, and against CTranslate2, transformers or faster-whisper."""
+"""Time decoding with and without speculation, and against other libraries."""
 
 import dataclasses
 import json
-from argparse import ArgumentParser, Namespace
+import math
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from specdec.cli import arguments
-from specdec.cli.options import add_request_options, request_options
+from specdec.cli.arguments import UsageError, positive
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
 from specdec.runtime.options import Options
 from specdec.runtime.records.files import read_with_references
-from specdec.tools.bench.race import Report, Totals, bench, ways_to_compare
-from specdec.tools.tables import FigureTable, figure
+from specdec.runtime.records.record import Record
+from specdec.tools.bench.timing import time_in_turns, ways_to_compare
+from specdec.tools.tables import FigureTable
 
-if TYPE_CHECKING:
-    from specdec.tools.bench.peers import Measurement
+EXAMPLE = "specdec bench t5 -i sentences.txt --against google-t5/t5-small"
 
-_PEERS = ("ctranslate2", "transformers")
-_SPEECH_PEER = "faster-whisper"
+_TEXT_PEERS = ("ctranslate2", "transformers")
+_SPEECH_PEERS = ("faster-whisper",)
+_COLUMNS = {
+    "ms per text": "{system}",
+    "total": "{ms:.1f}",
+    "encode": "{encode_ms:.1f}",
+    "draft": "{draft_ms:.1f}",
+    "verify": "{verify_ms:.1f}",
+    "other": "{other_ms:.1f}",
+    "tokens per step": "{tokens_per_step:.2f}",
+    "acceptance rate": "{acceptance:.0%}",
+}
+_PEER_COLUMNS = {
+    "": "{system}",
+    "ms per text": "{ms:.1f}",
+    "speed": "{speed:.2f}x",
+    "encode ms": "{encode_ms:.1f}",
+    "tokens": "{tokens_per_text:.1f}",
+    "per step": "{tokens_per_step:.2f}",
+    "start s": "{start_seconds:.2f}",
+    "peak MB": "{peak_mb:.0f}",
+    "memory": "{memory:.2f}x",
+}
+
+Figures = Mapping[str, Any]  # what was measured for one system, by name
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_arguments(parser: arguments.Parser) -> None:
+    arguments.add_bundle(parser)
+    add = arguments.add_input(parser, required=True)
+    add("--limit N", "time the first N inputs", type=positive, default=100)
+    add = parser.group("other libraries")
+    add("--against MODEL", "also time this checkpoint in other libraries, each in its own process")
+    add("--peers", "the libraries (default: all that suit the model)", nargs="+", choices=_TEXT_PEERS + _SPEECH_PEERS)
+    add("--starts N", "start each process N times, and report the fastest start", type=positive, default=1)
+    add = parser.group("output")
+    add("--json", "print the figures as JSON", action="store_true")
+    add("--report FILE", "sweep the draft length, beta, tau and batch size, and plot them in this HTML file", type=Path)
+    add("--references FILE", "with --report, the correct output for each input line")
+    add("--budget BLEU", "with --report, the most BLEU that beta and tau may cost", type=float, default=0.5)
     arguments.add_device(parser, batch_size=1)
-    add_request_options(parser, speech_too=True)
-    arguments.add_input(parser, required=True)
-    add = parser.add_argument
-    add("--limit", type=arguments.positive, default=100, metavar="N", help="texts (default: 100)")
-    add("--against", metavar="MODEL", help="also time this checkpoint in the peers, a process each")
-    add("--peers", nargs="+", choices=(*_PEERS, _SPEECH_PEER), help="default: the first two; for speech, the last")
-    add("--starts", type=arguments.positive, default=1, metavar="N", help="with --against, time the best of N starts")
-    add("--report", type=Path, metavar="FILE", help="sweep the settings, and plot them in this HTML file")
-    add("--references", metavar="FILE", help="with --report, the right output for each input line")
-    add("--budget", type=float, default=0.5, metavar="BLEU", help="that beta and tau may cost (default: 0.5)")
-    add("--json", action="store_true", help="print the report as JSON")
+    arguments.add_request_options(parser, arguments.ALL_OPTIONS)
 
 
 def run(args: Namespace) -> int:
-    options, resolved = request_options(args)
+    bundle = Bundle.open(args.bundle)
+    options, resolved = arguments.request_options(args, bundle.manifest)
+    is_speech = bundle.manifest.speech is not None
     if resolved.split != "none":
-        raise arguments.UsageError("bench times texts in one piece. Pass --split none, and a sentence on each line")
-    manifest = Bundle.open(args.bundle).manifest
-    usable_peers = _PEERS if manifest.speech is None else (_SPEECH_PEER,)
+        raise UsageError("bench times texts in one piece. Pass --split none, and put one sentence on each line")
+    usable_peers = _SPEECH_PEERS if is_speech else _TEXT_PEERS
     args.peers = args.peers or usable_peers
     if not set(args.peers) <= set(usable_peers):
-        raise arguments.UsageError(f"this model's peers are: {', '.join(usable_peers)}. Leave out --peers")
-    if manifest.speech is not None and (args.report or (args.against and args.batch_size > 1)):
-        raise arguments.UsageError("for speech there is no --report, and --against takes one recording at a time")
+        raise UsageError(f"this model's peers are: {', '.join(usable_peers)}. Leave out --peers")
+    if is_speech and (args.report or (args.against and args.batch_size > 1)):
+        raise UsageError("for speech there is no --report, and --against takes one recording at a time")
+    if args.references and not args.report:
+        raise UsageError("--references is for --report")
+
+    ways = ways_to_compare(bundle.manifest, options) if resolved.num_beams == 1 else {"beams": options}
     if args.report:
-        return _report(args, options, resolved)
-    if args.references:
-        raise arguments.UsageError("--references is for --report")
-    if resolved.num_beams > 1 and not args.against:
-        raise arguments.UsageError("beams run without speculation, so compare them with a peer: --against MODEL")
-    lines = arguments.read_input(args, manifest)
-    if args.against:
-        return _against_peers(args, options, [line.text for line in lines], with_beams=resolved.num_beams > 1)
-    with arguments.open_decoder(args) as decoder, arguments.progress(args, total=len(lines)) as bar:
-        report = bench(decoder, lines, bar.update, **options)
-    print(json.dumps(dataclasses.asdict(report), indent=2) if args.json else _table(report))
+        figures, text = _sweep(args, options, resolved)
+    elif args.against:
+        figures, text = _time_with_peers(args, bundle, arguments.read_input(args, bundle.manifest), options, ways)
+    elif resolved.num_beams > 1:
+        raise UsageError("beams run without speculation, so compare them with a peer: --against MODEL")
+    else:
+        figures, text = _time_alone(args, arguments.read_input(args, bundle.manifest), ways)
+    print(json.dumps(figures, indent=2) if args.json else text)
     return 0
 
 
-def _report(args: Namespace, options: dict[str, Any], resolved: Options) -> int:
+def _time_alone(args: Namespace, lines: list[Record], ways: dict[str, dict[str, Any]]) -> tuple[Figures, str]:
+    with arguments.open_decoder(args) as decoder, arguments.progress(args, "inputs", len(lines)) as bar:
+        runs = time_in_turns(decoder, lines, list(ways.values()), bar.update)
+    batch_size, precision = decoder.max_batch_size, decoder.manifest.precision
+    rows = {name: run.figures(batched=batch_size > 1) for name, run in zip(ways, runs, strict=True)}
+    same = sum(a.token_ids == b.token_ids for a, b in zip(runs[0].results, runs[-1].results, strict=True))
+    speedups, summary = _speedups(list(rows.values()))
+    table = FigureTable.of([{"system": name} | _with_ms(row, len(lines)) for name, row in rows.items()], _COLUMNS)
+    setup = {"device": decoder.device, "backend": decoder.backend, "precision": precision, "batch_size": batch_size}
+    return setup | {"texts": len(lines), "same_output": same} | speedups | rows, (
+        f"{len(lines)} texts, {precision}, {decoder.device} ({decoder.backend}), batch {batch_size}\n"
+        f"{table.as_text()}\n{summary} Same ids on {same} of {len(lines)}."
+    )
+
+
+def _time_with_peers(
+    args: Namespace, bundle: Bundle, lines: list[Record], options: dict[str, Any], ways: dict[str, dict[str, Any]]
+) -> tuple[Figures, str]:
+    from specdec.tools.bench.peers import BATCHES_PER_TURN, Setup, System, compare
+
+    with arguments.open_decoder(args) as decoder:  # to find the device, so that the peers run on the same one
+        setup = Setup(decoder.device, args.threads or default_threads(), args.batch_size, decoder.backend, args.starts)
+    count = len(lines)
+    systems = [System(peer, peer, options) for peer in args.peers]
+    # CTranslate2 may decode batches faster if its threads are divided among replicas, so it is timed both ways.
+    replicas = min(setup.threads, math.ceil(count / setup.batch_size), BATCHES_PER_TURN)
+    if "ctranslate2" in args.peers and setup.device == "cpu" and setup.batch_size > 1 and replicas > 1:
+        systems.append(System(f"ctranslate2, {replicas} replicas", "ctranslate2", options, replicas=replicas))
+    systems += [System(name, "specdec", way) for name, way in ways.items()]
+    with arguments.progress(args, "inputs", count) as bar:
+        measured = compare(bundle, args.against, systems, [line.text for line in lines], setup, bar.update)
+
+    peers, ours = sorted(measured[: -len(ways)], key=lambda peer: peer.seconds), measured[-len(ways) :]
+    baseline = peers[0]
+    same = sum(a == b for a, b in zip((baseline if "beams" in ways else ours[0]).texts, ours[-1].texts, strict=True))
+    rows = [{name: value for name, value in vars(each).items() if name != "texts"} for each in peers + ours]
+    for row in rows:
+        row["speed"] = baseline.seconds / row["seconds"]
+        row["memory"] = row["peak_mb"] and row["peak_mb"] / baseline.peak_mb
+        row["tokens_per_text"] = row["tokens"] / count
+        row["tokens_per_step"] = row["tokens"] / row["steps"] if row["steps"] else None
+    text = (
+        f"{count} texts, {bundle.manifest.precision}, {setup.device} ({setup.backend}), batch {setup.batch_size}, "
+        f"{setup.threads} threads\n{FigureTable.of([_with_ms(row, count) for row in rows], _PEER_COLUMNS).as_text()}"
+    )
+    if "beams" not in ways:
+        text += f"\n{_speedups(rows[len(peers) :])[1]} Same text on {same} of {count}."
+    return vars(setup) | {"texts": count, "same_output": same, "systems": rows}, text
+
+
+def _sweep(args: Namespace, options: dict[str, Any], resolved: Options) -> tuple[Figures, str]:
     if args.against or resolved.num_beams > 1 or resolved.do_sample:
-        raise arguments.UsageError("--report sweeps greedy decoding. Leave out --against, beams and sampling")
+        raise UsageError("--report sweeps greedy decoding. Leave out --against, beams and sampling")
     if args.report.suffix.lower() not in (".html", ".htm") or not args.report.parent.is_dir() or args.report.is_dir():
-        raise arguments.UsageError(f"--report {args.report} must name an .html file in a folder that exists")
+        raise UsageError(f"--report {args.report} must name an .html file in a folder that exists")
     if not args.budget >= 0:
-        raise arguments.UsageError("--budget must be 0 or more")
+        raise UsageError("--budget must be 0 or more")
     try:
         from specdec.tools.bench import report, sweeps
     except ModuleNotFoundError as error:
@@ -81,100 +160,29 @@ def _report(args: Namespace, options: dict[str, Any], resolved: Options) -> int:
         return arguments.open_decoder(Namespace(**vars(args) | {"batch_size": batch_size}))
 
     lines = read_with_references(args.input, args.format, args.limit, args.references, args.field)
-    with arguments.progress(args, total=2 * len(lines)) as bar:
+    with arguments.progress(args, "inputs", 2 * len(lines)) as bar:
         study = sweeps.study(open_decoder, lines, args.budget, bar.update, **options)
     args.report.write_text(report.as_html(study), encoding="utf-8")
-    tables = [*(table.as_markdown() for table in report.tables(study)), report.advice(study)]
-    print(json.dumps(dataclasses.asdict(study), indent=2) if args.json else "\n\n".join(tables))
-    return 0
+    tables = [table.as_markdown() for table in report.tables(study).values()]
+    return dataclasses.asdict(study), "\n\n".join([*tables, report.advice(study)])
 
 
-def _table(report: Report) -> str:
-    def row(label: str, totals: Totals) -> list[str | None]:
-        phases = (
-            totals.seconds,
-            totals.encode_seconds,
-            totals.draft_seconds,
-            totals.verify_seconds,
-            totals.other_seconds,
-        )
-        times = [_ms_a_text(seconds, report.texts) for seconds in phases]
-        return [label, *times, figure(totals.tokens_per_step, ".2f"), figure(totals.acceptance, ".0%")]
-
-    heads = "ms a text", "total", "encode", "draft", "verify", "other", "tokens a step", "accepted"
-    ways = {"plain": report.plain, "copying": report.copying, "speculative": report.speculative}
-    table = FigureTable(heads, [row(label, totals) for label, totals in ways.items() if totals is not None])
-    over_copying = report.copying.seconds / report.speculative.seconds if report.copying else None
-    gain = _gain(report.speedup, report.decode_speedup, over_copying)
-    return (
-        f"{report.texts} texts, {report.precision}, {report.device} ({report.backend}), batch {report.batch_size}\n"
-        f"{table.as_text()}\n"
-        f"{gain} Same ids on {report.same_output} of {report.texts}."
-    )
+def _with_ms(row: Figures, texts: int) -> dict[str, Any]:
+    """Add the milliseconds per text for each total in seconds, such as encode_ms for encode_seconds."""
+    totals = {name: value for name, value in row.items() if name.endswith("seconds")}
+    return {name.replace("seconds", "ms"): value and 1000 * value / texts for name, value in totals.items()} | dict(row)
 
 
-def _against_peers(args: Namespace, options: dict[str, Any], texts: list[str], with_beams: bool) -> int:
-    from specdec.tools.bench.peers import Setup, System, compare
-
-    with arguments.open_decoder(args) as decoder:  # so that the peers run where we do
-        setup = Setup(decoder.device, args.threads or default_threads(), args.batch_size, decoder.backend, args.starts)
-    bundle = Bundle.open(args.bundle)
-    systems = [System(peer, peer, options) for peer in args.peers]
-    if with_beams:
-        systems.append(System("beams", "specdec", options))
-    else:
-        systems += [System(name, "specdec", way) for name, way in ways_to_compare(bundle.manifest, options).items()]
-    with arguments.progress(args, total=len(texts)) as bar:
-        rows = compare(bundle, args.against, systems, texts, setup, bar.update)
-
-    plain, *copying, speculative = rows[-2:] if with_beams else rows[len(args.peers) :]  # beams: a peer and ours
-    same = sum(a == b for a, b in zip(plain.texts, speculative.texts, strict=True))
-    if args.json:
-        figures = [{name: value for name, value in vars(row).items() if name != "texts"} for row in rows]
-        print(json.dumps(vars(setup) | {"texts": len(texts), "same_output": same, "systems": figures}, indent=2))
-        return 0
-
-    place = f"{setup.device} ({setup.backend})"
-    print(
-        f"{len(texts)} texts, {bundle.manifest.precision}, {place}, batch {setup.batch_size}, {setup.threads} threads"
-    )
-    print(_peers_table(rows, len(texts)).as_text())
-    if not with_beams:
-        decode_speedup = None
-        if plain.encode_seconds and speculative.encode_seconds:
-            decode_speedup = (plain.seconds - plain.encode_seconds) / (speculative.seconds - speculative.encode_seconds)
-        over_copying = copying[0].seconds / speculative.seconds if copying else None
-        gain = _gain(plain.seconds / speculative.seconds, decode_speedup, over_copying)
-        print(f"{gain} Same text on {same} of {len(texts)}.")
-    return 0
-
-
-def _peers_table(rows: "list[Measurement]", texts: int) -> FigureTable:
-    """Speed and memory are relative to the first system."""
-    first = rows[0]
-    heads = "", "ms a text", "speed", "encode ms", "tokens", "a step", "start s", "peak MB", "memory"
-    cells = [
-        (
-            row.system,
-            _ms_a_text(row.seconds, texts),
-            figure(first.seconds / row.seconds, ".2f", "x"),
-            _ms_a_text(row.encode_seconds, texts),
-            figure(row.tokens / texts, ".1f"),
-            figure(row.tokens / row.steps if row.steps else None, ".2f"),
-            figure(row.start_seconds, ".2f"),
-            figure(row.peak_mb, ".0f"),
-            figure(row.peak_mb / first.peak_mb if row.peak_mb and first.peak_mb else None, ".2f", "x"),
-        )
-        for row in rows
-    ]
-    return FigureTable(heads, cells)
-
-
-def _ms_a_text(seconds: float | None, texts: int) -> str | None:
-    return None if seconds is None else f"{1000 * seconds / texts:.1f}"
-
-
-def _gain(speedup: float, decode_speedup: float | None, over_copying: float | None) -> str:
-    after_encoder = "" if decode_speedup is None else f" ({decode_speedup:.2f}x after the encoder)"
-    beside_copying = "" if over_copying is None else f", and {over_copying:.2f}x copying alone"
-    return f"Speculation: {speedup:.2f}x{after_encoder}{beside_copying}."
+def _speedups(rows: Sequence[Figures]) -> tuple[dict[str, float | None], str]:
+    """Compare the ways of `ways_to_compare`. Return the speedups, and a sentence that states them."""
+    plain, *copying, speculative = rows
+    speedup = plain["seconds"] / speculative["seconds"]
+    text = f"Speculation: {speedup:.2f}x"
+    decode_speedup = None  # without the encoder, which speculation cannot speed up
+    if plain["encode_seconds"] and speculative["encode_seconds"]:
+        before, after = (row["seconds"] - row["encode_seconds"] for row in (plain, speculative))
+        decode_speedup = before / after
+        text += f" ({decode_speedup:.2f}x after the encoder)"
+    if copying:
+        text += f", and {copying[0]['seconds'] / speculative['seconds']:.2f}x over the copy drafter alone"
+    return {"speedup": speedup, "decode_speedup": decode_speedup}, f"{text}."

@@ -1,31 +1,30 @@
-"""Build TensorRT engines from a bundle alone, and add them to it."""
+"""Build TensorRT engines, and add them to a bundle."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
-from specdec.cli.arguments import UsageError, add_target
+from specdec.cli.arguments import Parser, add_bundle, add_compute_capability, usage_errors
 from specdec.engines.backends.choice import gpu_index
 from specdec.engines.building.targets import KINDS, choose_target, describe
 from specdec.engines.bundle import Bundle
-from specdec.engines.errors import InputError
+
+EXAMPLE = "specdec build t5 --engines tensorrt-rtx --compute-capability L4"
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("bundle", metavar="BUNDLE")
-    parser.add_argument("--engines", choices=("auto", *KINDS), default="auto", help="default: what can build here")
-    parser.add_argument("--device", default="cuda", help="the GPU to build for, as cuda:N (default: the first)")
-    add_target(parser)
+def add_arguments(parser: Parser) -> None:
+    add_bundle(parser)
+    add = parser.group("TensorRT engines")
+    add("--engines", "auto takes a TensorRT that can build on this machine", choices=("auto", *KINDS), default="auto")
+    add("--device DEVICE", "the GPU to build for, as cuda:N (default: the first)", default="cuda")
+    add_compute_capability(add)
 
 
 def run(args: Namespace) -> int:
-    from specdec.engines.building.build import build_engines  # its imports would slow every other command
+    from specdec.engines.building.build import build_engines  # its imports would slow --help
 
     bundle = Bundle.open(args.bundle, with_engines=False)
-    try:
-        target = choose_target(
-            args.engines, bundle.manifest.precision, args.compute_capabilities, gpu_index(args.device)
-        )
-    except InputError as error:
-        raise UsageError(error) from None
+    precision = bundle.manifest.precision
+    with usage_errors():
+        target = choose_target(args.engines, precision, args.compute_capabilities, gpu_index(args.device))
     for built in build_engines(bundle, target):
         print(describe(built))
     return 0

@@ -1,81 +1,99 @@
-"""Decode texts or a file: a line for each record, or the same records with the output added."""
+"""Decode texts, or every record of a file."""
 
 import dataclasses
 import logging
 import os
+import stat
 import sys
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from specdec.cli import arguments
-from specdec.cli.options import add_request_options, option_and_field, request_options
-from specdec.cli.run_checks import can_be_resumed, check_arguments, check_output_format
+from specdec.cli.arguments import UsageError
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import MANIFEST, describe_file
 from specdec.runtime import Decoder, Result, SpecDecError
-from specdec.runtime.options import Options
+from specdec.runtime.options import TEXT_OPTIONS, Options
+from specdec.runtime.options.schema import find_option
 from specdec.runtime.records.delimited import DELIMITERS, CellWriter
 from specdec.runtime.records.files import format_of_name, open_records, standard_input
-from specdec.runtime.records.record import Fields, Record, RecordFile, RecordWriter, make_record
+from specdec.runtime.records.record import Fields, RecordFile, RecordWriter, make_record
 from specdec.runtime.trace import TracedText, trace
 from specdec.tools.jobs.destination import Destination, to_file, to_standard_output
-from specdec.tools.jobs.job import Job
+from specdec.tools.jobs.job import LineWriter, count_gradually, decode_into
 from specdec.tools.jobs.journal import Tally, identity_of
-from specdec.tools.jobs.lines import LineWriter
 
 log = logging.getLogger("specdec")
 
-# Besides the request options, the flags that change the output.
-_SHAPING = ("format", "field", "output_field", "option_field", "on_error", "no_formula_guard", "json", "trace")
+EXAMPLE = """\
+specdec run t5 "Good morning."
+  specdec run t5 -i products.csv --field description --output-field german -o german.csv"""
+
+# The flags that change the output, besides the request options.
+_OUTPUT_FLAGS = ("format", "field", "output_field", "option_field", "on_error", "no_formula_guard", "json", "trace")
+_SHARES_SUFFIX_WITH = {"jsonl": "json", "tsv-unquoted": "tsv"}
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_arguments(parser: arguments.Parser) -> None:
+    arguments.add_bundle(parser)
+    parser.add_argument("texts", nargs="*", metavar="TEXT", help="without TEXT or -i, standard input is read")
+    add = arguments.add_input(parser, required=False, speech_too=False)
+    about = "read this request option from each record's FIELD, or from the field with the option's name"
+    add("--option-field OPTION[=FIELD]", about, type=_option_and_field, action="append", default=[])
+    add = parser.group("output")
+    add("-o --output FILE", "the file to write; a .gz is compressed (default: standard output)", default="-")
+    add("--output-field NAME", "write the input's own records, with the output in this new field")
+    add("--json", "write each result as JSON, with its token ids and statistics", action="store_true")
+    add("--trace", "show accepted drafts in colour, or in [brackets] in a file", action="store_true")
+    add("--no-formula-guard", "in a table, put no ' before an output that starts like a formula", action="store_true")
+    add = parser.group("long jobs")
+    add("--on-error", "stop at a bad row, or mark the row and continue", choices=("stop", "skip"), default="stop")
+    add("--resume", "continue the job that was writing -o, if there was one", action="store_true")
     arguments.add_device(parser)
-    add_request_options(parser)
-    add = parser.add_argument
-    add("texts", nargs="*", metavar="TEXT", help="with no TEXT and no -i, standard input is read")
-    arguments.add_input(parser, required=False, speech_too=False)
-    add("-o", "--output", default="-", metavar="FILE", help="default: standard output; a .gz is compressed")
-    add("--output-field", metavar="NAME", help="write the input's own records, with the output in this new field")
-    text = "take this request option from each record's field of that name, or from FIELD"
-    add("--option-field", type=option_and_field, action="append", default=[], metavar="OPTION[=FIELD]", help=text)
-    text = "at a bad row: stop (default), or mark it and go on"
-    add("--on-error", choices=("stop", "skip"), default="stop", help=text)
-    add("--resume", action="store_true", help="continue the job that was writing -o, if there was one")
-    text = "in a table, put no ' before an output that starts like a formula"
-    add("--no-formula-guard", action="store_true", help=text)
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--trace", action="store_true", help="colour what was drafted, or put it in [brackets] in a file")
-    form.add_argument("--json", action="store_true", help="write each result as JSON, with its ids and statistics")
+    arguments.add_request_options(parser, TEXT_OPTIONS)
+
+
+@arguments.argument_type
+def _option_and_field(text: str) -> tuple[str, str]:
+    name, _, field = text.partition("=")
+    option = find_option(name.replace("-", "_")).name
+    return option, field or option
 
 
 def run(args: Namespace) -> int:
     if not args.texts:
         args.input = args.input or "-"
-    check_arguments(args)
-    if Bundle.open(args.bundle).manifest.speech is not None:
-        raise arguments.UsageError(f"{args.bundle} is a speech model. Use specdec transcribe")
-    options, resolved = request_options(args)
+    _check_arguments(args)
+    manifest = Bundle.open(args.bundle).manifest
+    if manifest.speech is not None:
+        raise UsageError(f"{args.bundle} is a speech model. Use specdec transcribe")
+    options, resolved = arguments.request_options(args, manifest)
     if args.input == "-" and standard_input().isatty():
         args.batch_size = 1  # answer each line as it is typed
 
     with ExitStack() as stack:
         decoder_once = cache(lambda: stack.enter_context(arguments.open_decoder(args)))
         if args.input == "-":
-            decoder_once()  # the model loads while its user types; a file's faults are found before it loads
+            decoder_once()  # load the model while the user types. A file is checked before the model loads
         file = None if args.texts else stack.enter_context(open_records(args.input, args.format, _fields(args)))
         writer = _writer(args, resolved, file)
         decoder = decoder_once()
         log.info("Decoding on %s with %s", decoder.device, decoder.backend)
         destination = stack.enter_context(_destination(args, resolved, decoder, writer))
-        args.quiet |= _is_watched(args)  # the results are their own progress
-        bar = stack.enter_context(arguments.progress(args, initial=destination.tally.rows))
-        job = Job(decoder, options, _shown(args, decoder), writer, skips_errors=args.on_error == "skip")
-        job.run(_as_records(args.texts) if file is None else file, destination, bar.update)
+        args.quiet |= _writes_to_terminal(args)  # the results themselves show the progress
+        bar = stack.enter_context(arguments.progress(args, "rows", len(args.texts), initial=destination.tally.rows))
+        counter = stack.enter_context(closing(count_gradually(args.input, args.format, _fields(args))))
+        has_total = not bar.disable and _is_regular_file(args.input or "-")
+        texts = [make_record(f"text {number}", text) for number, text in enumerate(args.texts, 1)]
+        present, skip_errors = _presenter(args, decoder), args.on_error == "skip"
+        for _ in decode_into(destination, writer, decoder, file or texts, options, present, skip_errors):
+            if has_total and not bar.total:
+                bar.total = next(counter, None)
+            bar.update()
     _report(destination.tally, decoder)
     return 0
 
@@ -86,18 +104,14 @@ def _fields(args: Namespace) -> Fields:
     return Fields(args.field, dict(args.option_field), args.output_field, error_field)
 
 
-def _as_records(texts: list[str]) -> Iterable[Record]:
-    return [make_record(f"text {number}", text) for number, text in enumerate(texts, 1)]
-
-
 def _writer(args: Namespace, resolved: Options, file: RecordFile | None) -> RecordWriter:
-    check_output_format(args, "text" if file is None else file.format)
+    _check_output_format(args, "text" if file is None else file.format)
     guard_formulas = not args.no_formula_guard
     if file is not None and args.output_field is not None:
         return file.writer(guard_formulas)
     if (named := format_of_name(args.output)) in DELIMITERS:
         return LineWriter(args.json, cells=CellWriter(DELIMITERS[named][0], quoted=True, guard_formulas=guard_formulas))
-    # A text on the command line that is split keeps its line breaks, and so has as many lines as before.
+    # A text on the command line keeps its line breaks if it is split into sentences.
     return LineWriter(args.json, keeps_breaks=file is None and resolved.split != "none")
 
 
@@ -106,35 +120,36 @@ def _destination(
 ) -> AbstractContextManager[Destination]:
     if args.output == "-":
         return to_standard_output(writer)
-    identity = _identity(args, resolved, decoder) if can_be_resumed(args) else None
+    identity = _identity(args, resolved, decoder) if _can_resume(args) else None
     return to_file(Path(args.output), writer, identity, args.resume)
 
 
 def _identity(args: Namespace, resolved: Options, decoder: Decoder) -> dict[str, str]:
-    """All that the output's bytes depend on. Threads and the batch size change no id.
+    """Hash everything that the output depends on. Threads and the batch size do not change the output.
 
-    Flags count only if they are set, so that a release which adds one can resume an earlier release's job.
+    Only flags that are set are included, so that a release with new flags can resume an earlier release's job.
     """
     parts: dict[str, Any] = {
         "the input": describe_file(Path(args.input)),
         "the bundle": describe_file(Path(args.bundle, MANIFEST)),  # which has every other file's checksum
         "the back end": decoder.backend,
     }
-    usual = vars(Options())
-    flags = {name: value for name, value in vars(resolved).items() if value != usual[name]}
-    flags |= {name: getattr(args, name) for name in _SHAPING if getattr(args, name)}
-    return identity_of(parts | {f"--{name.replace('_', '-')}": value for name, value in flags.items()})
+    defaults = vars(Options())
+    flags = {name: value for name, value in vars(resolved).items() if value != defaults[name]}
+    flags |= {name: getattr(args, name) for name in _OUTPUT_FLAGS if getattr(args, name)}
+    return identity_of(parts | {arguments.as_flag(name): value for name, value in flags.items()})
 
 
-def _is_watched(args: Namespace) -> bool:
+def _writes_to_terminal(args: Namespace) -> bool:
     return args.output == "-" and sys.stdout.isatty()
 
 
-def _shown(args: Namespace, decoder: Decoder) -> Callable[[Result], Any]:
+def _presenter(args: Namespace, decoder: Decoder) -> Callable[[Result], Any]:
+    """Return the function that turns a result into what is written."""
     if args.json:
         return dataclasses.asdict
     if args.trace:
-        in_colour = _is_watched(args) and not os.environ.get("NO_COLOR")
+        in_colour = _writes_to_terminal(args) and not os.environ.get("NO_COLOR")
         return lambda result: _marked(trace(decoder, result), in_colour)
     return lambda result: result.text
 
@@ -146,17 +161,82 @@ def _marked(spans: list[TracedText], in_colour: bool) -> str:
 
 def _report(tally: Tally, decoder: Decoder) -> None:
     if tally.cut:
-        log.warning("Sources cut to %d tokens: %d", decoder.manifest.truncation_length, tally.cut)
+        log.warning("Inputs that were truncated to %d tokens: %d", decoder.manifest.truncation_length, tally.cut)
     if tally.stopped:
         log.warning("Outputs that stopped at the length limit: %d", tally.stopped)
     if tally.with_unknown:
         log.warning(
-            "Sources with characters that the model's vocabulary lacks, and that it cannot read: %d (the first is "
-            "number %d; --json gives each one's unknown_tokens)",
-            tally.with_unknown,
+            "%s characters that the model cannot read. The first is input %d. With --json, see unknown_tokens.",
+            "1 input contains" if tally.with_unknown == 1 else f"{tally.with_unknown} inputs contain",
             tally.first_unknown,
         )
     if tally.skipped:
         log.warning("Rows that were skipped: %d of %d", tally.skipped, tally.rows)
         if not tally.decoded:
-            raise SpecDecError("Every row failed, so the output holds no result. Mend the cause that is named above.")
+            raise SpecDecError("Every row failed, so the output holds no result. Fix the errors above.")
+
+
+def _check_arguments(args: Namespace) -> None:
+    """Refuse a command line that would lose a file or a result."""
+    if args.json and args.trace:
+        raise UsageError("give --json or --trace, not both")
+    if args.texts and args.input:
+        raise UsageError("give texts or -i FILE, not both")
+    if args.texts and (args.field is not None or args.output_field is not None or args.option_field):
+        raise UsageError("texts on the command line have no fields. Name a file with -i")
+    if args.output_field is not None and not args.output_field.strip():
+        raise UsageError("--output-field needs a name")
+    if not args.json and _asks_for_more_than_text(args):
+        raise UsageError("--logprobs, --top-logprobs and --num-return-sequences show only with --json")
+    if args.resume and not _can_resume(args):
+        raise UsageError("--resume reads both files again, so neither may be a pipe. Name them with -i and -o")
+    _check_output(args.output, args.input)
+
+
+def _asks_for_more_than_text(args: Namespace) -> bool:
+    if any(option in ("logprobs", "top_logprobs", "num_return_sequences") for option, _ in args.option_field):
+        return True
+    if getattr(args, "logprobs", False) or getattr(args, "top_logprobs", 0):
+        return True
+    return (getattr(args, "num_return_sequences", None) or 1) > 1
+
+
+def _can_resume(args: Namespace) -> bool:
+    return _is_regular_file(args.input or "-", is_input=True) and _is_regular_file(args.output)
+
+
+def _check_output_format(args: Namespace, input_format: str) -> None:
+    named = format_of_name(args.output)
+    is_compressed = args.output.lower().endswith(".gz")
+    writes_parquet = args.output_field is not None and input_format == "parquet"
+    if (writes_parquet or is_compressed) and not _is_regular_file(args.output):
+        raise UsageError("Parquet and gzip are written to a file, and not to a pipe. Name one with -o")
+    if writes_parquet and is_compressed:
+        raise UsageError("Parquet is compressed already. Leave the .gz out of -o")
+    if args.output_field is None and named == "parquet":
+        raise UsageError("the output would be lines of text. For Parquet, give a Parquet input and --output-field NAME")
+    suitable = "auto", input_format, _SHARES_SUFFIX_WITH.get(input_format), format_of_name(args.input or "-")
+    if args.output_field is not None and named not in suitable:
+        raise UsageError(f"--output-field writes the input's format, {input_format}, and -o names {named}. Rename it")
+
+
+def _is_regular_file(name: str, is_input: bool = False) -> bool:
+    """Tell whether `name` is a file or does not exist yet. /dev/stdout never counts, even if it leads to a file."""
+    is_stream = name == "-" or (not is_input and name.startswith(("/dev/std", "/dev/fd/")))
+    return not is_stream and (Path(name).is_file() or not Path(name).exists())
+
+
+def _check_output(output: str, source: str | None) -> None:
+    if output == "-" and sys.stdout is None:
+        raise UsageError("standard output is closed, so the results would be lost. Name a file with -o")
+    if source is None:
+        return
+    try:
+        written = os.fstat(sys.stdout.fileno()) if output == "-" else Path(output).stat()
+        read = os.fstat(standard_input().fileno()) if source == "-" else Path(source).stat()
+    except OSError:
+        return
+    if stat.S_ISREG(written.st_mode) and os.path.samestat(read, written):
+        if output == "-":
+            raise UsageError("standard output goes to the input, so the job would never end. Choose another file")
+        raise UsageError(f"{output} is the input, and writing to it would erase it. Choose another -o")

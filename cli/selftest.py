@@ -1,42 +1,38 @@
-"""Check the driver, every back end and every drafter design on random models, time steps, and write a report."""
+"""Test and time this machine's back ends with random models."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
-from specdec.cli.arguments import UsageError, positive
+from specdec.cli.arguments import Parser, UsageError, positive, usage_errors
 from specdec.engines.backends.choice import BACKENDS
-from specdec.engines.errors import InputError
 from specdec.tools.selftest.report import Check, StepTime
+from specdec.tools.selftest.run import selftest
 from specdec.tools.tables import FigureTable
 
+EXAMPLE = "specdec selftest --device cuda -o selftest.json"
 
-def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
-    add("-o", "--output", type=Path, default="selftest.json", metavar="FILE", help="default: selftest.json")
-    add("--minutes", type=positive, default=10, metavar="N", help="what does not fit is left out (default: 10)")
-    add("--small", action="store_true", help="leave out the real-sized models, and with them the timings")
+
+def add_arguments(parser: Parser) -> None:
+    add = parser.group("the test")
+    add("--device DEVICE", "auto, cpu, cuda or cuda:N", default="auto")
+    add("-o --output FILE", "the report to write", type=Path, default="selftest.json")
+    add("--minutes N", "the time limit; checks that do not fit are skipped", type=positive, default=10)
+    add("--small", "skip the full-sized models, and so the timings", action="store_true")
 
 
 def run(args: Namespace) -> int:
-    from specdec.tools.selftest.run import selftest
-
     def show(check: Check) -> None:
         if check.status != "passed" or not args.quiet:
-            print(
-                f"{check.status:<9}{check.subject:<18}{check.name}{'. ' if check.detail else ''}{check.detail}",
-                flush=True,
-            )
+            detail = f". {check.detail}" if check.detail else ""
+            print(f"{check.status:<9}{check.subject:<18}{check.name}{detail}", flush=True)
 
     if args.output.is_dir() or not args.output.parent.is_dir():
         raise UsageError(f"-o {args.output} is not a file in a folder that exists")
-    try:
+    with usage_errors():
         evidence = selftest(args.device, args.output, args.minutes, not args.small, show)
-    except InputError as error:
-        raise UsageError(error) from None
     if evidence.steps:
-        print(f"\nMilliseconds for a verifier step:\n{_timings(evidence.steps).as_text()}")
+        print(f"\nMilliseconds per verifier pass:\n{_timings(evidence.steps).as_text()}")
     counts = Counter(check.status for check in evidence.checks)
     summary = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "not run"))
     print(f"\nOn {evidence.device}: {summary}. The report is in {args.output}.")

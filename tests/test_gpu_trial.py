@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -11,7 +10,9 @@ import pytest
 from support import toy
 
 from specdec.engines.bundle import Bundle
+from specdec.tools.bench import peer_worker, peers
 from specdec.tools.bench.peers import Measurement
+from specdec.tools.selftest import bundles
 from specdec.tools.selftest.report import Check, CheckError, Evidence
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
@@ -36,19 +37,49 @@ def trial(monkeypatch, tmp_path, data):
     module = importlib.import_module("gpu_trial")
     monkeypatch.setattr(module.signal, "signal", lambda *arguments: None)
 
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["gpu_trial.py", "model", str(data), "-o", str(tmp_path / "out"), *arguments])
+    def run(*arguments, model="model"):
+        monkeypatch.setattr(sys, "argv", ["gpu_trial.py", *map(str, (model, data, "-o", tmp_path / "out", *arguments))])
         return module.main()
 
     run.module = module
     return run
 
 
-def test_every_stage_runs(lab, data, tmp_path):
+class WorkerInThisProcess(peers._Worker):
+    def __init__(self, stack, label, job):
+        self._started, self.start_seconds, self.label, self.replies = 0, 0, label, []
+        self._decode = getattr(peer_worker, job["system"])(json.loads(json.dumps(job)))
+
+    def decode(self, texts):
+        return {"seconds": 1.0, "outputs": self._decode(list(texts)), "peak_mb": None}
+
+
+@pytest.fixture
+def in_this_process(trial, stages, monkeypatch):
+    """Run every stage but the last, and the systems that they time, here. Importing torch would be most of the time."""
+    run_in_a_process = trial.module.run_stage
+
+    def run_stage(name, settings, seconds, log):
+        if name == STAGES[-1]:
+            return run_in_a_process(name, settings, seconds, log)
+        saved = Path(settings["work"], f"{name}.json")
+        monkeypatch.setattr(stages, "STARTED", time.perf_counter())
+        stages.STAGES[name](stages.Stage(**settings, seconds=seconds, saved=str(saved)))
+        return {"status": "passed", "seconds": 0, "error": None} | json.loads(saved.read_text())
+
+    monkeypatch.setattr(trial.module, "run_stage", run_stage)
+    monkeypatch.setattr(peers, "_Worker", WorkerInThisProcess)
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length constraints")  # --small cuts the toy model short
+def test_every_stage_runs(trial, in_this_process, lab, tmp_path, monkeypatch):
+    # test_selftest.py runs every design. These two add the GPU's precisions, for speech and for text.
+    wanted = "small Whisper, fp16, attached", "small BART, bf16, copy"
+    cases = bundles.model_cases
+    monkeypatch.setattr(bundles, "model_cases", lambda *given: [each for each in cases(*given) if str(each) in wanted])
     out = tmp_path / "out"
-    command = [sys.executable, BENCHMARKS / "gpu_trial.py", lab.model("t5-v1.1"), data, "-o", out]
-    done = subprocess.run([*command, "--device", "cpu", "--small", "--minutes", "60"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr + (out / "trial.log").read_text()[-3000:]
+    status = trial("--device", "cpu", "--small", "--minutes", "60", model=lab.model("t5-v1.1"))
+    assert status == 0, (out / "trial.log").read_text()[-3000:]
     stages = json.loads((out / "report.json").read_text())["stages"]
     assert [(name, stage["status"]) for name, stage in stages.items()] == [(name, "passed") for name in STAGES]
     checks = {check["name"] for check in stages["selftest"]["checks"] if check["status"] == "passed"}

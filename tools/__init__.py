@@ -1,1 +1,1 @@
-"""What is done to a bundle: measuring it, comparing it and diagnosing it. Serving needs none of this."""
+"""Tools that measure, check and package a bundle, and that decode files. Serving needs none of them."""

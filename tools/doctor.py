@@ -1,4 +1,4 @@
-"""What is installed, what would run, and what to fix."""
+"""`specdec doctor`: find out what is installed, what a bundle would run on, and what to fix."""
 
 import importlib.util
 import platform
@@ -11,14 +11,20 @@ from typing import Literal
 
 from specdec.engines.backends.choice import BACKENDS, CPU_BACKENDS, automatic_cpu_backend, open_backend
 from specdec.engines.backends.gpu.opening import EMULATED, require_torch
-from specdec.engines.backends.gpu.ort_cuda_runner import PROVIDER, REINSTALL, require_provider
-from specdec.engines.backends.native.backend import NativeBackend
-from specdec.engines.backends.native.extension import KNOWN_FASTER, choose_kernels
+from specdec.engines.backends.gpu.ort_cuda_runner import PROVIDER, reinstall_command, require_provider
+from specdec.engines.backends.native.backend import KNOWN_FASTER, NativeBackend, choose_kernels
 from specdec.engines.backends.ort_session import ort
 from specdec.engines.building import targets
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Driver, Gpu, require_driver
-from specdec.engines.errors import DeviceError, InputError, MissingExtraError, SpecDecError
+from specdec.engines.errors import (
+    DeviceError,
+    InputError,
+    MissingExtraError,
+    SpecDecError,
+    install_command,
+    pip_command,
+)
 from specdec.engines.threads import default_threads
 from specdec.runtime.opening import open_batch
 from specdec.tools.profile.trtexec import PROGRAMS
@@ -26,7 +32,7 @@ from specdec.tools.profile.trtexec import PROGRAMS
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["ok", "note", "problem"]  # a note is something absent that not everyone needs
+    level: Literal["ok", "note", "problem"]  # a note is about something missing that not everyone needs
     subject: str
     text: str  # with the fix, unless all is well
 
@@ -64,25 +70,25 @@ def _gpus(gpus: list[Gpu]) -> Iterator[Finding]:
 
 
 def _unless_torch_runs(gpu: Gpu, subject: str, problem: str) -> Finding:
-    """What keeps a faster back end off the GPU is only a note if the one on PyTorch can use it."""
+    """Report why a back end cannot use the GPU. That is only a note if the torch back end can use it."""
     try:
         require_torch(gpu)
     except DeviceError:
         return Finding("problem", subject, problem)
-    return Finding("note", subject, f"The torch back end can use the GPU all the same. {problem}")
+    return Finding("note", subject, f"The torch back end can still use the GPU. {problem}")
 
 
 def _wheels(installed: dict[str, str]) -> Iterator[Finding]:
-    """Wheels that write the same folder, so that the last one installed breaks the other."""
+    """Find wheels that write the same folder, so that the last one installed breaks the other."""
     flavours = ("", "-gpu", "-directml", "-openvino", "-training", "-rocm", "-silicon", "-qnn")
     runtimes = [name for name in (f"onnxruntime{flavour}" for flavour in flavours) if name in installed]
     if len(runtimes) > 1:
-        fix = f"pip uninstall -y {' '.join(runtimes)} && pip install onnxruntime-gpu"
+        fix = f"{pip_command('uninstall')} -y {' '.join(runtimes)} && {pip_command('install')} onnxruntime-gpu"
         yield Finding("problem", "Wheels", f"{' and '.join(runtimes)} overwrite each other: {fix}")
     for kind in targets.KINDS:
         if {f"{kind}-cu12", f"{kind}-cu13"} <= installed.keys():
             names = " ".join(sorted(name for name in installed if name.startswith(f"{kind}-cu")))
-            fix = f'pip uninstall -y {names} && pip install "specdec-export[{kind}]"'
+            fix = f"{pip_command('uninstall')} -y {names} && {install_command(kind)}"
             yield Finding("problem", "Wheels", f"{kind}-cu12 and {kind}-cu13 overwrite each other: {fix}")
 
 
@@ -92,7 +98,7 @@ def _extension() -> Finding:
     except InputError as error:
         return Finding("problem", "Kernels", str(error))
     except DeviceError as error:
-        return Finding("note", "Kernels", f"ONNX Runtime will run int8 bundles, and more slowly. {error}")
+        return Finding("note", "Kernels", f"ONNX Runtime will run int8 bundles instead, and is slower. {error}")
     if kernels not in KNOWN_FASTER:
         return Finding("note", "Kernels", f"{kernels}, which are used only with --backend {NativeBackend.name}")
     return Finding("ok", "Kernels", kernels)
@@ -100,12 +106,13 @@ def _extension() -> Finding:
 
 def _libraries(gpus: list[Gpu]) -> Iterator[Finding]:
     if gpus and PROVIDER not in ort.get_available_providers():
-        yield _unless_torch_runs(gpus[0], "onnxruntime", f"{ort.__version__} has no CUDA provider: {REINSTALL}")
+        problem = f"{ort.__version__} has no CUDA provider. Replace it: {reinstall_command()}"
+        yield _unless_torch_runs(gpus[0], "onnxruntime", problem)
     else:
         yield Finding("ok", "onnxruntime", ort.__version__)
     for kind in targets.KINDS:
         if not targets.is_installed(kind):
-            yield Finding("note", kind, f'Not installed: pip install "specdec-export[{kind}]"')
+            yield Finding("note", kind, f"Not installed: {install_command(kind)}")
             continue
         try:
             yield Finding("ok", kind, targets.import_tensorrt(kind).__version__)
@@ -118,12 +125,12 @@ def _libraries(gpus: list[Gpu]) -> Iterator[Finding]:
         if sys.modules.get(module, True) is not None and importlib.util.find_spec(module):
             yield Finding("ok", module, "installed")
         else:
-            yield Finding("note", module, f'Not installed; it {use}: pip install "specdec-export[{extra}]"')
+            yield Finding("note", module, f"Not installed; it {use}: {install_command(extra)}")
     for kind, program in PROGRAMS.items():
         if path := shutil.which(program):
             yield Finding("ok", program, path)
         else:
-            yield Finding("note", program, f"Not on PATH. No wheel ships it: take it from NVIDIA's package of {kind}.")
+            yield Finding("note", program, f"Not on PATH. No wheel has it. Get it from NVIDIA's {kind} download.")
 
 
 def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
@@ -149,7 +156,7 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
             working.append(name)
             yield Finding("ok", name, "loads, and reproduces the stored examples")
     if not working:
-        yield Finding("problem", "Will run", "On nothing here. Apply one of the fixes above.")
+        yield Finding("problem", "Will run", "On no back end here. Apply one of the fixes above.")
     elif has_gpu and working[0] in CPU_BACKENDS:
         yield Finding("problem", "Will run", "Only on the CPU, although there is a GPU. Apply one of the fixes above.")
     elif working[0] == NativeBackend.name:
@@ -160,7 +167,7 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
 
 
 def _for_another_machine(bundle: Bundle) -> Iterator[Finding]:
-    """A GPU's bundle on a machine that only builds it. Check all that can be checked here."""
+    """Check a bundle that needs a GPU, as far as that is possible on a machine without one."""
     try:
         for name in bundle.manifest.files:
             bundle.checked(name)

@@ -108,6 +108,7 @@ def test_no_file_is_lost_to_a_mistake(bundle, cli, tmp_path):
         ("run BUNDLE a --beta 0", 2, "beta=0"),
         ("run BUNDLE a --max-new-tokens 9999", 2, "limit of 340"),
         ("run BUNDLE a --no-such-flag", 2, "--no-such-flag"),
+        ("run BUNDLE a --json --trace", 2, "not both"),
         ("run BUNDLE a -i file", 2, "not both"),
         ("run BUNDLE a --batch-size 7", 2, "limit of 6"),
         ("bench BUNDLE -i -", 1, "holds no text"),
@@ -173,7 +174,7 @@ def test_a_timeout_names_its_line(bundle, cli):
 def test_characters_that_the_vocabulary_lacks_are_reported(bundle, cli):
     done = cli("run", bundle, "--json", "-q", *SHORT, stdin="fine\n\nЖ a Ж\n🙂\n".encode())
     assert [json.loads(line)["unknown_tokens"] for line in done.out.splitlines()] == [0, 0, 2, 1]
-    assert re.search(r"vocabulary lacks.*: 2 \(the first is number 3", done.err)
+    assert "2 inputs contain characters that the model cannot read. The first is input 3." in done.err
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import pytest
 import torch
 from support import speech
 from support.speech import ONE_ATTEMPT, sound, write_audio
+from support.terminal import watch_bars
 
 from specdec.runtime.speech.formats import lines_of
 
@@ -48,6 +50,22 @@ def test_a_bad_recording_fails_alone_and_leaves_its_earlier_output(whisper, talk
     assert "cut.wav is cut short" in done.err and "1 of 2 recordings failed" in done.err
     assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["cut.srt", "talk.srt"]
     assert (tmp_path / "out/cut.srt").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("kind", ["txt", "json"])
+def test_the_bar_counts_the_seconds_of_all_recordings(kind, whisper, talk, cli, tmp_path, monkeypatch):
+    command = "transcribe", whisper.bundle(), talk, write_audio(tmp_path / "more.wav", sound(3)), *FLAGS
+    expected, bars = cli(*command, "--output-format", kind).out, watch_bars(monkeypatch)
+    done = cli(*command, "--output-format", kind)
+    assert done.out == expected and re.search(r"5 of 8 s of audio \[.* left]", done.err)
+    positions = [position for position, _ in bars]
+    assert positions == sorted(positions) and any(0 < each < 5 for each in positions)
+    assert bars[-1] == pytest.approx((8, 8))
+
+
+def test_export_names_transcribe_as_the_next_command(whisper, cli, tmp_path):
+    done = cli("export", whisper.folder(), "-o", tmp_path / "whisper", "--max-batch-size", 1, "--draft-lengths", 4)
+    assert shlex.split(done.err.splitlines()[-1]) == ["specdec", "transcribe", done.out.strip(), "recording.wav"]
 
 
 def test_silence_and_text_that_was_cut_off_get_a_warning(whisper, talk, cli, tmp_path):
@@ -112,7 +130,7 @@ def listed(tmp_path):
 )
 def test_verify_passes_the_models_own_bundle(flags, whisper, listed, cli):
     done = cli("verify", whisper.bundle(), "-i", listed, "--against", whisper.folder(), *flags)
-    assert (done.status, done.out) == (0, "2 of 2 identical, 0 apart at a near tie (up to 0.001), 0 wrong\n")
+    assert (done.status, done.out) == (0, "2 of 2 identical, 0 differ at a near tie (margin up to 0.001), 0 wrong\n")
 
 
 @pytest.mark.parametrize(

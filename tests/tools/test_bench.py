@@ -1,6 +1,7 @@
 """`specdec bench`, with its report and its peers, and `specdec run --trace`."""
 
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -10,7 +11,7 @@ from support.drafting import scripted
 from specdec.cli.run import _marked
 from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.trace import trace
-from specdec.tools.bench import race
+from specdec.tools.bench import peers, timing
 from specdec.tools.bench.sweeps import RelaxedPoint, recommend
 
 HOSTILE = '<script>alert("x")</script> & <img src=x> $\\frac$'
@@ -35,7 +36,7 @@ def test_bench_reports_both_ways(zoo, cli, monkeypatch):
     """On a clock that only steps move. Forced tokens are drafted and accepted, so 8 of them take 2 steps, not 8."""
     steps, step = [], Batch.step
     monkeypatch.setattr(Batch, "step", lambda *arguments: steps.append(step(*arguments)))
-    monkeypatch.setattr(race, "perf_counter", lambda: float(len(steps)))
+    monkeypatch.setattr(timing, "perf_counter", lambda: float(len(steps)))
     flags = "-i", "-", "--draft-length", 3, "--target-prefix", "abcdefg", "--max-new-tokens", 8
     report = json.loads(cli("bench", zoo.bundle("bart"), *flags, "--json", stdin=b"one\n\ntwo\nthree\n").out)
     plain, speculative = report["plain"], report["speculative"]
@@ -52,12 +53,39 @@ def test_bench_reports_both_ways(zoo, cli, monkeypatch):
 def test_bench_runs_the_peers_with_the_same_settings(t5_small, cli):
     pytest.importorskip("ctranslate2")
     name, settings = "google-t5/t5-small", ("--min-new-tokens", 20, "--max-new-tokens", 20, "--device", "cpu")
-    texts = b"Good morning.\nThank you.\n"
-    done = cli("bench", t5_small, "-i", "-", "--against", name, "--json", *settings, stdin=texts)
+    batches = "--batch-size", 2, "--threads", 2
+    texts = b"Good morning.\nThank you.\nGood night.\n"
+    done = cli("bench", t5_small, "-i", "-", "--against", name, "--json", *settings, *batches, stdin=texts)
     report = json.loads(done.out, parse_constant=pytest.fail)  # Infinity and NaN are not JSON
     tokens = {system["system"]: system["tokens"] for system in report["systems"]}
-    assert tokens == {"ctranslate2": 42, "transformers": 40, "plain": 40, "speculative": 40}
-    assert report["same_output"] == 2
+    assert tokens == {
+        "ctranslate2": 63,
+        "ctranslate2, 2 replicas": 63,
+        "transformers": 60,
+        "plain": 60,
+        "speculative": 60,
+    }
+    assert report["same_output"] == 3
+    assert report["systems"][0]["speed"] == max(peer["speed"] for peer in report["systems"][:3]) == 1
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_the_peers_table_is_relative_to_the_fastest_peer(zoo, cli, monkeypatch, beams):
+    def compare(bundle, model, systems, texts, setup, advance):
+        assert [system.replicas for system in systems[:3]] == [1, 1, 2]
+        seconds = {"ctranslate2": 6, "transformers": 12, "ctranslate2, 2 replicas": 3, "plain": 2}
+        return [peers.Measurement(s.label, seconds.get(s.label, 1), None, 9, None, 1, 50, texts) for s in systems]
+
+    monkeypatch.setattr(peers, "compare", compare)
+    flags = "--against", "model", "--device", "cpu", "--batch-size", 2, "--threads", 4, "--num-beams", beams
+    lines = cli("bench", zoo.bundle("t5"), "-i", "-", *flags, stdin=b"a\nb\nc\n").out.splitlines()
+    assert [re.split(r"  +", line)[:3] for line in lines[2:6]] == [
+        ["ctranslate2, 2 replicas", "1000.0", "1.00x"],
+        ["ctranslate2", "2000.0", "0.50x"],
+        ["transformers", "4000.0", "0.25x"],
+        ["plain", "666.7", "1.50x"] if beams == 1 else ["beams", "333.3", "3.00x"],
+    ]
+    assert (lines[-1] == "Speculation: 2.00x. Same text on 3 of 3.") == (beams == 1)
 
 
 def test_the_report_holds_three_plots_and_keeps_users_text_as_text(zoo, tmp_path, cli):

@@ -3,6 +3,7 @@
 import shutil
 
 from specdec.engines.building.targets import KINDS
+from specdec.engines.errors import install_command, pip_command
 from specdec.tools import doctor
 
 
@@ -16,7 +17,7 @@ def test_doctor_reports_the_machine_and_what_will_run(zoo, tmp_path, machine, cl
     machine.driver.capability, machine.ort.available = (12, 0), False
     done = cli("doctor", built)
     assert done.status == 1
-    assert all(fix in done.out for fix in ("pip uninstall", "--compute-capability 12.0", "Only on the CPU"))
+    assert all(fix in done.out for fix in (pip_command("uninstall"), "--compute-capability 12.0", "Only on the CPU"))
     machine.driver.version = 12040
     done = cli("doctor")
     assert done.status == 1 and "Install driver 580" in done.out
@@ -24,11 +25,13 @@ def test_doctor_reports_the_machine_and_what_will_run(zoo, tmp_path, machine, cl
 
 def test_doctor_names_clashing_wheels_and_a_damaged_bundle(cli, tmp_path):
     wheels = dict.fromkeys(["onnxruntime", "onnxruntime-gpu", "tensorrt-cu12", "tensorrt-cu13", "numpy"], "1")
-    assert [finding.text.split(": ")[1].split(" &&")[0] for finding in doctor._wheels(wheels)] == [
-        "pip uninstall -y onnxruntime onnxruntime-gpu",
-        "pip uninstall -y tensorrt-cu12 tensorrt-cu13",
+    uninstall = f"{pip_command('uninstall')} -y"
+    assert [finding.text.split(": ", 1)[1] for finding in doctor._wheels(wheels)] == [
+        f"{uninstall} onnxruntime onnxruntime-gpu && {pip_command('install')} onnxruntime-gpu",
+        f"{uninstall} tensorrt-cu12 tensorrt-cu13 && {install_command('tensorrt')}",
     ]
     done = cli("doctor", tmp_path)
+    assert "specdec-export[" not in done.out  # the package is on no index
     assert done.status == 1 and "not a bundle" in done.out
 
 

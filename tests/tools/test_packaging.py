@@ -19,6 +19,7 @@ from support import native
 from support.service import TEXT, serving_command
 
 from specdec.engines.bundle import Bundle
+from specdec.engines.errors import install_command
 from specdec.runtime.serving.drain import GRACE_SECONDS
 from specdec.tools.package import requirements, write
 
@@ -137,7 +138,7 @@ def test_what_is_not_installed_keeps_its_range_with_a_warning(zoo, cli, tmp_path
     find = requirements.distributions
     monkeypatch.setattr(requirements, "distributions", lambda name: [] if name == "uvicorn" else find(name=name))
     done = cli("package", zoo.bundle("t5"), "-o", tmp_path / "out")
-    assert "not pinned: uvicorn[standard]>=0.30" in done.err and 'pip install "specdec-export[serve]"' in done.err
+    assert "not pinned: uvicorn[standard]>=0.30" in done.err and install_command("serve") in done.err
     assert required(tmp_path / "out")["uvicorn"] == ">=0.30"
 
 

@@ -10,9 +10,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from specdec.tools.profile.prediction import predict
-from specdec.tools.profile.recording import Plan
+from specdec.tools.profile import recording
+from specdec.tools.profile.recording import Plan, predict
 from specdec.tools.profile.trtexec import Case, EngineTiming
+
+SHORT = {"max_new_tokens": 12}
+
+
+@pytest.fixture(autouse=True)
+def short_outputs(monkeypatch):
+    """A random model never ends its output, so each draft length would decode hundreds of tokens."""
+    resolve = recording.resolve_options
+    monkeypatch.setattr(recording, "resolve_options", lambda manifest, given: resolve(manifest, given | SHORT))
 
 
 def put_on_path(tmp_path, monkeypatch, script, program="trtexec"):
@@ -63,10 +72,10 @@ def test_the_inputs_come_from_a_real_decode_and_polygraphy_compares_with_its_out
         (np.fromfile(out / "verifier.1/logits.expected", np.float32) + 1).tofile(out / "verifier.1/logits.expected")
 
 
-def test_polygraphy_reads_bf16_tensors(zoo, cli, tmp_path, monkeypatch):
+def test_polygraphy_reads_bf16_tensors(designs, cli, tmp_path, monkeypatch):
     pytest.importorskip("polygraphy")
     monkeypatch.setenv("PATH", "")
-    assert cli("profile", zoo.bundle("bart", "bf16"), "-o", tmp_path / "out").status == 0
+    assert cli("profile", designs("copy", "bf16"), "-o", tmp_path / "out").status == 0
     subprocess.run([sys.executable, "encoder.0/inputs.py"], cwd=tmp_path / "out", check=True)
     ran = polygraphy(
         tmp_path / "out", "run", "--load-outputs", *["encoder.0/expected.json"] * 2, "--check-error-stat", "mean"

@@ -1,5 +1,6 @@
 """A job that is killed at any moment resumes to the bytes of an unbroken run, and only if it is the same job."""
 
+import json
 import os
 import random
 import shutil
@@ -11,6 +12,7 @@ from itertools import count
 import pytest
 from filelock import FileLock
 from support.tables import WRITE
+from support.terminal import watch_bars
 
 from specdec.runtime import DeviceError
 from specdec.runtime.scheduling.batch import Batch
@@ -23,25 +25,32 @@ ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 FORMATS = WRITE | {"txt": lambda rows: "".join(row["text"] + "\n" for row in rows).encode()}
 FLAGS = ["--max-new-tokens=6", "--do-sample", "--seed=1", "--split=sentences", "--on-error=skip", "--threads=1"]
 
-# It dies at the given line of the code that writes files, as counted while they run.
-KILLED = """
-import itertools, os, signal, sys
+# For each line of its input, this forks a job that is killed at the given line of the code that writes files. It
+# answers with the job's exit status. Forking saves each of the many jobs the time of its imports.
+KILLER = """
+import itertools, json, os, signal, sys
+import specdec.cli.run
 from specdec.cli.main import main
 from specdec.tools.jobs import destination
 
-lines_left, kill, *arguments = sys.argv[1:]
-lines_left = int(lines_left)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
 destination.monotonic = itertools.count(step=0.3).__next__  # so that it saves every few rows, on any machine
+
+while True:
+    lines_left, kill, log, *arguments = json.loads(sys.stdin.readline() or sys.exit())
+    if not os.fork():
+        break
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
 
 def count(frame, event, _):
     global lines_left
     lines_left -= 1
     if lines_left == 0:
-        os.kill(os.getpid(), int(kill))
+        os.kill(os.getpid(), kill)
     return count
 
-WRITING = "destination.py", "journal.py", "atomic.py", "job.py"
+WRITING = "destination.py", "journal.py", "storage.py", "job.py"
 sys.settrace(lambda frame, *_: count if frame.f_code.co_filename.endswith(WRITING) else None)
 sys.exit(main(arguments))
 """
@@ -68,16 +77,28 @@ def job(zoo, tmp_path):
     return command
 
 
+@pytest.fixture(scope="module")
+def run_and_kill(tmp_path_factory):
+    log = tmp_path_factory.mktemp("killed") / "stderr"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-P", "-c", KILLER], text=True, **pipes) as killer:
+
+        def run(line, kill, arguments):
+            print(json.dumps([line, kill, str(log), *arguments]), file=killer.stdin, flush=True)
+            return subprocess.CompletedProcess(arguments, int(killer.stdout.readline()), stderr=log.read_text())
+
+        yield run
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize("suffix", FORMATS)
-def test_a_job_that_is_killed_again_and_again_gives_the_same_bytes(job, cli, tmp_path, suffix):
+def test_a_job_that_is_killed_again_and_again_gives_the_same_bytes(job, run_and_kill, cli, tmp_path, suffix):
     unbroken = cli(*job(suffix, "whole"))
     draw, output, resumed = random.Random(suffix), tmp_path / f"out.{suffix}", 0
     output.write_text("an older output\n")
     for attempt in count():
         kill = draw.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-        command = [sys.executable, "-P", "-c", KILLED, str(draw.randint(1, 1500)), str(int(kill)), *job(suffix)]
-        done = subprocess.run(command + ["--resume"] * (attempt > 0), capture_output=True, text=True)
+        done = run_and_kill(draw.randint(1, 1500), kill, job(suffix) + ["--resume"] * (attempt > 0))
         resumed += "Resuming after" in done.stderr and "after 0 rows" not in done.stderr
         if done.returncode == 0:
             break
@@ -124,7 +145,7 @@ def test_a_stop_at_any_line_of_a_jobs_end_is_resumed(job, cli, tmp_path, interru
 
     def from_the_end(frame, *_):
         if frame.f_code.co_name == "finish" or (
-            states and frame.f_code.co_filename.endswith(("destination.py", "atomic.py", "journal.py"))
+            states and frame.f_code.co_filename.endswith(("destination.py", "storage.py", "journal.py"))
         ):
             return copy_files
         return None
@@ -167,6 +188,13 @@ def test_only_the_same_job_is_resumed(zoo, job, cli, tmp_path, interrupted):
     assert "Resuming after 19 rows" in cli(*command, "--batch-size", 2, "--threads", 2).err
 
 
+def test_a_resumed_jobs_bar_starts_at_the_rows_that_are_done(job, cli, interrupted, monkeypatch):
+    interrupted("csv")
+    bars = watch_bars(monkeypatch)
+    assert cli(*job("csv"), "--resume").status == 0
+    assert (bars[0], bars[-1]) == ((19, 0), (60, 60))
+
+
 def test_an_output_that_cannot_be_made_is_refused_before_any_row(job, cli, monkeypatch):
     monkeypatch.setattr(Batch, "step", None)
     assert "there is no folder" in cli(*job("parquet", "absent/out")).err
@@ -186,10 +214,10 @@ def test_resuming_a_finished_job_does_nothing(job, cli, tmp_path, monkeypatch):
 def test_a_back_end_that_fails_is_no_rows_fault(job, cli, tmp_path, monkeypatch):
     steps, step = count(), Batch.step
 
-    def failing(loop, front_only):
+    def failing(batch):
         if next(steps) >= 30:
             raise DeviceError("The device is gone.")
-        step(loop, front_only)
+        step(batch)
 
     cli(*job("jsonl", "whole"))
     with monkeypatch.context() as patch:

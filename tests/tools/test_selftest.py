@@ -9,14 +9,15 @@ import pytest
 from specdec.engines.backends.gpu.opening import open_on_host
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Cuda
+from specdec.engines.errors import install_command
 from specdec.engines.verifier import padded, ranking
-from specdec.engines.verifier.bounds import NO_BOUNDS
+from specdec.engines.verifier.logits import NO_BOUNDS
 from specdec.engines.verifier.slots import Slots
 from specdec.export.exporter import write_bundle
 from specdec.export.graphs.targets.portable import PortableTarget
 from specdec.export.limits import choose_limits
 from specdec.runtime.opening import open_batch
-from specdec.tools.selftest import bundles, models, run, speech
+from specdec.tools.selftest import bundles, contract, models, run
 from specdec.tools.selftest.report import CheckError
 
 DESIGNS = ["attached", "heads", "independent", "autoregressive", "block", "copy"]
@@ -34,14 +35,16 @@ def selftest(cli, tmp_path):
 
 
 @pytest.fixture
-def one_specimen(machine, monkeypatch):
-    specimens = bundles.specimens
-    monkeypatch.setattr(bundles, "specimens", lambda *arguments: specimens(*arguments)[:1])
+def one_case(machine, monkeypatch):
+    model_cases = bundles.model_cases
+    monkeypatch.setattr(bundles, "model_cases", lambda *arguments: model_cases(*arguments)[:1])
     monkeypatch.setattr(bundles, "build_engines", lambda bundle, target: machine.add_engines(bundle.path, target.kind))
 
 
 def test_on_the_cpu_every_design_runs_on_every_back_end_and_steps_are_timed(selftest, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(models, "T5_SMALL", models.SMALL_T5._replace(name="timed T5"))
+    monkeypatch.setattr(contract, "_TIMED_STEPS", 1)
     done = selftest("--device", "cpu")
     assert done.status == 0 and done.report["finished"] and not done.named("failed"), done.out
     passed = done.named("passed")
@@ -54,12 +57,12 @@ def test_on_the_cpu_every_design_runs_on_every_back_end_and_steps_are_timed(self
     assert timed == {(batch, width) for batch in (1, 8, 32) for width in (1, 5, 9, 17)} and "width 17" in done.out
 
 
-def test_on_a_gpu_it_checks_the_driver_and_names_what_is_not_installed(selftest, one_specimen, machine, monkeypatch):
+def test_on_a_gpu_it_checks_the_driver_and_names_what_is_not_installed(selftest, one_case, machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     machine.add_torch()
     done = selftest("--device", "cuda")
     assert done.status == 0 and done.report["device"] == "cuda:0 (Stand-in GPU)", done.out
-    assert ("tensorrt", "every check") in done.named("not run") and "specdec-export[tensorrt]" in done.out
+    assert ("tensorrt", "every check") in done.named("not run") and install_command("tensorrt") in done.out
     assert {("driver", "capture and replay"), ("tensorrt-rtx", "small T5, fp16, attached: drafts")} <= done.named(
         "passed"
     )
@@ -74,7 +77,7 @@ def test_on_a_gpu_it_checks_the_driver_and_names_what_is_not_installed(selftest,
         (Slots, "copy_output", ("tensorrt", "small T5, fp16, attached: beams, sampling, logprobs")),
     ],
 )
-def test_it_finds_a_fault_and_goes_on(selftest, one_specimen, machine, monkeypatch, owner, method, finding):
+def test_it_finds_a_fault_and_goes_on(selftest, one_case, machine, monkeypatch, owner, method, finding):
     machine.ort.available = False
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
     monkeypatch.setattr(owner, method, lambda *arguments: None)
@@ -82,7 +85,7 @@ def test_it_finds_a_fault_and_goes_on(selftest, one_specimen, machine, monkeypat
     assert done.status == 1 and finding in done.named("failed") and done.report["finished"]
 
 
-def test_a_capture_that_fails_is_a_finding(selftest, one_specimen, machine, monkeypatch):
+def test_a_capture_that_fails_is_a_finding(selftest, one_case, machine, monkeypatch):
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, None)
     machine.driver.spoiled_captures = 10**6
@@ -98,19 +101,19 @@ def test_it_finds_a_fault_in_speech(tmp_path, monkeypatch, owner, method):
     checkpoint = models.random_checkpoint(models.SMALL_WHISPER)
     limits = choose_limits(checkpoint, None, 32, 4, (4,))
     bundle = Bundle(tmp_path, write_bundle(checkpoint, tmp_path, "fp32", limits, "", checked=[PortableTarget()]))
-    with closing(open_batch(bundle, open_on_host(bundle, "torch"))) as loop:
-        speech.check_windows(bundle, loop, checkpoint.model)
+    with closing(open_batch(bundle, open_on_host(bundle, "torch"))) as batch:
+        contract.check_windows(bundle, batch, checkpoint.model)
         no_bounds = lambda array, edits: array.__setitem__(..., NO_BOUNDS)  # noqa: E731
         monkeypatch.setattr(owner, method, no_bounds if method == "fill_bounds" else lambda *arguments: None)
         with pytest.raises(CheckError, match="far from what torch gives"):
-            speech.check_windows(bundle, loop, checkpoint.model)
+            contract.check_windows(bundle, batch, checkpoint.model)
 
 
 def test_without_torch_it_checks_the_driver_and_says_what_the_rest_needs(selftest, machine, monkeypatch):
     monkeypatch.setitem(sys.modules, bundles.__name__, None)
     done = selftest("--device", "cuda")
     assert {subject for subject, _ in done.named("passed")} == {"driver"}
-    assert ("training", "every check") in done.named("not run") and "specdec-export[export]" in done.out
+    assert ("training", "every check") in done.named("not run") and install_command("export") in done.out
     assert "No back end has decoded" in done.out
 
 

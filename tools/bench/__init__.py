@@ -1,1 +1,1 @@
-"""`specdec bench`: plain against speculative decoding, the sweeps and their report, and the peers."""
+"""`specdec bench`: timing in this process, against other libraries (the peers), and over a sweep of settings."""

@@ -1,7 +1,7 @@
-"""One system under test, run by peers.py as a script. It reads a list of texts a line, and answers in a line.
+"""One system under test, which peers.py runs as a script. It answers each line, a JSON list of texts, with one line.
 
-For speech the texts are paths. Timings include the tokenizer, and reading the audio. Each library is imported only in
-its own process, so that peak memory is its own.
+For speech the texts are paths. Timings include tokenizing and reading the audio. Each library is imported only in its
+own process, so that each peak memory is measured separately.
 """
 
 import importlib
@@ -40,7 +40,7 @@ def specdec(job: WorkerJob) -> Decode:
 
 
 class _OriginalTokenizer:
-    """transformers' tokenizer with the methods of a tokenizers one, for models that have no plain tokenizer.json."""
+    """Gives transformers' tokenizer the interface of `tokenizers`, for models that have no plain tokenizer.json."""
 
     def __init__(self, job: WorkerJob) -> None:
         self._inner = _load_tokenizer(job)
@@ -49,9 +49,8 @@ class _OriginalTokenizer:
         self.token_to_id = (getattr(self._inner, "target_encoder", None) or self._inner.get_vocab()).get
 
     def encode(self, text: str) -> SimpleNamespace:
-        return SimpleNamespace(
-            tokens=self.id_to_token(self._inner.encode(text, truncation=True, max_length=self._limit))
-        )
+        ids = self._inner.encode(text, truncation=True, max_length=self._limit)
+        return SimpleNamespace(tokens=self.id_to_token(ids))
 
     def decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, skip_special_tokens=True))
@@ -70,14 +69,15 @@ def ctranslate2(job: WorkerJob) -> Decode:
     if job["tokenizer"] is None:
         tokenizer: Any = _OriginalTokenizer(job)
     else:
-        # It imports these for its converters if they are installed, and its users need neither to translate.
+        # CTranslate2 imports these for its converters if they are installed. They would add to its memory unfairly.
         sys.modules.update(dict.fromkeys(("torch", "transformers")))  # type: ignore[arg-type]
         tokenizer = importlib.import_module("tokenizers").Tokenizer.from_file(job["tokenizer"])
         tokenizer.no_padding()
         tokenizer.enable_truncation(job["source_length"])
     device, _, index = job["device"].partition(":")
+    threads = {"inter_threads": job["replicas"], "intra_threads": job["threads"] // job["replicas"]}
     translator = importlib.import_module("ctranslate2").Translator(
-        job["model"], device, device_index=int(index or 0), compute_type=job["type"], intra_threads=job["threads"]
+        job["model"], device, device_index=int(index or 0), compute_type=job["type"], **threads
     )
     rules = job["settings"]
     first = rules["forced_bos_token_id"]
@@ -85,7 +85,7 @@ def ctranslate2(job: WorkerJob) -> Decode:
     forced_at_end = 0 if rules["forced_eos_token_id"] == [] else 1  # which CTranslate2's length does not count
 
     def decode(texts: list[str], start: Sequence[int] = ()) -> list[dict[str, Any]]:
-        """Each output is made to begin with `start`, which includes any forced first token."""
+        """Force each output to begin with `start`, which includes any forced first token."""
         opening = [tokenizer.id_to_token(token) for token in start or ([] if first is None else [first])]
         results = translator.translate_batch(
             [tokenizer.encode(job["prefix"] + text).tokens for text in texts],
@@ -137,28 +137,28 @@ def transformers(job: WorkerJob) -> Decode:
 
 def faster_whisper(job: WorkerJob) -> Decode:
     sys.modules.update(dict.fromkeys(("torch", "transformers")))  # type: ignore[arg-type]
-    shutil.copy(job["tokenizer"], Path(job["model"], "tokenizer.json"))  # or it downloads one
+    shutil.copy(job["tokenizer"], Path(job["model"], "tokenizer.json"))  # or faster-whisper would download one
     if (features := Path(job["original"], "preprocessor_config.json")).is_file():
         shutil.copy(features, job["model"])
     device, _, index = job["device"].partition(":")
     model = importlib.import_module("faster_whisper").WhisperModel(
         job["model"], device, int(index or 0), compute_type=job["type"], cpu_threads=job["threads"]
     )
-    speech = rules = job["settings"]
-    settings = {name: speech[name] for name in ("language", "task", "temperature", "no_speech_threshold")}
+    rules = job["settings"]
+    settings = {name: rules[name] for name in ("language", "task", "temperature", "no_speech_threshold")}
     settings |= {name: rules[name] for name in ("length_penalty", "repetition_penalty", "no_repeat_ngram_size")}
 
     def transcribe(path: str) -> dict[str, Any]:
         segments, _ = model.transcribe(
             path or _short_sound(),
             beam_size=rules["num_beams"],
-            best_of=1,  # samples at a fallback
+            best_of=1,  # the number of samples at each fallback temperature
             max_new_tokens=rules["max_new_tokens"],
-            without_timestamps=not speech["timestamps"],
-            initial_prompt=speech["prompt"] or None,
-            condition_on_previous_text=speech["condition_on_prev_tokens"],
-            compression_ratio_threshold=speech["compression_ratio_threshold"],
-            log_prob_threshold=speech["logprob_threshold"],
+            without_timestamps=not rules["timestamps"],
+            initial_prompt=rules["prompt"] or None,
+            condition_on_previous_text=rules["condition_on_prev_tokens"],
+            compression_ratio_threshold=rules["compression_ratio_threshold"],
+            log_prob_threshold=rules["logprob_threshold"],
             **settings,
         )
         found = list(segments)
@@ -168,7 +168,7 @@ def faster_whisper(job: WorkerJob) -> Decode:
 
 
 def _short_sound() -> Any:
-    """To warm up on, since a recording may take minutes."""
+    """Make a second of sound to warm up on, since a real recording may take minutes."""
     numpy = importlib.import_module("numpy")
     return numpy.sin(numpy.arange(16_000, dtype="float32") / 5) / 4
 
@@ -185,7 +185,7 @@ def main() -> None:
 
 
 def _peak_mb() -> float | None:
-    """On Linux. getrusage would count the parent's memory at the fork."""
+    """Read the peak memory, on Linux only. getrusage would include the parent's memory at the fork."""
     status = Path("/proc/self/status")
     lines = status.read_text().splitlines() if status.exists() else []
     return next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), None)

@@ -1,4 +1,4 @@
-"""Time a bundle against CTranslate2 and transformers with the same settings, on the same text, in one run.
+"""Time a bundle against other libraries (the peers), with the same settings and inputs.
 
 Each system has its own process. They take turns on small groups of texts while the others are suspended, so nothing
 else runs, and a machine whose speed drifts slows them all alike.
@@ -21,23 +21,21 @@ from time import perf_counter
 from typing import Any
 
 from specdec.engines.bundle import Bundle
-from specdec.engines.errors import InputError, MissingExtraError, SpecDecError
+from specdec.engines.errors import InputError, MissingExtraError, SpecDecError, install_command, pip_command
 from specdec.export.checkpoints.generation import HONOURED
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import locate
 from specdec.export.drafters.file import follow_drafter
 from specdec.runtime.options import resolve_options
 from specdec.tools.bench.peer_worker import WorkerJob
-from specdec.tools.bench.race import rotated
+from specdec.tools.bench.timing import rotated
 
 log = logging.getLogger("specdec")
 
+BATCHES_PER_TURN = 16
+
 _TYPES = {"fp32": "float32", "int8": "int8", "fp16": "float16", "bf16": "bfloat16"}
-_CHARACTERS_A_TURN = 1000  # at batch 1
-_INSTALL_FASTER_WHISPER = (
-    'Comparing with faster-whisper needs: pip install "specdec-export[bench,speech]"; pip install --no-deps '
-    "faster-whisper. With its dependencies it would overwrite ONNX Runtime with another build."
-)
+_CHARACTERS_PER_TURN = 1000  # at batch size 1
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Setup:
     threads: int
     batch_size: int = 1
     backend: str = "auto"
-    starts: int = 1  # of each process, of which the fastest counts
+    starts: int = 1  # how often each process is started; the fastest start is reported
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,8 @@ class System:
     label: str
     library: str  # "specdec", "ctranslate2", "transformers" or "faster-whisper"
     options: Mapping[str, Any]  # request options, which the peers follow too
-    bundle: Path | None = None  # in place of the common one
+    bundle: Path | None = None  # replaces the bundle that the other systems use
+    replicas: int = 1  # CTranslate2 divides its threads among this many copies of the model
     # Starting beside other systems saves time. But then no start-up time is measured, the planner's first timings are
     # disturbed, and a small GPU may lack the memory to warm up every shape.
     starts_alone: bool = True
@@ -64,9 +63,9 @@ class System:
 class Measurement:
     system: str
     seconds: float
-    encode_seconds: float | None  # ours, at batch 1
+    encode_seconds: float | None  # for specdec at batch size 1
     tokens: int
-    steps: int | None  # ours
+    steps: int | None  # for specdec
     start_seconds: float  # from starting its process to its first result
     peak_mb: float | None  # of host memory
     texts: list[str]
@@ -78,7 +77,7 @@ class _Worker:
         self.start_seconds = math.inf
         self.label = label
         self.replies: list[dict[str, Any]] = []
-        # By path, so that a peer's process loads nothing of ours.
+        # The script is run by its path, so that a peer's process imports nothing from this package.
         command = [sys.executable, "-P", str(Path(__file__).with_name("peer_worker.py")), json.dumps(job)]
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         pipe = subprocess.PIPE
@@ -89,7 +88,7 @@ class _Worker:
         stack.callback(self._process.kill)
 
     def warm_up(self, first: Sequence[str]) -> float:
-        """Returns the seconds from the start of its process to this first result."""
+        """Return the seconds from the start of the process to this first result."""
         self.decode(first)
         return perf_counter() - self._started
 
@@ -141,23 +140,23 @@ def compare(
 ) -> list[Measurement]:
     measured: list[Measurement] = []
     done = 0
-    for measured in compare_in_rounds(bundle, model, systems, texts, setup):
+    for measured in compare_in_rounds(bundle, model, systems, texts, setup, BATCHES_PER_TURN):
         advance(len(measured[0].texts) - done)
         done = len(measured[0].texts)
     return measured
 
 
 def compare_in_rounds(
-    bundle: Bundle, model: str, systems: Sequence[System], texts: Sequence[str], setup: Setup, batches_a_turn: int = 16
+    bundle: Bundle, model: str, systems: Sequence[System], texts: Sequence[str], setup: Setup, batches_per_turn: int
 ) -> Generator[list[Measurement], None, None]:
     """Yield the measurements so far after each round. In a round, every system decodes the same few texts."""
-    # Turns of about a second: long enough that refilling the CPU's caches is no part of the result.
-    per_turn = batches_a_turn * setup.batch_size
+    # A turn takes about a second, so that the time to refill the CPU's caches does not count.
+    per_turn = batches_per_turn * setup.batch_size
     if bundle.manifest.speech is not None:
         per_turn = 1
     elif setup.batch_size == 1:
-        per_turn = max(1, _CHARACTERS_A_TURN * len(texts) // sum(map(len, texts)))
-    first = texts[-setup.batch_size :] if bundle.manifest.speech is None else [""]  # which is a short sound
+        per_turn = max(1, _CHARACTERS_PER_TURN * len(texts) // sum(map(len, texts)))
+    first = texts[-setup.batch_size :] if bundle.manifest.speech is None else [""]  # "" stands for a short sound
     with ExitStack() as stack:
         jobs = _jobs(stack, bundle, model, systems, setup)
         workers = _start(stack, systems, jobs, first, setup.starts)
@@ -166,7 +165,7 @@ def compare_in_rounds(
                 worker.replies.append(worker.decode(texts[start : start + per_turn]))
             for system, worker in zip(systems, workers, strict=True):
                 if system.library == "specdec" and setup.device != "cpu" and (warnings := worker.newly_logged()):
-                    log.warning("%s: %s", system.label, warnings)  # such as of a shape without its CUDA graph
+                    log.warning("%s: %s", system.label, warnings)  # for example, about a shape with no CUDA graph
             yield [worker.measurement(setup.batch_size > 1) for worker in workers]
 
 
@@ -175,15 +174,18 @@ def _jobs(stack: ExitStack, bundle: Bundle, model: str, systems: Sequence[System
     location = locate(*follow_drafter(model, LoadOptions()))
     if location.adapter is not None or not (location.folder / "config.json").is_file():
         raise InputError(f"The peers load a whole model as save_pretrained writes it, and {model} is not one.")
+    converted = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
     jobs = []
     for system in systems:
         # The tokenizer always comes from "original", since converting the model leaves it behind.
         job = worker_job(bundle, system, setup) | {"model": str(location.folder), "original": str(location.folder)}
         if system.library == "faster-whisper" and importlib.util.find_spec("faster_whisper") is None:
-            raise SpecDecError(_INSTALL_FASTER_WHISPER)
+            raise SpecDecError(
+                "faster-whisper is not installed. Its dependencies would replace ONNX Runtime, so leave them out: "
+                f"{install_command('bench', 'speech')} && {pip_command('install')} --no-deps faster-whisper"
+            )
         if system.library in ("ctranslate2", "faster-whisper"):
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            job["model"] = str(convert(location.folder, job["type"], scratch / "model"))
+            job["model"] = str(converted if converted.exists() else convert(location.folder, job["type"], converted))
         jobs.append(job)
     return jobs
 
@@ -192,28 +194,21 @@ def _start(
     stack: ExitStack, systems: Sequence[System], jobs: Sequence[WorkerJob], first: Sequence[str], starts: int
 ) -> list[_Worker]:
     """Start a worker for each system. Each decodes the `first` texts to warm up, and is then suspended."""
-    workers = {}
-    for index, system in enumerate(systems):
-        if not system.starts_alone:
-            workers[index] = _Worker(stack, system.label, jobs[index])
-    for worker in workers.values():
+    pairs = list(zip(systems, jobs, strict=True))
+    together = [_Worker(stack, system.label, job) for system, job in pairs if not system.starts_alone]
+    for worker in together:
         worker.warm_up(first)
-    for index, system in enumerate(systems):
-        if system.starts_alone:
-            workers[index] = _start_alone(stack, system.label, jobs[index], first, starts)
-    return [workers[index] for index in range(len(systems))]
 
+    def start_alone(label: str, job: WorkerJob) -> _Worker:
+        seconds = []
+        for _ in range(starts - 1):
+            with ExitStack() as trial:
+                seconds.append(_Worker(trial, label, job).warm_up(first))
+        worker = _Worker(stack, label, job)
+        worker.start_seconds = min([*seconds, worker.warm_up(first)])
+        return worker
 
-def _start_alone(stack: ExitStack, label: str, job: WorkerJob, first: Sequence[str], starts: int) -> _Worker:
-    """Start a worker `starts` times. Return the last one, with the shortest of the start-up times."""
-    seconds = []
-    for _ in range(starts - 1):
-        with ExitStack() as trial:
-            seconds.append(_Worker(trial, label, job).warm_up(first))
-    worker = _Worker(stack, label, job)
-    seconds.append(worker.warm_up(first))
-    worker.start_seconds = min(seconds)
-    return worker
+    return [start_alone(system.label, job) if system.starts_alone else together.pop(0) for system, job in pairs]
 
 
 def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
@@ -224,24 +219,17 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
         "system": system.library,
         "bundle": str(system.bundle or bundle.path),
         "options": dict(system.options),
+        "replicas": system.replicas,
         "type": _TYPES[manifest.precision],
     }
     options = resolve_options(manifest, system.options)
     if manifest.speech is not None:
         tokenizer = str(bundle.path / manifest.tokenizer.file)
         return common | {"speech": True, "settings": vars(options), "tokenizer": tokenizer}
-    if (
-        options.do_sample
-        or options.target_prefix
-        or options.sequence_bias
-        or options.stop_strings
-        or options.stop_before
-        or (manifest.languages and manifest.languages.target != "first token" and options.target_lang)
-    ):
-        raise InputError(
-            "The peers are not run with sampling, target_prefix, sequence_bias, a stop text or this model's "
-            "target_lang. Leave it out."
-        )
+    unsupported = ["do_sample", "target_prefix", "sequence_bias", "stop_strings", "stop_before"]
+    unsupported += ["target_lang"] if manifest.languages and manifest.languages.target != "first token" else []
+    if given := [name for name in unsupported if getattr(options, name)]:
+        raise InputError(f"The peers cannot be run with {given[0]} for this model. Leave it out.")
     unused = {"max_length", "min_length", "do_sample", "temperature", "top_k", "top_p"}
     unused |= set() if options.num_beams > 1 else {"length_penalty", "early_stopping"}
     settings = {name: getattr(options, name) for name in (*HONOURED, "num_beams") if name not in unused}
@@ -261,9 +249,8 @@ def convert(folder: Path, precision: str, output: Path) -> Path:
     if importlib.util.find_spec("ctranslate2") is None:
         raise MissingExtraError("Comparing with CTranslate2", "bench")
     command = [sys.executable, "-P", "-m", "ctranslate2.converters.transformers", "--model", os.fspath(folder)]
-    done = subprocess.run(
-        [*command, "--output_dir", output, "--quantization", precision], capture_output=True, text=True
-    )
+    command += ["--output_dir", os.fspath(output), "--quantization", precision]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         reason = (done.stderr.strip() or "it was killed").splitlines()[-1]
         raise SpecDecError(f"CTranslate2 cannot convert the model ({reason}). Leave it out with --peers transformers.")

@@ -12,7 +12,7 @@ import sacrebleu
 from specdec.runtime.decoder import Decoder
 from specdec.runtime.records.record import Record
 from specdec.runtime.trace import TracedText, trace
-from specdec.tools.bench.race import TimedResults, Totals, race
+from specdec.tools.bench.timing import TimedResults, time_in_turns
 
 RELAXATIONS = ((1, 0.0), (2, 0.25), (2, 0.5), (3, 1.0), (5, 3.0))
 _LENGTHS = (0, 1, 2, 3, 4, 6, 8, 16)
@@ -24,7 +24,7 @@ _SAMPLES = 3
 class LengthPoint:
     draft_length: int | str
     tokens_per_step: float
-    ms: float  # a text
+    ms: float  # per text
     predicted_ms: float  # by the paper's cost model
     speedup: float
 
@@ -53,7 +53,7 @@ class Study:
     lengths: list[LengthPoint]
     relaxations: list[RelaxedPoint]
     batches: list[BatchPoint]
-    budget: float  # of BLEU
+    budget: float  # the most BLEU that beta and tau may cost
     recommended: RelaxedPoint | None  # None without references
     samples: list[tuple[str, list[TracedText]]]  # sources, and their outputs by step
 
@@ -65,64 +65,50 @@ def study(
     advance: Callable[[int], object],
     **options: Any,
 ) -> Study:
-    """`open_decoder` takes a batch size. `advance` is told of every line twice."""
+    """Run the three sweeps. `open_decoder` takes a batch size. `advance` counts every line twice."""
     with open_decoder(1) as decoder:
         manifest = decoder.manifest
         longest = manifest.neural_drafter.block if manifest.neural_drafter else manifest.limits.draft_length
         lengths: list[int | str] = [*(n for n in _LENGTHS if n < longest), longest, "auto"]
         ways = [options | {"draft_length": length, "beta": 1} for length in lengths]
         ways += [options | {"beta": beta, "tau": tau} for beta, tau in RELAXATIONS[1:]]
-        runs = race(decoder, lines, ways, advance)
+        runs = time_in_turns(decoder, lines, ways, advance)
         lossless, relaxed_runs = runs[: len(lengths)], runs[len(lengths) :]
         plain, auto = lossless[0], lossless[-1]
         by_length = [_length_point(decoder, length, run, plain) for length, run in zip(lengths, lossless, strict=True)]
-        setting = f"{manifest.model.name}, {manifest.precision}, {decoder.backend}"
-        samples = [
-            (line.text, trace(decoder, result)) for line, result in zip(lines[:_SAMPLES], auto.results, strict=False)
-        ]
+        setting = f"{manifest.model.name}, {manifest.precision}, {decoder.backend}, {len(lines)} texts"
+        pairs = zip(lines[:_SAMPLES], auto.results, strict=False)
+        samples = [(line.text, trace(decoder, result)) for line, result in pairs]
     references = [line.reference for line in lines if line.reference is not None]
     relaxed = _relaxed_points([auto, *relaxed_runs], plain, references if len(references) == len(lines) else None)
 
     with open_decoder(None) as decoder:
         sizes = [size for size in _BATCHES if size <= min(decoder.max_batch_size, len(lines))]
-        texts = [line.text for line in lines]
-        batches = []
-        for size in sizes:
-            batches += [
-                asyncio.run(_under_load(decoder, texts, size, options | {"draft_length": n})) for n in (0, "auto")
-            ]
+        loads = [(size, options | {"draft_length": length}) for size in sizes for length in (0, "auto")]
+        batches = [asyncio.run(_under_load(decoder, [line.text for line in lines], *load)) for load in loads]
         advance(len(lines))
-    return Study(
-        f"{setting}, {len(lines)} texts", by_length, relaxed, batches, budget, recommend(relaxed, budget), samples
-    )
+    return Study(setting, by_length, relaxed, batches, budget, recommend(relaxed, budget), samples)
 
 
 def recommend(points: Sequence[RelaxedPoint], budget: float) -> RelaxedPoint | None:
-    """The fastest within `budget` BLEU of the first, which is lossless."""
+    """Choose the fastest point within `budget` BLEU of the first point, which is lossless."""
     if points[0].bleu is None:
         return None
     return max((each for each in points if (each.bleu or 0) >= points[0].bleu - budget), key=lambda each: each.speedup)
 
 
 def _length_point(decoder: Decoder, length: int | str, run: TimedResults, plain: TimedResults) -> LengthPoint:
-    """L tokens at Tok tokens a step take L / Tok * (t_d + t_v), and the encoder comes on top.
+    """Predict the time by the paper's cost model: L / Tok * (t_d + t_v) for L tokens, plus the encoder.
 
-    t_v is a plain step's mean time, times what the Decoder expects the drafts' width to add.
+    t_v is the mean time of a plain step, scaled by the Decoder's own estimate for the drafts' width.
     """
-    totals = Totals.of(run.seconds, run.results, batched=False)
-    count = len(run.results)
-    steps = totals.tokens / totals.tokens_per_step
-    width = 1 + sum(result.stats.drafted for result in run.results) / steps
-    plain_step = sum(r.stats.verify_seconds for r in plain.results) / sum(r.stats.steps for r in plain.results)
+    steps = run.total("steps")
+    width = 1 + run.total("drafted") / steps
+    plain_step = plain.total("verify_seconds") / plain.total("steps")
     verify = plain_step * decoder.step_seconds(width) / decoder.step_seconds(1)
-    predicted = (totals.encode_seconds or 0) + (totals.draft_seconds or 0) + steps * verify
-    return LengthPoint(
-        length,
-        totals.tokens_per_step,
-        1000 * run.seconds / count,
-        1000 * predicted / count,
-        plain.seconds / run.seconds,
-    )
+    predicted = run.total("encode_seconds") + run.total("draft_seconds") + steps * verify
+    ms, predicted_ms = (1000 * seconds / len(run.results) for seconds in (run.seconds, predicted))
+    return LengthPoint(length, run.tokens_per_step, ms, predicted_ms, plain.seconds / run.seconds)
 
 
 def _relaxed_points(
@@ -132,15 +118,14 @@ def _relaxed_points(
     points = []
     for (beta, tau), run in zip(RELAXATIONS, runs, strict=True):
         texts = [result.text for result in run.results]
-        tokens_per_step = Totals.of(run.seconds, run.results, batched=False).tokens_per_step
         bleu = None if references is None else sacrebleu.corpus_bleu(texts, [references]).score
         kept = 100.0 if texts == greedy else sacrebleu.corpus_bleu(texts, [greedy]).score
-        points.append(RelaxedPoint(beta, tau, tokens_per_step, plain.seconds / run.seconds, bleu, kept))
+        points.append(RelaxedPoint(beta, tau, run.tokens_per_step, plain.seconds / run.seconds, bleu, kept))
     return points
 
 
 async def _under_load(decoder: Decoder, texts: list[str], clients: int, options: dict[str, Any]) -> BatchPoint:
-    """Each client sends its next text as soon as it has its last result."""
+    """Measure throughput and latency. Each client sends its next text as soon as it has the previous result."""
     latencies = []
     pending = iter(texts)
     start = perf_counter()

@@ -1,1 +1,1 @@
-"""What `specdec run` does with a file: decode its records in order, write them, and resume after a kill."""
+"""`specdec run` on a file: decode its records in order, write them, and resume if the job is killed."""

@@ -1,8 +1,8 @@
 """Where a job's rows go: to standard output, or to a file that can be resumed after a kill at any moment.
 
-Rows are appended as they come. About once a second they are put on the disk, and then the journal says so. A job that
-resumes cuts the file back to what the journal knows. gzip and Parquet cannot be cut and continued, so their rows go to
-a file of their own, from which the output is made at the end.
+Rows are appended as they come. About once a second they are flushed to disk, and the journal records that. A resumed
+job truncates the file to what the journal has recorded. gzip and Parquet files cannot be truncated and continued, so
+their rows go to a separate file, which is converted at the end.
 """
 
 import gzip
@@ -15,15 +15,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import monotonic
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 import xxhash
 
-from specdec.engines.atomic import replacing
 from specdec.engines.bundle.files import describe_file
 from specdec.engines.bundle.manifest import FileInfo
 from specdec.engines.errors import InputError, SpecDecError
-from specdec.engines.scratch import scratch_folder
+from specdec.engines.storage import replacing, scratch_folder
 from specdec.runtime.records.record import Convert, RecordWriter
 from specdec.tools.jobs.journal import START_AGAIN, Journal, Progress, Tally, open_journal
 
@@ -34,32 +33,20 @@ SECONDS_BETWEEN_SAVES = 1.0
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Destination(Protocol):
-    @property
-    def tally(self) -> Tally:
-        """Of the rows that it holds."""
-
-    @property
-    def is_finished(self) -> bool:
-        """Whether an earlier run has written them all."""
-
-    def add(self, row: str, tally: Tally) -> None: ...
-
-
 @contextmanager
-def to_standard_output(writer: RecordWriter) -> Iterator[Destination]:
+def to_standard_output(writer: RecordWriter) -> Iterator["_Printer"]:
     printer = _Printer(writer)
     try:
         yield printer
     except SpecDecError:
         if printer.tally.rows:
-            printer.finish()
+            printer.add(writer.closing, printer.tally)
         raise
-    printer.finish()
+    printer.add(writer.closing, printer.tally)
 
 
 @contextmanager
-def to_file(path: Path, writer: RecordWriter, identity: dict[str, str] | None, resume: bool) -> Iterator[Destination]:
+def to_file(path: Path, writer: RecordWriter, identity: dict[str, str] | None, resume: bool) -> Iterator["_RowFile"]:
     """Without an `identity` the job cannot be resumed. After an error, the output holds the rows before it."""
     if not path.parent.is_dir():
         raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Make it, or choose another -o.")
@@ -68,7 +55,7 @@ def to_file(path: Path, writer: RecordWriter, identity: dict[str, str] | None, r
         convert = writer.convert or (_compress if path.suffix.lower() == ".gz" else None)
         rows = path
         if convert is not None:
-            # Beside the output in any case, so that a folder that cannot be written shows now and not at the end.
+            # Keep the rows beside the output, so that a read-only folder fails now and not at the end.
             rows = (journal.folder if journal else stack.enter_context(scratch_folder(path.parent))) / "rows"
         file = _RowFile(path, rows, writer, convert, journal, stack)
         if resume:
@@ -78,7 +65,7 @@ def to_file(path: Path, writer: RecordWriter, identity: dict[str, str] | None, r
         except BaseException as error:
             file.stop(make_output=isinstance(error, SpecDecError))
             if journal is not None and file.tally.rows and not isinstance(error, InputError):
-                log.warning("Stopped after %s rows. To go on, run the same with --resume.", f"{file.tally.rows:,}")
+                log.warning("Stopped after %s rows. To continue, run it again with --resume.", f"{file.tally.rows:,}")
             raise
         file.finish(remember=resume)
 
@@ -91,18 +78,14 @@ class _Printer:
         self._writer = writer
 
     def add(self, row: str, tally: Tally) -> None:
-        self._print(row)
-        self.tally = tally
-
-    def finish(self) -> None:
-        self._print(self._writer.closing)
-
-    def _print(self, text: str) -> None:
-        sys.stdout.buffer.write(_encoded(text if self.tally.rows else self._writer.opening + text))
+        sys.stdout.buffer.write(_encoded(row if self.tally.rows else self._writer.opening + row))
         sys.stdout.buffer.flush()
+        self.tally = tally
 
 
 class _RowFile:
+    """Appends rows to `rows`, which is `output` itself unless there is something to `convert`."""
+
     def __init__(
         self,
         output: Path,
@@ -112,14 +95,13 @@ class _RowFile:
         journal: Journal | None,
         stack: ExitStack,
     ) -> None:
-        """`rows` is the `output` itself, unless there is something to `convert`. `stack` owns what this opens."""
-        self.is_finished = False
+        self.is_finished = False  # whether an earlier run has written every row
         self._output = output
         self._rows = rows
         self._writer = writer
         self._convert = convert
         self._journal = journal
-        self._stack = stack
+        self._stack = stack  # closes the file
         self._file: BinaryIO | None = None
         self._checksum = xxhash.xxh3_128()
         self._progress = Progress(Tally(), FileInfo(0, self._checksum.hexdigest()))
@@ -152,7 +134,7 @@ class _RowFile:
             self._save()
 
     def stop(self, make_output: bool) -> None:
-        """Another error, such as a full disk's, must not hide the one that stopped the job."""
+        """Save what can be saved. A second error, such as a full disk, must not hide the one that stopped the job."""
         if self._file is None:
             return
         with suppress(OSError, SpecDecError):
@@ -161,7 +143,7 @@ class _RowFile:
                 self._close_and_convert()
 
     def finish(self, remember: bool) -> None:
-        """If it is to `remember`, resuming the job once more does nothing."""
+        """Complete the output. With `remember`, keep the journal, so that resuming again does nothing."""
         if not self.is_finished:
             self._close_and_convert()
             if self._journal is not None and remember:
@@ -186,11 +168,11 @@ class _RowFile:
         file.write(content)
         file.flush()
         self._checksum.update(content)
-        # In one assignment, so that no Ctrl-C can come between the rows and their bytes.
+        # One assignment, so that Ctrl-C cannot leave the row count and the byte count out of step.
         self._progress = Progress(tally, FileInfo(size + len(content), self._checksum.hexdigest()))
 
     def _open(self) -> BinaryIO:
-        """At the first row, so that an early error leaves the old output."""
+        """Open the file. This waits for the first row, so that an early error leaves the old output in place."""
         if self._journal is not None:
             self._journal.write(self._progress)
         size = self._progress.written.size
@@ -217,12 +199,15 @@ class _RowFile:
                 self._convert(self._rows, file)
 
 
+Destination = _Printer | _RowFile
+
+
 def _compress(rows: Path, output: BinaryIO) -> None:
-    """With no name and no time, so that the same rows give the same bytes."""
+    """Store no name and no time, so that the same rows always give the same bytes."""
     with rows.open("rb") as plain, gzip.GzipFile("", "wb", 6, output, mtime=0) as compressed:
         shutil.copyfileobj(plain, compressed)
 
 
 def _encoded(text: str) -> bytes:
-    """A bad row that is written back may hold the marks of bytes that were not text."""
+    """Encode as UTF-8. A bad row that is written back may hold surrogates, which mark undecodable bytes."""
     return _SURROGATE.sub("\ufffd", text).encode()

@@ -1,4 +1,4 @@
-"""How far a job has come, kept in a hidden folder beside its output so that it can be resumed."""
+"""A job's progress. It is kept in a hidden folder beside the output, so that the job can be resumed."""
 
 import shutil
 from collections.abc import Iterator
@@ -9,24 +9,24 @@ from typing import Any
 import msgspec
 import xxhash
 
-from specdec.engines.atomic import replacing
 from specdec.engines.bundle.manifest import FileInfo
 from specdec.engines.errors import InputError
+from specdec.engines.storage import replacing
 
 FORMAT_VERSION = 1
 START_AGAIN = "To start again, leave out --resume."
 
 
 class Tally(msgspec.Struct, frozen=True):
-    """What is reported at the end. Rows count from 1."""
+    """The counts that are reported at the end. The fields' names are part of the journal's format."""
 
     rows: int = 0
     decoded: int = 0
     skipped: int = 0
-    cut: int = 0
-    stopped: int = 0  # at the length limit
-    with_unknown: int = 0
-    first_unknown: int = 0
+    cut: int = 0  # inputs that were truncated
+    stopped: int = 0  # outputs that reached the length limit
+    with_unknown: int = 0  # inputs with characters that the model cannot read
+    first_unknown: int = 0  # the first of those rows, counting from 1
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -42,7 +42,7 @@ class _Entry(msgspec.Struct, frozen=True):
 
 
 def identity_of(parts: dict[str, Any]) -> dict[str, str]:
-    """A checksum of each thing that the output depends on, by the name that a message gives it."""
+    """Hash each thing that the output depends on. The keys name those things in error messages."""
     return {name: xxhash.xxh3_128_hexdigest(msgspec.json.encode(value)) for name, value in parts.items()}
 
 
@@ -57,7 +57,7 @@ class Journal:
         return self._file.exists()
 
     def read(self) -> tuple[Progress, FileInfo | None]:
-        """Also the whole output, if the job has finished. It must be this very job."""
+        """Return the progress, and the output's checksum if the job has finished. Refuse another job's journal."""
         try:
             entry = msgspec.json.decode(self._file.read_bytes(), type=_Entry)
         except msgspec.DecodeError:
@@ -82,7 +82,7 @@ class Journal:
 
 @contextmanager
 def open_journal(output: Path, identity: dict[str, str], required: bool) -> Iterator[Journal | None]:
-    """Locked against other jobs. None if it is not `required`, and the output's folder takes no other file."""
+    """Open and lock the journal. Yield None if it cannot be created and is not `required`."""
     from filelock import FileLock, Timeout
 
     journal = Journal(output.with_name(f".{output.name}.resume"), identity)

@@ -1,1 +1,1 @@
-"""`specdec package`: a folder from which a bundle is deployed on Triton, in a container or on Kubernetes."""
+"""`specdec package`: write a folder that deploys a bundle on Triton, in a container or on Kubernetes."""

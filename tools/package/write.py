@@ -1,38 +1,59 @@
-"""Write a package whole, or not at all."""
+"""Choose what a package runs on, and write its files. A failure leaves nothing behind."""
 
 import json
 import logging
 import math
+import platform
 import re
 import shutil
 import sys
-from importlib import resources
+from importlib.resources import files
 from pathlib import Path
 from string import Template
+from typing import Literal, NamedTuple
 
+from specdec.engines.backends.choice import automatic_cpu_backend, needs_gpu
+from specdec.engines.backends.cpu import CpuBackend
+from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
+from specdec.engines.backends.native.backend import NativeBackend
+from specdec.engines.building.targets import describe
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import MANIFEST
-from specdec.engines.errors import InputError
-from specdec.engines.scratch import is_scratch, scratch_folder
-from specdec.tools.package.deployment import Deployment, Device, choose_deployment
-from specdec.tools.package.own_wheel import EXTENSION, write_wheel
-from specdec.tools.package.requirements import pin
+from specdec.engines.bundle.manifest import NATIVE_TARGET, EngineSet, Manifest
+from specdec.engines.errors import InputError, install_command
+from specdec.engines.storage import is_scratch, scratch_folder
+from specdec.tools.package.requirements import EXTENSION, pin, write_wheel
 
 log = logging.getLogger("specdec")
 
+
+Device = Literal["auto", "cpu", "cuda"]
+
+_LINUX_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}  # other systems' names for Linux's machines
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,49}", re.ASCII)
 _TRITON_NUMPY = "1.26.4"  # Triton 2.51's Python back end aborts under NumPy 2
 
 
+class Deployment(NamedTuple):
+    device: Literal["cpu", "cuda"]
+    backend: str  # not "auto", so that a server fails instead of falling back to a slower back end
+    machine: str
+    tensorrt: dict[str, str]  # the version of each kind that the engines need
+    has_extension: bool
+    triton_may_use_cpu: bool = False  # if it finds no GPU
+
+    @property
+    def extras(self) -> list[str]:
+        return list(self.tensorrt) or (["cuda"] if self.device == "cuda" else [])
+
+
 def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: str | None = None) -> None:
-    """`name` is the Triton model's, and by default that of the bundle's folder."""
+    """Write the package. `name` names the Triton model, and defaults to the name of the bundle's folder."""
     name = _model_name(bundle, name)
     _check_folder(folder)
     if bundle.manifest.tokenizer is None:
-        raise InputError(
-            "A package takes text, and this bundle has no tokenizer. Export it again with --tokenizer NAME."
-        )
-    deployment = choose_deployment(bundle.manifest, device)
+        raise InputError("A package takes text, but this bundle has no tokenizer. Export it again with --tokenizer.")
+    deployment = _choose_deployment(bundle.manifest, device)
     is_speech = bundle.manifest.speech is not None
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -51,18 +72,64 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
             stage.rename(folder)
     log.info("Packaged %s for %s with %s.", name, deployment.device, deployment.backend)
     if is_speech:
-        log.info("It is for specdec serve alone, since our Triton models take only text.")
+        log.info("The package has no Triton model, since those take only text. It runs with specdec serve.")
     if deployment.triton_may_use_cpu:
-        log.info("That is because the bundle has engines. For a machine without a GPU, pass --device cpu.")
+        log.info("It is for a GPU because the bundle has engines. For a machine without a GPU, pass --device cpu.")
+
+
+def _choose_deployment(manifest: Manifest, device: Device) -> Deployment:
+    """Choose the device and back end. "auto" takes a GPU if the bundle has engines, or cannot run on a CPU."""
+    if device == "cpu" and not manifest.cpu_graphs:
+        raise InputError(needs_gpu(manifest))
+    machine = platform.machine().lower()
+    machine = _LINUX_MACHINES.get(machine, machine)
+    if device == "cpu" or (device == "auto" and manifest.cpu_graphs and not manifest.engines):
+        backend = _cpu_backend(manifest)
+        return Deployment("cpu", backend, machine, {}, has_extension=backend == NativeBackend.name)
+
+    for_linux = _engines_for_linux(manifest)
+    tensorrt = _tensorrt_versions(for_linux)
+    backend = "auto" if len(tensorrt) > 1 else next(iter(tensorrt), OrtCudaRunner.name)
+    may_use_cpu = device == "auto" and bool(manifest.cpu_graphs)
+    has_extension = may_use_cpu and _cpu_backend(manifest) == NativeBackend.name
+    machine = for_linux[-1].platform.removeprefix("linux-") if for_linux else "x86_64"
+    return Deployment("cuda", backend, machine, tensorrt, has_extension, may_use_cpu)
+
+
+def _cpu_backend(manifest: Manifest) -> str:
+    backend, drawback = automatic_cpu_backend(manifest)
+    if sys.platform != "linux" and manifest.graphs_for(NATIVE_TARGET):
+        backend = CpuBackend.name
+        drawback = f"That is several times slower than {NativeBackend.name}, for which you must package on Linux."
+    if drawback is not None:
+        log.warning("On a CPU the package will run on %s. %s", backend, drawback)
+    return backend
+
+
+def _engines_for_linux(manifest: Manifest) -> list[EngineSet]:
+    for_linux = [each for each in manifest.engines if each.platform.startswith("linux-")]
+    if manifest.engines and not for_linux:
+        raise InputError(
+            f"The bundle's engines are {describe(manifest.engines[0])}, and a package runs on Linux. "
+            "Run specdec build on Linux first, or pass --device cpu."
+        )
+    return for_linux
+
+
+def _tensorrt_versions(for_linux: list[EngineSet]) -> dict[str, str]:
+    """Choose a version of each TensorRT. Only one can be installed, and an engine needs the one that built it."""
+    versions: dict[str, str] = {each.kind: each.version for each in for_linux}  # the latest build wins
+    for each in for_linux:
+        if each.version != versions[each.kind]:
+            log.warning("The package has %s %s, so it cannot load: %s", each.kind, versions[each.kind], describe(each))
+    return versions
 
 
 def _model_name(bundle: Bundle, given: str | None) -> str:
     if given is None:
         return re.sub(r"[^A-Za-z0-9_.-]+", "-", bundle.path.resolve().name).strip("_.-")[:50] or "model"
     if not _NAME.fullmatch(given):
-        raise InputError(
-            f"Bad name {given!r:.80}. Use up to 50 of A-Z, a-z, 0-9 and ._-, starting with a letter or digit."
-        )
+        raise InputError(f"Bad name {given!r:.80}. Use up to 50 of A-Z, a-z, 0-9 and ._-, with no punctuation first.")
     return given
 
 
@@ -92,20 +159,16 @@ def _write_triton_models(models: Path, name: str, deployment: Deployment) -> Non
 def _write_requirements(folder: Path, wheel: str, deployment: Deployment, is_speech: bool) -> None:
     extras = ["serve", *(["speech"] if is_speech else []), *deployment.extras]
     for_server = pin(extras, deployment.tensorrt, deployment.machine)
-    files = [("requirements.txt", "specdec serve", for_server)]
+    lists = [("requirements.txt", "specdec serve", for_server)]
     if not is_speech:
         for_triton = pin(deployment.extras, deployment.tensorrt | {"numpy": _TRITON_NUMPY}, deployment.machine)
-        files.append(("requirements-triton.txt", "the Python that Triton runs", for_triton))
-    for file, user, pins in files:
+        lists.append(("requirements-triton.txt", "the Python that Triton runs", for_triton))
+    for file, user, pins in lists:
         lines = [f"# For {user}. Install them from this folder: pip install -r {file}", f"./{wheel}", *pins.lines()]
         _write(folder / file, "\n".join(lines) + "\n")
     if for_server.ranges:
-        log.warning(
-            "These are not installed here, so they are not pinned: %s. To pin them, first run: "
-            'pip install "specdec-export[%s]"',
-            ", ".join(sorted(for_server.ranges)),
-            ",".join(extras),
-        )
+        names, install = ", ".join(sorted(for_server.ranges)), install_command(*extras)
+        log.warning("These are not installed here, so they are not pinned: %s. To pin them, run: %s", names, install)
 
 
 def _write_container(folder: Path, name: str, wheel: str, deployment: Deployment, bundle: Bundle) -> None:
@@ -126,17 +189,12 @@ def _write_container(folder: Path, name: str, wheel: str, deployment: Deployment
     )
     _write(folder / "Dockerfile", dockerfile)
     weights = bundle.manifest.files[bundle.manifest.weights].size
-    manifest = _template(
-        "kubernetes.yaml",
-        image=image,
-        gibibytes=math.ceil(weights / 2**30) + 2,
-        limits="nvidia.com/gpu: 1" if on_gpu else 'cpu: "2"',
-    )
-    _write(folder / "kubernetes.yaml", manifest)
+    resources = {"gibibytes": math.ceil(weights / 2**30) + 2, "limits": "nvidia.com/gpu: 1" if on_gpu else 'cpu: "2"'}
+    _write(folder / "kubernetes.yaml", _template("kubernetes.yaml", image=image, **resources))
 
 
 def _template(name: str, /, **values: object) -> str:
-    return Template((resources.files(__package__) / f"{name}.template").read_text(encoding="utf-8")).substitute(values)
+    return Template((files(__package__) / f"{name}.template").read_text(encoding="utf-8")).substitute(values)
 
 
 def _write(file: Path, text: str) -> None:

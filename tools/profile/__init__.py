@@ -1,1 +1,1 @@
-"""`specdec profile`: real inputs for trtexec, and the speed-up that its timings predict."""
+"""`specdec profile`: record real inputs for trtexec, and predict the speedup from its timings."""

@@ -1,1 +1,1 @@
-"""`specdec selftest`: evidence of what works on this machine, from random models and with no download."""
+"""`specdec selftest`: check what works on this machine, with random models and no download."""

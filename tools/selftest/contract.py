@@ -1,4 +1,7 @@
-"""What every back end must do, checked against the torch model; and how long its steps take."""
+"""What every back end must do, for text and for speech, checked against the torch model.
+
+A near tie may fall either way on a GPU, so a token is right if torch finds it within rounding of the best.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -6,28 +9,37 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from specdec.engines.building.profiles import step_widths
+from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Precision
 from specdec.engines.verifier.contract import Row, Verifier
+from specdec.engines.verifier.logits import apply_edits, log_softmax, log_sum_exp
 from specdec.engines.verifier.slots import Source
 from specdec.export.model import eager
 from specdec.export.model.transformer import Transformer
 from specdec.export.parity import too_many_far, verifier_margins
 from specdec.runtime import Decoder, Result
 from specdec.runtime.options import resolve_options
+from specdec.runtime.scheduling.batch import Batch
+from specdec.runtime.speech.transcription import first_request
+from specdec.runtime.speech.window import WindowSearch
+from specdec.runtime.text.sources import required
 from specdec.runtime.text.tasks import make_request
-from specdec.tools.selftest.models import SMALL_T5, random_sources
+from specdec.runtime.text.tokenizer import Tokenizer
+from specdec.tools.selftest.models import SMALL_T5, random_sound, random_sources
 from specdec.tools.selftest.report import expect
 
 _TIMED_BATCHES = (1, 8, 32)
 _TIMED_SOURCE = 48
 _TIMED_POSITION = 30
 _TIMED_STEPS = 7
+_ONE_ATTEMPT: dict[str, Any] = {"temperature": 0, "no_speech_threshold": None, "max_new_tokens": 12}
+_WINDOWS = 5  # more than a small bundle's slots
 
 
-class Contract:
-    """A near tie may fall either way on a GPU, so a token is right if torch finds it within rounding of the best."""
-
+class TextChecks:
     def __init__(self, decoder: Decoder, model: Transformer) -> None:
         self._decoder = decoder
         self._model = model
@@ -36,7 +48,7 @@ class Contract:
         self._sources = random_sources([9, longest, 1, 70, 23, 40, 5], model.vocab_size)
 
     def greedy(self) -> None:
-        """With rules, with and without drafts, and with requests that end apart and outnumber the slots."""
+        """Use logits processors, several draft lengths, and more requests than slots, which end at different steps."""
         ends = range(1, SMALL_T5.vocab_size, 12)
         rules = {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2, "forced_bos_token_id": 3}
         options: dict[str, Any] = {"max_new_tokens": 16, "eos_token_id": list(ends), **rules}
@@ -58,7 +70,7 @@ class Contract:
         self._require_best(self._sources, results, options)
 
     def searches(self) -> None:
-        """A beam that was given the wrong cache, or a token that was misranked, shows in the log-probabilities."""
+        """Check the log-probabilities, which reveal a beam with the wrong KV cache or a wrongly ranked token."""
         searches: list[dict[str, Any]] = [
             {},
             {"num_beams": 3, "no_repeat_ngram_size": 2},
@@ -95,7 +107,7 @@ def expect_near(graph: str, margins: list[float], precision: Precision, of_draft
 
 
 def step_milliseconds(verifier: Verifier) -> Iterator[tuple[int, int, float]]:
-    """With its batch and its width."""
+    """Time the verifier. Yield each batch size and width with its median milliseconds."""
     for batch in _TIMED_BATCHES:
         verifier.encode([Source.of_tokens([5] * _TIMED_SOURCE) for _ in range(batch)], 0)
         for width in step_widths(verifier.slots.limits):
@@ -106,3 +118,57 @@ def step_milliseconds(verifier: Verifier) -> Iterator[tuple[int, int, float]]:
                 verifier.verify(rows)
                 seconds.append(perf_counter() - start)
             yield batch, width, round(1000 * median(seconds[2:]), 3)
+
+
+def check_transcription_threads(decoder: Decoder, model: Transformer) -> None:
+    """Transcribe from several threads. The first window's no-speech probability reveals a mix-up of recordings."""
+    manifest = decoder.manifest
+    assert manifest.speech is not None
+    sounds = [random_sound(manifest.limits.source_length * 3 // 2, seed) for seed in range(3)]
+    options: dict[str, Any] = _ONE_ATTEMPT | {"timestamps": False}
+    with ThreadPoolExecutor(len(sounds)) as pool:
+        transcripts = list(pool.map(lambda sound: decoder.transcribe(sound, **options), sounds))
+    errors = []
+    for sound, transcript in zip(sounds, transcripts, strict=True):
+        expect(len({segment.seek for segment in transcript.segments}) > 1, "A recording's later windows gave no text.")
+        request = first_request(manifest, required(decoder.tokenizer), resolve_options(manifest, options), sound)
+        assert request is not None
+        logits = eager.score(model, request.source.inputs, [manifest.model.start_token])
+        expected = float(logits[0].log_softmax(dim=0)[manifest.speech.no_speech])
+        errors.append(abs(np.log(transcript.segments[0].no_speech_prob) - expected) / eager.spread(logits))
+    expect_near("speech model", errors, manifest.precision)
+
+
+def check_windows(bundle: Bundle, batch: Batch, model: Transformer) -> None:
+    """Check greedy decoding with and without drafts, sampling and beams, with timestamps and language detection."""
+    manifest = bundle.manifest
+    tokenizer = required(Tokenizer.of(bundle))
+    sounds = [random_sound(manifest.limits.source_length, seed) for seed in range(_WINDOWS)]
+
+    def decode(**options: Any) -> list[WindowSearch]:
+        settings = resolve_options(manifest, _ONE_ATTEMPT | options)
+        requests = [request for sound in sounds if (request := first_request(manifest, tokenizer, settings, sound))]
+        for group in [[each] for each in requests] if "num_beams" in options else [requests]:  # beams fill the slots
+            batch.run(group)
+        return [request.search for request in requests if isinstance(request.search, WindowSearch)]
+
+    greedy = [*decode(draft_length=0), *decode(draft_length=manifest.limits.draft_length)]
+    margins = [margin for search in greedy for margin in verifier_margins(model, search.hypotheses[0])]
+    expect_near("verifier", margins, manifest.precision)
+    searches = {"greedy search": greedy, "sampling": decode(temperature=0.7), "beam search": decode(num_beams=3)}
+    for name, finished in searches.items():
+        expect_near(name, [_logprob_error(model, search) for search in finished], manifest.precision)
+
+
+def _logprob_error(model: Transformer, search: WindowSearch) -> float:
+    """Measure the error in a window's mean log-probability, in standard deviations of the logits."""
+    hypothesis = search.hypotheses[0]
+    history = [*search.prompt, *search.outputs[0].token_ids]
+    logits = eager.score(model, hypothesis.source.inputs, history[:-1])
+    logprobs = []
+    for length in range(len(search.prompt), len(history)):
+        row = log_softmax(logits[length - 1].numpy())
+        apply_edits(row, hypothesis.rules.edits(history[:length]))
+        is_beam = len(search.hypotheses) > 1  # beams normalize over all tokens, and other searches over allowed ones
+        logprobs.append(float(row[history[length]]) - (0.0 if is_beam else log_sum_exp(row)))
+    return abs(sum(logprobs) / len(logprobs) - search.confidence.avg_logprob) / eager.spread(logits)

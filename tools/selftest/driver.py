@@ -1,4 +1,4 @@
-"""The driver layer by itself, against NumPy. It needs NVIDIA's bindings alone, and no back end."""
+"""Check the CUDA driver layer against NumPy. This needs only NVIDIA's bindings, and no back end."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,26 +9,21 @@ from typing import Any
 import numpy as np
 
 from specdec.engines.backends.contract import Array
-from specdec.engines.backends.gpu.device import Device
-from specdec.engines.backends.gpu.host_device import HostDevice
+from specdec.engines.backends.gpu.device import Device, HostDevice
 from specdec.engines.cuda import Cuda, Gpu, Grid
 from specdec.engines.errors import DeviceError
 from specdec.tools.selftest.report import CheckError, Examiner, expect
 
 
 def check_driver(examiner: Examiner, gpu: Gpu | None) -> None:
-    """Without a GPU, this checks the host memory that emulation puts in its place."""
+    """Check the driver, or without a GPU, the host memory that emulation uses in its place."""
 
     def on_a_new_device(check: Callable[[Any], None]) -> None:
         device: Device = HostDevice() if gpu is None else Cuda(gpu)
         with closing(device), device.current():
             check(device)
 
-    checks: dict[str, Callable[[Any], None]] = {
-        "transfers": _transfers,
-        "strided copies": _strided_copies,
-        "events": _events,
-    }
+    checks: dict[str, Any] = {"transfers": _transfers, "strided copies": _strided_copies, "events": _events}
     if gpu is not None:
         checks |= {"capture and replay": _capture, "running out of memory": _out_of_memory}
     for name, check in checks.items():
@@ -64,7 +59,7 @@ def _transfers(device: Device) -> None:
 
 
 def _strided_copies(device: Device) -> None:
-    """At pitches that are no multiple of the driver's own, as a cache's are not."""
+    """Copy with row pitches that are not multiples of the driver's alignment, like those of a KV cache."""
     source = _random_bytes(3, 7, 48)
     expected = _random_bytes(3, 9, 80)
     source_address, target_address = _uploaded(device, source), _uploaded(device, expected)
@@ -88,7 +83,7 @@ def _events(device: Device) -> None:
 
 
 def _capture(cuda: Cuda) -> None:
-    """A graph moves whatever its buffers hold at each launch, and another thread may allocate while it is captured."""
+    """Check that a CUDA graph copies its buffers' current contents, and that capture lets other threads allocate."""
     sent, received = cuda.allocate_pinned(64), cuda.allocate_pinned(64)
     on_device = cuda.allocate(64)
 

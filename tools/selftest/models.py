@@ -1,4 +1,4 @@
-"""Random models and drafters, at a scale at which the output depends on the source."""
+"""Random models and drafters, scaled so that the output depends on the source."""
 
 import random
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from specdec.engines.backends.contract import Array
 from specdec.engines.bundle.manifest import ModelInfo, SpeechInfo, TokenizerInfo
-from specdec.engines.verifier.examples import babble
+from specdec.engines.verifier.replay import babble
 from specdec.engines.verifier.slots import FRAMES_A_POSITION, Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.checkpoints.generation import Generation
@@ -40,15 +40,15 @@ from specdec.export.training.learner import Learner
 from specdec.runtime.speech.features import HOP, SAMPLE_RATE
 from specdec.tools.selftest.report import expect
 
-_REACH = 16  # of a distance bias
+_MAX_DISTANCE = 16  # in T5's relative position bias
 _BLOCK = 4
 _TRAINING_STEPS = 12
-_BINS = 80  # of a speech model's features
+_BINS = 80  # mel bins
 
 
-class Blueprint(NamedTuple):
+class ModelSizes(NamedTuple):
     name: str
-    family: str  # t5 has distance biases and no other; bart and whisper have position tables and biases
+    family: str  # t5 has only relative position biases; bart and whisper have position tables and layer biases
     width: int
     heads: int
     layers: int
@@ -58,15 +58,15 @@ class Blueprint(NamedTuple):
 
 
 # With fewer than four heads, TensorRT-RTX would choose other kernels than it does for a real model.
-SMALL_T5 = Blueprint("small T5", "t5", 128, 4, 2, 96, 300, 160)
-SMALL_BART = Blueprint("small BART", "bart", 128, 4, 2, 96, 300, 160)
-SMALL_WHISPER = Blueprint("small Whisper", "whisper", 128, 4, 2, 96, 400, 100)
-T5_SMALL = Blueprint("t5-small's size", "t5", 512, 8, 6, 2048, 32128, 512)
-BART_LARGE = Blueprint("bart-large's size", "bart", 1024, 16, 12, 4096, 50264, 1024)
-WHISPER_BASE = Blueprint("whisper-base's size", "whisper", 512, 8, 6, 2048, 51865, 1500)
+SMALL_T5 = ModelSizes("small T5", "t5", 128, 4, 2, 96, 300, 160)
+SMALL_BART = ModelSizes("small BART", "bart", 128, 4, 2, 96, 300, 160)
+SMALL_WHISPER = ModelSizes("small Whisper", "whisper", 128, 4, 2, 96, 400, 100)
+T5_SMALL = ModelSizes("t5-small's size", "t5", 512, 8, 6, 2048, 32128, 512)
+BART_LARGE = ModelSizes("bart-large's size", "bart", 1024, 16, 12, 4096, 50264, 1024)
+WHISPER_BASE = ModelSizes("whisper-base's size", "whisper", 512, 8, 6, 2048, 51865, 1500)
 
 
-def random_checkpoint(sizes: Blueprint, seed: int = 0) -> Checkpoint:
+def random_checkpoint(sizes: ModelSizes, seed: int = 0) -> Checkpoint:
     torch.manual_seed(seed)
     tokens = Table(torch.randn(sizes.vocab_size, sizes.width))
     model = Transformer(
@@ -81,7 +81,7 @@ def random_checkpoint(sizes: Blueprint, seed: int = 0) -> Checkpoint:
 
 
 def _for_speech(checkpoint: Checkpoint) -> Checkpoint:
-    """With Whisper's convolutions, and its order of tokens: text, the end, the start, other marks, then timestamps."""
+    """Add Whisper's convolutions and its token order: text, end, start, other special tokens, then timestamps."""
     model = checkpoint.model
     convolutions = (
         Linear(_matrix(model.width, TAPS * inputs), torch.zeros(model.width)) for inputs in (_BINS, model.width)
@@ -113,14 +113,14 @@ def random_sources(lengths: list[int], vocab_size: int) -> list[list[int]]:
 
 
 def sample_inputs(checkpoint: Checkpoint) -> Sequence[Inputs]:
-    """Three sources: token ids, or for a speech model windows of features."""
+    """Make three sources: token ids, or for a speech model windows of features."""
     if checkpoint.speech is None:
         return random_sources([9, 70, 23], checkpoint.model.vocab_size)
     return [babble(number, checkpoint.source_length, _BINS) for number in range(3)]
 
 
 def random_sound(positions: int, seed: int) -> Array:
-    """Samples that fill so many of an encoder's positions: a tone that jumps ten times a second, over a hiss."""
+    """Make audio for this many encoder positions: noise, and a tone whose pitch changes ten times a second."""
     draw = np.random.default_rng(seed)
     seconds = np.arange(positions * FRAMES_A_POSITION * HOP) / SAMPLE_RATE
     tenths = (10 * seconds).astype(int)
@@ -129,7 +129,7 @@ def random_sound(positions: int, seed: int) -> Array:
     return samples.astype(np.float32)
 
 
-def untrained_drafter(design: str, sizes: Blueprint) -> Design:
+def untrained_drafter(design: str, sizes: ModelSizes) -> Design:
     model = random_checkpoint(sizes._replace(layers=1), seed=1).model
     if design == BlockDesign.convention:
         return BlockDesign(model, Linear(_matrix(sizes.width, sizes.width, gain=0.1)), _BLOCK)
@@ -137,7 +137,7 @@ def untrained_drafter(design: str, sizes: Blueprint) -> Design:
 
 
 def trained_drafter(design: str, checkpoint: Checkpoint, device: torch.device) -> TrainedDesign:
-    """After a few steps on outputs that merely count, in which its loss must fall. It comes back to the CPU."""
+    """Train a drafter for a few steps on outputs that count upwards, check that its loss falls, and return it."""
     model = checkpoint.model
     pairs = [(source, list(range(10, 26))) for source in random_sources([12] * 16, model.vocab_size)]
     config = DrafterConfig(design, extras=8, block=_BLOCK, hidden=64, link_rank=16)
@@ -164,7 +164,7 @@ def trained_drafter(design: str, checkpoint: Checkpoint, device: torch.device) -
     finally:
         model.cpu()
         drafter.cpu()
-    expect(after < before, f"Its loss went from {before:.3f} to {after:.3f}.")
+    expect(after < before, f"The drafter's loss went from {before:.3f} to {after:.3f}.")
     return drafter
 
 
@@ -172,10 +172,10 @@ def _matrix(outputs: int, inputs: int, gain: float = 1.0) -> Tensor:
     return torch.randn(outputs, inputs).mul_(gain / inputs**0.5)
 
 
-def _stack(sizes: Blueprint, tokens: Table, is_decoder: bool) -> Stack:
+def _stack(sizes: ModelSizes, tokens: Table, is_decoder: bool) -> Stack:
     is_t5 = sizes.family == "t5"
     width = sizes.width
-    distance_bias = Table(torch.randn(2 * _REACH + 1, sizes.heads)) if is_t5 else None
+    distance_bias = Table(torch.randn(2 * _MAX_DISTANCE + 1, sizes.heads)) if is_t5 else None
 
     def bias(size: int) -> Tensor | None:
         return None if is_t5 else 0.1 * torch.randn(size)

@@ -1,4 +1,4 @@
-"""What a self-test found. It is saved after every check, so that a crash in a library loses nothing."""
+"""The self-test's report. It is saved after every check, so that a crash in a library loses nothing."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,8 +7,8 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from specdec.engines.atomic import replacing
 from specdec.engines.errors import SpecDecError
+from specdec.engines.storage import replacing
 
 Status = Literal["passed", "failed", "not run"]
 Made = TypeVar("Made")
@@ -40,7 +40,7 @@ class StepTime(msgspec.Struct):
     model: str
     batch: int
     width: int
-    milliseconds: float  # the median of a verifier call, the host's share included
+    milliseconds: float  # the median time of a verifier call, including the host's work
 
 
 class Evidence(msgspec.Struct):
@@ -53,8 +53,9 @@ class Evidence(msgspec.Struct):
 
 
 class Examiner:
+    """Runs checks and records their results. It starts no check after `seconds`."""
+
     def __init__(self, evidence: Evidence, path: Path, seconds: float, show: Callable[[Check], None]) -> None:
-        """No check is started after `seconds`."""
         self.evidence = evidence
         self._path = path
         self._deadline = monotonic() + seconds
@@ -62,10 +63,10 @@ class Examiner:
         self.save()
 
     def check(self, subject: str, name: str, work: Callable[[], Made]) -> Made | None:
-        """What `work` gives, if it passes. Whatever goes wrong in it is a finding, and the self-test goes on."""
+        """Run one check, and return its value if it passes. Any exception is recorded as a failure, and not raised."""
         start = monotonic()
         if start > self._deadline:
-            self.note(subject, name, "not run", "Time ran out. For more, pass --minutes.")
+            self.note(subject, name, "not run", "Time ran out. For more time, pass --minutes.")
             return None
         try:
             made = work()

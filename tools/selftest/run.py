@@ -1,16 +1,15 @@
-"""The self-test from start to end."""
+"""Run the whole self-test."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from specdec import __version__
 from specdec.engines.backends.choice import CPU_BACKENDS, gpu_index
 from specdec.engines.backends.gpu.opening import GPU_RUNNERS, TORCH, require_torch
 from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner, require_provider
-from specdec.engines.backends.native.backend import NativeBackend
-from specdec.engines.backends.native.extension import choose_kernels
+from specdec.engines.backends.native.backend import NativeBackend, choose_kernels
 from specdec.engines.building.targets import KINDS, choose_target
 from specdec.engines.cuda import Gpu, find_gpu
 from specdec.engines.errors import DeviceError, MissingExtraError, SpecDecError
@@ -20,13 +19,13 @@ from specdec.tools.selftest.report import Check, Evidence, Examiner
 
 log = logging.getLogger("specdec")
 
-_STARTING_SHARE = 0.8  # of the time, in which checks are started; the last may be a slow build
+_STARTING_SHARE = 0.8  # checks start only in this share of the time, since the last may be a slow build
 
 
 def selftest(
-    device: str, path: Path, minutes: float, real_sized: bool, show: Callable[[Check], None], only: Sequence[str] = ()
+    device: str, path: Path, minutes: float, full_sized: bool, show: Callable[[Check], None], only: Sequence[str] = ()
 ) -> Evidence:
-    """`only` names the back ends to check, in place of all that suit the device."""
+    """Check the back ends in `only`, or else all that suit the device. Write the report to `path`."""
     gpu = _gpu_for(device)
     machine = {finding.subject: finding.text for finding in examine()}
     evidence = Evidence(__version__, "cpu" if gpu is None else f"cuda:{gpu.index} ({gpu.name})", machine)
@@ -35,15 +34,17 @@ def selftest(
     names = only or ((*CPU_BACKENDS, TORCH) if gpu is None else GPU_RUNNERS)
     backends = _usable_backends(examiner, gpu, names)
     try:
-        from specdec.tools.selftest.bundles import Trial, specimens
+        from specdec.tools.selftest.bundles import Trial, model_cases
     except (MissingExtraError, ModuleNotFoundError):
         needs_torch = str(MissingExtraError("Making models", "export"))
         for subject in ("training", *backends):
             examiner.note(subject, "every check", "not run", needs_torch)
     else:
-        with _only_errors_logged():
-            for specimen in specimens(CPU_BACKENDS.keys().isdisjoint(names), real_sized):
-                Trial(examiner, gpu, specimen).run(backends)
+        with ExitStack() as stack:
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.ERROR)  # export's progress and advice do not apply to random models
+            for case in model_cases(CPU_BACKENDS.keys().isdisjoint(names), full_sized):
+                Trial(examiner, gpu, case).run(backends)
     evidence.finished = True
     examiner.save()
     return evidence
@@ -61,7 +62,7 @@ def _gpu_for(device: str) -> Gpu | None:
 
 
 def _usable_backends(examiner: Examiner, gpu: Gpu | None, names: Sequence[str]) -> list[str]:
-    """The others are named in the report, with the reason."""
+    """List the back ends that can run here. Put the others in the report, with the reason."""
     usable = []
     for name in names:
         try:
@@ -78,14 +79,3 @@ def _usable_backends(examiner: Examiner, gpu: Gpu | None, names: Sequence[str]) 
         else:
             usable.append(name)
     return usable
-
-
-@contextmanager
-def _only_errors_logged() -> Iterator[None]:
-    """Export's progress and advice are for people's own models."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)

@@ -1,3 +1,3 @@
-"""`specdec verify`: a bundle against transformers, on the user's text."""
+"""`specdec verify`: compare a bundle with transformers on the user's inputs."""
 
-import specdec.export  # noqa: F401 (without the extra, this raises the error that names it)
+import specdec.export  # noqa: F401 (if the export extra is missing, this raises the error that says so)
