@@ -1,17 +1,16 @@
 """Run a call's tasks through the scheduler: as a list, an iterator or a stream, from a thread or a coroutine.
 
-Text and speech take the same way. A call takes its place in the queue before it makes any task, and it cancels its
+Text and speech use the same code. A call takes its place in the queue before it makes any task, and it cancels its
 unfinished requests however it ends.
 """
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from functools import partial
 from time import monotonic
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from specdec.engines.errors import InputError, SpecDecError
-from specdec.runtime.loop.request import Caller, Request
+from specdec.runtime.loop.request import Caller, Request, closed_error
 from specdec.runtime.result import Segment, Transcript
 from specdec.runtime.scheduling.scheduler import Scheduler
 from specdec.runtime.scheduling.threads import Ready
@@ -19,18 +18,17 @@ from specdec.runtime.speech.transcription import Transcription
 
 R = TypeVar("R", covariant=True)  # a task's result
 P = TypeVar("P", covariant=True)  # a piece of it, in a stream
-T = TypeVar("T", bound="Task[Any]")
 
 
 class Task(Protocol[R]):
-    """The work for one input. It yields requests, and makes a result of their outputs.
+    """The work for one input. It hands out requests, and makes a result of their outputs.
 
-    A text yields all its requests at once. A recording yields one at a time, since each window depends on the last.
+    A text has all its requests at once. A recording has one at a time, since each window depends on the last.
     """
 
     started: float  # when its timeout began, by `time.monotonic`
-    requests: list[Request]  # the latest that it yielded
-    has_more: bool  # whether it may yield more once those are done
+    requests: list[Request]  # those that it is working on
+    has_more: bool  # whether more may follow once those are done
 
     def next_requests(self) -> list[Request]:
         """Get the requests that can start now. Each is returned only once."""
@@ -43,7 +41,7 @@ class Task(Protocol[R]):
 
 
 class StreamedTask(Task[R], Protocol[R, P]):
-    def progress(self) -> Ready:
+    def ready_check(self) -> Ready:
         """Get a check for whether `new_pieces` may have something to return."""
 
     def new_pieces(self) -> tuple[Sequence[P], R | None]:
@@ -58,32 +56,32 @@ Prepared = Task[R] | InputError
 class Call:
     """One call of a Decoder's method. Use it once.
 
-    Every `finally` sets `cancelled` in its first line, where Ctrl-C cannot skip it as it could skip a method.
+    Each `finally` first sets `cancelled` directly. Ctrl-C can interrupt a method call, but not an assignment.
     """
 
     def __init__(self, scheduler: Scheduler, is_async: bool = False) -> None:
         self.scheduler = scheduler
         self.caller = Caller()
         self._is_async = is_async
-        self._continuing: list[Task[Any]] = []  # the submitted tasks that have more requests to yield
+        self._continuing: list[Task[Any]] = []  # the submitted tasks that have more requests to come
 
-    def one(self, new_task: NewTask[R]) -> R:
+    def run_one(self, new_task: NewTask[R]) -> R:
         try:
             self.scheduler.reserve(self.caller)
-            task = self.start(new_task())
+            task = self._start(new_task())
             self._wait_for(task)
             return task.result()
         finally:
             self.caller.cancelled = True
             self.close()
 
-    async def one_async(self, new_task: NewTask[R], is_light: bool = False) -> R:
-        """Like `one`. Unless the work `is_light`, the task and its result are made in a thread."""
+    async def run_one_async(self, new_task: NewTask[R], is_light: bool = False) -> R:
+        """Like `run_one`. Unless the work `is_light`, the task and its result are made in a thread."""
         from asyncio import to_thread  # 7 MB that callers without coroutines need not load
 
         try:
             self.scheduler.reserve(self.caller)
-            task = self.start(new_task() if is_light else await to_thread(new_task))
+            task = self._start(new_task() if is_light else await to_thread(new_task))
             for ready in self._waits(task):
                 await self.scheduler.until(ready)
             return task.result() if is_light else await to_thread(task.result)
@@ -91,7 +89,7 @@ class Call:
             self.caller.cancelled = True
             self.close()
 
-    def batch(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> list[R | SpecDecError]:
+    def run_batch(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> list[R | SpecDecError]:
         """Make every task, so that all inputs are checked, and then decode them."""
         try:
             self.scheduler.reserve(self.caller)
@@ -106,7 +104,7 @@ class Call:
             self.caller.cancelled = True
             self.close()
 
-    async def batch_async(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> list[R | SpecDecError]:
+    async def run_batch_async(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> list[R | SpecDecError]:
         from asyncio import sleep, to_thread
 
         try:
@@ -124,14 +122,32 @@ class Call:
             self.caller.cancelled = True
             self.close()
 
-    def in_order(
-        self, inputs: Inputs[R], return_exceptions: bool, read_ahead: int, name: str | None = None
-    ) -> Generator[R | SpecDecError, None, None]:
-        """Yield the results in bounded memory. Up to `read_ahead` requests are started beyond the next result's.
+    def run_rolling(self, inputs: Inputs[R], return_exceptions: bool, max_open: int) -> list[R | SpecDecError]:
+        """Like `run_batch`, for recordings, which take much memory. Once `max_open` are open, wait for one to end."""
+        tasks = []
+        try:
+            self.scheduler.reserve(self.caller)
+            for task in _prepare(inputs, return_exceptions, "Recording"):
+                if isinstance(task, InputError) and not return_exceptions:
+                    raise task
+                tasks.append(task)
+                self.submit([task])
+                while len(self._continuing) >= max_open:
+                    self.scheduler.run_until(self._any_can_continue(), self.caller)
+                    for finished in self._continue():
+                        _outcome(finished, return_exceptions)  # raises at once if it has failed
+            for task in tasks:
+                self._wait_for(task)
+            return [_outcome(task, return_exceptions) for task in tasks]
+        finally:
+            self.caller.cancelled = True
+            self.close()
 
-        With `name`, the error that is raised for a bad input starts with that word and the input's index.
-        """
-        tasks = _prepare(inputs, return_exceptions, name)
+    def run_in_order(
+        self, inputs: Inputs[R], return_exceptions: bool, read_ahead: int
+    ) -> Generator[R | SpecDecError, None, None]:
+        """Yield the results in bounded memory. Up to `read_ahead` requests are started beyond the next result's."""
+        tasks = _prepare(inputs, return_exceptions)
         started: deque[tuple[Prepared[R], int]] = deque()  # each with its number of requests
         total = 0
         try:
@@ -152,7 +168,7 @@ class Call:
             self.caller.cancelled = True
             self.close()
 
-    def start(self, task: T) -> T:
+    def _start(self, task: Task[R]) -> Task[R]:
         """Submit the call's only task. Its timeout includes the time that making it took."""
         task.started = self.caller.arrived
         self.submit([task])
@@ -165,12 +181,14 @@ class Call:
             if isinstance(task, InputError):
                 continue
             for request in task.next_requests():
+                if not task.has_more:  # a text has waited since its call began; a later window has not
+                    request.arrived = task.started
                 if request.timeout is not None:
                     request.deadline = task.started + request.timeout
                 requests.append(request)
             if task.has_more and task not in self._continuing:
                 self._continuing.append(task)
-        if requests or self.caller.preparing:
+        if requests or self.caller.preparing:  # even an empty list ends the call's preparing
             self.scheduler.submit(self.caller, requests, in_background=self._is_async)
         return len(requests)
 
@@ -203,17 +221,30 @@ class Call:
         if isinstance(task, InputError):
             return
         while task.has_more:  # meanwhile, keep the call's other tasks supplied with requests too
-            yield partial(_any_done, [each.requests[-1] for each in self._continuing if each.has_more])
-            self._continuing = [each for each in self._continuing if each.has_more]
-            self.submit(self._continuing)
+            yield self._any_can_continue()
+            self._continue()
         for request in task.requests:
             yield request.is_done
             if request.error is not None:
                 return
 
+    def _any_can_continue(self) -> Ready:
+        requests = [task.requests[-1] for task in self._continuing]
+        return lambda: any(request.is_done() for request in requests)
 
-def _prepare(inputs: Inputs[R], skip_errors: bool, name: str | None) -> Iterator[Prepared[R]]:
-    """Yield each input's task or its error. Stop after the first error unless `skip_errors` is set."""
+    def _continue(self) -> list[Task[Any]]:
+        """Submit the next requests of the tasks that have more, and return the tasks that have now ended."""
+        self.submit(self._continuing)
+        ended = [task for task in self._continuing if not task.has_more]
+        self._continuing = [task for task in self._continuing if task.has_more]
+        return ended
+
+
+def _prepare(inputs: Inputs[R], skip_errors: bool, name: str | None = None) -> Iterator[Prepared[R]]:
+    """Yield each input's task or its error. Stop after the first error unless `skip_errors` is set.
+
+    With `name`, that last error starts with the name and the input's index, as in "Source 3".
+    """
     index = 0
     while True:
         try:  # reading the next input may fail too, as a file's lines can
@@ -239,10 +270,6 @@ def _outcome(task: Prepared[R], return_exceptions: bool) -> R | SpecDecError:
         return error.with_traceback(None)  # a traceback would keep all the call's requests alive
 
 
-def _any_done(requests: list[Request]) -> bool:
-    return any(request.is_done() for request in requests)
-
-
 class _BaseStream(Generic[R, P]):
     _is_async = False
 
@@ -254,10 +281,10 @@ class _BaseStream(Generic[R, P]):
         self._pieces: deque[P] = deque()
 
     def start(self) -> Self:
-        """Read the input and submit it, so that a bad input or a full queue raises now."""
+        """Read the input, so that a bad input or a full queue raises now."""
         try:
-            self._call.scheduler.reserve(self._call.caller)
-            self._task = self._call.start(self._new_task())
+            if self._reserve():
+                self._begin(self._new_task())
         except BaseException:
             self.close()
             raise
@@ -266,28 +293,42 @@ class _BaseStream(Generic[R, P]):
     def close(self) -> None:
         """Stop decoding, and free the stream's place in the batch. Dropping the stream does this too."""
         self._call.scheduler.cancel(self._call.caller)
-        self._call.close()
+        if self._task is not None:
+            self._task.close()
 
     __del__ = close
+
+    def _reserve(self) -> bool:
+        """Take a place in the queue, unless the stream has already been started or closed."""
+        is_new = self._task is None and not self._call.caller.cancelled
+        if is_new:
+            self._call.scheduler.reserve(self._call.caller)
+        return is_new
+
+    def _begin(self, task: StreamedTask[R, P]) -> None:
+        self._task = task
+        task.started = self._call.caller.arrived
+        if not task.has_more:  # a recording's windows are submitted only as the reader asks for segments
+            self._call.submit([task])
 
     def _waits(self) -> Iterator[Ready]:
         """Yield the conditions to wait for, until there is a piece or the stream is over."""
         task = self._task
         caller = self._call.caller
         while task is not None and not self._pieces and not caller.cancelled:
-            yield task.progress()
+            yield task.ready_check()
             if caller.cancelled:
                 return
             pieces, self.result = task.new_pieces()
             self._pieces += pieces
             if self.result is not None:
                 self.close()
-            elif task.has_more and not pieces:  # only now, so that a stream that nobody reads holds no slot
+            elif task.has_more and not pieces:
                 self._call.submit([task])
 
     def _whole_result(self) -> R:
         if self.result is None:
-            raise SpecDecError("The stream was closed before its end. Start it again.")
+            raise closed_error()
         return self.result
 
 
@@ -331,9 +372,8 @@ class AsyncStream(_BaseStream[R, P]):
         from asyncio import to_thread
 
         try:
-            if self._task is None and not self._call.caller.cancelled:
-                self._call.scheduler.reserve(self._call.caller)
-                self._task = self._call.start(await to_thread(self._new_task))
+            if self._reserve():
+                self._begin(await to_thread(self._new_task))
         except BaseException:
             self.close()
             raise

@@ -76,8 +76,8 @@ class Decoder:
         resolve_options(manifest, own_defaults)  # so that bad defaults raise before the model is loaded
         all_defaults = merge_options(manifest, bundle_defaults(manifest), own_defaults)
         self.defaults: Mapping[str, Any] = MappingProxyType(all_defaults)
-        put_to_work = partial(open_batch, opened, warm_up=warm_up)
-        self._batch = first_working(opened, device, backend, threads, max_batch_size, put_to_work)
+        open_on = partial(open_batch, opened, warm_up=warm_up)
+        self._batch = first_working(opened, device, backend, threads, max_batch_size, open_on)
         running = self._batch.verifier.slots.backend
         self.device = running.device
         self.backend = running.name
@@ -100,7 +100,7 @@ class Decoder:
         return self._scheduler.status
 
     def watch_steps(self, observer: Callable[[int], object] | None) -> None:
-        """Call `observer` with the batch size before each step, on the thread that runs it. None stops this."""
+        """Call `observer` with the batch size before each step, on the thread that runs it. Pass None to remove it."""
         self._scheduler.watch_steps(observer)
 
     def step_seconds(self, width: float, batch: int = 1) -> float:
@@ -113,7 +113,7 @@ class Decoder:
 
     def generate(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> Result:
         """Decode one source, which is a text or its token ids."""
-        return Call(self._scheduler).one(partial(self._tasks.generation, source, options))
+        return Call(self._scheduler).run_one(partial(self._tasks.text_task, source, options))
 
     @overload
     def generate_batch(
@@ -133,12 +133,12 @@ class Decoder:
         A source may carry its own options: `{"text": "...", "num_beams": 4}`. With `return_exceptions`, a source that
         fails has its error in the list, and the others are still decoded.
         """
-        return Call(self._scheduler).batch(partial(self._tasks.generations, sources, options), return_exceptions)
+        return Call(self._scheduler).run_batch(partial(self._tasks.text_tasks, sources, options), return_exceptions)
 
     async def agenerate(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> Result:
         """Like `generate`, without blocking the event loop. Cancelling the coroutine stops the decoding."""
-        new_task = partial(self._tasks.generation, source, options)
-        return await Call(self._scheduler, is_async=True).one_async(new_task, _is_light(source, options))
+        new_task = partial(self._tasks.text_task, source, options)
+        return await Call(self._scheduler, is_async=True).run_one_async(new_task, _is_light(source, options))
 
     @overload
     async def agenerate_batch(
@@ -154,8 +154,8 @@ class Decoder:
         self, sources: Sources, *, return_exceptions: bool = False, **options: Unpack[RequestOptions]
     ) -> list[Any]:
         """Like `generate_batch`, without blocking the event loop."""
-        inputs = partial(self._tasks.generations, sources, options)
-        return await Call(self._scheduler, is_async=True).batch_async(inputs, return_exceptions)
+        inputs = partial(self._tasks.text_tasks, sources, options)
+        return await Call(self._scheduler, is_async=True).run_batch_async(inputs, return_exceptions)
 
     @overload
     def generate_iter(
@@ -175,19 +175,21 @@ class Decoder:
         A source that fails raises in its turn. With `return_exceptions`, its error is yielded and decoding goes on.
         """
         read_ahead = 0 if self.max_batch_size == 1 else _BATCHES_AHEAD * self.max_batch_size
-        return Call(self._scheduler).in_order(self._tasks.generations(sources, options), return_exceptions, read_ahead)
+        return Call(self._scheduler).run_in_order(
+            self._tasks.text_tasks(sources, options), return_exceptions, read_ahead
+        )
 
     def stream(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> Stream[Result, str]:
         """Yield the output's text piece by piece, as it is verified. The pieces join to `generate(...).text`."""
-        return Stream(self._scheduler, partial(self._tasks.generation, source, options)).start()
+        return Stream(self._scheduler, partial(self._tasks.text_task, source, options)).start()
 
     def astream(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> AsyncStream[Result, str]:
         """Like `stream`, for `async for`. It tokenizes the source before it returns."""
-        return AsyncStream(self._scheduler, partial(self._tasks.generation, source, options)).start()
+        return AsyncStream(self._scheduler, partial(self._tasks.text_task, source, options)).start()
 
     def score(self, source: TextOrIds, target: TextOrIds, **options: Unpack[ScoreOptions]) -> Score:
         """Get the model's log-probability of each token of `target`, the end token included."""
-        return Call(self._scheduler).one(partial(self._tasks.scoring, source, target, options))
+        return Call(self._scheduler).run_one(partial(self._tasks.score_task, source, target, options))
 
     @overload
     def score_batch(
@@ -208,11 +210,13 @@ class Decoder:
         self, sources: Sources, targets: Sources, *, return_exceptions: bool = False, **options: Unpack[ScoreOptions]
     ) -> list[Any]:
         """Score each source with its target. The order and `return_exceptions` are as in `generate_batch`."""
-        return Call(self._scheduler).batch(partial(self._tasks.scorings, sources, targets, options), return_exceptions)
+        return Call(self._scheduler).run_batch(
+            partial(self._tasks.score_tasks, sources, targets, options), return_exceptions
+        )
 
     def transcribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
         """Transcribe one recording. Pass a path, a binary file, bytes, or float samples at 16 kHz."""
-        return Call(self._scheduler).one(partial(self._tasks.transcriber(options), audio))
+        return Call(self._scheduler).run_one(partial(self._tasks.transcriber(options), audio))
 
     @overload
     def transcribe_batch(
@@ -233,15 +237,17 @@ class Decoder:
     ) -> list[Any]:
         """Transcribe several recordings together, and return their transcripts in order.
 
-        To bound memory, only one batch of recordings is read ahead, so a bad one raises in its turn. With
+        At most `max_batch_size` recordings are open at once, so a bad one raises only when it is reached. With
         `return_exceptions`, a recording that fails has its error in the list, and the others are still transcribed.
         """
-        inputs = self._tasks.transcriptions(recordings, options)
-        return list(Call(self._scheduler).in_order(inputs, return_exceptions, self.max_batch_size - 1, "Recording"))
+        inputs = self._tasks.transcription_tasks(recordings, options)
+        return Call(self._scheduler).run_rolling(inputs, return_exceptions, self.max_batch_size)
 
     async def atranscribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
         """Like `transcribe`, without blocking the event loop. Cancelling the coroutine stops the decoding."""
-        return await Call(self._scheduler, is_async=True).one_async(partial(self._tasks.transcriber(options), audio))
+        return await Call(self._scheduler, is_async=True).run_one_async(
+            partial(self._tasks.transcriber(options), audio)
+        )
 
     def transcribe_iter(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> SegmentStream:
         """Yield a recording's segments as each window is finished. After the last, the stream has the `transcript`."""

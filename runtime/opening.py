@@ -1,4 +1,4 @@
-"""Put a back end to work: check it against the bundle's examples, time it, and give it its drafters."""
+"""Check a back end against the bundle's examples, time it, and open a batch on it with the bundle's drafters."""
 
 from functools import partial
 from typing import cast

@@ -96,7 +96,7 @@ class AttachedDrafter(HeadsDrafter):
 
 
 class ChainedDrafter:
-    """Runs either drafter on the GPU right after the verifier, so that a step waits for the device only once.
+    """Runs a drafter from above on the GPU right after the verifier, so that a step waits for the device once.
 
     This cannot change an output: the host still decides what is accepted, and the drafter writes to no cache.
     """

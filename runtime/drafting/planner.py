@@ -102,7 +102,7 @@ class Planner:
             stats.verify_seconds += verifying
 
     def observe_end(self, hypothesis: Hypothesis) -> None:
-        """Learn how many tokens one run of the drafter's encoder served. That is few if it started late."""
+        """Record how many output tokens one run of the drafter's encoder was used for."""
         state = hypothesis.neural_state
         if self._speedup is not None and state is not None:
             drafted_over = max(hypothesis.position - state.first_position, 1)

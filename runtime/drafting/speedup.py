@@ -1,7 +1,7 @@
 """Estimate whether a neural drafter speeds decoding up, and at which draft length. This is the paper's cost model.
 
-A step gives Tok tokens in t_d + t_v, the times of the drafter and the verifier. A drafter with its own encoder also
-runs that once for each source. Times are stored relative to the verifier's, so they hold as the machine drifts.
+A step takes t_d + t_v, the times of the drafter and the verifier, and gives Tok tokens on average. A drafter's own
+encoder runs once for each source. Times are stored relative to the verifier's, so they hold as the machine drifts.
 """
 
 from collections import defaultdict

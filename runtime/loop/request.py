@@ -106,7 +106,7 @@ class Search(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Caller:
-    """One call of a Decoder's method. All its requests share one place in the queue."""
+    """The scheduler's record of one call of a Decoder's method. All its requests share one place in the queue."""
 
     arrived: float = field(default_factory=monotonic)
     waiting: deque["Request"] = field(default_factory=deque)  # its requests that have no slot yet
@@ -159,11 +159,17 @@ class Request:
 
     def outputs(self) -> list[Output]:
         """Get the outputs of a request that is done, or raise its error."""
-        if self.error is not None:
-            raise copy.copy(self.error)  # the stored error's traceback would keep this request alive
-        if not self.search.outputs:
-            raise SpecDecError("The call was closed before its end. Start it again.")
+        if self.error is not None or not self.search.outputs:
+            raise self.failure()
         return self.search.outputs
+
+    def failure(self) -> BaseException:
+        """Get the error to raise. It is a copy, since a traceback on the stored one would keep this request alive."""
+        return closed_error() if self.error is None else copy.copy(self.error)
 
     def timeout_error(self) -> RequestTimeoutError:
         return RequestTimeoutError(f"The request passed its timeout of {self.timeout} s.")
+
+
+def closed_error() -> SpecDecError:
+    return SpecDecError("The stream was closed before its end. Start it again.")

@@ -111,9 +111,8 @@ class Rules:
 
     def allow_all(self, history: list[int], draft: Sequence[int]) -> bool:
         """Check quickly that no rule forces, bans or ends any token of a draft, which is the usual case."""
-        return self._fixed_after < len(history) <= self.max_tokens - len(draft) and self._ends_and_bans.isdisjoint(
-            draft
-        )
+        is_in_the_middle = self._fixed_after < len(history) <= self.max_tokens - len(draft)
+        return is_in_the_middle and self._ends_and_bans.isdisjoint(draft)
 
     def bans(self, history: list[int], token: int) -> bool:
         if token in self._always_banned:

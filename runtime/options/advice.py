@@ -81,7 +81,7 @@ def advice_on(name: str, options: Collection[str], for_speech: bool = False) -> 
         return advice
     if meant := next((option for option in options if _is_misspelt(name, option)), None):
         return f"Did you mean {meant}?"
-    return f"Leave it out. The options are: {', '.join(options)}."
+    return f"Leave it out. The options are: {', '.join(sorted(options))}."
 
 
 def _is_misspelt(name: str, option: str) -> bool:

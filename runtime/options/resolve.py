@@ -53,7 +53,7 @@ def resolve_options(manifest: Manifest, given: Given, defaults: Given | None = N
     checked = check_options(given, manifest.speech)
     # A speech model's defaults include text options, such as its end token, which a caller cannot set.
     declared = TEXT_OPTIONS | SPEECH_OPTIONS if is_speech else TEXT_OPTIONS
-    values = {"temperature": declared["temperature"].default}  # the one default in which text and speech differ
+    values = {"temperature": declared["temperature"].default}  # text and speech have different defaults for it
     if defaults is None:
         defaults = bundle_defaults(manifest)
     for name, value in merge_options(manifest, defaults, checked).items():
@@ -69,7 +69,7 @@ def resolve_options(manifest: Manifest, given: Given, defaults: Given | None = N
     else:
         _resolve_languages(manifest, options, given)
     _check_search(options)
-    _check_tokens(options, manifest)
+    _check_against_bundle(options, manifest)
     _warn_of_unused(options, given, is_speech)
     return options
 
@@ -79,7 +79,7 @@ def bundle_defaults(manifest: Manifest) -> dict[str, Any]:
     defaults = merge_options(manifest, manifest.generation, manifest.defaults)
     if manifest.speech is None:
         return defaults
-    defaults.pop("temperature", None)  # a checkpoint's is for sampling, and is not the fallback's
+    defaults.pop("temperature", None)  # a checkpoint's is for sampling; for speech, the option lists the fallbacks
     return defaults | manifest.speech.defaults
 
 
@@ -176,7 +176,7 @@ def _check_search(options: Options) -> None:
         raise InputError("beta relaxes greedy decoding only. Leave it out with beams or sampling.")
 
 
-def _check_tokens(options: Options, manifest: Manifest) -> None:
+def _check_against_bundle(options: Options, manifest: Manifest) -> None:
     vocab_size = manifest.model.vocab_size
     limits = manifest.limits
     target_limit = limits.target_length

@@ -288,9 +288,11 @@ def find_option(name: str, for_speech: bool = False) -> Option:
 
 
 class Options(SimpleNamespace):
-    """The value of every option, as attributes. `resolve_options` makes one for a call, and nothing changes it."""
+    """The value of every option, as attributes. `resolve_options` makes one for a call. Use `replace` to vary it."""
 
     def __init__(self, **values: Any) -> None:
+        if unknown := values.keys() - _DEFAULTS.keys():
+            raise TypeError(f"No such options: {unknown}")
         super().__init__(**_DEFAULTS | values)
 
     @classmethod

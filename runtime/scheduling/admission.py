@@ -88,7 +88,7 @@ class Admission:
         self._step_debt = 0.0  # seconds that steps must still run, to match the last encoding
 
     def count_encoding(self, seconds: float) -> None:
-        if self._step_debt <= 0:  # not a sum, or the small calls' own encoding could shut a large call out
+        if self._step_debt <= 0:  # do not add up: small calls' encoding could then starve a large call
             self._step_debt = seconds
 
     def count_step(self, seconds: float) -> None:

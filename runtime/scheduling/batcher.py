@@ -31,7 +31,7 @@ class Batcher:
     def __init__(self, batch: Batch, max_queue: int, lock: threading.RLock, waiters: Waiters) -> None:
         slots = batch.verifier.slots
         self.batch = batch
-        self.on_gpu = slots.backend.is_gpu
+        self.on_gpu = slots.backend.is_gpu  # an emulated GPU is scheduled like a real one
         self.queue = RequestQueue()
         self.on_step: Callable[[int], object] | None = None
         self._admission = Admission(self.queue, len(slots), _GPU_TOKEN_BUDGET if self.on_gpu else _CPU_TOKEN_BUDGET)

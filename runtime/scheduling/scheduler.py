@@ -2,7 +2,7 @@
 
 Ctrl-C can stop the main thread anywhere, and a step that is cut short fails every request in it. So the main thread
 runs steps only while the batch holds nothing but its own call. Otherwise the background thread runs them.
-On a GPU it never runs steps, since a driver's graphs and buffers must not be left half made.
+On a GPU the main thread never runs steps, since a driver's graphs and buffers must not be left half made.
 """
 
 import os

@@ -21,6 +21,8 @@ _SPARE_TOP = 12  # tokens that tie with the last of the top k may be drawn too, 
 
 
 class SamplingSearch(GreedySearch):
+    """Like greedy search, except that each token is drawn."""
+
     def __init__(self, hypothesis: Hypothesis, options: Options, stats: Stats) -> None:
         super().__init__(hypothesis, options, stats)
         self.wants_logits = True

@@ -22,6 +22,7 @@ Audio = str | os.PathLike[str] | IO[bytes] | bytes | Array | Sequence[float]
 LONGEST_HOURS = 12
 _MAX_AMPLITUDE = 64.0  # a float file may pass 1, but 16-bit values that were never scaled pass this
 _MAX_BAD_PACKETS = 16
+_MAX_CHANNELS = 8  # an array with rows this short is [samples, channels], and not a batch
 _SAMPLES_AT_ONCE = 1 << 16  # the resampler gets large pieces, since its calls cost more than its work
 # A playlist names other files and URLs, which FFmpeg would go and read.
 _ONLY_THIS_FILE = {"protocol_whitelist": "none"}
@@ -30,8 +31,12 @@ _COPY_AGAIN = "Copy it again, or keep what there is with: ffmpeg -i FILE whole.w
 
 def is_one_recording(given: object) -> bool:
     """Tell a path, a file or an array of samples from a list of recordings."""
-    is_file = isinstance(given, str | bytes | os.PathLike) or hasattr(given, "read")
-    return is_file or getattr(given, "ndim", None) == 1 or not isinstance(given, Iterable)
+    if isinstance(given, str | bytes | os.PathLike) or hasattr(given, "read") or not isinstance(given, Iterable):
+        return True
+    if isinstance(given, list | tuple):
+        return bool(given) and isinstance(given[0], float)
+    shape: Sequence[int] = getattr(given, "shape", ())
+    return len(shape) == 1 or (len(shape) == 2 and shape[1] <= _MAX_CHANNELS)
 
 
 def read_samples(audio: Audio) -> Iterator[Array]:

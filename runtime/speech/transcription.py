@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.verifier.slots import FRAMES_A_POSITION, Source
-from specdec.runtime.loop.request import Request
+from specdec.runtime.loop.request import Request, closed_error
 from specdec.runtime.options import Options
 from specdec.runtime.result import Segment, Stats, Transcript, combined_stats
 from specdec.runtime.speech.audio import Audio, read_samples
@@ -35,6 +35,8 @@ class Transcription:
         self._speech = manifest.speech
         self._tokenizer = tokenizer
         self._options = options
+        # Not a method, since a request that refers to this task would keep it alive in a cycle.
+        self._text = partial(_text_without_timestamps, tokenizer, manifest.speech.no_timestamps)
         self._max_context = max(manifest.limits.target_length // 2 - 1, 1)  # tokens
         self._prompt = self._read_prompt(options.prompt)
         self._context = self._prompt  # the end of the text so far
@@ -42,6 +44,7 @@ class Transcription:
         self._segments: list[Segment] = []
         self._streamed_segments = 0
         self._stats: list[Stats] = []
+        self._reached_end = False
         self._frame = 0  # where the current window starts
         self._window_frames = 0  # how many frames of the recording that window holds
         window = FRAMES_A_POSITION * manifest.limits.source_length
@@ -66,18 +69,19 @@ class Transcription:
             plan = WindowPlan(self._manifest, self._options, self._text, source, self.language, context, self._frame)
             self.requests = [Request(source, partial(WindowSearch, plan), timeout=self._options.timeout)]
             return self.requests
+        self._reached_end = True
         self.close()
         return []
 
     def result(self) -> Transcript:
-        for request in self.requests:  # one is left only if it failed or was cancelled
-            request.outputs()
+        if not self._reached_end:
+            raise self.requests[0].failure() if self.requests else closed_error()
         code, probability = self.language or Language("", 0.0)
         text = "".join(segment.text for segment in self._segments)
         stats = combined_stats(self._stats)
         return Transcript(text, code, probability, self.duration, self._segments.copy(), stats)
 
-    def progress(self) -> Callable[[], bool]:
+    def ready_check(self) -> Callable[[], bool]:
         requests = self.requests
         return lambda: all(request.is_done() for request in requests)
 
@@ -93,12 +97,14 @@ class Transcription:
 
     def _collect_window(self) -> None:
         """If the current window is finished, take its segments and move on. If it has failed, stop."""
-        for request in self.requests:
-            if request.search.outputs and request.error is None:
-                self.requests = []
-                self._add_segments(request)
-            elif request.is_done():
-                self.close()
+        if not self.requests or not self.requests[0].is_done():  # another thread may finish it at any moment
+            return
+        (request,) = self.requests
+        if request.error is None and request.search.outputs:
+            self.requests = []
+            self._add_segments(request)
+        else:
+            self.close()
 
     def _add_segments(self, request: Request) -> None:
         search = request.search
@@ -126,9 +132,6 @@ class Transcription:
             self._add_to_context(piece.tokens)
         self._frame += resume_at or self._window_frames
 
-    def _text(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode([token for token in tokens if token < self._speech.no_timestamps])
-
     def _read_prompt(self, prompt: str) -> list[int]:
         """Tokenize the prompt, and keep its end if it is too long. The spelling of a special token is ordinary text."""
         if not prompt.strip():
@@ -139,6 +142,10 @@ class Transcription:
     def _add_to_context(self, tokens: list[int]) -> None:
         ends_in_two_timestamps = len(tokens) > 2 and tokens[-2] >= self._speech.first_timestamp
         self._context = [*self._context, *(tokens[:-1] if ends_in_two_timestamps else tokens)][-self._max_context :]
+
+
+def _text_without_timestamps(tokenizer: Tokenizer, no_timestamps: int, tokens: Sequence[int]) -> str:
+    return tokenizer.decode([token for token in tokens if token < no_timestamps])
 
 
 def first_request(manifest: Manifest, tokenizer: Tokenizer, options: Options, audio: Audio) -> Request | None:

@@ -40,7 +40,7 @@ log = logging.getLogger("specdec")
 # How T5 and Marian are asked for a translation. People write it into the text itself.
 _INSTRUCTION = re.compile(r"\s*(?:translate \w+ to \w+:|>>\w+<<) ?", re.IGNORECASE)
 
-# A whole translation seldom has under this share of its source's tokens. One that lost a sentence of two often has.
+# A translation that is shorter than this fraction of its source has probably lost a sentence.
 _SUSPICIOUS_LENGTH = 0.65
 _LOST_SENTENCES = (
     "A source of several sentences gave a far shorter output. Translation models often drop all but one sentence: "
@@ -60,7 +60,7 @@ class OneTimeWarnings:
             log.warning(message)
 
 
-class TextTaskMaker:
+class TextTaskBuilder:
     """Makes tasks for sources that have the same options. What depends only on the options is worked out once."""
 
     def __init__(
@@ -127,16 +127,16 @@ class TextTaskMaker:
         split = split_sentences(given[len(instruction) :], language_to_split(self._manifest, self.options))
         requests = []
         for number, sentence in enumerate(split.sentences, 1):
-            maker = self._for_later_sentences if number > 1 and self.options.target_prefix else self
+            builder = self._for_later_sentences if number > 1 and self.options.target_prefix else self
             try:
-                requests.append(maker.request(instruction + sentence))
+                requests.append(builder.request(instruction + sentence))
             except InputError as error:
                 raise InputError(f"Sentence {number}: {error}") from None
         return SplitTask(self, requests, split)
 
     @cached_property
-    def _for_later_sentences(self) -> "TextTaskMaker":
-        return TextTaskMaker(self._manifest, self._tokenizer, self.options.replace(target_prefix=()), self.warnings)
+    def _for_later_sentences(self) -> "TextTaskBuilder":
+        return TextTaskBuilder(self._manifest, self._tokenizer, self.options.replace(target_prefix=()), self.warnings)
 
     def _sample(self, first: Request, number: int) -> Request:
         """Make a further request for the same source. Its seed is hashed, so that seeds 1 and 2 share no sample."""
@@ -182,10 +182,10 @@ class TextTaskMaker:
 
 def make_request(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrIds, options: Options) -> Request:
     """Make a request for a batch that runs without a Decoder. For a speech model, `given` is a window of features."""
-    maker = TextTaskMaker(manifest, tokenizer, options, OneTimeWarnings())
+    builder = TextTaskBuilder(manifest, tokenizer, options, OneTimeWarnings())
     if manifest.speech is not None:
-        return maker.request_to_decode(ReadSource(Source.of_features(np.asarray(given)), False, 0, False))
-    return maker.request_to_decode(maker.read(given))
+        return builder.request_to_decode(ReadSource(Source.of_features(np.asarray(given)), False, 0, False))
+    return builder.request_to_decode(builder.read(given))
 
 
 class _FixedTask:
@@ -216,13 +216,13 @@ class ScoreTask(_FixedTask):
 class TextTask(_FixedTask):
     """One source. The first request gives the text, and any others are further samples."""
 
-    def __init__(self, maker: TextTaskMaker, requests: list[Request], to_translate: str | None = None) -> None:
+    def __init__(self, builder: TextTaskBuilder, requests: list[Request], to_translate: str | None = None) -> None:
         """`to_translate` is the source, if it is a text that is translated in one piece."""
         super().__init__(requests)
-        self._maker = maker
+        self._builder = builder
         self._to_translate = to_translate
-        # A stream follows the requests one after another, while they all decode together.
-        self._followed = 0  # the index of that request
+        # The requests all decode together, but a stream gives one request's text at a time.
+        self._streaming = 0  # the index of that request
         self._seen_tokens = 0  # of that request
         self._earlier_characters = 0  # streamed for the requests before it
         self._sent_characters = 0  # streamed in all
@@ -230,10 +230,10 @@ class TextTask(_FixedTask):
     def result(self) -> Result:
         first, *others = self._outputs()
         request = self.requests[0]
-        if _LOST_SENTENCES not in self._maker.warnings.logged and self._may_have_lost_sentences(first):
-            self._maker.warnings.warn(_LOST_SENTENCES)
+        if _LOST_SENTENCES not in self._builder.warnings.logged and self._may_have_lost_sentences(first):
+            self._builder.warnings.warn(_LOST_SENTENCES)
         return Result(
-            text=self._maker.text(first.token_ids),
+            text=self._builder.text(first.token_ids),
             token_ids=first.token_ids,
             finish_reason=first.finish_reason,
             truncated=request.truncated,
@@ -245,15 +245,15 @@ class TextTask(_FixedTask):
             top_logprobs=first.top_logprobs,
         )
 
-    def progress(self) -> Callable[[], bool]:
+    def ready_check(self) -> Callable[[], bool]:
         if not self.requests:
             return lambda: True
-        request, seen = self.requests[self._followed], self._seen_tokens
+        request, seen = self.requests[self._streaming], self._seen_tokens
         return lambda: request.is_done() or len(request.search.settled_ids()) > seen
 
     def new_pieces(self) -> tuple[list[str], Result | None]:
         """The pieces join to the result's text."""
-        request = self.requests[self._followed] if self.requests else None
+        request = self.requests[self._streaming] if self.requests else None
         if request is not None and not request.is_done():
             ids = request.search.settled_ids()
             self._seen_tokens = len(ids)
@@ -263,14 +263,14 @@ class TextTask(_FixedTask):
             self._earlier_characters = 0
             return self._unsent(result.text), result
         pieces = self._unsent(self._streamed_text(request.search.outputs[0].token_ids, finished=True))
-        self._followed += 1
+        self._streaming += 1
         self._seen_tokens = 0
         self._earlier_characters = self._sent_characters
         return pieces, None
 
     def _streamed_text(self, ids: Sequence[int], finished: bool) -> str:
-        """Get what the followed request adds to the result's text so far."""
-        return self._maker.text(ids, finished) if self._followed == 0 else ""
+        """Get what the request that is being streamed adds to the result's text so far."""
+        return self._builder.text(ids, finished) if self._streaming == 0 else ""
 
     def _unsent(self, text: str) -> list[str]:
         piece = text[self._sent_characters - self._earlier_characters :]
@@ -285,13 +285,13 @@ class TextTask(_FixedTask):
                 for other in self.requests:
                     other.fail(request.error)
             outputs += request.outputs()
-        if (stop := self._maker.stop_before) is None:
+        if (stop := self._builder.stop_before) is None:
             return outputs
         return [each._replace(finish_reason="stop") if stop.is_in(each.token_ids) else each for each in outputs]
 
     def _alternative(self, output: Output) -> Alternative:
         ids = output.token_ids
-        text = self._maker.text(ids)
+        text = self._builder.text(ids)
         return Alternative(text, ids, output.finish_reason, output.score, output.logprobs, output.top_logprobs)
 
     def _may_have_lost_sentences(self, output: Output) -> bool:
@@ -305,8 +305,8 @@ class TextTask(_FixedTask):
 class SplitTask(TextTask):
     """A text with a request for each sentence. It may have no sentence."""
 
-    def __init__(self, maker: TextTaskMaker, requests: list[Request], split: SplitText) -> None:
-        super().__init__(maker, requests)
+    def __init__(self, builder: TextTaskBuilder, requests: list[Request], split: SplitText) -> None:
+        super().__init__(builder, requests)
         self._split = split
 
     def result(self) -> Result:
@@ -315,7 +315,7 @@ class SplitTask(TextTask):
         start = len(parts[0])
         sentences = []
         for index, (source, output) in enumerate(zip(self._split.sentences, outputs, strict=True)):
-            text = self._maker.text(output.token_ids)
+            text = self._builder.text(output.token_ids)
             sentences.append(Sentence(source, text, start, output.token_ids, output.finish_reason))
             parts.append(text + self._gap_after(index, text))
             start += len(parts[-1])
@@ -328,16 +328,16 @@ class SplitTask(TextTask):
             finish_reason="length" if "length" in reasons else "stop" if "stop" in reasons else "eos",
             truncated=any(request.truncated for request in self.requests),
             stats=combined_stats([request.stats for request in self.requests]),
-            logprobs=logprobs if self._maker.options.logprobs else None,
+            logprobs=logprobs if self._builder.options.logprobs else None,
             unknown_tokens=sum(request.unknown_tokens for request in self.requests),
             sentences=sentences,
-            top_logprobs=top_logprobs if self._maker.options.top_logprobs else None,
+            top_logprobs=top_logprobs if self._builder.options.top_logprobs else None,
         )
 
     def _streamed_text(self, ids: Sequence[int], finished: bool) -> str:
-        text = self._maker.text(ids, finished)
-        before = self._split.gaps[0] if self._followed == 0 else ""
-        return before + text + (self._gap_after(self._followed, text) if finished else "")
+        text = self._builder.text(ids, finished)
+        before = self._split.gaps[0] if self._streaming == 0 else ""
+        return before + text + (self._gap_after(self._streaming, text) if finished else "")
 
     def _gap_after(self, index: int, text: str) -> str:
         gap = self._split.gaps[index + 1]

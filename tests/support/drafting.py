@@ -25,7 +25,7 @@ def batch_of(decoder):
 
 
 def request_for(decoder, source, **options):
-    return decoder._tasks.maker(options).request(source)
+    return decoder._tasks.builder(options).request(source)
 
 
 @contextmanager

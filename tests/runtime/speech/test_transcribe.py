@@ -344,6 +344,48 @@ def test_transcribe_batch_decodes_together_and_gives_what_each_gets_alone(whispe
     assert max(batches) == decoder.max_batch_size and decoder.status[:2] == (0, 0)
 
 
+def test_short_recordings_keep_the_batch_full_beside_a_long_one(whisper):
+    with runtime.Decoder(whisper.bundle("int8"), "cpu", max_batch_size=2) as decoder:
+        batches = []
+        decoder.watch_steps(batches.append)
+        decoder.transcribe(CLIPS[0], **ONE_ATTEMPT, draft_length=0)
+        steps_for_a_clip = len(batches)
+        decoder.transcribe_batch([sound(30, seed=1), *[CLIPS[0]] * 4], **ONE_ATTEMPT, draft_length=0)
+    assert batches.count(2) >= 3 * steps_for_a_clip
+
+
+def test_a_window_that_another_thread_finishes_at_any_moment_is_not_lost(decoder, monkeypatch):
+    """The other thread is played by finishing the window just after the task has seen it unfinished."""
+    expected = decoder.transcribe(CLIPS[0], **ONE_ATTEMPT).segments
+    task = decoder._tasks.transcriber(ONE_ATTEMPT)(CLIPS[0])
+    while requests := task.next_requests():
+        batch_of(decoder).run(requests)
+        with monkeypatch.context() as patch:
+            patch.setattr(type(requests[0]), "is_done", lambda request: False)
+            assert task.next_requests() == [] and task.has_more
+    assert task.result().segments == expected
+
+
+def test_a_transcription_that_was_closed_early_has_no_result(decoder):
+    task = decoder._tasks.transcriber(ONE_ATTEMPT)(LONG)
+    batch_of(decoder).run(task.next_requests())
+    segments, transcript = task.new_pieces()
+    assert segments and transcript is None
+    task.close()
+    with pytest.raises(runtime.SpecDecError, match="closed before its end"):
+        task.new_pieces()
+
+
+def test_a_list_of_recordings_that_fails_midway_loses_no_later_one(decoder):
+    def fetch(clip):
+        if clip is None:
+            raise runtime.InputError("This row is broken.")
+        return clip
+
+    outcomes = decoder.transcribe_batch(map(fetch, [CLIPS[0], None, CLIPS[1]]), return_exceptions=True)
+    assert list(map(type, outcomes)) == [runtime.Transcript, runtime.InputError, runtime.Transcript]
+
+
 def test_a_bad_recording_in_a_batch_is_named_or_fails_alone(decoder):
     recordings = [CLIPS[0], b"not audio", CLIPS[1]]
     with pytest.raises(runtime.InputError, match="Recording 1: The file is not audio"):
@@ -356,7 +398,7 @@ def test_a_bad_recording_in_a_batch_is_named_or_fails_alone(decoder):
     assert decoder.transcribe_batch([]) == [] and decoder.status[:2] == (0, 0)
 
 
-@pytest.mark.parametrize("one", ["talk.mp3", b"RIFF", LONG, None], ids=["path", "bytes", "samples", "none"])
+@pytest.mark.parametrize("one", ["talk.mp3", b"RIFF", LONG, np.zeros((20, 2)), [0.0, 0.5], None], ids=type)
 def test_one_recording_is_not_taken_for_a_batch(one, decoder):
     with pytest.raises(runtime.InputError, match="For one recording, use transcribe"):
         decoder.transcribe_batch(one)
