@@ -86,12 +86,13 @@ def run(args: Namespace) -> int:
         destination = stack.enter_context(_destination(args, resolved, decoder, writer))
         args.quiet |= _writes_to_terminal(args)  # the results themselves show the progress
         bar = stack.enter_context(arguments.progress(args, "rows", len(args.texts), initial=destination.tally.rows))
-        counter = stack.enter_context(closing(count_gradually(args.input, args.format, _fields(args))))
-        has_total = not bar.disable and _is_regular_file(args.input or "-")
         texts = [make_record(f"text {number}", text) for number, text in enumerate(args.texts, 1)]
-        present, skip_errors = _presenter(args, decoder), args.on_error == "skip"
-        for _ in decode_into(destination, writer, decoder, file or texts, options, present, skip_errors):
-            if has_total and not bar.total:
+        skip_errors = args.on_error == "skip"
+        rows = decode_into(destination, writer, decoder, file or texts, options, _presenter(args, decoder), skip_errors)
+        counter = stack.enter_context(closing(count_gradually(args.input, args.format, _fields(args))))
+        is_countable = not bar.disable and _is_regular_file(args.input or "-")
+        for _ in stack.enter_context(closing(rows)):
+            if is_countable and not bar.total:
                 bar.total = next(counter, None)
             bar.update()
     _report(destination.tally, decoder)

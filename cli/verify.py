@@ -3,7 +3,8 @@
 import logging
 from argparse import Namespace
 from collections import Counter
-from contextlib import nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 
 from specdec.cli import arguments
@@ -12,6 +13,7 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import find_gpu
 from specdec.engines.errors import DeviceError, InputError
 from specdec.runtime.records.files import open_lines
+from specdec.runtime.records.record import Record
 
 log = logging.getLogger("specdec")
 
@@ -47,21 +49,20 @@ def run(args: Namespace) -> int:
         )
     max_margin = NEAR_TIE[manifest.precision] if args.max_margin is None else args.max_margin
     files = {name: getattr(args, name) for name in ("tokenizer", "config", "base", "revision", "subfolder")}
-    recordings = manifest.speech and nullcontext(arguments.read_input(args, manifest))
+    if manifest.speech is None:
+        inputs: AbstractContextManager[Iterable[Record]] = open_lines(args.input, args.format, args.field)
+    else:
+        inputs = nullcontext(arguments.read_input(args, manifest))
     verdicts: Counter[str] = Counter()
-    with (
-        recordings or open_lines(args.input, args.format, args.field) as lines,
-        arguments.open_decoder(args) as decoder,
-    ):
+    with inputs as lines, arguments.open_decoder(args) as decoder:
         reference = Reference(args.against, manifest.model.vocab_size, **files)
         with arguments.progress(args, "inputs", args.limit) as bar:
             for each in compare(decoder, reference, islice(lines, args.limit), **options):
-                verdict = (
-                    "identical" if each.difference is None else "near tie" if each.margin <= max_margin else "FAIL"
-                )
-                verdicts[verdict] += 1
+                verdict = "identical"
                 if each.difference is not None:
+                    verdict = "near tie" if each.margin <= max_margin else "FAIL"
                     bar.write(f"{each.place}: {each.difference}; margin {each.margin:.4g} ({verdict})")
+                verdicts[verdict] += 1
                 bar.update()
     if not verdicts:
         raise InputError(f"{args.input} holds no text, so nothing was compared. Put one text on each line.")

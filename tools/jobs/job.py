@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from itertools import islice
 from time import monotonic
@@ -21,7 +21,6 @@ from specdec.tools.jobs.journal import Tally
 
 log = logging.getLogger("specdec")
 
-
 _BLANK = Result("", [], "eos", False, Stats())
 _COUNTING_SHARE = 0.1  # of a job's time, until its rows are counted
 
@@ -34,7 +33,7 @@ def decode_into(
     options: Mapping[str, Any],
     present: Callable[[Result], Any],
     skip_errors: bool,
-) -> Iterator[None]:
+) -> Generator[None, None, None]:
     """Decode the records that `destination` does not hold yet, and yield after writing each."""
     if destination.is_finished:
         return

@@ -26,7 +26,6 @@ from specdec.tools.package.requirements import EXTENSION, pin, write_wheel
 
 log = logging.getLogger("specdec")
 
-
 Device = Literal["auto", "cpu", "cuda"]
 
 _LINUX_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}  # other systems' names for Linux's machines
@@ -36,7 +35,7 @@ _TRITON_NUMPY = "1.26.4"  # Triton 2.51's Python back end aborts under NumPy 2
 
 class Deployment(NamedTuple):
     device: Literal["cpu", "cuda"]
-    backend: str  # not "auto", so that a server fails instead of falling back to a slower back end
+    backend: str  # named, so that a server fails instead of falling back to a slower back end
     machine: str
     tensorrt: dict[str, str]  # the version of each kind that the engines need
     has_extension: bool

@@ -20,7 +20,7 @@ from specdec.engines.verifier.replay import TOLERANCE
 
 PROGRAMS: dict[EngineKind, str] = {"tensorrt": "trtexec", "tensorrt-rtx": "tensorrt_rtx"}
 
-Command = list[str]  # to be run in the folder that holds the input files
+Command = list[str]  # it runs in the folder that holds the input files
 
 SCRIPT = "commands.sh"
 _CHANCE_TOLERANCE = 0.05  # a drafter gives probabilities, and not logits

@@ -118,7 +118,7 @@ class Trial:
     def _run_on(self, backend: str, folder: Path) -> None:
         case = self._case
         cannot_run = backend == NativeBackend.name and case.precision != "int8"
-        only_rehearses = backend == TORCH and self._gpu is None  # its times on a CPU would mean nothing
+        only_rehearses = backend == TORCH and self._gpu is None  # the torch back end's timings on a CPU mean nothing
         if cannot_run or (only_rehearses and case.is_full_sized):
             return
 
