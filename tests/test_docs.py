@@ -12,13 +12,12 @@ from contextlib import ExitStack
 import pytest
 import transformers
 from support import docs, speech, tiny
-from support.drafting import loop_of
+from support.drafting import batch_of
 from support.native import need_kernels
 from support.service import KEY, serving
 
 from specdec import runtime
-from specdec.runtime.options import OPTION_TYPES
-from specdec.runtime.speech.options import TRANSCRIBE_OPTIONS
+from specdec.runtime.options import SPEECH_OPTIONS, TEXT_OPTIONS
 
 NATIVE_BENCHMARKS = {"backends.py", "ceiling.py", "step.py"}
 END_OF_THE_RECORDING = "before dark."
@@ -176,7 +175,7 @@ def test_the_worked_step_is_what_t5_small_does(t5_small, monkeypatch):
     _, row, best, _ = ([cell.strip("`") for cell in cells[1:]] for cells in docs.first_table("docs/method.md"))
     passes = []
     with runtime.Decoder(t5_small, "cpu") as decoder:
-        verifier = loop_of(decoder).verifier
+        verifier = batch_of(decoder).verifier
         verify = verifier.verify
         monkeypatch.setattr(verifier, "verify", lambda rows: passes.append((rows, verify(rows))) or passes[-1][1])
         result = decoder.generate(re.search('translates "(.*?)"', page)[1], draft_length=4)
@@ -194,8 +193,8 @@ def test_every_flag_and_option_that_the_docs_name_exists_and_every_option_is_nam
     known += " ".join(script.read_text() for script in (docs.ROOT / "benchmarks").glob("*.py"))
     text = " ".join(page.read_text(encoding="utf-8") for page in docs.PAGES)
     assert set(re.findall(r"[` ](--[a-z][\w-]+)", text)) - set(re.findall(r"--[\w-]+", known)) == set()
-    assert [name for name in OPTION_TYPES if f"`{name}`" not in docs.read("docs/python.md")] == []
-    assert [name for name in TRANSCRIBE_OPTIONS if f"`{name}`" not in docs.read("docs/speech.md")] == []
+    assert [name for name in TEXT_OPTIONS if f"`{name}`" not in docs.read("docs/python.md")] == []
+    assert [name for name in SPEECH_OPTIONS if f"`{name}`" not in docs.read("docs/speech.md")] == []
 
 
 @pytest.mark.parametrize("page", [*docs.PAGES, docs.ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
