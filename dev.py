@@ -1,10 +1,10 @@
-"""Set up .venv and run a task in it. Needs only Python.
+"""Set up .venv and run a task in it. This script needs nothing but Python.
 
 python dev.py set_up       only set up
 python dev.py demo         export t5-small, summarize the sample articles, and measure the gain
 python dev.py test [ARGS]  run the tests; ARGS go to pytest
 python dev.py lint         run ruff, mypy and clang-format
-python dev.py install      check that a wheel, and a git URL without a compiler, install and run outside the checkout
+python dev.py install      install from a wheel, and from git without a compiler, and check that both work
 python dev.py sanitize     run the extension's tests under AddressSanitizer and UBSan (Linux, GCC)
 """
 
@@ -20,6 +20,9 @@ SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 BIN = ROOT / ".venv" / SCRIPTS
 NATIVE = "engines/backends/native"
 
+# torch's idle threads spin. If another process needs their core, two threads are many times slower than one.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
 
 def run(*command: str | Path, cwd: Path = ROOT, **environment: str) -> None:
     print("$", Path(command[0]).name, *command[1:], flush=True)
@@ -32,16 +35,16 @@ def cpp_files(folder: str) -> list[Path]:
 
 
 def set_up() -> None:
-    """Installing also builds the extension, so a change to its C++ installs again."""
+    """Install into .venv, unless it is up to date. pip builds the extension, so a change to the C++ installs again."""
     stamp = ROOT / ".venv" / "installed-from"
     wanted = b"".join((ROOT / file).read_bytes() for file in ("pyproject.toml", "setup.py", *cpp_files(NATIVE)))
     if not stamp.exists() or stamp.read_bytes() != wanted:
-        if Path(sys.prefix).resolve() != ROOT / ".venv":  # a running Python cannot be written over
+        if Path(sys.prefix).resolve() != ROOT / ".venv":  # a running Python cannot be overwritten
             venv.create(ROOT / ".venv", with_pip=True, upgrade_deps=True)  # a recent pip resolves twice as fast
         for stale in (ROOT / NATIVE).glob("_native*.so"):
             stale.unlink()
         run(BIN / "python", "-m", "pip", "install", "--quiet", "--editable", ".[dev]")
-        # It would bring the CPU build of ONNX Runtime, which overwrites the GPU's. The rest of its needs are ours too.
+        # faster-whisper needs ONNX Runtime's CPU wheel, which would overwrite the GPU wheel. [dev] has its other needs.
         run(BIN / "python", "-m", "pip", "install", "--quiet", "--no-deps", "faster-whisper>=1.2")
         if not any((ROOT / NATIVE).glob("_native*.so")):
             print("The native-cpu back end was not built. To see why, run: .venv/bin/python setup.py build_ext")
@@ -58,9 +61,8 @@ def demo() -> None:
 
 
 def test() -> None:
-    """Two processes share the tests. torch gets one thread in each, since its idle threads spin."""
-    sharing = "--numprocesses=2", "--dist=worksteal"
-    run(BIN / "python", "-P", "-m", "pytest", *sharing, *sys.argv[2:], OMP_NUM_THREADS="1")
+    two_processes = "--numprocesses=2", "--dist=worksteal"
+    run(BIN / "python", "-P", "-m", "pytest", *two_processes, *sys.argv[2:], **ONE_THREAD)
 
 
 def lint() -> None:
@@ -84,14 +86,14 @@ def sanitize() -> None:
     folders = "--build-lib", built, "--build-temp", built / "objects"
     run(BIN / "python", "setup.py", "--quiet", "build_ext", *folders, SPECDEC_SANITIZE="1", SPECDEC_REQUIRE_NATIVE="1")
     (extension,) = (built / "specdec" / NATIVE).glob("_native*.so")
-    # Python itself is not built with the sanitizers, so their runtime must be loaded first. It never frees everything.
+    # Python is not built with the sanitizers, so their libraries must be preloaded. Python also leaks on purpose.
     libraries = (
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     )
     environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
     tests = "-m", "pytest", "--capture=sys", f"tests/{NATIVE}", *sys.argv[2:]
-    run(BIN / "python", "-P", *tests, SPECDEC_SANITIZED_EXTENSION=str(extension), **environment)
+    run(BIN / "python", "-P", *tests, SPECDEC_SANITIZED_EXTENSION=str(extension), **environment, **ONE_THREAD)
 
 
 def install() -> None:
@@ -99,7 +101,9 @@ def install() -> None:
         scratch = Path(name)
         python = scratch / "venv" / SCRIPTS / "python"
         pip = python, "-m", "pip"
-        run(BIN / "specdec-export", "google-t5/t5-small", "-o", scratch / "bundle", "--precision", "int8")
+        bundle = scratch / "bundle"
+        flags = "--precision", "int8", "--engines", "none", "--default", "max_new_tokens=16"
+        run(BIN / "specdec-export", "google-t5/t5-small", "-o", bundle, *flags, **ONE_THREAD)
         run(BIN / "python", "-m", "build", "--quiet", "--outdir", scratch)
         venv.create(scratch / "venv", with_pip=True)
         no_compiler = {"CC": "no-compiler", "CXX": "no-compiler", "SPECDEC_REQUIRE_NATIVE": ""}
@@ -110,8 +114,8 @@ def install() -> None:
             done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
             print(done.stderr + done.stdout, end="", flush=True)
             if done.returncode or notice not in done.stderr:
-                sys.exit(f"Expected it to succeed, and to say: {notice}")
-            run(python, "-m", "specdec", "bench", scratch / "bundle", "-i", "examples/articles.jsonl", "--limit", "1")
+                sys.exit(f"Expected the command to succeed, and to print: {notice}")
+            run(python, "-m", "specdec", "bench", bundle, "-i", "examples/articles.jsonl", "--limit", "1")
             run(*pip, "uninstall", "--quiet", "--yes", "specdec-export", cwd=scratch)
 
 
@@ -119,7 +123,7 @@ if __name__ == "__main__":
     tasks = {task.__name__: task for task in (set_up, demo, test, lint, install, sanitize)}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
-    if sys.version_info < (3, 11):  # noqa: UP036 (this file runs before anything has checked)
+    if sys.version_info < (3, 11):  # noqa: UP036 (nothing has checked the version yet)
         sys.exit("specdec-export needs Python 3.11 or later.")
     set_up()
     tasks[sys.argv[1]]()

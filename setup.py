@@ -20,16 +20,16 @@ PACKAGES = sorted({"specdec"} | {".".join(["specdec", *file.parent.parts]) for f
 
 CPP = Path("engines/backends/native/cpp")
 
-# Contraction would fuse a * b + c in some loops and not in others, and a row's bits would then depend on its place.
+# Contraction would fuse a * b + c in only some loops, so a row's result would depend on its place in the batch.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fvisibility=hidden", "-pthread"]
 LINK_FLAGS = ["-pthread"]
 if os.environ.get("SPECDEC_SANITIZE"):
     SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     FLAGS += [*SANITIZERS, "-Og", "-g1", "-fno-wrapv", "-DSPECDEC_SANITIZED"]
-    FLAGS += ["-Wno-maybe-uninitialized"]  # at -Og, GCC 12 warns of its own AVX-512 header
+    FLAGS += ["-Wno-maybe-uninitialized"]  # at -Og, GCC 12 warns about its own AVX-512 header
     LINK_FLAGS += SANITIZERS
 
-# Only these files may use newer instructions. The rest runs on any CPU, and picks among them.
+# Only these files may use newer instructions. All other code runs on any CPU, and chooses the kernels at run time.
 X86 = {
     "avx2.cpp": ["-mavx2", "-mfma", "-mf16c"],
     "avx512_vnni.cpp": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"],
@@ -42,7 +42,7 @@ if platform.system() == "Darwin":  # a universal build would compile these kerne
 
 
 class BuildWithKernels(build_ext):
-    """setuptools gives every file the same flags, and compiles them one by one."""
+    """Compile the files in parallel, and give each kernel file its own flags. setuptools does neither."""
 
     def build_extension(self, extension: Extension) -> None:
         compile_files = self.compiler.compile
@@ -52,7 +52,7 @@ class BuildWithKernels(build_ext):
                 flags = extra_postargs + KERNELS.get(Path(source).name, [])
                 return compile_files([source], extra_postargs=flags, **options)[0]
 
-            # Of an inline function's copies the linker keeps the first, which must be one that any CPU can run.
+            # The linker keeps the first copy of an inline function. Any CPU must run that copy, so kernels go last.
             ordered = sorted(sources, key=lambda source: Path(source).name in KERNELS)
             with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
                 return list(pool.map(compile_one, ordered))
@@ -61,10 +61,10 @@ class BuildWithKernels(build_ext):
         super().build_extension(extension)
 
 
-FOREIGN = (X86 | ARM).keys() - KERNELS.keys()
+OTHER_ARCHITECTURES = (X86 | ARM).keys() - KERNELS.keys()
 native = Extension(
     "specdec.engines.backends.native._native",
-    sources=sorted(file.as_posix() for file in CPP.rglob("*.cpp") if file.name not in FOREIGN),
+    sources=sorted(file.as_posix() for file in CPP.rglob("*.cpp") if file.name not in OTHER_ARCHITECTURES),
     depends=["setup.py", *sorted(file.as_posix() for file in CPP.rglob("*.h"))],
     include_dirs=[pybind11.get_include()],
     extra_compile_args=FLAGS,
@@ -72,7 +72,7 @@ native = Extension(
     language="c++",
     optional=not os.environ.get("SPECDEC_REQUIRE_NATIVE"),
 )
-if __name__ == "__main__":  # the kernels' tests read the flags from here
+if __name__ == "__main__":  # tests import this file to read the flags
     setup(
         packages=PACKAGES, package_dir=PACKAGE_FOLDERS, ext_modules=[native], cmdclass={"build_ext": BuildWithKernels}
     )

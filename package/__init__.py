@@ -5,7 +5,7 @@
     with specdec.Decoder("bundle") as decoder:
         print(decoder.generate("A text.").text)
 
-Importing this loads nothing else: `Decoder` and `runtime` are loaded when they are first used.
+`import specdec` is quick, because `Decoder` and `runtime` are imported only when they are first used.
 """
 
 import importlib

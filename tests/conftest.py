@@ -1,8 +1,12 @@
+"""The fixtures that all tests share. Each model, drafter and bundle is made once, for both test processes."""
+
 import functools
 import gc
 import io
+import os
 import shutil
 import sys
+import tempfile
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -32,13 +36,24 @@ transformers.logging.disable_progress_bar()
 
 
 def pytest_collection_finish():
-    """The checks for leaks each collect garbage. Spare them the walk through all that the imports have made."""
+    """Every check for leaks runs the garbage collector. Freezing the imported objects makes each run quick."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_by_default():
+    """Let this process see one core, so that a Decoder or an export has one thread unless a test asks for more.
+
+    The other test process needs the other core, and threads that wait for each other would spin on it.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)
+        yield
 
 
 @pytest.fixture(scope="session")
 def made_once(tmp_path_factory, worker_id):
-    """`made_once(name, make)` gives a path that `make(path)` has written, in whichever test process asked first."""
+    """`made_once(name, make)` returns a path. The first test process that asks for it calls `make(path)`."""
     own = tmp_path_factory.getbasetemp()
     root = (own if worker_id == "master" else own.parent) / "made-once"
     root.mkdir(exist_ok=True)
@@ -54,9 +69,12 @@ def made_once(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session")
 def zoo(made_once):
-    """Tiny models, their folders, bundles and decoders by kind, each made once. Tests must not change them."""
+    """Tiny random text models, with their folders, bundles and Decoders, by kind. Tests must not change them.
+
+    An fp32 bundle runs on ONNX Runtime and gives transformers' ids. For native-cpu, ask for the precision "int8".
+    """
     model = functools.cache(tiny.make_model)
-    decoders = {}
+    open_once = functools.cache(functools.partial(runtime.Decoder, device="cpu"))
 
     def folder(kind):
         return made_once(kind, lambda path: tiny.save(model(kind), kind, path))
@@ -67,16 +85,14 @@ def zoo(made_once):
         return made_once(f"{kind}-{precision}", make)
 
     def decoder(kind, precision="fp32"):
-        if (kind, precision) not in decoders:
-            decoders[kind, precision] = runtime.Decoder(bundle(kind, precision), device="cpu")
-        return decoders[kind, precision]
+        return open_once(bundle(kind, precision))
 
     return SimpleNamespace(model=model, folder=folder, bundle=bundle, decoder=decoder)
 
 
 @pytest.fixture(scope="session")
 def lab(made_once):
-    """Models that have learnt the toy task, with trained drafters and their bundles, each made once."""
+    """Models that have learnt the toy task, with trained drafters and their bundles."""
     texts = made_once("toy-texts", lambda path: path.write_text("\n".join(toy.TEXTS)))
 
     def model(kind):
@@ -98,8 +114,9 @@ def lab(made_once):
 
 @pytest.fixture(scope="session")
 def whisper(made_once):
-    """Tiny speech models, as `zoo` has those of text, and trained drafters for the first kind."""
+    """Like `zoo`, for tiny random Whisper models. The kind "small" also has trained drafters."""
     model = functools.cache(speech.make_model)
+    open_once = functools.cache(functools.partial(runtime.Decoder, device="cpu"))
 
     def folder(kind="small"):
         return made_once(f"whisper-{kind}", lambda path: speech.save(model(kind), kind, path))
@@ -122,9 +139,8 @@ def whisper(made_once):
         make = functools.partial(export, folder(kind), drafter=named, precision=precision, engines="none", **limits)
         return made_once(f"whisper-{kind}-{design}-{precision}", make)
 
-    @functools.cache
     def decoder(*arguments):
-        return runtime.Decoder(bundle(*arguments), device="cpu")
+        return open_once(bundle(*arguments))
 
     return SimpleNamespace(
         model=model, folder=folder, recordings=recordings, drafter=drafter, bundle=bundle, decoder=decoder
@@ -133,12 +149,13 @@ def whisper(made_once):
 
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory):
+    """A fairseq verifier, and a drafter for it in the SpecDec authors' format."""
     return fairseq_files.write_pair(tmp_path_factory.mktemp("pair"))
 
 
 @pytest.fixture(scope="session")
 def designs(zoo, lab, pair, made_once):
-    """A bundle with each design of drafter, by design and precision, each made once."""
+    """`designs(design, precision)` returns a small bundle with that design of drafter."""
 
     def bundle(design, precision):
         if design in toy.DESIGNS:
@@ -157,33 +174,35 @@ def designs(zoo, lab, pair, made_once):
 
 @pytest.fixture(scope="session")
 def t5_small(made_once):
-    """The real model's bundle, from English to German. A test that uses it needs the mark `hub`."""
+    """A bundle of the real t5-small, which translates English to German. A test that uses it needs the mark `hub`."""
     make = functools.partial(export, "google-t5/t5-small", prefix="translate English to German: ", engines="none")
     return made_once("t5-small", make)
 
 
 @pytest.fixture(scope="session")
 def whisper_tiny(made_once):
-    """The real model's, in int8. This needs the mark `hub` too."""
+    """An int8 bundle of the real whisper-tiny. A test that uses it needs the mark `hub`."""
     return made_once("whisper-tiny", functools.partial(export, "openai/whisper-tiny", precision="int8", engines="none"))
 
 
 @pytest.fixture(autouse=True)
 def no_side_effects(request, monkeypatch, tmp_path_factory):
-    """Keep out of the user's cache, and build no engines, which takes seconds, unless a test asks for them."""
-    monkeypatch.setenv("SPECDEC_CACHE", str(tmp_path_factory.mktemp("cache")))
+    """Keep out of the user's cache folder. Building engines takes seconds, so export builds none by default."""
+    # mktemp would list every earlier test's folder to number this one.
+    monkeypatch.setenv("SPECDEC_CACHE", tempfile.mkdtemp(prefix="cache-", dir=tmp_path_factory.getbasetemp()))
     if "auto_engines" not in request.fixturenames:
         monkeypatch.setattr(exporter, "is_installed", lambda kind: False)
 
 
 @pytest.fixture
 def auto_engines():
+    """Let export build TensorRT-RTX engines, as it does outside the tests."""
     pytest.importorskip("tensorrt_rtx")
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    """A stand-in GPU, with its driver, both TensorRTs and ONNX Runtime's CUDA provider. It must end with no leak."""
+    """A stand-in GPU, with its driver, both TensorRTs and ONNX Runtime's CUDA provider. A leak fails the test."""
     pytest.importorskip("tensorrt_rtx")
     from support.standin import Machine
 
@@ -201,7 +220,7 @@ BACKENDS = [
 
 @pytest.fixture(params=BACKENDS)
 def open_decoder(request, tmp_path):
-    """Opens a bundle on each back end in turn: the CPU's, the stand-in's, and with `-m gpu` a real GPU's."""
+    """`open_decoder(bundle)` opens it on each back end in turn: on the CPU, on the stand-in, and on a real GPU."""
     name, where = request.param
     device = "cpu" if where == "cpu" else "cuda:0"
     if where == "real":
@@ -221,7 +240,7 @@ def open_decoder(request, tmp_path):
             pytest.skip(f"{precision} is for GPUs")
         if name == "native-cpu":
             if precision != "int8":
-                pytest.skip("native-cpu runs int8 alone, and has tests of its own")
+                pytest.skip("native-cpu runs only int8 bundles")
             native.need_kernels()
         if name in targets.KINDS:
             bundle = shutil.copytree(bundle, tmp_path / f"with engines {bundle.name}")
@@ -243,7 +262,7 @@ def open_decoder(request, tmp_path):
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
-    """Run `specdec ...`, or `specdec-export ...` for "export", in this process."""
+    """`cli(*arguments)` runs `specdec` in this process, or `specdec-export` if the first argument is "export"."""
 
     def run(*arguments, stdin=b""):
         capsys.readouterr()

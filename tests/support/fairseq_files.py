@@ -1,4 +1,4 @@
-"""Write checkpoints as fairseq does, from transformers' ports of its models, without fairseq or omegaconf."""
+"""Write fairseq checkpoints from transformers' versions of its models. Neither fairseq nor omegaconf is needed."""
 
 import argparse
 import collections
@@ -16,7 +16,7 @@ PIECES = [*string.ascii_letters, *(f"{letter}@@" for letter in string.ascii_lett
 PIECES += [*".,'?", "&quot;", "&apos;s", "@-@"]
 PIECES += [f"madeupword{n:04}" for n in range(tiny.VOCAB - 4 - len(PIECES))]
 
-# For each of tiny's kinds, the fairseq options that describe the same computation.
+# For each kind of tiny model, the fairseq options that describe the same architecture.
 OPTIONS = {
     "bart": {
         "arch": "bart_base",
@@ -87,7 +87,7 @@ _FOREIGN = {
 
 
 def write(path, tensors, options, layout="cfg", pieces=PIECES):
-    """`layout` is "cfg", "nested cfg" as in fairseq's last releases, or "args" in torch's old format."""
+    """Write a checkpoint. `layout` is "cfg", "nested cfg" (fairseq's last releases) or "args" (torch's old format)."""
     modules = {name: types.ModuleType(name) for name in ("omegaconf", "fairseq", *_FOREIGN)}
     for module, name in _FOREIGN.items():
         setattr(modules[module], name, type(name, (), {"__module__": module}))
@@ -135,7 +135,7 @@ BLOCK = 5
 
 
 def write_pair(folder):
-    """A verifier, and a drafter in the authors' format with transformers' modules that hold its weights."""
+    """Write a verifier and a block drafter. Return both paths, and the drafter's model and its copy matrix."""
     verifier = write(folder / "verifier.pt", tensors_of(make_model("bart")), options_of("bart"))
     model, copy = make_model("bart", seed=1), torch.randn(64, 64) / 4
     tensors = tensors_of(model) | {"decoder.copy_attn.weight": copy, "decoder.version": torch.ones(1)}
@@ -145,6 +145,7 @@ def write_pair(folder):
 
 @torch.no_grad()
 def authors_draft(model, copy, source, output):
+    """Draft a block as the SpecDec authors' code does."""
     encoder, decoder, ids = model.model.encoder, model.model.decoder, torch.tensor([*output, *[3] * BLOCK])
     embedded, rows = encoder.embed_tokens.weight[list(source)], decoder.embed_positions.weight[2 : 2 + len(ids)]
     copied = (rows @ copy.T @ (embedded + encoder.embed_positions.weight[2 : 2 + len(source)]).T).softmax(-1) @ embedded

@@ -1,4 +1,4 @@
-"""Run a bundle's verifier without the loop."""
+"""Run a bundle's verifier directly, without the decoding loop."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ def verifier_for(path, portable=False):
 
 
 def feed(verifier, sources, targets, widths):
-    """Each row's logits for its whole target, with the rows advancing by their own widths."""
+    """Return the logits for each whole target. In each step, row i reads `widths[i]` more tokens of its target."""
     encode(verifier, sources)
     found = [[] for _ in sources]
     while any(len(rows) < len(target) for rows, target in zip(found, targets, strict=True)):

@@ -1,4 +1,4 @@
-"""Change a manifest as a faulty export might have written it, so that its checksum still holds."""
+"""Write a changed manifest with a valid checksum, as a faulty export would."""
 
 import json
 

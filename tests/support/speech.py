@@ -1,4 +1,4 @@
-"""Tiny random Whisper checkpoints, made and decoded by transformers, and sounds to give them."""
+"""Tiny random Whisper checkpoints, made and decoded by transformers, and sounds for them to transcribe."""
 
 import fractions
 from pathlib import Path
@@ -13,10 +13,10 @@ RATE = 16_000
 WINDOW = 2  # seconds, in place of 30
 POSITIONS = 64  # of the decoder
 
-# Both were spoken by eSpeak NG.
+# eSpeak NG synthesized both recordings.
 SPOKEN = {code: Path(__file__).with_name(f"spoken_{code}.opus") for code in ("en", "de")}
 
-# The tokens of text, the languages, the mel bins and the timestamps. All but the first have a real vocabulary's ids.
+# For each kind, the number of text tokens, languages, mel bins and timestamps. All but "small" match a real model.
 KINDS = {
     "small": (256, 99, 80, 50 * WINDOW + 1),
     "en": (50256, 99, 80, 1501),
@@ -39,7 +39,7 @@ def make_tokenizer(kind):
 
 
 def make_model(kind="small", seed=0, **extra):
-    """Every tensor is random, at a scale at which text, timestamps and the end all come, and depend on the sound."""
+    """Make a random Whisper whose output depends on the sound, and has text, timestamps and the end token."""
     texts, languages, bins, timestamps = KINDS[kind]
     end, start, translate = texts, texts + 1, texts + 2 + languages
     no_timestamps = translate + 5
@@ -87,7 +87,7 @@ def save(model, kind, folder):
 
 
 def sound(seconds, seed=0, rate=RATE):
-    """A new chord every tenth of a second, below 4 kHz. Its samples are those of the same sound at any rate."""
+    """Synthesize a new chord below 4 kHz every tenth of a second. A seed gives the same sound at any sample rate."""
     draw = np.random.default_rng(seed)
     times = np.arange(round(seconds * rate)) / rate
     chords = draw.uniform(100, 3900, (int(10 * seconds) + 1, 6))
@@ -98,7 +98,7 @@ def sound(seconds, seed=0, rate=RATE):
 
 
 def write_audio(path, samples, codec="pcm_f32le", rate=RATE, layout="mono", **settings):
-    """Every channel gets the same samples."""
+    """Write an audio file with the same samples in every channel."""
     import av  # only here, so that the other tests run on a machine that lacks it
 
     with av.open(str(path), "w", **settings) as container:
@@ -117,7 +117,7 @@ def features(model, samples):
 
 
 def segments(model, samples, **options):
-    """transformers' segments."""
+    """Transcribe with transformers, and return its segments."""
     options = {"return_timestamps": True} | options
     return model.generate(features(model, samples), return_segments=True, **options)["segments"][0]
 
@@ -126,4 +126,4 @@ def ids(model, samples, **options):
     return [token for segment in segments(model, samples, **options) for token in segment["tokens"].tolist()]
 
 
-ONE_ATTEMPT = {"temperature": 0, "no_speech_threshold": None}  # as transformers decodes by default
+ONE_ATTEMPT = {"temperature": 0, "no_speech_threshold": None}  # no fallback, which is transformers' default

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints, made and decoded by transformers: the outside truth for the tests."""
+"""Tiny random checkpoints, made and decoded by transformers, which is the tests' reference."""
 
 import functools
 import io
@@ -57,7 +57,7 @@ _MARIAN = _BART | {
 _APART = {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 200}
 _LANGUAGES = {"vocab_size": 400, "scale_embedding": True}
 
-# The families that share their graphs' code with those above. Each has a tokenizer of its own.
+# These families use the same graph code as T5 or BART, and have tokenizers of their own.
 OTHERS = {
     "umt5": lambda **extra: transformers.UMT5Config(**_T5 | {"tie_word_embeddings": False} | extra),
     "byt5": lambda **extra: CONFIGS["t5-v1.1"](vocab_size=384, **extra),
@@ -75,7 +75,7 @@ UNTIED = {"t5-v1.1", "mt5", "umt5", "byt5"}
 
 
 def make_model(kind, seed=0, **extra):
-    """Every tensor is random, biases and norms too, at a scale at which the output depends on the source."""
+    """Make a model in which every tensor is random. The scales are chosen so that the output depends on the source."""
     torch.manual_seed(seed)
     model = transformers.AutoModelForSeq2SeqLM.from_config((CONFIGS | OTHERS)[kind](**extra)).eval()
     if kind in UNTIED:
@@ -83,7 +83,7 @@ def make_model(kind, seed=0, **extra):
     with torch.no_grad():
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if "embed_positions" in name and kind in OTHERS and "mbart" not in kind:
-                continue  # sinusoids
+                continue  # fixed sinusoids
             if "norm" in name and name.endswith("weight"):
                 tensor.uniform_(0.6, 1.4)
             elif tensor.ndim == 1 or name == "final_logits_bias":
