@@ -1,4 +1,4 @@
-"""Checkpoint to bundle. The only package that imports torch."""
+"""Turn a checkpoint into a bundle, and train drafters. This package needs the `export` extra."""
 
 from specdec.engines.errors import ExportError, MissingExtraError
 

@@ -1,4 +1,4 @@
-"""Export: read the checkpoint, write the graphs, check them against torch, and only then publish the bundle."""
+"""Export: read a checkpoint, choose the bundle's limits, write its graphs, and check them against torch."""
 
 import dataclasses
 import logging
@@ -14,7 +14,7 @@ from specdec.engines.building.targets import KINDS, EngineTarget, choose_target,
 from specdec.engines.bundle.files import Bundle, describe_file, write_manifest
 from specdec.engines.bundle.manifest import Limits, Manifest, Precision
 from specdec.engines.bundle.staging import check_destination, staged
-from specdec.engines.errors import DeviceError, InputError, MissingExtraError
+from specdec.engines.errors import DeviceError, ExportError, InputError, MissingExtraError
 from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.drafters.contract import Design
@@ -23,7 +23,6 @@ from specdec.export.drafters.load import load_drafter
 from specdec.export.graphs.targets import TARGETS
 from specdec.export.graphs.targets.contract import Target
 from specdec.export.graphs.weights import WEIGHTS
-from specdec.export.limits import check_sizes, choose_limits
 from specdec.export.parity import check_parity
 from specdec.export.samples import sample_sources
 from specdec.export.write import write_graphs
@@ -32,6 +31,11 @@ from specdec.runtime.options.schema import SPEECH_ONLY, RequestOptions
 from specdec.runtime.text.languages import translates
 
 log = logging.getLogger("specdec")
+
+_DEFAULT_TARGET_LENGTH = 256
+_MIN_SPEECH_TARGET_LENGTH = 16
+_MAX_DRAFT_LENGTH = 64
+_SPARE_EDITS = 1024  # room for the tokens that a request bans in addition to the defaults
 
 
 def export(
@@ -51,25 +55,42 @@ def export(
     force: bool = False,
     **load_options: Any,
 ) -> Path:
-    """Write the bundle for `model` to the folder `output`. The arguments are `specdec-export`'s flags.
+    """Export a model as a bundle for `specdec.runtime.Decoder`, and return the bundle's folder.
 
-    `defaults` are request options that hold wherever a request does not give them.
+    Args:
+        model: A checkpoint's folder or file, its name on Hugging Face, or a file that `specdec train` wrote.
+        output: The folder to write.
+        drafter: "copy", "none", a trained drafter's file, or a smaller model with the same tokens. The default is
+            "copy", unless `model` is a trained drafter.
+        precision: "fp32", "int8", "fp16" or "bf16".
+        engines: The TensorRT engines to build: "tensorrt", "tensorrt-rtx", "none", or "auto" for whichever is
+            installed.
+        compute_capabilities: The GPUs to build engines for, such as ["8.9"]. The default is this machine's.
+        draft_lengths: The draft lengths that engines are optimized for. The largest is the maximum draft length.
+        max_source_length: The maximum input length in tokens. The default is the model's own.
+        max_target_length: The maximum number of new tokens. The default for text is 256, or more if the checkpoint or
+            `defaults` ask for more.
+        max_batch_size: The maximum number of requests that decode together.
+        prefix: Text to put before every input. The default is the trained drafter's prefix, or none.
+        defaults: Request options that apply unless a request overrides them, such as {"num_beams": 4}.
+        force: Replace a bundle that is already at `output`.
+        **load_options: How to read the checkpoint: `tokenizer`, `config`, `base`, `revision`, `subfolder`,
+            `drop_settings`, `source_lang` and `target_lang`. For fairseq, also `source_dict`, `target_dict`,
+            `bpe_codes`, `sentencepiece` and `gpt2_bpe`. docs/models.md describes them as flags.
     """
     options = LoadOptions.of(load_options)
     if precision not in get_args(Precision):
         raise InputError(f"Bad precision {precision!r}. Expected one of: {', '.join(get_args(Precision))}.")
-    check_sizes(
-        draft_lengths,
-        max_source_length=max_source_length,
-        max_target_length=max_target_length,
-        max_batch_size=max_batch_size,
+    _check_draft_lengths(draft_lengths)
+    _check_sizes(
+        max_source_length=max_source_length, max_target_length=max_target_length, max_batch_size=max_batch_size
     )
-    prefix, defaults = _prefix_apart(prefix, defaults)
+    prefix, defaults = _separate_prefix(prefix, defaults)
     destination = Path(output)
     check_destination(destination, force)
     engine_target = _engine_target(engines, precision, compute_capabilities)
 
-    if trained := read_drafter_file(Path(model).expanduser()):  # one file stands for both models
+    if trained := read_drafter_file(Path(model).expanduser()):  # a drafter's file also names its verifier
         drafter = drafter or model
     drafter = os.fspath(drafter or "copy")
     if prefix is None:
@@ -81,26 +102,28 @@ def export(
     neural = None if drafter in ("copy", "none") else load_drafter(drafter, checkpoint)
     if neural is not None:
         draft_lengths = [*draft_lengths, *neural.draft_lengths]
-        check_sizes(draft_lengths)
-    checkpoint, defaults = _defaults_apart(checkpoint, prefix, defaults)
+        _check_draft_lengths(draft_lengths)
+    if prefix and checkpoint.speech is not None:
+        raise InputError("A speech model takes no prefix. For text that guides it, pass --default prompt=TEXT.")
+    defaults = check_options(defaults, checkpoint.speech)
     limits = choose_limits(checkpoint, max_source_length, max_target_length, max_batch_size, draft_lengths, defaults)
     if max_source_length is None and checkpoint.speech is None:
-        checkpoint = _with_its_truncation(checkpoint, limits)
+        checkpoint = _with_tokenizer_truncation(checkpoint, limits)
     with staged(destination, force) as folder:
         manifest = write_bundle(
             checkpoint, folder, precision, limits, prefix, neural, drafter != "none", defaults=defaults
         )
-        del checkpoint, neural  # the builder needs the memory
+        del checkpoint, neural  # the engine builder needs the memory
         if engine_target is not None:
             _add_engines(Bundle(folder, manifest), engine_target, required=engines != "auto")
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     log.info("Wrote %s (%.0f MB)", destination, size / 1e6)
     if manifest.drafter == "copy" and manifest.speech is not None:
-        log.info("There is little to copy in speech, so training a drafter would help. specdec train needs only audio.")
+        log.info("The copy drafter gains little on speech. To train a better drafter, specdec train needs only audio.")
     elif manifest.drafter == "copy" and _may_translate(manifest, prefix):
         log.info(
-            "If this model is to translate, the copy drafter will gain little, and training a drafter would help. "
-            "specdec train needs only source text, with the model's flags and its task's --prefix."
+            "The copy drafter gains little on translation. To train a better drafter, specdec train needs only source "
+            "text. Give it the same model flags, and the task's --prefix."
         )
     return destination
 
@@ -117,9 +140,9 @@ def write_bundle(
     defaults: Mapping[str, Any] | None = None,
     checked: Sequence[Target] | None = None,
 ) -> Manifest:
-    """Fill an empty folder. The manifest comes last, and only if the graphs agree with torch.
+    """Write a bundle into an empty folder. The manifest is written last, and only if the graphs agree with torch.
 
-    A bundle that is for one use here and now may have only the targets in `checked` compared.
+    `defaults` must have passed `check_options`. A temporary bundle may have only its `checked` targets compared.
     """
     targets = [target for target in targets if precision in target.precisions]
     manifest = Manifest(
@@ -137,7 +160,8 @@ def write_bundle(
         graphs={},
         cpu_graphs={},
     )
-    chosen = _checked_defaults(manifest, defaults or {})  # now, before minutes are spent
+    defaults = defaults or {}
+    _check_defaults(manifest, defaults)  # before the slow part
     log.info("Writing %s graphs for %s parameters", precision, f"{checkpoint.info.parameters:,}")
     sources = sample_sources(checkpoint, limits, prefix)
     for target, graphs in write_graphs(checkpoint, neural, precision, limits, targets, sources, folder).items():
@@ -145,13 +169,56 @@ def write_bundle(
     manifest = replace(manifest, files={file.name: describe_file(file) for file in sorted(folder.iterdir())})
     log.info("Checking the bundle against the torch model")
     manifest = check_parity(checkpoint, neural, Bundle(folder, manifest), checked or targets, sources)
-    manifest = replace(manifest, defaults=chosen)  # after that check, which decodes greedily and in one piece
+    manifest = _with_defaults(manifest, defaults)  # only now, because the check must not use beams or split its text
     write_manifest(folder, manifest)
     return manifest
 
 
-def _with_its_truncation(checkpoint: Checkpoint, limits: Limits) -> Checkpoint:
-    """With truncation=True, transformers cuts a source at the tokenizer's own length."""
+def choose_limits(
+    checkpoint: Checkpoint,
+    source: int | None,
+    target: int | None,
+    batch: int,
+    draft_lengths: Sequence[int],
+    defaults: Mapping[str, Any] | None = None,
+) -> Limits:
+    """Choose the sizes that a bundle is built for, with room for the checkpoint's settings and for `defaults`."""
+    model = checkpoint.model
+    settings = [Options.of(checkpoint.generation.defaults), Options.of(defaults or {})]
+    for flag, asked, stack in (("source", source, model.encoder), ("target", target, model.decoder)):
+        if asked and (positions := stack.max_length) and asked > positions:
+            raise ExportError(f"--max-{flag}-length {asked} is more than this model's {positions} positions. Lower it.")
+    if checkpoint.speech is not None:
+        if source not in (None, checkpoint.source_length):
+            raise ExportError("A speech model always reads a whole window. Leave out --max-source-length.")
+        if target is not None and target < _MIN_SPEECH_TARGET_LENGTH:
+            raise ExportError(
+                f"A speech model's prompt needs room. Raise --max-target-length to {_MIN_SPEECH_TARGET_LENGTH}."
+            )
+        target = target or model.decoder.max_length
+    if target is None:
+        target = max(_DEFAULT_TARGET_LENGTH, *(each.max_new_tokens or each.max_length or 0 for each in settings))
+        target = min(target, model.decoder.max_length or target)
+    banned = sum(len([*each.suppress_tokens, *each.begin_suppress_tokens, *each.bad_words_ids]) for each in settings)
+    edits = min(model.vocab_size, target + banned + _SPARE_EDITS)
+    source = source or checkpoint.source_length
+    min_source = 1 if checkpoint.speech is None else source
+    return Limits(source, target, batch, tuple(sorted(set(draft_lengths))), edits, min_source)
+
+
+def _check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and (type(size) is not int or size < 1):
+            raise InputError(f"Bad option {name}={size!r}. Expected a whole number from 1.")
+
+
+def _check_draft_lengths(lengths: Sequence[int]) -> None:
+    if not lengths or not all(type(n) is int and 1 <= n <= _MAX_DRAFT_LENGTH for n in lengths):
+        raise InputError(f"Bad draft lengths {list(lengths)}. Expected numbers from 1 to {_MAX_DRAFT_LENGTH}.")
+
+
+def _with_tokenizer_truncation(checkpoint: Checkpoint, limits: Limits) -> Checkpoint:
+    """Make `truncate` cut a source at the tokenizer's model_max_length, as transformers does."""
     tokenizer = checkpoint.tokenizer
     if tokenizer is None or (length := tokenizer.model_max_length) is None:
         return checkpoint
@@ -178,16 +245,16 @@ def _drafter_kind(checkpoint: Checkpoint, neural: Design | None, copies: bool) -
 
 
 def _may_translate(manifest: Manifest, prefix: str) -> bool:
-    """By its prefix or its family. T5 does whatever a request's prefix asks, if the bundle has none."""
+    """A T5 bundle without a prefix counts too, because a request's own prefix may ask it to translate."""
     return translates(manifest, prefix) or (manifest.model.family in ("t5", "mt5", "umt5") and not prefix)
 
 
-def _prefix_apart(prefix: str | None, defaults: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
-    """The prefix is no ordinary default: calibration and the checks read it too."""
+def _separate_prefix(prefix: str | None, defaults: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
+    """Check the text options before the model loads, and take out the prefix, which calibration needs too."""
     if not isinstance(defaults, Mapping | None):
         raise InputError('defaults must be a mapping of request options, such as {"num_beams": 4}.')
     others = dict(defaults or {})
-    check_options({name: value for name, value in others.items() if name not in SPEECH_ONLY})  # before the model loads
+    check_options({name: value for name, value in others.items() if name not in SPEECH_ONLY})
     if "prefix" not in others:
         return prefix, others
     if prefix is not None:
@@ -195,49 +262,43 @@ def _prefix_apart(prefix: str | None, defaults: Mapping[str, Any] | None) -> tup
     return others.pop("prefix") or "", others
 
 
-def _defaults_apart(checkpoint: Checkpoint, prefix: str, defaults: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
-    """Those that only speech has go into the checkpoint. The rest are request options."""
-    if checkpoint.speech is None:
-        return checkpoint, check_options(defaults)
-    if prefix:
-        raise InputError("A speech model takes no prefix. For text that guides it, pass --default prompt=TEXT.")
-    checked = check_options(defaults, checkpoint.speech)
-    own = {name: checked.pop(name) for name in SPEECH_ONLY if name in checked}
-    speech = replace(checkpoint.speech, defaults=checkpoint.speech.defaults | own)
-    return dataclasses.replace(checkpoint, speech=speech), checked
-
-
-def _checked_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    chosen = dict(defaults)
-    if chosen:
-        resolve_options(manifest, chosen)
-    if (beams := chosen.get("num_beams") or 1) > manifest.limits.batch_size:
-        raise InputError(f"num_beams={beams} needs a slot for each. Lower it, or raise --max-batch-size to that.")
-    if chosen:
-        log.info("Defaults of your own: %s", _listed(chosen))
-    if manifest.checkpoint_beams > 1 and "num_beams" not in chosen:
+def _check_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> None:
+    if defaults:
+        resolve_options(manifest, defaults)
+        if (beams := defaults.get("num_beams") or 1) > manifest.limits.batch_size:
+            raise InputError(f"num_beams={beams} needs a slot for each beam. Lower it, or raise --max-batch-size.")
+        log.info("Your defaults: %s", _format_options(defaults))
+    if (beams := manifest.checkpoint_beams) > 1 and "num_beams" not in defaults:
         log.warning(
-            "The checkpoint asks for beam search (num_beams=%d). This bundle decodes greedily by default: its output "
-            "is that of transformers with num_beams=1. For beams, which run without speculation, pass num_beams with "
-            "a request, or export with --default num_beams=%d.",
-            manifest.checkpoint_beams,
-            manifest.checkpoint_beams,
+            "The checkpoint asks for beam search (num_beams=%d), but this bundle decodes greedily by default, like "
+            "transformers with num_beams=1. Beam search runs without speculation. To use it, pass num_beams with a "
+            "request, or export with --default num_beams=%d.",
+            beams,
+            beams,
         )
-    return chosen
 
 
-def _listed(options: Mapping[str, Any]) -> str:
+def _with_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> Manifest:
+    """Store the defaults. The manifest keeps the options that only speech has in its speech section."""
+    others = dict(defaults)
+    if (speech := manifest.speech) is not None:
+        own = {name: others.pop(name) for name in SPEECH_ONLY if name in others}
+        speech = replace(speech, defaults=speech.defaults | own)
+    return replace(manifest, defaults=others, speech=speech)
+
+
+def _format_options(options: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value!s:.60}" for name, value in options.items())
 
 
 def _generation_settings(checkpoint: Checkpoint, limits: Limits, prefix: str) -> dict[str, Any]:
-    """The checkpoint's generation settings as the bundle's defaults, and a word on each way that they differ."""
+    """Fit the checkpoint's generation settings to the bundle's limits, and log them."""
     defaults = dict(checkpoint.generation.defaults)
     if (asked := Options.of(defaults).max_tokens(limits.target_length)) > limits.target_length:
         log.warning("The checkpoint allows %d new tokens; this bundle stops at %d.", asked, limits.target_length)
         defaults.pop("max_length", None)
         defaults["max_new_tokens"] = limits.target_length
-    log.info("Generation settings honoured: %s", _listed(defaults) or "the checkpoint sets none")
+    log.info("The checkpoint's generation settings: %s", _format_options(defaults) or "none")
     if checkpoint.tokenizer is None:
         log.warning("No tokenizer is beside the model, so the bundle takes only token ids. Add one with --tokenizer.")
     return defaults | ({"prefix": prefix} if prefix else {})

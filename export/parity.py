@@ -1,4 +1,4 @@
-"""Parity with torch: every graph of a new bundle is run on samples, before the bundle is allowed to exist."""
+"""The parity check: run every graph of a new bundle on samples, and compare its choices with the torch model's."""
 
 import logging
 from collections.abc import Sequence
@@ -30,12 +30,12 @@ log = logging.getLogger("specdec")
 
 _DECODED_TOKENS = 24
 _DRAFT_LENGTH = 4
-_DRAFTED_STEPS = 4  # whose drafts are compared; each costs a whole pass in torch for each sample
+_DRAFTED_STEPS = 4  # the steps whose drafts are compared. Each costs a full torch pass per sample
 _EXAMPLES = 2
 _EXAMPLE_TOKENS = 12
 
-# The share of tokens that may be far from torch's choice. A sample that is far from a model's task can put it in a
-# state where any rounding tips it over. A drafter cannot change the output, so it gets more room.
+# The share of tokens that may be far from torch's choice. On a sample that is unlike its task, a model can be so unsure
+# that any rounding changes its choice. A drafter cannot change the output, so it may miss more.
 _ROUNDED_MISSES = 0.05
 _DRAFTER_MISSES = 0.1
 
@@ -47,14 +47,14 @@ def check_parity(
     targets: Sequence[Target],
     sources: list[Inputs],
 ) -> Manifest:
-    """The bundle's manifest with examples added, if each target's graphs agree with torch."""
+    """Raise ExportError if a target's graphs disagree with torch. Return the manifest with stored examples added."""
     manifest = bundle.manifest
     precision = manifest.precision
     slots = min(len(sources), manifest.limits.batch_size)
     for target in targets:
         if reason := target.why_not_here():
-            unchecked = "graphs are written unchecked. A Decoder still checks their verifier as it loads."
-            log.warning("The %s %s %s", target.name, unchecked, reason)
+            message = "The %s graphs are written unchecked. A Decoder still checks the verifier when it loads. %s"
+            log.warning(message, target.name, reason)
             continue
         try:
             with closing(open_batch(bundle, target.open_backend(bundle, slots))) as batch:
@@ -81,19 +81,19 @@ def check_parity(
 
 
 def _sample_requests(manifest: Manifest, sources: Sequence[Inputs]) -> list[Request]:
-    """Greedy and speculative, under the bundle's own rules."""
+    """Make greedy, speculative requests that follow the bundle's own generation rules."""
     length = min(_DECODED_TOKENS, manifest.limits.target_length)
     settings: dict[str, object] = {"draft_length": _DRAFT_LENGTH, "max_new_tokens": length}
     if manifest.speech is None:  # the host applies sequence_bias and stop_strings, and no graph does
         settings |= {"do_sample": False, "sequence_bias": None, "stop_strings": None} | any_languages(manifest)
     options = resolve_options(manifest, settings)
-    if manifest.speech is not None:  # a model that hears no words would end at once
+    if manifest.speech is not None:  # the samples hold no words, so the model would stop at once
         options = options.replace(min_new_tokens=length)
     return [make_request(manifest, None, source, options) for source in sources]
 
 
 def verifier_margins(model: Transformer, hypothesis: Hypothesis) -> list[float]:
-    """How far each token that the bundle chose is below torch's best, in standard deviations of the logits."""
+    """Measure how far each chosen token's logit is below torch's best, in standard deviations of the logits."""
     history = hypothesis.history
     logits = eager.score(model, hypothesis.source.inputs, history[:-1])
     unit = eager.spread(logits)
@@ -108,8 +108,8 @@ def verifier_margins(model: Transformer, hypothesis: Hypothesis) -> list[float]:
 def drafter_margins(
     verifier: Transformer, design: Design, manifest: Manifest, batch: Batch, sources: Sequence[Inputs]
 ) -> list[float]:
-    """The same for what the drafter's graph guesses, in the first steps of a batch."""
-    graph = batch.planner.neural  # the batch's own, which on a GPU has run behind the verifier from the second step on
+    """Measure the margins from torch's best logit for the drafter graph's guesses, in the first steps of a batch."""
+    graph = batch.planner.neural  # the batch's own, so the check covers a GPU's drafting right after verification
     assert isinstance(graph, NeuralDrafter)
     margins = []
     batch.join(_sample_requests(manifest, sources))
@@ -125,7 +125,7 @@ def drafter_margins(
 
 
 def too_many_far(margins: list[float], precision: Precision, of_drafter: bool) -> int:
-    """How many margins are far from torch's choice, if that is more than rounding explains; otherwise 0."""
+    """Count the margins that are far from torch's choice. Return 0 if rounding can explain that many."""
     far = sum(not margin <= 2 * TOLERANCE[precision] for margin in margins)  # a NaN counts as far
     allowed_share = 0.0 if precision == "fp32" else _ROUNDED_MISSES
     if of_drafter:

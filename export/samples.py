@@ -1,4 +1,4 @@
-"""Sources to try a model on at export."""
+"""Sample sources and outputs, on which export calibrates a model and checks its graphs."""
 
 import random
 
@@ -20,7 +20,7 @@ _TEXTS = (
 
 
 def sample_output(checkpoint: Checkpoint, source: Inputs) -> list[int]:
-    """Any fluent text shows which channels are large, so a text is its own output."""
+    """Make an output for calibration. Any fluent text shows which channels are large, so a text is its own output."""
     speech = checkpoint.speech
     if speech is None:
         return [token % checkpoint.info.vocab_size for token in source]
@@ -35,15 +35,14 @@ def sample_output(checkpoint: Checkpoint, source: Inputs) -> list[int]:
 
 
 def sample_sources(checkpoint: Checkpoint, limits: Limits, prefix: str = "") -> list[Inputs]:
-    """Real text, shortest first. For a model without a tokenizer, seeded random ids; for speech, babble."""
+    """Make sources, shortest first: real text, random ids if text cannot be tokenized, or synthetic speech."""
     if checkpoint.speech is not None:
         return [babble(number, limits.source_length, checkpoint.speech.bins) for number in range(_WINDOWS)]
     vocab_size = checkpoint.info.source_vocab_size or checkpoint.info.vocab_size
+    draw = random.Random(0)
     if checkpoint.tokenizer is None:
-        draw = random.Random(0)
         sources = [[draw.randrange(vocab_size) for _ in range(length)] for length in (9, 23, 70)]
-    elif checkpoint.tokenizer.info.scheme == "pieces":  # we cannot split text, but the commonest pieces come first
-        draw = random.Random(0)
+    elif checkpoint.tokenizer.info.scheme == "pieces":  # no subword model. Prefer low ids, which are the most common
         sources = [[int(4 * (vocab_size / 4) ** draw.random()) for _ in range(length)] for length in (9, 23, 70)]
         sources = [[*source, *checkpoint.tokenizer.info.after] for source in sources]
     else:

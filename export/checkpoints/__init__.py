@@ -1,1 +1,1 @@
-"""Find a checkpoint, and read it into the Transformer with its tokenizer and settings."""
+"""Find a checkpoint and read it: its weights, its tokenizer and its generation settings. Start at checkpoint.py."""

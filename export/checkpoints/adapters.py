@@ -1,10 +1,9 @@
-"""Merge a PEFT adapter into its base model, and make sure that this changes nothing that it computes."""
+"""Merge a PEFT adapter into its base model, and check that the merged model computes the same outputs."""
 
 import copy
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -12,20 +11,19 @@ from specdec.engines.errors import ExportError, MissingExtraError
 from specdec.engines.verifier.examples import babble
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.locate import ADAPTER, ADAPTER_WEIGHTS, Location, read_json
-from specdec.export.checkpoints.pickles import load_safely
-from specdec.export.checkpoints.tensors import read_tensors
+from specdec.export.checkpoints.tensors import load_safely, read_tensors
 
-_TOLERANCE = 0.002  # of the outputs' spread
+_TOLERANCE = 0.002  # in standard deviations of the outputs
 
 
 def merged_model(location: Location, config: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The config, whose vocabulary may have been resized, and the weights with the adapter's changes added in."""
+    """Return the config, whose vocabulary may have been resized, and the weights with the adapter merged in."""
     folder = location.adapter
     assert folder is not None
     refuse_imports(read_json(folder / ADAPTER), str(folder))
     with quiet_transformers() as transformers:
         model = _load_base(transformers, location, config)
-        saved = _read_adapter(folder)
+        saved = load_safely(next(folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()))
         if (rows := _saved_vocabulary(saved)) not in (None, len(model.get_input_embeddings().weight)):
             model.resize_token_embeddings(rows, mean_resizing=False)
         adapted = _with_adapter(model, folder, saved)
@@ -43,11 +41,11 @@ def merged_model(location: Location, config: Any) -> tuple[Any, dict[str, Tensor
 
 def refuse_imports(settings: dict[str, Any], name: str) -> None:
     if settings.get("megatron_config"):
-        raise ExportError(f"{name} sets megatron_config, with which PEFT imports a module that it names. Remove it.")
+        raise ExportError(f"{name} sets megatron_config, which makes PEFT import the module it names. Remove it.")
 
 
 def model_class(transformers: Any, config: Any) -> Any:
-    """The one of transformers' that generates."""
+    """Get transformers' class for generation with this config."""
     if config.model_type == "whisper":
         return transformers.WhisperForConditionalGeneration
     return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
@@ -63,20 +61,12 @@ def _load_base(transformers: Any, location: Location, config: Any) -> Any:
     except Exception as error:
         raise ExportError(f"transformers cannot load {location.name} ({brief(error)}). Check its files.") from error
     if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
-        raise ExportError(f"The base model has no tensor {missing[0]}. Name a whole one with --base MODEL.")
+        raise ExportError(f"The base model has no tensor {missing[0]}. Name a complete one with --base MODEL.")
     return model.eval()
 
 
-def _read_adapter(folder: Path) -> dict[str, Tensor]:
-    file = next(folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file())
-    try:
-        return safetensors.torch.load_file(file) if file.suffix == ".safetensors" else dict(load_safely(file))
-    except safetensors.SafetensorError as error:
-        raise ExportError(f"{file} is damaged or is not a checkpoint. Download or copy it again.") from error
-
-
 def _saved_vocabulary(saved: dict[str, Tensor]) -> int | None:
-    """The rows of the embeddings that the adapter carries, as it does if they were resized."""
+    """Count the rows of the adapter's own embeddings. An adapter has them if they were resized."""
     for module in ("shared", "embed_tokens", "lm_head", "proj_out"):
         for name, tensor in saved.items():
             if name.replace(".token_adapter", "").replace(".base_layer", "").endswith(f".{module}.weight"):
@@ -98,15 +88,13 @@ def _with_adapter(model: Any, folder: Path, saved: dict[str, Tensor]) -> Any:
     except ExportError:
         raise
     except Exception as error:
-        raise ExportError(
-            f"PEFT cannot apply {folder} ({brief(error)}). Check its base model: --base MODEL."
-        ) from error
+        raise ExportError(f"PEFT cannot apply {folder} ({brief(error)}). Check its --base model.") from error
     # PEFT saves a tied or resized matrix under several names, and reads only one of them.
     unread = [name for name in outcome.unexpected_keys if not _holds(adapted, saved.get(name.replace(".default", "")))]
     if unmatched := [*outcome.missing_keys, *unread]:
         raise ExportError(
-            f"{folder} does not fit its base model, at {unmatched[0]}. Name the right one with --base. If PEFT too "
-            "warns of that key as it loads, save the trained model's merge_and_unload(), and export that."
+            f"{folder} does not fit its base model, at {unmatched[0]}. Name the right one with --base. If PEFT also "
+            "warns about that key when it loads, save the trained model's merge_and_unload(), and export that."
         )
     return adapted.eval()
 
@@ -118,7 +106,7 @@ def _holds(model: Any, tensor: Tensor | None) -> bool:
 def _merged(adapted: Any, folder: Path) -> Any:
     # Merging into a tied matrix would change its other users too, which the adapter did not do in training.
     for stack in (adapted.get_encoder(), adapted.get_decoder()):
-        # After resizing, both are the one module. A speech encoder has none.
+        # After resizing, both stacks share one embedding module. A speech encoder has none.
         if isinstance(getattr(stack, "embed_tokens", None), torch.nn.Embedding):
             stack.embed_tokens = copy.deepcopy(stack.embed_tokens)
     for name, module in adapted.named_modules():
@@ -132,12 +120,12 @@ def _merged(adapted: Any, folder: Path) -> Any:
 
 
 def _cannot_merge(folder: Path, cause: str) -> ExportError:
-    return ExportError(f"PEFT cannot merge {folder} ({cause}). Use a kind of adapter that it can, such as LoRA.")
+    return ExportError(f"PEFT cannot merge {folder} ({cause}). Use an adapter that can be merged, such as LoRA.")
 
 
 @torch.no_grad()
 def _outputs(model: Any) -> dict[str, Tensor]:
-    """Some logits, and every embedding, since an adapter may change only a few."""
+    """Compute some logits and every embedding, since an adapter may change only a few embeddings."""
     encoder, decoder = model.get_encoder(), model.get_decoder()
     target_ids = torch.arange(len(decoder.embed_tokens.weight))
     outputs = {"output embeddings": decoder.embed_tokens(target_ids)}

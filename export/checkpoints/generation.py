@@ -1,4 +1,4 @@
-"""Sort a checkpoint's generation settings into those we honour, those that cannot matter, and those we refuse."""
+"""Read a checkpoint's generation settings. Each one is supported, has no effect on the output, or is refused."""
 
 import logging
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ HONOURED = (
     *("do_sample", *_SAMPLING),
 )
 
-# These say how transformers computes or returns its result, not what the result is.
+# These settings change how transformers computes or returns its result, but not the result itself.
 _INERT = {
     *("bos_token_id", "pad_token_id", "decoder_start_token_id", "transformers_version", "_from_model_config"),
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "_commit_hash"),
@@ -45,7 +45,7 @@ _INERT = {
     *("assistant_lookbehind", "target_lookbehind", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
 }
 
-# Settings that we do not implement, each with the value at which it does nothing.
+# Settings that we do not implement, each with the value at which it has no effect.
 _NEUTRAL: dict[str, Any] = {
     "typical_p": 1,
     "epsilon_cutoff": 0,
@@ -72,7 +72,7 @@ class Generation:
     start_token: int
     defaults: dict[str, Any]  # request options
     beams: int = 1
-    family_settings: dict[str, Any] = field(default_factory=dict)  # that only one family has, as they were saved
+    family_settings: dict[str, Any] = field(default_factory=dict)  # settings that only this family has, as saved
 
 
 def read_generation(
@@ -80,12 +80,12 @@ def read_generation(
     saved_config: Mapping[str, Any],
     config: Any,
     dropped: frozenset[str],
-    of_family: frozenset[str] = frozenset(),
+    family_names: frozenset[str] = frozenset(),
 ) -> Generation:
-    """`config` is transformers' own. It is asked only where transformers itself would refuse to decode."""
+    """Read the settings. transformers' `config` supplies special tokens only if the settings have no start token."""
     file = folder / "generation_config.json"
-    settings = _resolved(file, saved_config, dropped)
-    family_settings = {name: settings.pop(name) for name in sorted(of_family & settings.keys())}
+    settings = _read_settings(file, saved_config, dropped)
+    family_settings = {name: settings.pop(name) for name in sorted(family_names & settings.keys())}
     _refuse_unsupported(settings)
 
     start = settings.get("decoder_start_token_id", settings.get("bos_token_id"))
@@ -104,8 +104,8 @@ def read_generation(
     return Generation(start, _request_options(settings), beams if type(beams) is int else 1, family_settings)
 
 
-def _resolved(file: Path, saved_config: Mapping[str, Any], dropped: frozenset[str]) -> dict[str, Any]:
-    """As in transformers, generation_config.json decides alone, and only without it does config.json."""
+def _read_settings(file: Path, saved_config: Mapping[str, Any], dropped: frozenset[str]) -> dict[str, Any]:
+    """Read generation_config.json. As in transformers, config.json is used only if that file is missing."""
     saved = read_json(file) if file.is_file() else saved_config
     kept = {name: value for name, value in saved.items() if name not in dropped}
     with quiet_transformers() as transformers:
@@ -113,10 +113,10 @@ def _resolved(file: Path, saved_config: Mapping[str, Any], dropped: frozenset[st
         try:
             resolved = (kind.from_dict(kept) if file.is_file() else kind.from_model_config(kept)).to_dict()
         except Exception as error:
-            if file.is_file():  # correcting a setting that we lack would be no help
+            if file.is_file():  # name an unsupported setting first, since correcting it would not help
                 _refuse_unsupported({name: value for name, value in kept.items() if value is not None})
             named = next((name for name in kept if f"`{name}`" in str(error)), "NAME")
-            raise _not_valid(f"{brief(error)}.", named) from error
+            raise _invalid_error(f"{brief(error)}.", named) from error
     settings = {name: value for name, value in resolved.items() if value is not None}
     if absent := sorted(dropped - saved.keys() - settings.keys() - {"eos_token_id"}):
         raise ExportError(f"--drop-setting names {', '.join(absent)}, which this checkpoint does not set.")
@@ -124,8 +124,8 @@ def _resolved(file: Path, saved_config: Mapping[str, Any], dropped: frozenset[st
 
 
 def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
-    accounted = {*HONOURED, "num_beams", *_INERT}
-    refused = [name for name, value in settings.items() if name not in accounted and value != _NEUTRAL.get(name)]
+    known = {*HONOURED, "num_beams", *_INERT}
+    refused = [name for name, value in settings.items() if name not in known and value != _NEUTRAL.get(name)]
     if settings.get("cache_implementation") == "quantized":
         refused.append("cache_implementation")
     if refused:
@@ -136,7 +136,7 @@ def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
 
 
 def _tokens_from_config(config: Any, settings: dict[str, Any], dropped: frozenset[str]) -> Any:
-    """The start token, for settings that were written without the model's special tokens. The end token is added."""
+    """Get the start token from the config, and add the config's end token to `settings` if they have none."""
     names = "decoder_start_token_id", "bos_token_id", "pad_token_id"  # T5 starts from its padding
     start = next((token for name in names if (token := getattr(config, name, None)) is not None), None)
     if "eos_token_id" not in dropped:
@@ -155,14 +155,14 @@ def _request_options(settings: Mapping[str, Any]) -> dict[str, Any]:
         try:
             plain = check_options({name: settings[name]})
         except InputError as error:
-            if name in _SAMPLING and not settings.get("do_sample"):  # such as temperature 0, which nothing reads
+            if name in _SAMPLING and not settings.get("do_sample"):  # such as temperature 0, which is then unused
                 continue
-            raise _not_valid(str(error), name) from None
+            raise _invalid_error(str(error), name) from None
         options[name] = plain[name] if name == "sequence_bias" else settings[name]  # JSON has no -inf
     return options
 
 
-def _not_valid(cause: str, name: str) -> ExportError:
+def _invalid_error(cause: str, name: str) -> ExportError:
     return ExportError(
         f"The checkpoint's generation settings are not valid. {cause} Correct that, or pass --drop-setting {name}."
     )

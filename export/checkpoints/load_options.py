@@ -1,4 +1,4 @@
-"""What a user says about a checkpoint besides its name. docs/models.md describes each as a flag."""
+"""The options that say how to read a checkpoint. docs/models.md describes each one as a flag."""
 
 import os
 from collections.abc import Callable
@@ -10,14 +10,14 @@ import msgspec
 from specdec.engines.errors import InputError
 
 FAIRSEQ_ONLY = ("source_dict", "target_dict", "bpe_codes", "sentencepiece", "gpt2_bpe")
-_PLACES = ("tokenizer", "config", "base", *FAIRSEQ_ONLY)  # each is a path, or for some a name on Hugging Face
+_PATH_OPTIONS = ("tokenizer", "config", "base", *FAIRSEQ_ONLY)  # some may also be a name on Hugging Face
 
 
 class LoadOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     tokenizer: str | None = None
     config: str | None = None
-    base: str | None = None  # of an adapter
-    revision: str | None = None  # on Hugging Face
+    base: str | None = None  # an adapter's base model
+    revision: str | None = None  # a branch, tag or commit on Hugging Face
     subfolder: str | None = None
     drop_settings: tuple[str, ...] = ()
     source_lang: str | None = None
@@ -39,22 +39,23 @@ class LoadOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         return cls(**values)
 
     def over(self, other: "LoadOptions") -> "LoadOptions":
-        """These options where they are set, and otherwise `other`'s."""
+        """Merge with `other`. Where both set an option, this one wins."""
         given = {name: value for name, value in msgspec.structs.asdict(self).items() if value}
         return msgspec.structs.replace(other, **given)
 
     def stored_in(self, folder: Path) -> "LoadOptions":
-        """With paths from `folder`, so that they hold wherever the folder is opened from."""
+        """Make the paths relative to `folder`, for storing in a file there."""
 
-        def stored(place: str) -> str:
-            path = Path(place).expanduser()
-            return f"./{os.path.relpath(path.absolute(), folder)}" if path.exists() else place
+        def stored(value: str) -> str:
+            path = Path(value).expanduser()
+            return f"./{os.path.relpath(path.absolute(), folder)}" if path.exists() else value
 
-        return self._with_places(stored)
+        return self._with_paths(stored)
 
     def found_in(self, folder: Path) -> "LoadOptions":
-        return self._with_places(lambda place: os.path.normpath(folder / place) if place.startswith("./") else place)
+        """Undo `stored_in`."""
+        return self._with_paths(lambda value: os.path.normpath(folder / value) if value.startswith("./") else value)
 
-    def _with_places(self, change: Callable[[str], str]) -> "LoadOptions":
-        places = {name: change(place) for name in _PLACES if (place := getattr(self, name))}
-        return msgspec.structs.replace(self, **places)
+    def _with_paths(self, change: Callable[[str], str]) -> "LoadOptions":
+        paths = {name: change(value) for name in _PATH_OPTIONS if (value := getattr(self, name))}
+        return msgspec.structs.replace(self, **paths)

@@ -12,6 +12,7 @@ import huggingface_hub
 
 from specdec.engines.errors import DISK_FULL, ExportError
 from specdec.export.checkpoints.families import family_of
+from specdec.export.checkpoints.libraries import download_snapshot
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.tensors import WEIGHT_FILES, shard_names
 
@@ -27,13 +28,13 @@ class Location:
     name: str  # for the manifest, which holds no absolute path
     config: Path | None  # None for a lone weights file, which may be fairseq's
     weights: Path
-    adapter: Path | None = None  # a PEFT adapter's folder; the rest is then its base model's
-    root: Path | None = None  # of a model that is in a subfolder, where its tokenizer may be
-    commit: str | None = None  # of MODEL, if it came from Hugging Face
+    adapter: Path | None = None  # a PEFT adapter's folder. `config` and `weights` are then its base model's
+    root: Path | None = None  # the top folder, which may hold the tokenizer of a model in a subfolder
+    commit: str | None = None  # set if the model came from Hugging Face
 
     @property
     def folder(self) -> Path:
-        """Where the generation settings are."""
+        """The folder that holds the generation settings."""
         return (self.config or self.weights).parent
 
     def read_config(self) -> dict[str, Any]:
@@ -83,7 +84,7 @@ class _Repository:
 
 
 def locate(model: str, options: LoadOptions, with_weights: bool = True) -> Location:
-    """A caller that reads only the config has no weights downloaded, nor looked for."""
+    """Find a model's files, and download them if needed. Without `with_weights`, the weights are not looked for."""
     path = Path(model).expanduser()
     repository = _Repository(model, options.revision, options.subfolder)
     folder = repository.folder
@@ -93,9 +94,9 @@ def locate(model: str, options: LoadOptions, with_weights: bool = True) -> Locat
         raise ExportError(f"--base is for a PEFT adapter, and {model} has no {ADAPTER}. Leave it out.")
     config = folder / "config.json"
     if path.suffix == ".onnx" and path.is_file():
-        raise _converted(model, "an ONNX graph")
+        raise _converted_error(model, "an ONNX graph")
     if (path.name == "model.bin" or not path.is_file()) and _is_ctranslate2(config):
-        raise _converted(model, "a CTranslate2 model")
+        raise _converted_error(model, "a CTranslate2 model")
     if options.config:
         given = Path(options.config).expanduser()
         config = given if given.is_file() else small_files(options.config) / "config.json"
@@ -103,9 +104,8 @@ def locate(model: str, options: LoadOptions, with_weights: bool = True) -> Locat
         name = f"{path.absolute().parent.name}/{path.name}"
         return Location(name, config if options.config or config.is_file() else None, path)
     if not config.is_file():
-        raise _lacks(
-            repository, "has no config.json. Give the folder that save_pretrained wrote, --subfolder, or --config NAME."
-        )
+        fix = "Give the folder that save_pretrained wrote, --subfolder, or --config NAME."
+        raise _missing_files_error(repository, f"has no config.json. {fix}")
     family_of(read_json(config))  # refuse before a large download
     if not with_weights:
         return Location(model, config, folder)
@@ -116,7 +116,7 @@ def locate(model: str, options: LoadOptions, with_weights: bool = True) -> Locat
                 repository.fetch(shard_names(folder / name))
             label = path.resolve().name if path.is_dir() else model
             return Location(label, config, folder / name, root=repository.root, commit=repository.commit)
-    raise _lacks(repository, f"holds no weights. Expected one of: {', '.join(WEIGHT_FILES)}.")
+    raise _missing_files_error(repository, f"holds no weights. Expected one of: {', '.join(WEIGHT_FILES)}.")
 
 
 def _locate_adapter(repository: _Repository, options: LoadOptions, with_weights: bool) -> Location:
@@ -144,35 +144,35 @@ def _is_ctranslate2(config: Path) -> bool:
     return "add_source_eos" in settings or ("model_type" not in settings and config.with_name("model.bin").is_file())
 
 
-def _lacks(repository: _Repository, problem: str) -> ExportError:
+def _missing_files_error(repository: _Repository, problem: str) -> ExportError:
     names = [Path(name).name for name in repository.file_names()]
     if "weights.bin" in names and "manifest.json" in names:
-        return _converted(repository.model, "a bundle")
+        return _converted_error(repository.model, "a bundle")
     if any(name.endswith(".onnx") for name in names):
-        return _converted(repository.model, "an ONNX export")
+        return _converted_error(repository.model, "an ONNX export")
     if "model.bin" in names and any("vocabulary" in name for name in names):
-        return _converted(repository.model, "a CTranslate2 model")
+        return _converted_error(repository.model, "a CTranslate2 model")
     return ExportError(f"{repository.model} {problem}")
 
 
-def _converted(model: str, kind: str) -> ExportError:
+def _converted_error(model: str, kind: str) -> ExportError:
     return ExportError(
         f"{model} is {kind}, which cannot be read back. Give the original checkpoint that it was made from."
     )
 
 
 def small_files(model: str) -> Path:
-    """The folder with a model's config and tokenizer."""
+    """Get a folder with a model's config and tokenizer, without downloading its weights."""
     return _Repository(model).folder
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(str(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns)))
-    except Exception as error:  # the hub's, the network's and the disk's errors share no base
+        return download_snapshot(model, revision, patterns)
+    except Exception as error:  # hub, network and disk errors have no common base class
         if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise ExportError(
-                f"The disk is too full for {model}. Free some space, or set HF_HOME to another."
+                f"The disk is too full for {model}. Free some space, or set HF_HOME to another disk."
             ) from error
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ExportError(

@@ -1,4 +1,4 @@
-"""What a Whisper checkpoint says besides its weights: its special tokens, its prompt and its features."""
+"""Read a Whisper checkpoint's speech settings: its special tokens, its prompt and its audio features."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,33 +16,31 @@ from specdec.runtime.options import check_options
 from specdec.runtime.options.schema import SpeechTask
 from specdec.runtime.speech.features import FRAME_LENGTH, HOP, SAMPLE_RATE
 
-# The generation settings that are options of a transcription here too.
+# These generation settings become default options for transcription.
 _OPTIONS = ("language", "task", "condition_on_prev_tokens", "logprob_threshold", "no_speech_threshold")
 SPEECH_SETTINGS = frozenset(
     {
         *_OPTIONS,
         *("forced_decoder_ids", "is_multilingual", "lang_to_id", "task_to_id"),
         *("max_initial_timestamp_index", "no_timestamps_token_id", "prev_sot_token_id"),
-        *("alignment_heads", "return_timestamps"),  # for word timestamps; and a transcription says for itself
+        *("alignment_heads", "return_timestamps"),  # accepted and ignored
     }
 )
 _ONLY_FOR_TEXT = ("forced_bos_token_id", "min_new_tokens", "sequence_bias", "stop_strings")
-_SMALLEST_MULTILINGUAL_VOCABULARY = 51865
+_MIN_MULTILINGUAL_VOCAB_SIZE = 51865
 
 
 def read_speech(
     folder: Path, encoder: SpeechEncoder, generation: Generation, tokenizer: ShippedTokenizer | None, vocab_size: int
 ) -> SpeechInfo:
-    """What the generation settings lack, as those of older fine-tunes do, comes from the tokenizer."""
+    """Read the speech settings. Older fine-tunes lack some special tokens, which then come from the tokenizer."""
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
     _check_features(folder / "preprocessor_config.json", encoder.bins)
     if tokenizer is None:
-        raise ExportError(
-            "This speech model has no tokenizer beside it. Name one, as in --tokenizer openai/whisper-base."
-        )
+        raise ExportError("This speech model has no tokenizer. Name one, as in --tokenizer openai/whisper-base.")
     if name := next((name for name in _ONLY_FOR_TEXT if generation.defaults.get(name) not in (None, [])), None):
-        raise ExportError(f"The checkpoint sets {name}, which a transcription lacks. Pass --drop-setting {name}.")
+        raise ExportError(f"The checkpoint sets {name}, which is only for text. Pass --drop-setting {name}.")
     settings = generation.family_settings
     tokens = tokenizer.tokens
     no_timestamps = tokens.get("<|notimestamps|>")
@@ -51,7 +49,7 @@ def read_speech(
 
     languages: dict[str, int] = {}
     tasks: dict[str, int] = {}
-    if settings.get("is_multilingual", vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY):
+    if settings.get("is_multilingual", vocab_size >= _MIN_MULTILINGUAL_VOCAB_SIZE):
         usual = {f"<|{code}|>": tokens[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in tokens}
         languages = {piece.strip("<|>"): token for piece, token in _token_map(settings, "lang_to_id", usual).items()}
         tasks = _token_map(settings, "task_to_id", {task: tokens.get(f"<|{task}|>") for task in get_args(SpeechTask)})
@@ -84,7 +82,7 @@ def _token_map(settings: Mapping[str, Any], name: str, usual: dict[str, Any]) ->
 
 
 def _options(settings: Mapping[str, Any], speech: SpeechInfo) -> dict[str, Any]:
-    """As in transformers, `forced_decoder_ids` counts only where neither a language nor a task is set."""
+    """Get the default options. As in transformers, `forced_decoder_ids` counts only without a language or a task."""
     options = {name: settings[name] for name in _OPTIONS if name in settings}
     if "language" in options or "task" in options:
         return options
@@ -110,6 +108,6 @@ def _check_features(file: Path, bins: int) -> None:
     for name, value in ours.items():
         if saved.get(name, value) != value:
             raise ExportError(
-                f"The model's {file.name} sets {name}={saved[name]!r:.40}, and its features are computed with "
-                f"{value}. If the file is another model's, replace it; otherwise this model is not supported."
+                f"The model's {file.name} sets {name}={saved[name]!r:.40}, but the bundle would compute features "
+                f"with {value}. If the file is another model's, replace it. Otherwise this model is not supported."
             )

@@ -1,8 +1,11 @@
-"""A checkpoint's tensors, with a record of which were used, so that none is dropped silently."""
+"""Read a checkpoint's tensors without running its code, and track their use so that none is dropped silently."""
 
 import json
 import logging
+import pickle
 import re
+import warnings
+import zipfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from specdec.engines.errors import ExportError
-from specdec.export.checkpoints.pickles import SAVE_PROPERLY, load_safely
 from specdec.export.model.transformer import Linear
 
 log = logging.getLogger("specdec")
@@ -27,12 +29,41 @@ WEIGHT_FILES = (
 )
 
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model", "module")
-# A tensor that every model has once. What comes before it in its name is a wrapper's, except BART's own "model.".
-_LANDMARK = re.compile(
+# Every model has this tensor once. Any prefix on its name comes from a wrapper class, except BART's own "model.".
+_FIRST_NORM = re.compile(
     r"(|.*?\.)(encoder\.block\.0\.layer\.0\.layer_norm|(model\.)?encoder\.layers\.0\.self_attn_layer_norm)\.weight"
 )
-# The words in a tensor's name which say that it may take part in generation, and so is more than a spare head.
-_MAY_GENERATE = re.compile(r"(^|\.)(encoder|decoder|shared)\.|lm_head|proj_out|logits|embed|prompt|prefix|adapter|lora")
+# A tensor with such a name may take part in generation, unlike a spare head for classification.
+_MAY_AFFECT_OUTPUT = re.compile(
+    r"(^|\.)(encoder|decoder|shared)\.|lm_head|proj_out|logits|embed|prompt|prefix|adapter|lora"
+)
+
+_HOW_TO_SAVE = "Save the weights alone: torch.save(model.state_dict(), 'model.pt')"
+# Training scripts pickle their options and meters beside the weights. Each of these classes is replaced by one that
+# only holds data, so its library is never imported. Any other class in a file stops the load.
+_PICKLED_OBJECTS = {
+    "argparse": "Namespace",
+    "builtins": "bool float int object str tuple",
+    "fairseq.logging.meters": "AverageMeter StopwatchMeter TimeMeter",
+    "fairseq.meters": "AverageMeter StopwatchMeter TimeMeter",
+    "numpy": "dtype ndarray",
+    "numpy._core.multiarray": "_reconstruct scalar",
+    "numpy.core.multiarray": "_reconstruct scalar",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.dictconfig": "DictConfig",
+    "omegaconf.listconfig": "ListConfig",
+    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode StringNode",
+    "pathlib": "PosixPath WindowsPath",
+    "typing": "Any",
+}
+_PICKLED_CONTAINERS = {
+    "builtins.dict": dict,
+    "builtins.list": list,
+    "collections.defaultdict": dict,
+    "lightning.fabric.utilities.data.AttributeDict": dict,
+    "lightning_fabric.utilities.data.AttributeDict": dict,
+    "pytorch_lightning.utilities.parsing.AttributeDict": dict,
+}
 
 
 class Tensors:
@@ -60,7 +91,7 @@ class Tensors:
     def linear(
         self, names: Iterable[str], outputs: int, inputs: int, bias: bool, unbiased: Collection[str] = ()
     ) -> Linear:
-        """The named layers side by side as one, each of `outputs` rows. Those that are `unbiased` get zeros."""
+        """Join the named layers, each of `outputs` rows, into one. The layers in `unbiased` get a bias of zeros."""
         names = list(names)
         weights = [self.take(f"{name}.weight", outputs, inputs) for name in names]
         parts = (torch.zeros(outputs) if name in unbiased else self.take(f"{name}.bias", outputs) for name in names)
@@ -68,9 +99,9 @@ class Tensors:
         return Linear(weights[0] if len(names) == 1 else torch.cat(weights), biases)
 
     def embeddings(self, shared: str, users: Iterable[str], rows: int, width: int) -> list[nn.Parameter]:
-        """A matrix for each of `users`: its own if the checkpoint has one that differs, else the shared one.
+        """Get an embedding matrix for each of `users`: its own if it has a different one, or else the shared one.
 
-        The values decide. Configs misstate tying, and saving may split or merge storage.
+        The values decide, because configs misstate tying and saving may split or merge storage.
         """
         users = list(users)
         found: dict[str, nn.Parameter] = {}
@@ -83,10 +114,10 @@ class Tensors:
         return [found.get(name, next(iter(found.values()))) for name in users]
 
     def require_all_used(self, ignored: Iterable[str]) -> None:
-        """`ignored` holds patterns for the tensors that a family is known not to compute with."""
+        """Refuse or warn about unused tensors, except those that match a pattern in `ignored`."""
         patterns = list(ignored)
         left = sorted(name for name in self._unused if not any(re.fullmatch(p, name) for p in patterns))
-        if suspect := [name for name in left if _MAY_GENERATE.search(name)]:
+        if suspect := [name for name in left if _MAY_AFFECT_OUTPUT.search(name)]:
             raise ExportError(
                 f"The checkpoint has tensors that its architecture does not use: {_listed(suspect)}. Leaving them "
                 f"out could change the output. {self._advice}, or remove them."
@@ -117,14 +148,13 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     """Read a weights file, or every shard of an index. No code from the file is run."""
     shards = [path.parent / name for name in shard_names(path)] if path.name.endswith(".index.json") else [path]
     tensors = {name: tensor for shard in shards for name, tensor in _read_file(shard).items()}
-    tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}  # torch.compile's
-    wrappers = sorted(found[1] for name in tensors if (found := _LANDMARK.fullmatch(name)))
+    tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}  # added by torch.compile
+    wrappers = sorted(found[1] for name in tensors if (found := _FIRST_NORM.fullmatch(name)))
     if len(wrappers) > 1:
-        listed = " and ".join(repr(wrapper) for wrapper in wrappers)
-        raise ExportError(f"{path} holds several models, under {listed}. For the one that you want: {SAVE_PROPERLY}")
+        raise _several_models_error(path, wrappers)
     if not any(wrappers):
         return tensors
-    # What the wrapper holds beside the model must not pass for a part of it.
+    # The wrapper's own tensors are marked, so that they cannot be mistaken for the model's.
     return {
         name.removeprefix(wrappers[0]) if name.startswith(wrappers[0]) else f"(wrapper).{name}": tensor
         for name, tensor in tensors.items()
@@ -134,15 +164,11 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def _read_file(path: Path) -> Mapping[str, Tensor]:
     if not path.is_file():
         raise ExportError(f"{path} is missing. Download or copy the model again.")
-    if path.suffix != ".safetensors":
-        return state_dict_in(load_safely(path), path)
-    try:
-        return state_dict_in(safetensors.torch.load_file(path), path)
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ExportError(f"{path} is damaged or is not a checkpoint. Download or copy it again.") from error
+    return state_dict_in(load_safely(path), path)
 
 
 def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
+    """Find the state dict in a file's content, where a training script may have nested it."""
     for _ in _NESTED_UNDER:
         if not isinstance(content, Mapping) or not content:
             break
@@ -154,13 +180,49 @@ def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
         keys = [key for key in _NESTED_UNDER if isinstance(content.get(key), Mapping)][:1]
         keys = keys or [key for key, value in content.items() if _holds_a_model(value)]
         if len(keys) > 1:
-            listed = " and ".join(map(repr, keys))
-            raise ExportError(
-                f"{path} holds several models, under {listed}. For the one that you want: {SAVE_PROPERLY}"
-            )
+            raise _several_models_error(path, keys)
         content = content[keys[0]] if keys else None
-    raise ExportError(f"{path} is not a state dict, and holds none. {SAVE_PROPERLY}")
+    raise ExportError(f"{path} is not a state dict, and holds none. {_HOW_TO_SAVE}")
+
+
+def _several_models_error(path: Path, names: list[Any]) -> ExportError:
+    return ExportError(f"{path} holds several models, under {' and '.join(map(repr, names))}. Pick one. {_HOW_TO_SAVE}")
 
 
 def _holds_a_model(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(_LANDMARK.fullmatch(str(name)) for name in value)
+    return isinstance(value, Mapping) and any(_FIRST_NORM.fullmatch(str(name)) for name in value)
+
+
+class Inert:
+    """Stands in for a pickled object. `state` is its attributes."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _stand_ins() -> list[Any]:
+    def container(kind: type) -> type:
+        return type("Container", (), {"__new__": lambda *_: kind()})
+
+    names = [f"{module}.{name}" for module, names in _PICKLED_OBJECTS.items() for name in names.split()]
+    return [(Inert, name) for name in names] + [(container(kind), name) for name, kind in _PICKLED_CONTAINERS.items()]
+
+
+def load_safely(path: Path) -> Any:
+    """Load a safetensors or torch file without running any code from it."""
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_stand_ins()), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # a damaged file fails in many ways
+        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+            raise ExportError(
+                f"{path} holds Python objects ({found[1]}), and loading them would run code. {_HOW_TO_SAVE}"
+            ) from error
+        raise ExportError(f"{path} is damaged or is not a checkpoint. Download or copy it again.") from error

@@ -1,4 +1,4 @@
-"""Put transformers' tokenizer in the form that the runtime loads without transformers."""
+"""Find a checkpoint's tokenizer, and convert it to a form that the runtime can load without transformers."""
 
 import random
 import re
@@ -13,6 +13,9 @@ import msgspec
 
 from specdec.engines.bundle.manifest import Languages, Scheme, TokenizerInfo
 from specdec.engines.errors import ExportError
+from specdec.export.checkpoints.libraries import brief, quiet_transformers
+from specdec.export.checkpoints.load_options import LoadOptions
+from specdec.export.checkpoints.locate import TOKENIZER_FILES, Location, small_files
 from specdec.runtime.text.languages import source_marks
 from specdec.runtime.text.subwords import Added, Vocabulary
 from specdec.runtime.text.tokenizer import Tokenizer
@@ -20,20 +23,20 @@ from specdec.runtime.text.tokenizer import Tokenizer
 VOCABULARY = "vocabulary.json"
 
 _PROBES = ("", "Hello, it 's  me .\tIsn't it?", " 東京 🙂 naïve\u00a0café ", "a </s> b", "ÉTÉ 2024\nПривет, ﬁne")
-_SPACED = "a . a , a ? a ! a ' a 's a n't"  # what cleaning up would change
+_SPACED = "a . a , a ? a ! a ' a 's a n't"  # text that clean_up_tokenization_spaces changes
 _RANDOM_OUTPUTS = 40
-_NO_LIMIT = 10**9  # transformers writes a far larger model_max_length for none
-_LANGUAGE_CODE = re.compile(r"[a-z]{2,3}_([A-Z]{2}|[A-Z][a-z]{3})")  # mBART's and NLLB's own
+_NO_LIMIT = 10**9  # transformers writes a far larger model_max_length when there is no limit
+_LANGUAGE_CODE = re.compile(r"[a-z]{2,3}_([A-Z]{2}|[A-Z][a-z]{3})")  # as in mBART and NLLB
 
 
 @dataclass(frozen=True)
 class ShippedTokenizer:
-    """A tokenizer as a bundle holds it."""
+    """A tokenizer in the form that a bundle stores."""
 
     info: TokenizerInfo
     files: Mapping[str, bytes]
-    tokens: Mapping[str, int] = field(default_factory=dict)  # the source's, to compare with a drafter's
-    target_tokens: Mapping[str, int] | None = None  # if the output has others
+    tokens: Mapping[str, int] = field(default_factory=dict)  # the source vocabulary, to compare with a drafter's
+    target_tokens: Mapping[str, int] | None = None  # the output vocabulary, if it differs
     languages: Languages | None = None
     pad_token: int | None = None
     model_max_length: int | None = None  # where transformers cuts a source
@@ -49,16 +52,59 @@ class ShippedTokenizer:
             return Tokenizer(self.write(Path(scratch)), Path(scratch).joinpath)
 
 
+def find_tokenizer(location: Location, options: LoadOptions, config: Any) -> Any | None:
+    """Load the tokenizer that the user named, or else the one beside the adapter, the weights or the config."""
+    if options.tokenizer:
+        folder = small_files(options.tokenizer)
+        has_config = (folder / "config.json").is_file()
+        if (tokenizer := _load(folder, None if has_config else config)) is None:
+            raise ExportError(f"{options.tokenizer} holds no tokenizer. Give the name or folder of the model's own.")
+        return tokenizer
+    near = [location.adapter, location.root] if location.adapter else []
+    near += [location.weights.parent, location.folder, location.root]
+    folders = [folder for folder in dict.fromkeys(near) if folder is not None and _has_files(folder)]
+    for folder in folders or [location.folder]:  # the config may name a class that needs no files, as ByT5's does
+        if (tokenizer := _load(folder, config)) is not None:
+            return tokenizer
+    return None
+
+
+def has_vocabulary(tokenizer: Any) -> bool:
+    """Check that the tokenizer is real. Without files, transformers makes one of special tokens and a space."""
+    special = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
+    return len(tokenizer.get_vocab().keys() - special) > 1
+
+
+def _has_files(folder: Path) -> bool:
+    return any(file.is_file() for pattern in TOKENIZER_FILES for file in folder.glob(pattern))
+
+
+def _load(folder: Path, config: Any) -> Any | None:
+    with quiet_transformers() as transformers:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False, local_files_only=True
+            )
+        except Exception as error:
+            if not _has_files(folder):
+                return None
+            raise ExportError(
+                f"Cannot load the tokenizer in {folder} ({brief(error)}). Check its files and its tokenizer_class, "
+                "or name another with --tokenizer."
+            ) from error
+    return tokenizer if has_vocabulary(tokenizer) else None
+
+
 def ship_tokenizer(original: Any, vocab_size: int) -> ShippedTokenizer:
-    """The tokenizer as transformers has assembled it, which may differ from what the model's files say."""
+    """Convert the tokenizer that transformers has loaded, which may differ from what the model's files say."""
     kind = type(original).__name__
     if getattr(original, "sp_model_kwargs", {}).keys() & {"enable_sampling", "add_bos", "add_eos", "reverse"}:
         raise ExportError(f"The tokenizer's sp_model_kwargs={original.sp_model_kwargs} are not supported. Remove them.")
     languages = _languages(original)
-    before, after = _around(original, languages)
+    before, after = _special_tokens(original, languages)
     scheme: Scheme = "tokenizers"
-    if kind in _DICTIONARIES:
-        scheme, describe = _DICTIONARIES[kind]
+    if kind in _CONVERTERS:
+        scheme, describe = _CONVERTERS[kind]
         details, files = describe(original)
         name = VOCABULARY
         cleans_up = bool(original.clean_up_tokenization_spaces)
@@ -84,10 +130,10 @@ def ship_tokenizer(original: Any, vocab_size: int) -> ShippedTokenizer:
         truncation_side=original.truncation_side,
         language=original.source_lang if kind == "MarianTokenizer" else None,
     )
-    longest = int(original.model_max_length) if 0 < original.model_max_length < _NO_LIMIT else None
+    max_length = int(original.model_max_length) if 0 < original.model_max_length < _NO_LIMIT else None
     target = getattr(original, "target_encoder", None)
-    shipped = ShippedTokenizer(info, files, original.get_vocab(), target, languages, original.pad_token_id, longest)
-    # Whisper's hides timestamps and prompts from its text, which for us is a transcription's job.
+    shipped = ShippedTokenizer(info, files, original.get_vocab(), target, languages, original.pad_token_id, max_length)
+    # Whisper's tokenizer drops timestamps and prompts from its text. We do that elsewhere, so compare only text tokens.
     _compare(shipped, original, original.eos_token_id if kind.startswith("Whisper") else vocab_size)
     return shipped
 
@@ -110,7 +156,7 @@ def _languages(original: Any) -> Languages | None:
 
 
 def _language_codes(original: Any) -> dict[str, int]:
-    """transformers takes any token for a code, so a user's own are among the tokens that were added."""
+    """Find the language codes. transformers accepts any token as a code, so every added token counts as one."""
     roles = {original.bos_token, original.eos_token, original.unk_token, original.pad_token}
     roles |= {original.mask_token, original.sep_token, original.cls_token}
     added = {piece: token for piece, token in original.get_added_vocab().items() if piece not in roles}
@@ -126,22 +172,22 @@ def _language_codes(original: Any) -> dict[str, int]:
     return usual | added
 
 
-def _around(original: Any, languages: Languages | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The special tokens before and after a text, less any language code."""
+def _special_tokens(original: Any, languages: Languages | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Find the special tokens that go before and after a text, without any language code."""
     whole = original("a")["input_ids"]
     text = original("a", add_special_tokens=False)["input_ids"]
     start = next((at for at in range(len(whole)) if whole[at : at + len(text)] == text), 0)
     before, after = whole[:start], whole[start + len(text) :]
-    code_goes = languages.source if languages else None
-    if code_goes == "before":
+    code_position = languages.source if languages else None
+    if code_position == "before":
         before = before[1:]
-    elif code_goes == "after":
+    elif code_position == "after":
         after = after[:-1]
     return tuple(before), tuple(after)
 
 
 def _compare(shipped: ShippedTokenizer, original: Any, vocab_size: int) -> None:
-    """Whatever setting of the tokenizer's we do not know should show here."""
+    """Compare both tokenizers on samples, to catch any setting that we do not know about."""
 
     def differs(what: str) -> ExportError:
         return ExportError(
@@ -208,7 +254,7 @@ def _byt5(original: Any) -> Details:
     return {"source": {chr(byte): byte + original.offset for byte in range(256)}}, {}
 
 
-_DICTIONARIES: dict[str, tuple[Scheme, Callable[[Any], Details]]] = {
+_CONVERTERS: dict[str, tuple[Scheme, Callable[[Any], Details]]] = {
     "MarianTokenizer": ("sentencepiece", _marian),
     "M2M100Tokenizer": ("sentencepiece", _m2m100),
     "ByT5Tokenizer": ("bytes", _byt5),

@@ -1,10 +1,12 @@
-"""The verifier's outputs for the user's text, kept on disk so that memory stays small and the work can be reused."""
+"""The training data: a corpus of the verifier's outputs on disk, and the feed that makes batches from it."""
 
 import json
 import os
+import random
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from time import monotonic
 from typing import Any, BinaryIO
@@ -12,16 +14,21 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from specdec.engines.atomic import replacing
 from specdec.engines.backends.contract import Array
 from specdec.engines.errors import InputError
-from specdec.export.drafters.batch import Pair
+from specdec.engines.storage import replacing
+from specdec.export.drafters.batch import Batch, Pair
 
 FORMAT_VERSION = 2
-_HELD_OUT = 100  # texts of each input
-_HOLD_EVERY = 10  # so that a short input keeps most of its texts for learning
-_COMMIT_EVERY = 30.0  # seconds
+_HOLD_OUT_EVERY = 10  # so that a short input keeps most of its pairs for training
+_COMMIT_INTERVAL = 30.0  # seconds
 _STATES = "states.{}.npy"
+
+POOL_SIZE = 2048  # pairs that are sorted by length together, for batches of up to _POOL_BATCH_TOKENS
+_POOL_BATCH_TOKENS = 1260
+_USES_PER_BATCH = 2  # one pass of the verifier serves this many updates
+_CACHED_BATCHES = 16  # which is also the number of updates between two uses of a batch
+_SOURCE_TOKENS_PER_OUTPUT = 8  # this many source tokens cost about as much as one output token
 
 
 class UnusableDataError(InputError):
@@ -29,29 +36,32 @@ class UnusableDataError(InputError):
 
 
 class _Input(msgspec.Struct):
-    held_out: list[int] = []  # the numbers of its pairs that are never learnt from
-    finished: bool = False  # whether all its texts are distilled
+    held_out: list[int] = []  # the indices of the pairs that are only used for scoring
+    finished: bool = False  # whether the whole input is distilled
 
 
 class _Index(msgspec.Struct):
     identity: dict[str, str]
     format_version: int = FORMAT_VERSION
     inputs: dict[str, _Input] = {}  # by checksum
-    size: int = 0  # of the whole records, in bytes
+    size: int = 0  # in bytes, of the complete records
     seconds: float = 0.0  # spent distilling
 
 
 class Corpus:
-    """pairs.bin is int32 records: the two lengths, the source, the output. corpus.json says how much of it is whole."""
+    """(source, output) pairs on disk, which keeps memory small and lets later runs reuse them.
+
+    pairs.bin holds int32 records: the two lengths, the source and the output. corpus.json says how much is complete.
+    """
 
     def __init__(self, folder: Path, identity: Mapping[str, str]) -> None:
-        """`identity` holds what the outputs depend on. Its keys are the words of the message if one differs."""
+        """`identity` is everything that the outputs depend on. The error for a mismatch quotes the key."""
         self.folder = folder
         self._pairs = folder / "pairs.bin"
         self._index_path = folder / "corpus.json"
         self._index = _Index(dict(identity))
         self._offsets = array("q")
-        self._sources: set[int] = set()  # their hashes
+        self._source_hashes: set[int] = set()
         if self._index_path.exists():
             try:
                 self._index = _read_index(self._index_path)
@@ -76,19 +86,19 @@ class Corpus:
 
     @property
     def seconds(self) -> float:
-        """Spent distilling, in all the runs that added to it."""
+        """The time that all runs together spent distilling this corpus."""
         return self._index.seconds
 
     @property
     def inputs(self) -> set[str]:
-        """The checksums of the files that it has texts from."""
+        """The checksums of the inputs that the pairs came from."""
         return set(self._index.inputs)
 
     def has_finished(self, checksum: str) -> bool:
         return checksum in self._index.inputs and self._index.inputs[checksum].finished
 
     def has_source(self, source: Sequence[int]) -> bool:
-        return hash(tuple(source)) in self._sources
+        return hash(tuple(source)) in self._source_hashes
 
     def read(self, numbers: Iterable[int]) -> Iterator[Pair]:
         with self._pairs.open("rb") as file:
@@ -99,18 +109,19 @@ class Corpus:
     def held_out(self) -> list[Pair]:
         return list(self.read(number for each in self._index.inputs.values() for number in each.held_out))
 
-    def to_learn(self, start: int, end: int) -> list[Pair]:
-        """Those of these pairs that are not held out. Data of format 1 may hold a source twice, hence by source."""
+    def training_pairs(self, start: int, end: int) -> list[Pair]:
+        """Read a range of pairs, without the held-out ones. Format 1 may repeat a source, so sources are compared."""
         held = {tuple(source) for source, _ in self.held_out()}
         return [pair for pair in self.read(range(start, end)) if tuple(pair[0]) not in held]
 
     def sample(self) -> list[Pair]:
-        return self.to_learn(0, min(len(self), 1000))
+        return self.training_pairs(0, min(len(self), 1000))
 
-    def extend(self, checksum: str, pairs: Iterable[Pair], most_held_out: int = _HELD_OUT) -> None:
-        """Add pairs from the input with that checksum. The time that they take to come counts as distilling."""
+    def extend(self, checksum: str, pairs: Iterable[Pair], max_held_out: int) -> None:
+        """Add pairs from the input with this checksum. The time spent waiting for them counts as distillation."""
         held_out = self._index.inputs.setdefault(checksum, _Input()).held_out
-        with self._appending() as file:
+        with self._pairs.open("ab") as file:
+            file.truncate(self._index.size)  # a killed run may have left half a record
             last_commit = monotonic()
             try:
                 for source, output in pairs:
@@ -118,16 +129,16 @@ class Corpus:
                     file.write(record)
                     self._offsets.append(self._index.size)
                     self._index.size += len(record)
-                    self._sources.add(hash(tuple(source)))
-                    if len(self) % _HOLD_EVERY == 0 and len(held_out) < most_held_out:
+                    self._source_hashes.add(hash(tuple(source)))
+                    if len(self) % _HOLD_OUT_EVERY == 0 and len(held_out) < max_held_out:
                         held_out.append(len(self) - 1)
-                    if monotonic() - last_commit > _COMMIT_EVERY:
+                    if monotonic() - last_commit > _COMMIT_INTERVAL:
                         last_commit = self._commit(file, since=last_commit)
             finally:
                 self._commit(file, since=last_commit)
 
     def save_states(self, key: int, states: Array) -> None:
-        """A speech encoder's, for the pair whose source will start with `key`."""
+        """Store a speech encoder's states for the pair whose source will start with `key`."""
         with replacing(self.folder / _STATES.format(key)) as file:
             np.save(file, states)
 
@@ -140,12 +151,6 @@ class Corpus:
     def finish(self, checksum: str) -> None:
         self._index.inputs[checksum].finished = True
         self._write_index()
-
-    @contextmanager
-    def _appending(self) -> Iterator[BinaryIO]:
-        with self._pairs.open("ab") as file:
-            file.truncate(self._index.size)  # a kill may have left half a record
-            yield file
 
     def _commit(self, file: BinaryIO, since: float) -> float:
         file.flush()
@@ -164,7 +169,7 @@ class Corpus:
             while file.tell() < self._index.size:
                 self._offsets.append(file.tell())
                 source, _ = _read_pair(file)
-                self._sources.add(hash(tuple(source)))
+                self._source_hashes.add(hash(tuple(source)))
         if any(not 0 <= number < len(self) for each in self._index.inputs.values() for number in each.held_out):
             raise ValueError("a held-out pair is missing")
 
@@ -173,7 +178,7 @@ def _read_pair(file: BinaryIO) -> Pair:
     lengths = array("i")
     lengths.fromfile(file, 2)
     if not 0 < min(lengths) <= max(lengths) < 1 << 20:
-        raise ValueError("these are no lengths")
+        raise ValueError("a record has impossible lengths")
     ids = array("i")
     ids.fromfile(file, sum(lengths))
     return ids[: lengths[0]].tolist(), ids[lengths[0] :].tolist()
@@ -192,10 +197,100 @@ def _read_index(path: Path) -> _Index:
 
 
 def _from_format_1(saved: dict[str, Any]) -> _Index:
-    """It had one input, whose first pairs were held out."""
+    """Format 1 had a single input, whose first pairs were held out."""
     identity = dict(saved["identity"])
     del identity["format_version"]
     checksum = identity.pop("input")
     count, seconds, finished, size = saved["progress"]
     held_out = list(range(min(100, count // 10)))
     return _Index(identity, inputs={checksum: _Input(held_out, finished)}, size=size, seconds=seconds)
+
+
+class FeedPosition(msgspec.Struct):
+    """Where a feed is in the corpus. Saved runs store these fields."""
+
+    fresh: int = 0  # the index of the first pair that has not been in a pool
+    repeat: int = 0  # the index of the next pair to repeat when no pair is fresh
+    pool: tuple[int, int] = (0, 0)  # the current pool's range of indices
+    pools: int = 0  # the number of pools so far
+    step: int = 0  # the number of updates in the current pool
+    texts: int = 0  # the number of pairs in all pools so far, including repeats
+
+
+@dataclass
+class Feed:
+    """An endless series of batches, made from new pairs whenever there are any. The order depends only on the corpus.
+
+    The feed moves `position` from pool to pool. The caller increments `position.step` after each update.
+    """
+
+    corpus: Corpus
+    position: FeedPosition
+    tokens: int  # output tokens per batch
+    trace: Callable[[Sequence[Pair]], Batch]  # runs the verifier
+    distil: Callable[[], None]  # may add pairs to the corpus
+
+    def __iter__(self) -> Iterator[Batch]:
+        position = self.position
+        while True:
+            draw = random.Random(position.pools)
+            pairs = self.corpus.training_pairs(*position.pool)
+            draw.shuffle(pairs)
+            batches = batched(pairs, self.tokens)
+            draw.shuffle(batches)
+            order: list[int] = []
+            for first in range(0, len(batches), _CACHED_BATCHES):
+                order += [*range(first, min(first + _CACHED_BATCHES, len(batches)))] * _USES_PER_BATCH
+
+            kept: dict[int, Batch] = {}
+            for number in order[position.step :]:
+                if number not in kept:
+                    kept.pop(number - _CACHED_BATCHES, None)
+                    kept[number] = self.trace(batches[number])
+                yield kept[number]
+            self._next_pool()
+
+    def _next_pool(self) -> None:
+        position = self.position
+        if position.fresh >= len(self.corpus):
+            self.distil()
+        size = len(self.corpus)
+        if position.fresh < size:
+            start = position.fresh
+            end = position.fresh = min(start + pool_size(self.tokens), size)
+        else:
+            start = position.repeat if position.repeat < size else 0
+            end = position.repeat = min(start + pool_size(self.tokens), size)
+        position.pool = start, end
+        position.pools += 1
+        position.step = 0
+        position.texts += end - start
+
+
+def pool_size(tokens: int) -> int:
+    """Grow the pool with the batch, or each batch would hold outputs of very different lengths."""
+    return POOL_SIZE * max(tokens // _POOL_BATCH_TOKENS, 1)
+
+
+def padded_length(length: int, tokens: int) -> int:
+    """Round `length` up to a divisor of `tokens`, so that all full batches have the same size.
+
+    In bfloat16 a CPU compiles a kernel for each new matrix size, which takes several times as long as the product.
+    """
+    return next(each for each in count(length) if tokens % each == 0 or each > tokens)
+
+
+def batched(pairs: Sequence[Pair], tokens: int) -> list[list[Pair]]:
+    """Group pairs of similar length into batches of `tokens` padded output tokens. A long source counts as well."""
+
+    def size(pair: Pair) -> int:
+        source, output = pair
+        return padded_length(max(len(output), len(source) // _SOURCE_TOKENS_PER_OUTPUT), tokens)
+
+    left = sorted(pairs, key=lambda pair: (size(pair), len(pair[0])))
+    batches = []
+    while left:
+        rows = max(tokens // size(left[-1]), 1)
+        batches.append(left[-rows:])
+        del left[-rows:]
+    return batches

@@ -1,7 +1,7 @@
 """Adam, with each matrix's gradient rotated into its own principal axes: one-sided SOAP (Vyas et al. 2024).
 
-A layer's inputs are strongly correlated, so plain Adam learns the weak directions late. Training here makes only a few
-thousand updates, and cannot wait for them.
+A layer's inputs are strongly correlated, so plain Adam is slow to learn the weak directions. That matters here, because
+a run makes only a few thousand updates.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_NARROWEST = 16  # a matrix with a side no longer than this is a small table, and is not rotated
-_WIDEST = 1024  # nor is one with more inputs, since finding the axes grows with the cube
-_ROTATED_GAIN = 3.5  # on the learning rate: rotated updates are safe at a higher one
+_MAX_TABLE_SIDE = 16  # a matrix with a side this short is a small table, and is not rotated
+_MAX_ROTATED_INPUTS = 1024  # the cost of finding the axes grows with the cube of the number of inputs
+_ROTATED_GAIN = 3.5  # rotated updates are stable at this multiple of the learning rate
 _BETAS = 0.85, 0.98
 _COVARIANCE_EVERY = 4  # steps
 _COVARIANCE_RATE = 0.1
-_FIRST_REFRESHES = (0, 4, 8, 16, 32, 64, 128)  # the steps at which the axes are found again
-_REFRESH_EVERY = 128  # from then on
+_FIRST_REFRESHES = (0, 4, 8, 16, 32, 64, 128)  # the steps at which the axes are recomputed
+_REFRESH_EVERY = 128  # steps, after those
 
 
 class _Rotated:
-    """One matrix. Adam sees only `update`, a stand-in for it whose columns are the axes."""
+    """A weight matrix that is trained in rotated axes. Adam sees only `update`, which has one column per axis."""
 
     def __init__(self, weight: Tensor, size: Tensor, dtype: torch.dtype) -> None:
         self.weight = weight
@@ -40,7 +40,7 @@ class _Rotated:
         self.update.grad = (gradient @ self.axes).float()
 
     def _refresh_axes(self, momentum: Tensor | None) -> None:
-        """They come sorted by variance, so Adam's estimate of that still suits each column."""
+        """Recompute the axes. They are sorted by variance, so Adam's variance estimate still suits each column."""
         scaled = self.covariance / (self.covariance.trace() + 1e-30)
         scaled.diagonal().add_(1e-9)
         # CUDA's float32 solver may not converge if many variances are nearly zero, as they are in the first steps.
@@ -57,15 +57,15 @@ class _Rotated:
 
 
 class Optimizer:
-    """A learning rate is a share of each weight's own size, since those of one T5 layer differ a thousandfold."""
+    """The learning rate is relative to each weight's size, because the weights of a T5 layer differ a thousandfold."""
 
     def __init__(self, weights: Sequence[Tensor], sizes: Mapping[Tensor, float], dtype: torch.dtype) -> None:
-        """`sizes` holds the natural size of those weights whose values do not show it. `dtype` is for rotating."""
+        """`sizes` overrides the size of weights whose initial values do not show it. Rotations run in `dtype`."""
         self._weights = weights
         self._rotated = []
         groups = []
         for weight in weights:
-            if weight.ndim == 2 and min(weight.shape) > _NARROWEST and weight.shape[1] <= _WIDEST:
+            if weight.ndim == 2 and min(weight.shape) > _MAX_TABLE_SIDE and weight.shape[1] <= _MAX_ROTATED_INPUTS:
                 size = weight.new_tensor(sizes[weight]) if weight in sizes else _root_mean_square(weight, dim=1)
                 self._rotated.append(_Rotated(weight, size, dtype))
                 groups.append({"params": [self._rotated[-1].update], "size": _ROTATED_GAIN})
@@ -76,7 +76,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, rate: float, discard: Tensor) -> None:
-        """Use up the weights' gradients. If `discard` is true, as after a loss that overflowed, they count as zeros."""
+        """Apply and clear the gradients. If `discard` is true, as after a loss that overflowed, they count as zeros."""
         for weight in self._weights:
             if weight.grad is not None:
                 weight.grad.masked_fill_(discard, 0.0)

@@ -9,9 +9,9 @@ from specdec import runtime
 from specdec.engines.backends import choice
 from specdec.engines.backends.cpu import CpuBackend
 from specdec.export import ExportError, export
-from specdec.export.drafters import outputs
 from specdec.export.graphs import targets
 from specdec.export.graphs.ops import OnnxOps
+from specdec.export.graphs.targets import onnx_writer
 from specdec.export.graphs.targets.cpu import CpuTarget
 from specdec.export.graphs.targets.cpu_ops import CpuOps
 
@@ -45,12 +45,12 @@ def test_a_wrong_drafter_graph_is_caught(lab, zoo, pair, tmp_path, monkeypatch, 
         model = drafter = zoo.folder("t5")
     else:
         model = drafter = lab.drafter("bart", design)
-    likeliest = outputs._likeliest
+    likeliest = onnx_writer._likeliest
 
     def least_likely(g, logits, count):
         return likeliest(g, g.op("Mul", logits, g.constant(-1, "float32")), count)
 
-    monkeypatch.setattr(outputs, "_likeliest", least_likely)
+    monkeypatch.setattr(onnx_writer, "_likeliest", least_likely)
     with pytest.raises(ExportError, match="drafter's .* far from"):  # noqa: RUF043
         export(model, tmp_path / "bundle", drafter=drafter, precision=precision)
     assert not list(tmp_path.iterdir())

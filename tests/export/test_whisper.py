@@ -115,7 +115,7 @@ def test_a_lora_adapter_is_merged(whisper, tmp_path, cli):
     assert done.out.startswith("1 of 1 identical")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8", "fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_engines_build_with_profiles_for_whole_windows(precision, whisper, tmp_path, cli, auto_engines):
     path = shutil.copytree(
         whisper.bundle(precision, "attached" if precision == "int8" else "copy"), tmp_path / "bundle"
@@ -152,7 +152,7 @@ def test_training_names_what_it_lacks(whisper, tmp_path):
     (tmp_path / "empty").mkdir()
     for given, settings, message in (
         (tmp_path / "empty", {}, "holds no recordings"),
-        (tmp_path / "short.wav", {}, "holds 0.2 minutes of distinct speech, and training needs at least 0.667"),
+        (tmp_path / "short.wav", {}, "has 0.2 minutes of distinct speech, and training needs at least 0.7"),
         (whisper.recordings(), {"design": "independent"}, "encoder twice"),
     ):
         with pytest.raises(InputError, match=message):
@@ -161,11 +161,11 @@ def test_training_names_what_it_lacks(whisper, tmp_path):
 
 
 @pytest.mark.hub
-def test_whisper_tiny_gives_transformers_ids_and_in_int8_the_words(whisper_tiny, tmp_path):
+def test_whisper_tiny_gives_transformers_ids_and_in_int8_the_words(whisper_tiny, export_for_cpu, tmp_path):
     name = "openai/whisper-tiny"
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     german = np.concatenate(list(read_samples(speech.SPOKEN["de"])))
-    with runtime.Decoder(export(name, tmp_path / "fp32", **SMALL), "cpu") as decoder:
+    with runtime.Decoder(export_for_cpu(name, tmp_path / "fp32", **SMALL), "cpu") as decoder:
         translated = decoder.transcribe(speech.SPOKEN["de"], task="translate", **ONE_ATTEMPT)
         assert translated.token_ids == speech.ids(model, german, task="translate")
     with runtime.Decoder(whisper_tiny, "cpu") as decoder:

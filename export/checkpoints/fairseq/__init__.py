@@ -1,1 +1,1 @@
-"""fairseq's checkpoints, read without fairseq."""
+"""Read fairseq's checkpoints without importing fairseq."""

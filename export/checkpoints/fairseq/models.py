@@ -1,26 +1,38 @@
-"""fairseq's `transformer` and BART as verifiers, and the SpecDec authors' `block` drafter."""
+"""Read a fairseq checkpoint, and build its model: a `transformer`, a BART, or the SpecDec authors' `block` drafter."""
 
 import logging
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from specdec.engines.errors import ExportError
-from specdec.export.checkpoints.fairseq.file import FairseqFile
-from specdec.export.checkpoints.families.bart import Architecture, Sizes, build_stack, fairseq_sinusoids, learned
-from specdec.export.checkpoints.tensors import Tensors
+from specdec.export.checkpoints.families.bart import (
+    Architecture,
+    Sizes,
+    build_stack,
+    fairseq_sinusoids,
+    learned_positions,
+)
+from specdec.export.checkpoints.tensors import Inert, Tensors, load_safely, state_dict_in
 from specdec.export.model.transformer import Linear, Stack, Table, Transformer
 
 log = logging.getLogger("specdec")
 
+START, PADDING, END, UNKNOWN = range(4)
+
+_NORM_NAMES = {
+    "encoder": ("self_attn_layer_norm", "final_layer_norm"),
+    "decoder": ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm"),
+}
 _VERIFIERS = re.compile(r"transformer(_(tiny|base|iwslt\w+|wmt\w+|vaswani\w+))?|bart_(base|large)")
-# fairseq's other models, of which some have a transformer's very tensors.
+# fairseq's other models. Some have exactly a transformer's tensors, so only their name gives them away.
 _OTHER_MODELS = re.compile(
     r"_lm|nonautoregressive|levenshtein|insertion|cmlm|nacrf|multilingual|mbart|pointer|monotonic|linformer|lstm|conv"
 )
-_LANDMARK = "decoder.layers.0.encoder_attn.q_proj.weight"
+_CROSS_ATTENTION = "decoder.layers.0.encoder_attn.q_proj.weight"
 _UNSUPPORTED = (
     *("no_token_positional_embeddings", "no_cross_attention", "cross_self_attention", "adaptive_softmax_cutoff"),
     *("adaptive_input", "quant_noise_pq", "quant_noise_scalar", "layer_wise_attention", "base_layers"),
@@ -28,7 +40,68 @@ _UNSUPPORTED = (
 )
 _IGNORED = [r"(en|de)coder\.(version|embed_positions\.(_float_tensor|weights))"]
 _SIDES = ("encoder", "decoder")
-_LAST_NORM_SINCE = {"encoder": 2, "decoder": 3}  # versions
+_LAST_NORM_SINCE = {"encoder": 2, "decoder": 3}  # by the file's version tensor
+
+
+@dataclass(frozen=True)
+class FairseqFile:
+    path: Path
+    options: dict[str, Any]  # the model's and the task's, with flat names such as `encoder_layers`
+    tensors: dict[str, Tensor]
+
+
+def read_fairseq_file(path: Path) -> FairseqFile | None:
+    """Read a checkpoint in either of fairseq's layouts, `args` or `cfg`. Return None for any other kind of file."""
+    if not path.is_file() or path.suffix in (".safetensors", ".json"):
+        return None
+    content = load_safely(path)
+    if not isinstance(content, dict) or not isinstance(content.get("model"), dict):
+        return None
+    try:
+        options = _flat(_plain(content.get("args")))
+        if not options:
+            tree = _plain(content.get("cfg"))
+            options = _flat(tree.get("task")) | _flat(tree.get("model")) if isinstance(tree, dict) else {}
+    except RecursionError:
+        raise ExportError(f"{path} is damaged: its options contain themselves. Copy it again.") from None
+    architecture = options.get("arch") or options.get("_name")
+    if not architecture or not ("optimizer_history" in content or "encoder.version" in content["model"]):
+        return None
+    return FairseqFile(path, options | {"arch": str(architecture)}, _with_current_names(state_dict_in(content, path)))
+
+
+def _plain(value: Any) -> Any:
+    """Convert an omegaconf tree or an argparse namespace to dicts."""
+    if isinstance(value, Inert):
+        state = value.state if isinstance(value.state, dict) else {}
+        return _plain(state.get("_content", state.get("_val")) if "_parent" in state else state)
+    return {key: _plain(child) for key, child in value.items()} if isinstance(value, dict) else value
+
+
+def _flat(options: Any) -> dict[str, Any]:
+    """Flatten the options that later fairseq releases nest, such as `encoder.layers`."""
+    flat: dict[str, Any] = {}
+    for name, value in options.items() if isinstance(options, dict) else ():
+        if isinstance(value, dict):
+            flat |= {f"{name}_{inner}": each for inner, each in value.items() if each is not None}
+        elif value is not None:
+            flat[name] = value
+    return flat
+
+
+def _with_current_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    renamed: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        if found := re.fullmatch(r"(.*)\.in_proj_(weight|bias)", name):
+            renamed |= {
+                f"{found[1]}.{part}_proj.{found[2]}": each for part, each in zip("qkv", tensor.chunk(3), strict=False)
+            }
+        elif found := re.fullmatch(r"(encoder|decoder)(\.layers\.\d+\.)layer_norms\.(\d)(\..*)", name):
+            norm = dict(enumerate(_NORM_NAMES[found[1]])).get(int(found[3]), f"layer_norms.{found[3]}")
+            renamed[f"{found[1]}{found[2]}{norm}{found[4]}"] = tensor
+        else:
+            renamed["decoder.output_projection.weight" if name == "decoder.embed_out" else name] = tensor
+    return renamed
 
 
 def build_verifier(file: FairseqFile) -> Transformer:
@@ -36,7 +109,7 @@ def build_verifier(file: FairseqFile) -> Transformer:
     if architecture == "block":
         raise ExportError(f"{file.path} is a drafter. Run: specdec-export VERIFIER.pt --drafter {file.path}")
     is_known = _VERIFIERS.fullmatch(architecture)
-    if not is_known and (_OTHER_MODELS.search(architecture) or _LANDMARK not in file.tensors):
+    if not is_known and (_OTHER_MODELS.search(architecture) or _CROSS_ATTENTION not in file.tensors):
         raise ExportError(
             f"{file.path} has the fairseq architecture {architecture!r}, which is not supported. Supported: "
             "transformer under any name, bart_base and bart_large; and as a drafter, block."
@@ -46,15 +119,15 @@ def build_verifier(file: FairseqFile) -> Transformer:
     tensors.require_all_used(ignored)
     if not is_known:
         log.warning(
-            "The architecture %r is read as fairseq's transformer, whose tensors and options it has. If it has code "
-            "of its own, and not just sizes, the output will differ.",
+            "The architecture %r has the tensors and options of fairseq's transformer, and is read as one. If it "
+            "changes more than the sizes, the output will differ.",
             architecture,
         )
     return model
 
 
 def build_block_drafter(file: FairseqFile) -> tuple[Transformer, Linear | None, int]:
-    """The model, the layer with which it copies the source's embeddings if it does, and its block size."""
+    """Return the model, its layer for copying the source's embeddings if it has one, and its block size."""
     tensors = Tensors(file.tensors, "options")
     model, ignored = _build(file, tensors, is_drafter=True)
     copies = file.options.get("src_embedding_copy")
@@ -71,7 +144,7 @@ def _number(file: FairseqFile, name: str, default: int | None = None) -> int:
 
 
 def _build(file: FairseqFile, tensors: Tensors, is_drafter: bool) -> tuple[Transformer, list[str]]:
-    """The model, and patterns for the tensors that it rightly leaves unused."""
+    """Return the model, and patterns for the tensors that it is expected not to use."""
     options = file.options
     width = _number(file, "decoder_embed_dim")
     ignored = list(_IGNORED)
@@ -94,7 +167,7 @@ def _build(file: FairseqFile, tensors: Tensors, is_drafter: bool) -> tuple[Trans
         if version is None or float(version.sum()) < _LAST_NORM_SINCE[side]:
             last_norm = False
             ignored.append(rf"{side}\.layer_norm\..*")
-        positions = learned if options.get(f"{side}_learned_pos") else fairseq_sinusoids
+        positions = learned_positions if options.get(f"{side}_learned_pos") else fairseq_sinusoids
         architecture = Architecture(positions, norm_first, bool(options.get("layernorm_embedding")), last_norm)
         sizes = Sizes(
             layers=_number(file, f"{side}_layers"),
@@ -112,7 +185,7 @@ def _build(file: FairseqFile, tensors: Tensors, is_drafter: bool) -> tuple[Trans
 
 
 def _embeddings(file: FairseqFile, tensors: Tensors, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The source's, the output's and the head's matrices, which may be one."""
+    """Return the embedding matrices of the source, the output and the head. They may be the same matrix."""
     source_name = "encoder.embed_tokens.weight"
     target_name = "decoder.embed_tokens.weight"
     head_name = "decoder.output_projection.weight"

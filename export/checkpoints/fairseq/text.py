@@ -1,4 +1,4 @@
-"""A fairseq model's dictionaries and subword scheme, as a bundle's tokenizer."""
+"""Make a bundle's tokenizer from a fairseq model's dictionaries and subword scheme."""
 
 import logging
 import re
@@ -10,7 +10,7 @@ import tokenizers
 
 from specdec.engines.bundle.manifest import Scheme, TokenizerInfo
 from specdec.engines.errors import ExportError, InputError, SpecDecError
-from specdec.export.checkpoints.fairseq.file import END, PADDING, START, UNKNOWN, FairseqFile
+from specdec.export.checkpoints.fairseq.models import END, PADDING, START, UNKNOWN, FairseqFile
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import small_files
 from specdec.export.checkpoints.tokenizer import VOCABULARY, ShippedTokenizer
@@ -19,7 +19,7 @@ from specdec.runtime.text.subwords import Moses, Vocabulary
 
 log = logging.getLogger("specdec")
 
-_IMPLICIT = ("<s>", "<pad>", "</s>", "<unk>")
+_SPECIAL_PIECES = ("<s>", "<pad>", "</s>", "<unk>")
 _OVERWRITE = " #fairseq:overwrite"
 
 
@@ -29,7 +29,7 @@ def fairseq_tokenizer(file: FairseqFile, model: Transformer, options: LoadOption
         _find_dictionary(file, options, side, code) for side, code in zip(("source", "target"), languages, strict=True)
     ]
     source, target = (
-        _fitted(path, len(stack.tokens.weight))
+        _pieces_for_model(path, len(stack.tokens.weight))
         for path, stack in zip(paths, (model.encoder, model.decoder), strict=True)
     )
     scheme, content = _scheme(options)
@@ -55,7 +55,7 @@ def fairseq_tokenizer(file: FairseqFile, model: Transformer, options: LoadOption
     if content is None:
         log.warning("No subword scheme was given, so the bundle takes text that is already split into pieces.")
     else:
-        _try_out(shipped, str(options.bpe_codes or options.sentencepiece or options.gpt2_bpe))
+        _check_on_a_sample(shipped, str(options.bpe_codes or options.sentencepiece or options.gpt2_bpe))
     return shipped
 
 
@@ -64,7 +64,7 @@ def read_dictionary(path: Path) -> list[str]:
         lines = _read(path).decode("utf-8-sig").removesuffix("\n").split("\n")
     except UnicodeError:
         raise ExportError(f"{path} is not UTF-8 text. Give the dictionary that fairseq-preprocess wrote.") from None
-    pieces = list(_IMPLICIT)
+    pieces = list(_SPECIAL_PIECES)
     seen = set(pieces)
     for number, line in enumerate((line.rstrip("\r ") for line in lines), 1):
         piece, space, count = line.removesuffix(_OVERWRITE).rpartition(" ")
@@ -101,7 +101,7 @@ def dictionary_beside(file: FairseqFile, side: str, language: Any) -> Path | Non
     return next((path for name in names if "/" not in name and (path := file.path.with_name(name)).is_file()), None)
 
 
-def _fitted(path: Path, rows: int) -> list[str]:
+def _pieces_for_model(path: Path, rows: int) -> list[str]:
     pieces = read_dictionary(path)
     if len(pieces) + 1 == rows and "madeupword0000" in pieces:  # BART's pretraining adds a row
         pieces.append("<mask>")
@@ -126,7 +126,7 @@ def _scheme(options: LoadOptions) -> tuple[Scheme, bytes | None]:
 
 
 def _checked_codes(path: Path) -> bytes:
-    """subword-nmt exits the process at a bad line."""
+    """Read BPE codes and check each line, because subword-nmt would exit the process at a bad one."""
     lines = _read(path).removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").rstrip(b"\n").split(b"\n")
     for number, line in enumerate(lines, 1):
         if len(line.strip(b" ").split(b" ")) != 2:
@@ -147,14 +147,12 @@ def _gpt2(folder: Path) -> bytes:
     raise ExportError(f"{folder} holds no encoder.json with vocab.bpe. Give the folder with GPT-2's two files.")
 
 
-def _try_out(shipped: ShippedTokenizer, name: str) -> None:
+def _check_on_a_sample(shipped: ShippedTokenizer, name: str) -> None:
     try:
         ids = shipped.loaded.encode("the rain on a green hill is in no haste")
     except SpecDecError:
         raise
     except Exception as error:
-        raise ExportError(
-            f"Cannot read {name} ({error!s:.100}). Give the file that the model was trained with."
-        ) from error
+        raise ExportError(f"Cannot read {name} ({error!s:.100}). Give the file that was used in training.") from error
     if ids.count(UNKNOWN) > len(ids) / 2:
-        log.warning("Most pieces that %s makes of English are not in the dictionary. Is it the model's own?", name)
+        log.warning("%s splits English into pieces that are mostly not in the dictionary. Is it the model's own?", name)

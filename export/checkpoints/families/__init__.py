@@ -1,10 +1,10 @@
-"""The model families, by their config's `model_type`. A new one is a file here and a line in FAMILIES."""
+"""The model families, by the `model_type` in their config.json."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from specdec.engines.errors import ExportError
-from specdec.export.checkpoints.families import bart, m2m100, marian, t5, whisper
+from specdec.export.checkpoints.families import bart, t5, whisper
 from specdec.export.checkpoints.families.description import Family
 
 FAMILIES: dict[str, Family] = {
@@ -13,9 +13,9 @@ FAMILIES: dict[str, Family] = {
     "umt5": t5.UMT5,
     "bart": bart.BART,
     "mbart": bart.MBART,
-    "marian": marian.MARIAN,
-    "pegasus": marian.PEGASUS,
-    "m2m_100": m2m100.M2M100,
+    "marian": bart.MARIAN,
+    "pegasus": bart.PEGASUS,
+    "m2m_100": bart.M2M100,
     "whisper": whisper.WHISPER,
 }
 

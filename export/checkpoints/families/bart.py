@@ -1,9 +1,9 @@
-"""BART, and the architecture that the other descendants of fairseq's Transformer share with it."""
+"""BART and the other descendants of fairseq's Transformer: mBART, Marian (OPUS-MT), Pegasus, M2M100 and NLLB."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -12,14 +12,24 @@ from torch import Tensor
 from specdec.engines.bundle.manifest import Positive
 from specdec.export.checkpoints.families.description import Family, activation_named, parse_config
 from specdec.export.checkpoints.tensors import Tensors
-from specdec.export.model.transformer import Attention, FeedForward, Layer, Linear, Norm, Stack, Table, Transformer
+from specdec.export.model.transformer import (
+    Attention,
+    FeedForward,
+    Layer,
+    Linear,
+    Norm,
+    Padding,
+    Stack,
+    Table,
+    Transformer,
+)
 
 POSITION_OFFSET = 2  # fairseq counts positions from after its padding index
 
-Positions = Callable[[Tensors, str, int, int], Tensor]  # (tensors, the table's name, positions, width) -> the table
+Positions = Callable[[Tensors, str, int, int], Tensor]  # (tensors, name, positions, width) -> position embeddings
 
 
-def learned(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
+def learned_positions(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
     return tensors.take(name, count + POSITION_OFFSET, width)[POSITION_OFFSET:]
 
 
@@ -28,10 +38,18 @@ def fairseq_sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Te
 
 
 def sinusoids_from(first: int, count: int, width: int) -> Tensor:
-    """Sines and then cosines, not interleaved. In float32, as they were in training."""
+    """Compute the sines and then the cosines, not interleaved. They are in float32, as they were in training."""
     rates = torch.exp(torch.arange(width // 2) * -(math.log(10000) / (width // 2 - 1)))
     angles = torch.arange(first, first + count)[:, None] * rates
     return torch.cat([angles.sin(), angles.cos(), torch.zeros(count, width % 2)], dim=1)
+
+
+def _sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
+    """Read the table if the checkpoint stores it, or else compute the sines and then the cosines."""
+    if name in tensors.names:
+        return tensors.take(name, count, width)
+    angles = torch.arange(count).double()[:, None] / 10000 ** (torch.arange(0, width, 2).double() / width)
+    return torch.cat([angles.sin(), angles[:, : width // 2].cos()], dim=1).float()
 
 
 @dataclass(frozen=True)
@@ -54,7 +72,7 @@ class Sizes:
 
 
 def build_stack(tensors: Tensors, root: str, tokens: Table, architecture: Architecture, sizes: Sizes) -> Stack:
-    """`root` is the start of its tensors' names, and ends in "encoder" or "decoder"."""
+    """Build an encoder or a decoder. `root` is the prefix of its tensors' names, and ends in "encoder" or "decoder"."""
     width = tokens.weight.shape[1]
     heads = sizes.heads
 
@@ -96,7 +114,7 @@ def build_stack(tensors: Tensors, root: str, tokens: Table, architecture: Archit
 
 
 class LayersConfig(msgspec.Struct):
-    """What the configs of all these families have."""
+    """The config keys that all of these families and Whisper have."""
 
     vocab_size: Positive
     d_model: Positive
@@ -124,11 +142,24 @@ class BartConfig(LayersConfig):
 
     @property
     def own_target_size(self) -> int | None:
-        """The decoder's vocabulary, if it does not share the encoder's embeddings."""
+        """The decoder's vocabulary size, if the decoder does not share the encoder's embeddings."""
         return None
 
     def sizes(self, side: str) -> Sizes:
         return self.sizes_of(side, self.max_position_embeddings, bool(self.scale_embedding))
+
+
+class MarianConfig(BartConfig):
+    decoder_vocab_size: Positive
+    share_encoder_decoder_embeddings: bool
+
+    @property
+    def own_target_size(self) -> int | None:
+        return None if self.share_encoder_decoder_embeddings else self.decoder_vocab_size
+
+
+class M2M100Config(BartConfig):
+    pad_token_id: Annotated[int, msgspec.Meta(ge=0)]
 
 
 def bart_like(architecture: Architecture, schema: type[BartConfig] = BartConfig) -> Family:
@@ -150,9 +181,24 @@ def bart_like(architecture: Architecture, schema: type[BartConfig] = BartConfig)
             Linear(head, bias if bias is not None and bias.any() else None),
         )
 
-    # fairseq's format marker, and a cache of sinusoids.
+    # Checkpoints may hold fairseq's version marker and its cache of sinusoids.
     return Family(build, (r"(model\.)?(en|de)coder\.(version|embed_positions\.weights)",))
 
 
-BART = bart_like(Architecture(learned, norm_first=False, embedding_norm=True, last_norm=False))
-MBART = bart_like(Architecture(learned, norm_first=True, embedding_norm=True, last_norm=True))
+def _build_m2m100(settings: Mapping[str, Any], tensors: Tensors) -> Transformer:
+    """M2M100 and NLLB count positions from after the padding token's id, and give that token no position."""
+    config = parse_config(settings, M2M100Config)
+    model = _M2M100.build(settings, tensors)
+    for stack in (model.encoder, model.decoder):
+        stack.positions = Table(sinusoids_from(config.pad_token_id + 1, config.max_position_embeddings, config.d_model))
+        # In transformers' generate, an output token's position is the length of the cache, which counts padding too.
+        stack.padding = Padding(config.pad_token_id, skipped=stack is model.encoder)
+    return model
+
+
+BART = bart_like(Architecture(learned_positions, norm_first=False, embedding_norm=True, last_norm=False))
+MBART = bart_like(Architecture(learned_positions, norm_first=True, embedding_norm=True, last_norm=True))
+MARIAN = bart_like(Architecture(_sinusoids, norm_first=False, embedding_norm=False, last_norm=False), MarianConfig)
+PEGASUS = bart_like(Architecture(_sinusoids, norm_first=True, embedding_norm=False, last_norm=True))
+_M2M100 = bart_like(Architecture(fairseq_sinusoids, norm_first=True, embedding_norm=False, last_norm=True))
+M2M100 = Family(_build_m2m100, _M2M100.ignored)

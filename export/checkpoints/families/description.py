@@ -1,4 +1,4 @@
-"""What a family must say about itself."""
+"""The description of a model family, and the config parsing that families share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -27,15 +27,15 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True)
 class Family:
-    build: Callable[[Mapping[str, Any], Tensors], Transformer]  # from the config as transformers has resolved it
-    ignored: tuple[str, ...] = ()  # patterns for tensors that checkpoints hold and the model does not compute with
+    build: Callable[[Mapping[str, Any], Tensors], Transformer]  # takes the config as transformers resolves it
+    ignored: tuple[str, ...] = ()  # patterns for tensors that checkpoints hold but the model does not use
 
 
 def parse_config(config: Mapping[str, Any], schema: type[Config]) -> Config:
     try:
         return msgspec.convert(config, schema)
     except msgspec.ValidationError as error:
-        raise ExportError(f"The model's config.json is not valid: {error}. Correct it, or save it again.") from error
+        raise ExportError(f"config.json is not valid: {error}. Correct it, or save it again.") from error
 
 
 def activation_named(name: str) -> Activation:

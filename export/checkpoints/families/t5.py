@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
@@ -28,11 +29,11 @@ class T5Config(msgspec.Struct):
     dense_act_fn: str
     tie_word_embeddings: bool
     scale_decoder_outputs: bool | None = None
-    biases_every_layer: ClassVar[bool] = False  # or all layers share the first one's distance bias
+    biases_every_layer: ClassVar[bool] = False  # if False, all layers share the first layer's position bias
 
     @property
     def scales_output(self) -> bool:
-        """Only the original T5 does. Where transformers has no key for it, it tells by tying."""
+        """Only the original T5 scales its output. If the config has no key for that, transformers goes by tying."""
         return self.tie_word_embeddings if self.scale_decoder_outputs is None else self.scale_decoder_outputs
 
 
@@ -47,7 +48,7 @@ class UMT5Config(T5Config):
 
 
 def _buckets(config: T5Config, bidirectional: bool) -> torch.Tensor:
-    """The bucket of each key-minus-query distance: one each nearby, then widening logarithmically."""
+    """Map each key-minus-query distance to a bucket. Near distances get one each, and far ones share on a log scale."""
     reach = config.relative_attention_max_distance
     count = config.relative_attention_num_buckets
     signed = torch.arange(-reach, reach + 1)
@@ -103,7 +104,8 @@ def _stack(config: T5Config, tensors: Tensors, side: str, tokens: Table, depth: 
     return Stack(tokens, layers, last_norm=norm(f"{side}.final_layer_norm", scale))
 
 
-def _build(config: T5Config, tensors: Tensors) -> Transformer:
+def _build(schema: type[T5Config], settings: Mapping[str, Any], tensors: Tensors) -> Transformer:
+    config = parse_config(settings, schema)
     if not config.tie_word_embeddings and "lm_head.weight" not in tensors.names:
         tensors.take("lm_head.weight")  # raises: the shared matrix in its place would give nonsense
     users = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
@@ -115,15 +117,9 @@ def _build(config: T5Config, tensors: Tensors) -> Transformer:
     )
 
 
-def _family(schema: type[T5Config]) -> Family:
-    def build(config: Mapping[str, Any], tensors: Tensors) -> Transformer:
-        return _build(parse_config(config, schema), tensors)
+# The first T5 checkpoints hold a cross-attention bias that was never used.
+_IGNORED = (r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",)
 
-    # The first T5 checkpoints carry a cross-attention bias that was never used.
-    ignored = (r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",)
-    return Family(build, ignored)
-
-
-T5 = _family(T5Config)
-MT5 = _family(MT5Config)
-UMT5 = _family(UMT5Config)
+T5 = Family(partial(_build, T5Config), _IGNORED)
+MT5 = Family(partial(_build, MT5Config), _IGNORED)
+UMT5 = Family(partial(_build, UMT5Config), _IGNORED)

@@ -1,4 +1,4 @@
-"""Whisper: mBART's layers, behind two convolutions over log-mel features."""
+"""Whisper: mBART's layers, after two convolutions over log-mel features."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ _ARCHITECTURE = Architecture(
 
 
 class WhisperConfig(LayersConfig):
-    """transformers reads `scale_embedding` too, and then applies it nowhere."""
+    """`scale_embedding` is left out, because transformers reads it but never applies it."""
 
     num_mel_bins: Positive
     max_source_positions: Positive

@@ -14,10 +14,11 @@ from specdec.export.training import learner
 
 
 @pytest.fixture
-def finished(lab, tmp_path, cli):
+def finished(lab, tmp_path, cli, monkeypatch):
     """A copy of a finished drafter with its data, and a function that trains into it."""
     path = shutil.copy(lab.drafter("bart", "attached"), tmp_path / "model.pt")
     shutil.copytree(lab.model("bart").with_name("bart.data"), tmp_path / "model.pt.data")
+    monkeypatch.setattr(learner, "_CPU_BATCH_TOKENS", 144)  # after the shared drafter is made
 
     def train(*flags, model=None, texts=lab.texts):
         model = model or lab.model("bart")

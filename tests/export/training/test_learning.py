@@ -11,8 +11,7 @@ from specdec.export.drafters.head import _top
 from specdec.export.model.eager import TORCH
 from specdec.export.model.mixed import MixedOps
 from specdec.export.model.transformer import Norm
-from specdec.export.training import feed
-from specdec.export.training.corpus import Corpus
+from specdec.export.training.corpus import Corpus, Feed, FeedPosition, batched, padded_length
 from specdec.export.training.optimizer import Optimizer
 
 
@@ -58,45 +57,45 @@ def numbered_pairs(numbers):
 
 
 def test_the_feed_distils_as_it_goes_and_repeats_only_when_nothing_is_new(tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "POOL", 100)
-    corpus, place, traced = Corpus(tmp_path, {}), feed.Place(), []
-    corpus.extend("input", numbered_pairs(range(100)))
+    monkeypatch.setattr("specdec.export.training.corpus.POOL_SIZE", 100)
+    corpus, position, traced = Corpus(tmp_path, {}), FeedPosition(), []
+    corpus.extend("input", numbered_pairs(range(100)), max_held_out=100)
 
     def distil():
-        corpus.extend("input", numbered_pairs(range(len(corpus), min(len(corpus) + 100, 300))))
+        corpus.extend("input", numbered_pairs(range(len(corpus), min(len(corpus) + 100, 300))), max_held_out=100)
 
     learnt = Counter()
-    for batch in feed.Feed(corpus, place, 120, lambda pairs: traced.append(pairs) or pairs, distil):
-        if place.pools > 3:
+    for batch in Feed(corpus, position, 120, lambda pairs: traced.append(pairs) or pairs, distil):
+        if position.pools > 3:
             break
-        assert len(corpus) == 100 * place.pools
+        assert len(corpus) == 100 * position.pools
         learnt.update(source[0] for source, _ in batch)
-        place.step += 1
+        position.step += 1
     held = {source[0] for source, _ in corpus.held_out()}
     assert len(held) == 30 and learnt == dict.fromkeys(set(range(300)) - held, 2)
     assert sum(map(len, traced[:-1])) == 270  # the verifier ran once for both uses
-    assert place.pool == (0, 100)
+    assert position.pool == (0, 100)
 
 
 def test_a_feed_goes_on_from_its_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "POOL", 100)
+    monkeypatch.setattr("specdec.export.training.corpus.POOL_SIZE", 100)
     corpus = Corpus(tmp_path, {})
-    corpus.extend("input", numbered_pairs(range(250)))
+    corpus.extend("input", numbered_pairs(range(250)), max_held_out=100)
 
-    def take(place, count):
+    def take(position, count):
         batches = []
-        for batch in islice(feed.Feed(corpus, place, 120, list, lambda: None), count):
+        for batch in islice(Feed(corpus, position, 120, list, lambda: None), count):
             batches.append(batch)
-            place.step += 1
+            position.step += 1
         return batches
 
-    place = feed.Place()
-    assert [batch for _ in range(20) for batch in take(place, 7)] == take(feed.Place(), 140)
-    assert place.texts > 250
+    position = FeedPosition()
+    assert [batch for _ in range(20) for batch in take(position, 7)] == take(FeedPosition(), 140)
+    assert position.texts > 250
 
 
 def test_full_batches_are_all_of_one_size():
     pairs = numbered_pairs(range(2000))
-    *full, _ = batches = feed.batched(pairs, 720)
+    *full, _ = batches = batched(pairs, 720)
     assert sorted(pair for batch in batches for pair in batch) == pairs
-    assert {len(batch) * feed.padded_length(max(len(output) for _, output in batch), 720) for batch in full} == {720}
+    assert {len(batch) * padded_length(max(len(output) for _, output in batch), 720) for batch in full} == {720}

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from specdec import runtime
 from specdec.export.checkpoints.checkpoint import read_checkpoint
 from specdec.export.drafters.designs import TRAINED
-from specdec.export.training import teacher
 from specdec.export.training.corpus import Corpus
+from specdec.export.training.distillation import TextDistiller
 from specdec.export.training.learner import Learner, _batch_tokens
 
 PAIRS = [(source, list(range(10, 26))) for source in tiny.sources(6)]
@@ -66,24 +66,22 @@ def test_a_batch_grows_with_the_gpus_memory_and_shrinks_with_the_model(monkeypat
 
 
 @pytest.fixture
-def open_teacher(lab, machine, tmp_path, monkeypatch):
+def open_distiller(lab, machine, tmp_path, monkeypatch):
     with ExitStack() as stack:
 
         def open_(free):
             monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
-            texts = teacher.Texts(str(lab.texts), "auto", None, stack)
-            corpus = Corpus(tmp_path, {})
-            opened = teacher.Teacher(read_checkpoint(str(lab.model("bart"))), "", texts, corpus, stack)
-            opened.open(GPU)
+            opened, corpus = TextDistiller(str(lab.texts), "auto", None, stack), Corpus(tmp_path, {})
+            opened.open(read_checkpoint(str(lab.model("bart"))), "", corpus, GPU)
             return opened, corpus
 
         yield open_
 
 
-def test_a_gpu_distils_in_fp16_with_as_large_a_batch_as_fits(open_teacher, machine, lab):
+def test_a_gpu_distils_in_fp16_with_as_large_a_batch_as_fits(open_distiller, machine, lab):
     machine.ort.available = False
     machine.add_torch()
-    opened, corpus = open_teacher(free=200 << 20)
+    opened, corpus = open_distiller(free=200 << 20)
     decoder = opened._decoder
     assert (decoder.device, decoder.manifest.precision) == ("cuda:0", "fp16")
     assert decoder.max_batch_size < decoder.manifest.limits.batch_size == 256
@@ -95,7 +93,7 @@ def test_a_gpu_distils_in_fp16_with_as_large_a_batch_as_fits(open_teacher, machi
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="needs a build of torch without CUDA")
-def test_a_gpu_that_cannot_distil_is_an_error_and_never_the_cpu(open_teacher, machine):
+def test_a_gpu_that_cannot_distil_is_an_error_and_never_the_cpu(open_distiller, machine):
     machine.ort.available = False
-    with pytest.raises(runtime.DeviceError, match=r"(?s)Distilling cannot run on cuda:0.*--device cpu"):
-        open_teacher(free=200 << 20)
+    with pytest.raises(runtime.DeviceError, match=r"(?s)Distillation cannot run on cuda:0.*--device cpu"):
+        open_distiller(free=200 << 20)

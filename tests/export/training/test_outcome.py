@@ -13,9 +13,8 @@ from specdec import runtime
 from specdec.export.checkpoints.checkpoint import read_checkpoint
 from specdec.export.drafters.file import DrafterFile, VerifierInfo
 from specdec.export.drafters.trained import DrafterConfig
-from specdec.export.training import learner, teacher
-from specdec.export.training.outcome import copy_tokens_per_step, report_outcome
-from specdec.export.training.state import RunState
+from specdec.export.training import distillation, learner
+from specdec.export.training.run import RunState, copy_tokens_per_step, report_outcome
 
 
 @pytest.mark.parametrize(
@@ -23,7 +22,7 @@ from specdec.export.training.state import RunState
     [
         (2.5, 3.0, 1.1, 0, ["3.00, against 1.10", "more time would still help", "--minutes 30"]),
         (2.98, 3.0, 1.1, 2, ["levelled off"]),
-        (2.5, 3.0, 1.1, 9, ["9 times, so more text would help"]),
+        (2.5, 3.0, 1.1, 9, ["9 times, so more data would help"]),
         (1.3, 1.55, 1.1, 0, ["is poor", "more time would still help"]),
         (2.5, 3.0, 2.4, 0, ["is poor"]),  # as for summaries
         (None, 1.2, 1.1, 0, ["is poor", "hardly any time"]),
@@ -33,7 +32,7 @@ def test_the_outcome_is_judged_beside_copying(caplog, halfway, score, copying, p
     config = DrafterConfig("attached", 16)
     figures = {"minutes": 14.9, "minutes_allowed": 15, "tokens_per_step": score, "copy_tokens_per_step": copying}
     final = DrafterFile(verifier=VerifierInfo("model", True, ""), config=config, prefix="", **figures)
-    state = RunState(identity={}, config=config, preparing=0, spent=0, halfway_score=halfway)
+    state = RunState(identity={}, config=config, first_update_at=0, spent=0, halfway_score=halfway)
     with caplog.at_level(logging.INFO, "specdec"):
         report_outcome(Path("my drafter.pt"), final, state, passes)
     assert all(words in caplog.text for words in [*expected, "Next: specdec-export 'my drafter.pt' -o"])
@@ -51,7 +50,7 @@ def test_the_copy_drafters_score_is_what_decoding_gives(t5_small):
 
 
 def test_a_run_whose_time_is_too_short_says_so_and_counts_no_further_than_its_aim(lab, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(teacher, "REPORT_EVERY", 0)
+    monkeypatch.setattr(distillation, "_LOG_INTERVAL", 0)
     threads, step = set(), learner.Learner.step
     monkeypatch.setattr(learner.Learner, "step", lambda *given: threads.add(torch.get_num_threads()) or step(*given))
     before = torch.get_num_threads()

@@ -12,7 +12,7 @@ from specdec import runtime
 from specdec.engines.bundle import Bundle
 from specdec.export import ExportError, export
 from specdec.export.model import mixed
-from specdec.export.training import corpus, feed, learner
+from specdec.export.training import corpus, learner, run
 from specdec.export.training.train import train
 
 
@@ -37,8 +37,8 @@ def test_each_design_learns_and_changes_no_output(lab, kind, design, precision):
     assert sum(map(len, plain)) / sum(result.stats.steps for result in alone) > 3  # copying gets about 1
 
 
-def tokens_a_step_once_trained(lab, folder, design, device):
-    train(lab.model("t5-v1.1"), lab.texts, folder / "model.pt", design=design, max_steps=80, device=device)
+def tokens_per_step_once_trained(lab, folder, design, device, steps=80):
+    train(lab.model("t5-v1.1"), lab.texts, folder / "model.pt", design=design, max_steps=steps, device=device)
     with runtime.Decoder(export(folder / "model.pt", folder / "bundle", engines="none"), "cpu") as decoder:
         results = decoder.generate_batch(UNSEEN, draft_length=8)
     return sum(map(len, ids(results))) / sum(result.stats.steps for result in results)
@@ -48,13 +48,16 @@ def tokens_a_step_once_trained(lab, folder, design, device):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and a CUDA build of torch")
 @pytest.mark.parametrize("design", DESIGNS)
 def test_each_design_learns_on_a_gpu(lab, tmp_path, design):
-    assert tokens_a_step_once_trained(lab, tmp_path, design, "cuda") > 3
+    assert tokens_per_step_once_trained(lab, tmp_path, design, "cuda") > 3
 
 
 def test_a_drafter_learns_in_the_type_that_this_cpu_would_not_choose(lab, tmp_path, monkeypatch):
+    """Emulated bfloat16 is slow, so the batches are small and the run is scored only at its start and end."""
+    monkeypatch.setattr(learner, "_CPU_BATCH_TOKENS", 96)
+    monkeypatch.setattr(run, "_REPORTS", 1)
     is_quicker = mixed._bf16_is_quicker
     monkeypatch.setattr(mixed, "_bf16_is_quicker", lambda device: not is_quicker(device))
-    assert tokens_a_step_once_trained(lab, tmp_path, "attached", "cpu") > 3
+    assert tokens_per_step_once_trained(lab, tmp_path, "attached", "cpu", steps=60) > 3
 
 
 def test_the_file_is_plain_versioned_and_names_its_verifier(lab, tmp_path, cli):
@@ -77,6 +80,7 @@ def test_the_file_is_plain_versioned_and_names_its_verifier(lab, tmp_path, cli):
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(lab, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(learner, "_CPU_BATCH_TOKENS", 96)
     command = ("train", lab.model("bart"), "-i", lab.texts, "--max-steps", 12, "--prefix", "go: ", "--device", "cpu")
     assert cli(*command, "-o", tmp_path / "whole.pt").status == 0
     interrupt(monkeypatch, runtime.Decoder, "tokenize", at=300)
@@ -97,7 +101,6 @@ def test_a_stopped_run_resumes_to_the_same_weights(lab, tmp_path, cli, monkeypat
 
 def test_training_fits_itself_to_the_time(lab, tmp_path, monkeypatch):
     """On a clock that only training steps move."""
-    from specdec.export.training import run
     from specdec.export.training import train as training
 
     clock, progress, step = [0.0], [], learner.Learner.step
@@ -110,6 +113,7 @@ def test_training_fits_itself_to_the_time(lab, tmp_path, monkeypatch):
     for module in (training, run):
         monkeypatch.setattr(module, "monotonic", lambda: clock[0])
     monkeypatch.setattr(learner.Learner, "step", timed)
+    monkeypatch.setattr(learner, "_CPU_BATCH_TOKENS", 96)
     assert train(lab.model("bart"), lab.texts, tmp_path / "model.pt", minutes=2, device="cpu").minutes == 2
     assert progress == pytest.approx([n / 12 for n in range(12)])
 
@@ -143,7 +147,7 @@ def test_held_out_text_is_never_trained_on(lab):
     folder = lab.drafter("bart", "heads").with_name("bart.data")
     pairs = corpus.Corpus(folder, json.loads((folder / "corpus.json").read_text())["identity"])
     held = {tuple(source) for source, _ in pairs.held_out()}
-    batches = feed.Feed(pairs, feed.Place(), 320, list, lambda: None)
+    batches = corpus.Feed(pairs, corpus.FeedPosition(), 320, list, lambda: None)
     trained = {tuple(source) for batch in islice(batches, 100) for source, _ in batch}
     assert len(held) > 30 and len(trained) > 250 and not held & trained
 
