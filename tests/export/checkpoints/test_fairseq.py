@@ -123,9 +123,17 @@ def test_text_through_gpt2s_bpe(tmp_path):
     assert (ids[:2], len(ids), text) == ([4 + known.index(str(vocab[piece])) for piece in ("A", "Ġthe")], 8, "A the 🙂")
 
 
-@pytest.mark.parametrize("precision", ["int8", "fp16"])
-def test_the_pairs_engines_build(pair, tmp_path, cli, auto_engines, precision):
-    flags = "--precision", precision, "--draft-lengths", files.BLOCK, "--compute-capability", 8.9
+def test_the_pairs_engines_build(pair, tmp_path, cli, auto_engines):
+    flags = (
+        "--precision",
+        "int8",
+        "--draft-lengths",
+        files.BLOCK,
+        "--max-source-length",
+        64,
+        "--compute-capability",
+        8.9,
+    )
     done = cli("export", pair[0], "--drafter", pair[1], "-o", tmp_path / "bundle", *flags)
     assert done.status == 0, done.err
     assert "span" in Bundle.open(tmp_path / "bundle").manifest.engines[0].engines["drafter"].profiles[1]

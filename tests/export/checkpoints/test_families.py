@@ -140,20 +140,25 @@ def test_nothing_is_copied_between_different_vocabularies(zoo):
 
 
 @pytest.mark.parametrize("kind", tiny.OTHERS)
-def test_a_drafter_trains_and_changes_no_output(zoo, tmp_path, kind):
+def test_a_drafter_trains_and_changes_no_output(zoo, tmp_path, monkeypatch, export_for_cpu, kind):
+    monkeypatch.setattr("specdec.export.training.learner._CPU_BATCH_TOKENS", 60)
     draw, folder = random.Random(0), shutil.copytree(zoo.folder(kind), tmp_path / "model")
     transformers.GenerationConfig.from_pretrained(folder, max_new_tokens=6).save_pretrained(folder)
     (tmp_path / "texts").write_text("\n".join("".join(draw.choices("abcdefgh ", k=9)) for _ in range(210)))
     train(folder, tmp_path / "texts", tmp_path / "model.pt", max_steps=3, device="cpu", **languages(kind)[0])
-    with runtime.Decoder(export(tmp_path / "model.pt", tmp_path / "bundle", precision="int8"), "cpu") as decoder:
+    bundle = export_for_cpu(tmp_path / "model.pt", tmp_path / "bundle", precision="int8")
+    with runtime.Decoder(bundle, "cpu") as decoder:
         drafted, plain = (decoder.generate("a bad egg", draft_length=n, min_new_tokens=5) for n in (4, 0))
     assert drafted.token_ids == plain.token_ids and drafted.stats.drafted > 0
 
 
-@pytest.mark.parametrize("kind", ["mt5", "umt5", "byt5", "marian-apart", "pegasus", "mbart50", "nllb"])
-def test_engines_build(zoo, tmp_path, cli, auto_engines, kind):
+@pytest.mark.parametrize("kind", ["umt5", "marian-apart", "mbart50", "nllb"])
+def test_engines_build(tmp_path, cli, auto_engines, kind):
+    """These four have every layer that T5 and BART lack. One layer and one source profile keep the build short."""
+    depths = ("num_layers", "num_decoder_layers") if kind == "umt5" else ("encoder_layers", "decoder_layers")
+    model = tiny.save(tiny.make_model(kind, **dict.fromkeys(depths, 1)), kind, tmp_path / "model")
     flags = "--precision", "fp16", "--draft-lengths", 4, "--engines", "tensorrt-rtx", "--compute-capability", 8.9
-    done = cli("export", zoo.folder(kind), "-o", tmp_path / "bundle", *flags)
+    done = cli("export", model, "-o", tmp_path / "bundle", "--max-source-length", 64, *flags)
     assert done.status == 0, done.err
     assert set(Bundle.open(tmp_path / "bundle").manifest.engines[0].engines) == {"encoder", "verifier", "ranking"}
 
