@@ -83,7 +83,7 @@ def test_bench_compares_plain_decoding_copying_and_the_drafter(lab, cli):
     assert (plain["acceptance"], copying["acceptance"], report["same_output"]) == (None, 0, 3)
     table = cli(*command).out.splitlines()
     assert [line.split()[0] for line in table[2:5]] == ["plain", "copying", "speculative"]
-    assert "x copying alone" in table[5]
+    assert "x over the copy drafter alone" in table[5]
 
 
 @pytest.mark.parametrize(
