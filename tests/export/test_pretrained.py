@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 from support import tiny
+from support.exporting import export_unchecked
 from support.tiny import AWKWARD
 
 from specdec import runtime
@@ -20,12 +21,12 @@ OPTIONS = {"max_new_tokens": 32, "prefix": ""}
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-base"])
-def test_a_pretrained_model_gives_transformers_output(name, request, export_for_cpu, tmp_path):
+def test_a_pretrained_model_gives_transformers_output(name, request, tmp_path):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     expected = [tiny.greedy(model, tokenizer(text)["input_ids"], max_new_tokens=32) for text in TEXTS]
     bundle = (
-        request.getfixturevalue("t5_small") if name == "google-t5/t5-small" else export_for_cpu(name, tmp_path / "b")
+        request.getfixturevalue("t5_small") if name == "google-t5/t5-small" else export_unchecked(name, tmp_path / "b")
     )
     with runtime.Decoder(bundle, "cpu") as decoder:
         results = decoder.generate_batch(TEXTS, draft_length=8, **OPTIONS)

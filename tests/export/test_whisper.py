@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from support import speech
+from support.exporting import export_unchecked
 from support.speech import ONE_ATTEMPT, sound
 
 from specdec import runtime
@@ -25,7 +26,7 @@ SMALL = {"engines": "none", "max_batch_size": 2, "draft_lengths": [4]}
 
 
 def exported_ids(folder, output, **settings):
-    with runtime.Decoder(export(folder, output, **SMALL | settings), "cpu") as decoder:
+    with runtime.Decoder(export_unchecked(folder, output, **SMALL | settings), "cpu") as decoder:
         return decoder.transcribe(CLIP, **ONE_ATTEMPT).token_ids
 
 
@@ -117,9 +118,12 @@ def test_a_lora_adapter_is_merged(whisper, tmp_path, cli):
 
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_engines_build_with_profiles_for_whole_windows(precision, whisper, tmp_path, cli, auto_engines):
-    path = shutil.copytree(
-        whisper.bundle(precision, "attached" if precision == "int8" else "copy"), tmp_path / "bundle"
-    )
+    """The int8 bundle has a drafter. The other needs only one layer, which keeps the build short."""
+    if precision == "int8":
+        path = shutil.copytree(whisper.bundle(precision, "attached"), tmp_path / "bundle")
+    else:
+        model = speech.save(speech.make_model(encoder_layers=1, decoder_layers=1), "small", tmp_path / "model")
+        path = export(model, tmp_path / "bundle", precision=precision, **SMALL)
     assert cli("build", path, "--engines", "tensorrt-rtx", "--compute-capability", "8.9").status == 0
     (built,) = Bundle.open(path).manifest.engines
     assert [each["width"] for each in built.engines["verifier"].profiles] == [AxisRange(1, 1, 1), AxisRange(2, 5, 5)]
@@ -161,11 +165,11 @@ def test_training_names_what_it_lacks(whisper, tmp_path):
 
 
 @pytest.mark.hub
-def test_whisper_tiny_gives_transformers_ids_and_in_int8_the_words(whisper_tiny, export_for_cpu, tmp_path):
+def test_whisper_tiny_gives_transformers_ids_and_in_int8_the_words(whisper_tiny, tmp_path):
     name = "openai/whisper-tiny"
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     german = np.concatenate(list(read_samples(speech.SPOKEN["de"])))
-    with runtime.Decoder(export_for_cpu(name, tmp_path / "fp32", **SMALL), "cpu") as decoder:
+    with runtime.Decoder(export_unchecked(name, tmp_path / "fp32", **SMALL), "cpu") as decoder:
         translated = decoder.transcribe(speech.SPOKEN["de"], task="translate", **ONE_ATTEMPT)
         assert translated.token_ids == speech.ids(model, german, task="translate")
     with runtime.Decoder(whisper_tiny, "cpu") as decoder:

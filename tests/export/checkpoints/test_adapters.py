@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from support import tiny
+from support.exporting import export_unchecked
 
 from specdec import runtime
 from specdec.export import ExportError, export
@@ -53,7 +54,7 @@ def test_an_adapter_gives_pefts_output_and_verify_agrees(zoo, tmp_path, cli, nam
     sources = [*SOURCES, [9, vocab_size - 1, 9]] if vocab_size else SOURCES
     expected = [tiny.greedy(model, source, **rules) for source in sources]
     assert expected[:3] != [tiny.greedy(zoo.model(kind), source, **rules) for source in SOURCES]
-    with runtime.Decoder(export(tmp_path / "adapter", tmp_path / "bundle"), "cpu") as decoder:
+    with runtime.Decoder(export_unchecked(tmp_path / "adapter", tmp_path / "bundle"), "cpu") as decoder:
         assert [result.token_ids for result in decoder.generate_batch(sources, **rules)] == expected
     flags = "--against", tmp_path / "adapter", "--max-new-tokens", 8, "-i", "-"
     assert cli("verify", tmp_path / "bundle", *flags, stdin=b"the rain").out.startswith("1 of 1 identical")

@@ -12,6 +12,7 @@ import torch
 from subword_nmt.apply_bpe import BPE
 from support import fairseq_files as files
 from support import tiny
+from support.exporting import export_unchecked
 from tokenizers.pre_tokenizers import ByteLevel
 
 from specdec import runtime
@@ -35,7 +36,7 @@ def test_each_layout_loads_without_fairseq_and_gives_the_models_output(tmp_path,
     model = files.make_model(kind)
     tensors = files.with_old_names(files.tensors_of(model)) if layout == "args" else files.tensors_of(model)
     path = files.write(tmp_path / "model/verifier.pt", tensors, files.options_of(kind), layout)
-    with runtime.Decoder(export(path, tmp_path / "bundle"), "cpu") as decoder:
+    with runtime.Decoder(export_unchecked(path, tmp_path / "bundle"), "cpu") as decoder:
         for beams in (1, 3):
             expected = [tiny.greedy(model, source, num_beams=beams, **RULES) for source in SOURCES]
             assert [r.token_ids for r in decoder.generate_batch(SOURCES, num_beams=beams, **RULES)] == expected
@@ -161,6 +162,6 @@ def test_a_size_under_the_users_own_name_loads_and_padding_in_a_source_is_hidden
     model, path = files.make_model("m2m100"), checkpoint(tmp_path / "model", "m2m100", arch="transformer_4x")
     source = torch.tensor([[9, 1, 1, 30, 1, 40, 2]])
     expected = model.generate(source, attention_mask=(source != 1).long(), **RULES)[0, 1:].tolist()
-    with runtime.Decoder(export(path, tmp_path / "bundle"), "cpu") as decoder:
+    with runtime.Decoder(export_unchecked(path, tmp_path / "bundle"), "cpu") as decoder:
         assert decoder.generate(source, **RULES).token_ids == expected
     assert "transformer_4x" in caplog.text

@@ -9,6 +9,7 @@ import torch
 import transformers
 from support import tiny
 from support.drafting import batch_of, scripted
+from support.exporting import export_unchecked
 from support.graphs import feed, verifier_for
 from support.tiny import AWKWARD
 
@@ -140,13 +141,13 @@ def test_nothing_is_copied_between_different_vocabularies(zoo):
 
 
 @pytest.mark.parametrize("kind", tiny.OTHERS)
-def test_a_drafter_trains_and_changes_no_output(zoo, tmp_path, monkeypatch, export_for_cpu, kind):
+def test_a_drafter_trains_and_changes_no_output(zoo, tmp_path, monkeypatch, kind):
     monkeypatch.setattr("specdec.export.training.learner._CPU_BATCH_TOKENS", 60)
     draw, folder = random.Random(0), shutil.copytree(zoo.folder(kind), tmp_path / "model")
     transformers.GenerationConfig.from_pretrained(folder, max_new_tokens=6).save_pretrained(folder)
     (tmp_path / "texts").write_text("\n".join("".join(draw.choices("abcdefgh ", k=9)) for _ in range(210)))
     train(folder, tmp_path / "texts", tmp_path / "model.pt", max_steps=3, device="cpu", **languages(kind)[0])
-    bundle = export_for_cpu(tmp_path / "model.pt", tmp_path / "bundle", precision="int8")
+    bundle = export_unchecked(tmp_path / "model.pt", tmp_path / "bundle", precision="int8")
     with runtime.Decoder(bundle, "cpu") as decoder:
         drafted, plain = (decoder.generate("a bad egg", draft_length=n, min_new_tokens=5) for n in (4, 0))
     assert drafted.token_ids == plain.token_ids and drafted.stats.drafted > 0

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 import transformers
 from support import tiny
+from support.exporting import export_unchecked
 
 from specdec import runtime
 from specdec.export import ExportError, export
@@ -20,7 +21,7 @@ SOURCES = tiny.sources(3)
 
 
 def assert_same_output(model, path, tmp_path, **options):
-    with runtime.Decoder(export(path, tmp_path / "bundle", **options), "cpu") as decoder:
+    with runtime.Decoder(export_unchecked(path, tmp_path / "bundle", **options), "cpu") as decoder:
         for source in SOURCES:
             assert decoder.generate(source, max_new_tokens=12).token_ids == tiny.greedy(
                 model, source, max_new_tokens=12

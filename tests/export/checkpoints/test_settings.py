@@ -13,6 +13,7 @@ from support import tiny
 
 from specdec import runtime
 from specdec.export import ExportError, export
+from specdec.export.graphs.targets.portable import PortableTarget
 
 CASES = int(os.environ.get("SPECDEC_SETTINGS_CASES", "12"))  # for each kind of model
 ABSENT = object()
@@ -128,7 +129,7 @@ def transformers_outputs(folder, limit):
     return None if report["missing_keys"] else outputs, length
 
 
-def outcome_of(folder, changes, export):
+def outcome_of(folder, changes):
     try:
         bundle = export(folder, folder / "bundle", max_batch_size=3, draft_lengths=[4])
     except ExportError as error:
@@ -149,12 +150,13 @@ def outcome_of(folder, changes, export):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["t5", "t5-v1.1", "bart", "marian", "pegasus"])
-def test_export_equals_transformers_or_refuses_by_name(zoo, tmp_path, export_for_cpu, kind):
+def test_export_equals_transformers_or_refuses_by_name(zoo, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(PortableTarget, "why_not_here", lambda _: "Emulating the GPU graphs is slow.")
     outcomes = Counter()
     for seed in range(CASES):
         folder = tmp_path / str(seed)
         changes = generated_checkpoint(zoo.folder(kind), folder, kind, random.Random(f"{kind} {seed}"))
-        outcomes[outcome_of(folder, changes, export_for_cpu)] += 1
+        outcomes[outcome_of(folder, changes)] += 1
         shutil.rmtree(folder)
     assert outcomes["equal"] >= CASES / 4, outcomes  # refusing everything is no pass
 
