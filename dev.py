@@ -1,11 +1,12 @@
 """Set up .venv and run a task in it. This script needs nothing but Python.
 
-python dev.py set_up       only set up
-python dev.py demo         export t5-small, summarize the sample articles, and measure the gain
-python dev.py test [ARGS]  run the tests; ARGS go to pytest
-python dev.py lint         run ruff, mypy and clang-format
-python dev.py install      install from a wheel, and from git without a compiler, and check that both work
-python dev.py sanitize     run the extension's tests under AddressSanitizer and UBSan (Linux, GCC)
+python dev.py set_up           only set up
+python dev.py demo             export t5-small, summarize the sample articles, and measure the gain
+python dev.py test [ARGS]      run the tests; ARGS go to pytest
+python dev.py lint             run ruff, mypy and clang-format
+python dev.py install          install from a wheel, and from git without a compiler, and check that both work
+python dev.py sanitize         run the extension's tests under AddressSanitizer and UBSan (Linux, GCC)
+python dev.py build_sanitized  only build the extension that `sanitize` tests
 """
 
 import os
@@ -19,6 +20,7 @@ ROOT = Path(__file__).resolve().parent
 SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 BIN = ROOT / ".venv" / SCRIPTS
 NATIVE = "engines/backends/native"
+SANITIZED = ROOT / "build" / "sanitized"
 
 # torch's idle threads spin. If another process needs their core, two threads are many times slower than one.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
@@ -81,11 +83,19 @@ def lint() -> None:
     )
 
 
+def build_sanitized() -> None:
+    """Build in a small environment of its own, so that CI can do this while pip is still setting up .venv."""
+    python = SANITIZED / "venv" / SCRIPTS / "python"
+    if not python.exists():
+        venv.create(SANITIZED / "venv", with_pip=True)
+    run(python, "-m", "pip", "install", "--quiet", "pybind11>=3.0", "setuptools>=77")
+    folders = "--build-lib", SANITIZED, "--build-temp", SANITIZED / "objects"
+    run(python, "setup.py", "--quiet", "build_ext", *folders, SPECDEC_SANITIZE="1", SPECDEC_REQUIRE_NATIVE="1")
+
+
 def sanitize() -> None:
-    built = ROOT / "build" / "sanitized"
-    folders = "--build-lib", built, "--build-temp", built / "objects"
-    run(BIN / "python", "setup.py", "--quiet", "build_ext", *folders, SPECDEC_SANITIZE="1", SPECDEC_REQUIRE_NATIVE="1")
-    (extension,) = (built / "specdec" / NATIVE).glob("_native*.so")
+    build_sanitized()
+    (extension,) = (SANITIZED / "specdec" / NATIVE).glob("_native*.so")
     # Python is not built with the sanitizers, so their libraries must be preloaded. Python also leaks on purpose.
     libraries = (
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
@@ -120,10 +130,11 @@ def install() -> None:
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (set_up, demo, test, lint, install, sanitize)}
+    tasks = {task.__name__: task for task in (set_up, demo, test, lint, install, sanitize, build_sanitized)}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
     if sys.version_info < (3, 11):  # noqa: UP036 (nothing has checked the version yet)
         sys.exit("specdec-export needs Python 3.11 or later.")
-    set_up()
+    if sys.argv[1] != "build_sanitized":
+        set_up()
     tasks[sys.argv[1]]()
