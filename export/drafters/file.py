@@ -1,7 +1,8 @@
-"""A trained drafter's model.pt. It holds only tensors and plain values, so that it loads with weights_only=True."""
+"""Save and load drafters. A trained drafter's model.pt has only tensors and plain values, for weights_only=True."""
 
 import io
 import os
+import shlex
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,9 +14,11 @@ import xxhash
 from specdec.engines.atomic import replacing
 from specdec.engines.bundle.manifest import TrainingScore
 from specdec.engines.errors import ExportError
+from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer
-from specdec.export.drafters.designs import TRAINED
+from specdec.export.drafters.contract import Design
+from specdec.export.drafters.designs import PRETRAINED, TRAINED
 from specdec.export.drafters.trained import DrafterConfig, TrainedDesign
 from specdec.export.model.transformer import Transformer
 
@@ -140,3 +143,22 @@ def restore(
         raise damaged
     drafter.load_state_dict({name: tensors[_stored_name(name)] for name in drafter.own_tensors()}, strict=False)
     return drafter
+
+
+def load_drafter(name: str, verifier: Checkpoint) -> Design:
+    """Load the drafter that `--drafter` names."""
+    if trained := read_drafter_file(Path(name).expanduser()):
+        description, tensors = trained
+        if description.verifier.fingerprint != fingerprint(verifier.model):
+            raise ExportError(
+                f"{name} was trained for {description.verifier.name}, and the weights of {verifier.info.name} are not "
+                "the ones that it saw. To adapt the drafter to a fine-tuned model, run its specdec train command with "
+                f"this model, another -o, and --from {shlex.quote(name)} --minutes 5"
+            )
+        restored = restore(verifier.model, description.config, tensors, verifier.info.start_token)
+        restored.score = description.score
+        return restored.requires_grad_(False)
+    for design in PRETRAINED:
+        if (drafter := design.read(name, verifier)) is not None:
+            return drafter
+    raise ExportError(f"{name} is not a drafter. Make one with specdec train.")

@@ -7,7 +7,9 @@ drafter   the inputs of its calling convention -> candidates, follow, chances
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 from torch import Tensor
 
 from specdec.engines.backends.contract import Backend
@@ -15,16 +17,175 @@ from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.backends.native.extension import choose_kernels
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec
+from specdec.engines.bundle.programs import Instruction, Program
 from specdec.engines.bundle.signatures import NATIVE, Signature
 from specdec.engines.errors import DeviceError
 from specdec.engines.threads import default_threads
 from specdec.engines.verifier.bounds import NO_BOUNDS
-from specdec.export.graphs.native.attention import attend, head_fields
-from specdec.export.graphs.native.ops import TOKEN_POSITIONS, NativeOps, Operand
+from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.targets.contract import BundleParts, GraphWriter, Target
-from specdec.export.model.transformer import Attend, Attention, SpeechEncoder, Stack, Table, Transformer
+from specdec.export.graphs.weights import Weight, WeightFile
+from specdec.export.model.transformer import (
+    TAPS,
+    Activation,
+    Attend,
+    Attention,
+    Linear,
+    Norm,
+    Padding,
+    SpeechEncoder,
+    Stack,
+    Table,
+    Transformer,
+)
 
 _TOKEN_INPUTS = ("source_ids", "ids", "draft_ids", "offsets")  # each has an entry for every token of a pass
+# The KV caches are float16. Where calibration finds that they would overflow, keys and values are divided by this.
+_SHRINK = 1024.0
+_STORE_STEPS = ("activation", "multiplier", "addend")  # in the order in which a linear layer applies them
+
+
+class Operand(NamedTuple):
+    """The result of an instruction, which is rows of floats, or an input or output of the program."""
+
+    name: str
+    width: int = 0
+    column: int = 0  # the first column, if this is a slice of a wider value
+
+
+Field = Operand | int | float | str | None  # of an instruction. One that is None is left out
+TOKEN_POSITIONS = Operand("")  # stands for each token's position, which the back end works out by itself
+
+
+class NativeOps:
+    """The Transformer's operations as instructions. engines/backends/native/cpp/operations/ says what each does.
+
+    An activation, a gate's product and a residual sum are fused into the linear layer before them, which applies them
+    as it stores its result.
+    """
+
+    def __init__(self, signature: Signature, weights: WeightFile, overflows: Overflows) -> None:
+        self.weights = weights
+        self.overflows = overflows
+        self.rows = {"tokens": "", "widths": "", "positions": ""}  # the inputs that define the rows; see Program
+        self._signature = signature
+        self._sizes: dict[str, tuple[int, ...]] = {}
+        self._instructions: list[Instruction] = []
+
+    def tensor(self, name: str, *sizes: int) -> Operand:
+        """Get an input or output. `sizes` fill in the signature's FIXED axes."""
+        self._sizes[name] = sizes
+        return Operand(name)
+
+    def emit(self, op: str, /, **fields: Field) -> None:
+        """Add an instruction that has no result."""
+        given = {key: value for key, value in fields.items() if value is not None}
+        self._instructions.append(
+            {"op": op} | {key: value.name if isinstance(value, Operand) else value for key, value in given.items()}
+        )
+
+    def compute(self, op: str, output_width: int, /, **fields: Field) -> Operand:
+        output = Operand(f"v{len(self._instructions)}", output_width)
+        self.emit(op, output=output, **fields)
+        return output
+
+    def exact(self, tensor: Tensor | None) -> int | None:
+        """Store a tensor in full precision, and return its offset in the weights file."""
+        return None if tensor is None else self.weights.exact(tensor).values.offset
+
+    def lookup(self, table: Table, indices: Operand) -> Operand:
+        return self._lookup("lookup", table, indices=indices)
+
+    def lookup_positions(self, table: Table, positions: Operand, ids: Operand, padding: Padding | None) -> Operand:
+        assert positions is TOKEN_POSITIONS
+        if padding is None:
+            return self._lookup("lookup_positions", table)
+        skips = int(padding.skipped)
+        return self._lookup("lookup_positions", table, ids=ids, padding=padding.token, skips_padding=skips)
+
+    def _lookup(self, op: str, table: Table, **fields: Field) -> Operand:
+        rows, width = table.weight.shape
+        values, scales = _offsets(self.weights.table(table.weight))
+        return self.compute(op, width, table=values, scales=scales, rows=rows, width=width, **fields)
+
+    def linear(self, layer: Linear, x: Operand) -> Operand:
+        width = len(layer.weight)
+        values, scales = _offsets(self.weights.matrix(layer))
+        bias = self.weights.bias(layer)
+        return self.compute(
+            "linear",
+            width,
+            input=x,
+            width=width,
+            factors=self._factors(layer),
+            weights=values,
+            scales=scales,
+            bias=None if bias is None else bias.values.offset,
+        )
+
+    def neighbours(self, x: Operand, stride: int) -> Operand:
+        return self.compute("neighbours", TAPS * x.width, input=x, stride=stride)
+
+    def head(self, layer: Linear, states: Operand) -> Operand:
+        """Apply a linear layer, and correct its largest few outputs for the rounding of the weights to int8."""
+        logits = self.linear(layer, states)
+        values, scales = _offsets(self.weights.remainders(layer))
+        self.emit("refine", input=logits, states=states, factors=self._factors(layer), table=values, scales=scales)
+        return logits
+
+    def _factors(self, layer: Linear) -> int | None:
+        factors = self.weights.input_factors(layer)
+        return None if factors is None else factors.values.offset
+
+    def norm(self, layer: Norm, x: Operand) -> Operand:
+        weight = self.exact(layer.weight)
+        bias = self.exact(layer.bias)
+        return self.compute("norm", x.width, input=x, weight=weight, bias=bias, epsilon=float(layer.epsilon))
+
+    def activate(self, kind: Activation, x: Operand) -> Operand:
+        return self._fuse(x, "activation", kind)
+
+    def split(self, x: Operand, parts: int) -> Sequence[Operand]:
+        width = x.width // parts
+        return [Operand(x.name, width, part * width) for part in range(parts)]
+
+    def add(self, a: Operand, b: Operand) -> Operand:
+        if self._can_fuse(b, "addend"):
+            return self._fuse(b, "addend", a.name)
+        return self.compute("add", a.width, input=a, addend=b)
+
+    def multiply(self, a: Operand, b: Operand | float) -> Operand:
+        if isinstance(b, Operand):
+            return self._fuse(b, "multiplier", a.name)
+        return self.compute("scale", a.width, input=a, factor=float(b))
+
+    def _can_fuse(self, x: Operand, step: str) -> bool:
+        last = self._instructions[-1]
+        too_late = any(later in last for later in _STORE_STEPS[_STORE_STEPS.index(step) :])
+        return last["op"] == "linear" and last["output"] == x.name and not too_late
+
+    def _fuse(self, x: Operand, step: str, value: str) -> Operand:
+        """Fuse a step into the last linear layer. Rename the result, so a later read of `x` is refused at load."""
+        if not self._can_fuse(x, step):
+            raise NotImplementedError(f"In a native program, the {step} must come directly after a linear layer.")
+        fused = x._replace(name=f"{x.name}.{step}")
+        self._instructions[-1] |= {step: value, "output": fused.name}
+        return fused
+
+    def save(self, folder: Path, name: str) -> GraphSpec:
+        inputs, outputs = (
+            tuple(tensor.sized(*self._sizes.get(tensor.name, ())) for tensor in tensors)
+            for tensors in (self._signature.inputs, self._signature.outputs)
+        )
+        program = Program(**self.rows, instructions=self._instructions)
+        (folder / f"{name}.json").write_bytes(msgspec.json.format(msgspec.json.encode(program), indent=1) + b"\n")
+        return GraphSpec(f"{name}.json", inputs, outputs)
+
+
+def _offsets(weight: Weight) -> tuple[int, int]:
+    """Return the offsets of an int8 weight's values and scales."""
+    assert weight.scales is not None
+    return weight.values.offset, weight.scales.offset
 
 
 class NativeWriter(GraphWriter[Operand]):
@@ -54,7 +215,7 @@ class NativeWriter(GraphWriter[Operand]):
             source = self.input("source_ids")
         op = "attend_long" if model.is_speech else "attend_all"  # the first computes in 16-bit integers
         x = encoder.embed(ops, source, TOKEN_POSITIONS)
-        states = encoder.forward(ops, x, lambda _, attention, qkv: attend(ops, op, attention, qkv))
+        states = encoder.forward(ops, x, lambda _, attention, qkv: self._attend(op, attention, qkv))
         if model.is_speech:
             ops.emit("save", input=states, tensor=ops.tensor("source_states", model.width))
         for index, attention, keys_values in model.source_keys_values(ops, states):
@@ -91,18 +252,29 @@ class NativeWriter(GraphWriter[Operand]):
             value_column=values.column,
             cache=f"{self.cache_prefix}cross",
             layer=index,
-            **head_fields(self.ops, attention),
+            **self._head_fields(attention),
         )
 
     def attend_source(self, index: int, attention: Attention, q: Operand) -> Operand:
-        return attend(self.ops, "attend_source", attention, q, cache=f"{self.cache_prefix}cross", layer=index)
+        return self._attend("attend_source", attention, q, cache=f"{self.cache_prefix}cross", layer=index)
 
     def _attend_output(self, index: int, attention: Attention, qkv: Operand) -> Operand:
-        return attend(self.ops, "attend_output", attention, qkv, cache=f"{self.cache_prefix}self", layer=index)
+        return self._attend("attend_output", attention, qkv, cache=f"{self.cache_prefix}self", layer=index)
 
     def attend_all(self, block: int) -> Attend[Operand]:
         lengths = self.input("positions")
-        return lambda _, attention, qkv: attend(self.ops, "attend_all", attention, qkv, lengths=lengths, margin=block)
+        return lambda _, attention, qkv: self._attend("attend_all", attention, qkv, lengths=lengths, margin=block)
+
+    def _attend(self, op: str, attention: Attention, x: Operand, **fields: Field) -> Operand:
+        if (bias := attention.distance_bias) is not None:
+            fields |= {"distance_bias": self.ops.exact(bias.weight), "reach": len(bias.weight) // 2}
+        width = attention.heads * attention.head_size
+        scale = float(attention.scale)
+        return self.ops.compute(op, width, input=x, scale=scale, **self._head_fields(attention), **fields)
+
+    def _head_fields(self, attention: Attention) -> dict[str, Field]:
+        shrink = _SHRINK if attention in self.ops.overflows.in_float32 else 1.0
+        return {"heads": attention.heads, "head_size": attention.head_size, "shrink": shrink}
 
     def verifier_state(self, width: int, layer: int | None = None) -> Operand:
         saved = self.input("states.final" if layer is None else "states.middle", self.limits.state_rows, width)

@@ -1,1 +1,0 @@
-"""The instructions of the programs for the native-cpu back end."""
