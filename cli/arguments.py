@@ -18,9 +18,8 @@ from specdec.runtime import Decoder, InputError
 from specdec.runtime.options import SPEECH_OPTIONS, TEXT_OPTIONS, Options, bundle_defaults, resolve_options
 from specdec.runtime.options.parsing import syntax_of
 from specdec.runtime.options.schema import Option, find_option
-from specdec.runtime.records.files import Format, read_lines
+from specdec.runtime.records.files import Format, list_recordings, read_lines
 from specdec.runtime.records.record import Record
-from specdec.runtime.records.recordings import list_recordings
 
 ALL_OPTIONS = SPEECH_OPTIONS | TEXT_OPTIONS
 

@@ -16,7 +16,7 @@ from specdec.engines.bundle.manifest import Manifest, Precision
 from specdec.engines.bundle.staging import check_destination
 from specdec.runtime.options import bundle_defaults
 from specdec.runtime.options.parsing import whole_numbers
-from specdec.runtime.text.languages import english
+from specdec.runtime.text.sources import english
 
 log = logging.getLogger("specdec")
 

@@ -13,10 +13,10 @@ from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
 from specdec.engines.building.targets import describe, install_line
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import EngineSet, Limits, Manifest, SpeechInfo
-from specdec.engines.verifier.slots import FRAMES_A_POSITION
+from specdec.engines.verifier.slots import FRAMES_PER_POSITION
 from specdec.runtime.options import bundle_defaults
 from specdec.runtime.speech.audio import LONGEST_HOURS
-from specdec.runtime.speech.features import FRAMES_A_SECOND
+from specdec.runtime.speech.features import FRAMES_PER_SECOND
 
 EXAMPLE = "specdec info t5"
 
@@ -67,7 +67,7 @@ def _describe_bundle(bundle: Bundle) -> tuple[msgspec.Struct, dict[str, Any]]:
 
 
 def _speech_rows(speech: SpeechInfo, limits: Limits) -> dict[str, str]:
-    seconds = FRAMES_A_POSITION * limits.source_length / FRAMES_A_SECOND
+    seconds = FRAMES_PER_POSITION * limits.source_length / FRAMES_PER_SECOND
     return {
         "Limits": f"{LONGEST_HOURS} hours, {limits.target_length} tokens per window, batch {limits.batch_size}",
         "Input": f"audio, in windows of {seconds:g} s with {speech.bins} mel bins",

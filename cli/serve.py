@@ -36,8 +36,8 @@ def run(args: Namespace) -> int:
         raise arguments.UsageError(f"--port {args.port} must be from 0 to 65535")
     if not 0 <= args.drain_delay <= 3600:
         raise arguments.UsageError(f"--drain-delay {args.drain_delay:g} must be from 0 to 3600")
-    from specdec.runtime.serving.bundles import named_bundles, open_bundles
     from specdec.runtime.serving.logs import logging_to_stderr
+    from specdec.runtime.serving.models import named_bundles, open_bundles
     from specdec.runtime.serving.server import serve
 
     def open_one(bundle: str, cores: SharedCores | None) -> Decoder:

@@ -18,8 +18,7 @@ from specdec.engines.errors import DeviceError, ExportError, InputError, Missing
 from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.drafters.contract import Design
-from specdec.export.drafters.file import follow_drafter, read_drafter_file
-from specdec.export.drafters.load import load_drafter
+from specdec.export.drafters.file import follow_drafter, load_drafter, read_drafter_file
 from specdec.export.graphs.targets import TARGETS
 from specdec.export.graphs.targets.contract import Target
 from specdec.export.graphs.weights import WEIGHTS
@@ -28,7 +27,7 @@ from specdec.export.samples import sample_sources
 from specdec.export.write import write_graphs
 from specdec.runtime.options import Options, check_options, resolve_options
 from specdec.runtime.options.schema import SPEECH_ONLY, RequestOptions
-from specdec.runtime.text.languages import translates
+from specdec.runtime.text.sources import translates
 
 log = logging.getLogger("specdec")
 

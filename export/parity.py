@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Example, Manifest, Precision
 from specdec.engines.errors import BundleError, DeviceError, ExportError, InputError
-from specdec.engines.verifier.edits import apply_edits
+from specdec.engines.verifier.logits import apply_edits
 from specdec.engines.verifier.replay import TOLERANCE, replay_examples
 from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
@@ -23,7 +23,7 @@ from specdec.runtime.loop.request import Hypothesis, Request
 from specdec.runtime.opening import open_batch
 from specdec.runtime.options import resolve_options
 from specdec.runtime.scheduling.batch import Batch
-from specdec.runtime.text.languages import any_languages
+from specdec.runtime.text.sources import any_languages
 from specdec.runtime.text.tasks import make_request
 
 log = logging.getLogger("specdec")

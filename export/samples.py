@@ -3,10 +3,10 @@
 import random
 
 from specdec.engines.bundle.manifest import Limits
-from specdec.engines.verifier.examples import babble
+from specdec.engines.verifier.replay import babble
 from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
-from specdec.runtime.text.languages import english, source_marks
+from specdec.runtime.text.sources import english, source_marks
 
 _WINDOWS = 2
 _TEXTS = (

@@ -6,10 +6,9 @@ from typing import cast
 from specdec.engines.backends.contract import Backend, PaddedBackend
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Convention, Manifest
-from specdec.engines.verifier.choice import open_verifier
+from specdec.engines.verifier import open_verifier
 from specdec.engines.verifier.contract import ChainingVerifier, Verifier
-from specdec.engines.verifier.examples import example_source
-from specdec.engines.verifier.replay import replay_examples
+from specdec.engines.verifier.replay import example_source, replay_examples
 from specdec.runtime.drafting.copy import CopyDrafter
 from specdec.runtime.drafting.costs import VerifierCosts
 from specdec.runtime.drafting.heads import AttachedDrafter, ChainedDrafter, HeadsDrafter

@@ -76,7 +76,7 @@ def test_the_loop_knows_no_back_end_drafter_search_or_scheduler():
     assert {file.as_posix() for file in imported - loop} == {
         "engines/errors.py",
         "engines/verifier/contract.py",
-        "engines/verifier/edits.py",
+        "engines/verifier/logits.py",
         "engines/verifier/slots.py",
         "runtime/options/__init__.py",
         "runtime/result.py",

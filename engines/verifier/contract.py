@@ -32,7 +32,7 @@ class Row(msgspec.Struct):
     wants_ranks: bool = False  # the verdict's `ranks` and `gaps`
     top: TopWanted | None = None  # for a beam, whose row has one token and no other edits
     forced: Mapping[int, int] | None = None  # by index, the tokens that the rules force
-    enough_top: int | None = None  # with `wants_logits`: a Ranking of this many tokens may replace the logits
+    ranking_size: int | None = None  # with `wants_logits`: a Ranking of this many tokens may replace the logits
     wants_verdict: bool = True  # if False, the row only fills the KV cache, and its verdict may hold anything
 
 
@@ -69,7 +69,7 @@ class Verifier(Protocol):
     slots: Slots
     padding_cost: float  # the time that a padding token takes, relative to a real token
 
-    def billed_width(self, batch: int, width: int) -> int:
+    def padded_width(self, batch: int, width: int) -> int:
         """Return the width that a pass of equally wide rows really runs at, after any padding."""
 
     def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:
@@ -86,13 +86,13 @@ class Verifier(Protocol):
 class ChainingVerifier(Verifier, Protocol):
     """A verifier whose graph does greedy acceptance, so that the drafter can run before the host has the verdicts."""
 
-    seconds_behind: float  # the seconds of the last `verify` call that the drafter used
+    drafter_seconds: float  # the seconds of the last `verify` call that the drafter used
 
-    def run_behind(self, drafter: Call) -> None:
+    def chain_drafter(self, drafter: Call) -> None:
         """Have the next `verify` run this call after the verifier, which supplies the inputs in FROM_VERIFIER."""
 
 
-def judge(logits: Array, row: Row, state_row: int) -> Verdict:
+def verdict_from_logits(logits: Array, row: Row, state_row: int) -> Verdict:
     """Compute a row's verdict from logits in host memory, and edit them in place.
 
     The CPU graphs leave this to the host, because NumPy's vectorized argmax is faster than ONNX Runtime's.

@@ -18,7 +18,7 @@ class NativeVerifier:
     def __init__(self, slots: Slots) -> None:
         self.slots = slots
 
-    def billed_width(self, batch: int, width: int) -> int:
+    def padded_width(self, batch: int, width: int) -> int:
         return width
 
     def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.backends.cpu import MIN_WIDTH
-from specdec.engines.verifier.contract import Row, Verdict, judge
+from specdec.engines.verifier.contract import Row, Verdict, verdict_from_logits
 from specdec.engines.verifier.slots import Slots, Source
 
 
@@ -22,7 +22,7 @@ class PackedVerifier:
     def __init__(self, slots: Slots) -> None:
         self.slots = slots
 
-    def billed_width(self, batch: int, width: int) -> int:
+    def padded_width(self, batch: int, width: int) -> int:
         return max(width, MIN_WIDTH) if batch == 1 else width
 
     def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:
@@ -37,7 +37,7 @@ class PackedVerifier:
         start = 0
         for row in rows:
             end = start + len(row.tokens)
-            verdicts.append(judge(logits[start:end], row, state_row=start))
+            verdicts.append(verdict_from_logits(logits[start:end], row, state_row=start))
             start = end
         return verdicts
 

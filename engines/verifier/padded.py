@@ -24,7 +24,7 @@ class _PortableVerifier(ABC):
         self.slots = slots
         self._backend = cast(PaddedBackend, slots.backend)
 
-    def billed_width(self, batch: int, width: int) -> int:
+    def padded_width(self, batch: int, width: int) -> int:
         return self._backend.round_up("width", width)
 
     def encode(self, sources: Sequence[Source], first_slot: int, graph: str = "encoder") -> None:
@@ -113,12 +113,12 @@ class PaddedVerifier(_PortableVerifier):
 
     def __init__(self, slots: Slots) -> None:
         super().__init__(slots)
-        self.seconds_behind = 0.0
+        self.drafter_seconds = 0.0
         self._drafter: Call | None = None
         self._ranker = Ranker(self._backend, slots)
         self._accepts_drafts = self._backend.signatures["verifier"].accepts_drafts
 
-    def run_behind(self, drafter: Call) -> None:
+    def chain_drafter(self, drafter: Call) -> None:
         self._drafter = drafter
 
     def verify(self, rows: Sequence[Row]) -> list[Verdict]:
@@ -128,7 +128,7 @@ class PaddedVerifier(_PortableVerifier):
             _fill_acceptance(call, rows)
         ranked = self._ranker.tops_by_slot(rows)
         ranking = self._ranker.bind(call, rows, ranked) if ranked else None
-        verdicts, self.seconds_behind = self._run(call, rows, ranking, list(ranked), drafter)
+        verdicts, self.drafter_seconds = self._run(call, rows, ranking, list(ranked), drafter)
         if ranking is not None:
             self._ranker.read(call, ranking, rows, ranked, verdicts)
         return verdicts

@@ -27,7 +27,7 @@ class Ranker:
         """Return how many top tokens each row needs, by slot. Leave out a row that needs more than the graph has."""
         tops = {}
         for slot, row in enumerate(rows):
-            top = row.enough_top if row.top is None else row.top.tokens
+            top = row.ranking_size if row.top is None else row.top.tokens
             if top is not None and top <= self._max_top:
                 tops[slot] = top
         return tops

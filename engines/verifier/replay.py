@@ -13,7 +13,7 @@ from specdec.engines.bundle.manifest import Example, Manifest, Precision, Speech
 from specdec.engines.errors import WrongResultError
 from specdec.engines.verifier.contract import Row, Verifier
 from specdec.engines.verifier.logits import BoundedEdits, Bounds, log_softmax
-from specdec.engines.verifier.slots import FRAMES_A_POSITION, Source
+from specdec.engines.verifier.slots import FRAMES_PER_POSITION, Source
 
 # How far a logit may be from the checkpoint's own, in standard deviations of the logits. A wrong graph is off by 1
 # or more; docs/accuracy.md gives the errors of correct graphs.
@@ -75,7 +75,7 @@ def _keeps_its_bounds(verifier: Verifier, speech: SpeechInfo) -> bool:
 def _ranks_its_logits(verifier: Verifier, manifest: Manifest) -> bool:
     example = manifest.examples[0]
     verifier.encode([example_source(manifest, example)], 0)
-    (verdict,) = verifier.verify([Row(example.target[:1], 0, wants_logits=True, enough_top=1)])
+    (verdict,) = verifier.verify([Row(example.target[:1], 0, wants_logits=True, ranking_size=1)])
     assert verdict.ranking is not None
     logprobs = log_softmax(verdict.ranking.fetch_logits()[0])
     found = verdict.ranking.logprob(0, verdict.best[0]), logprobs[verdict.ranking.top_ids[0, 0]]
@@ -113,7 +113,7 @@ def babble(number: int, positions: int, bins: int) -> Array:
 
     Stored examples depend on these exact values, so a change here is a change of the bundle's format.
     """
-    seconds = np.arange(FRAMES_A_POSITION * positions)[:, None] / 100
+    seconds = np.arange(FRAMES_PER_POSITION * positions)[:, None] / 100
     height = np.arange(bins) / bins
 
     def wander(rate: float) -> Array:

@@ -12,7 +12,7 @@ from specdec.engines.bundle.manifest import Limits
 from specdec.engines.errors import DeviceError
 
 Inputs = Sequence[int] | Array  # token ids, or a window of audio features, [frames, bins]
-FRAMES_A_POSITION = 2  # a speech encoder turns this many frames into one position
+FRAMES_PER_POSITION = 2  # a speech encoder turns this many frames into one position
 
 
 class Source(NamedTuple):
@@ -29,7 +29,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of_features(cls, features: Array, earlier_text: Sequence[int] = ()) -> "Source":
-        return cls(features, len(features) // FRAMES_A_POSITION, earlier_text, len(earlier_text))
+        return cls(features, len(features) // FRAMES_PER_POSITION, earlier_text, len(earlier_text))
 
 
 class Slots:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec.engines.errors import ExportError, MissingExtraError
-from specdec.engines.verifier.examples import babble
+from specdec.engines.verifier.replay import babble
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.locate import ADAPTER, ADAPTER_WEIGHTS, Location, read_json
 from specdec.export.checkpoints.tensors import load_safely, read_tensors

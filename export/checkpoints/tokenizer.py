@@ -16,7 +16,7 @@ from specdec.engines.errors import ExportError
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import TOKENIZER_FILES, Location, small_files
-from specdec.runtime.text.languages import source_marks
+from specdec.runtime.text.sources import source_marks
 from specdec.runtime.text.subwords import Added, Vocabulary
 from specdec.runtime.text.tokenizer import Tokenizer
 

@@ -15,8 +15,7 @@ from specdec.engines.bundle.manifest import Limits, NeuralDrafterInfo
 from specdec.engines.errors import ExportError
 from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
-from specdec.export.checkpoints.fairseq.file import UNKNOWN, read_fairseq_file
-from specdec.export.checkpoints.fairseq.models import build_block_drafter
+from specdec.export.checkpoints.fairseq.models import UNKNOWN, build_block_drafter, read_fairseq_file
 from specdec.export.checkpoints.fairseq.text import dictionary_beside, read_dictionary
 from specdec.export.drafters.batch import TorchStep
 from specdec.export.drafters.contract import PretrainedDesign, require_same_sizes, require_same_tokens

@@ -11,9 +11,9 @@ import msgspec
 import torch
 import xxhash
 
-from specdec.engines.atomic import replacing
 from specdec.engines.bundle.manifest import TrainingScore
 from specdec.engines.errors import ExportError
+from specdec.engines.storage import replacing
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer

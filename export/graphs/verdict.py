@@ -8,8 +8,7 @@ write_ranking     logits, edits -> top_ids, top_scores, top_logprobs, normalizer
 import math
 
 from specdec.engines.bundle.signatures import NOT_FORCED
-from specdec.engines.verifier.bounds import NO_BOUNDS
-from specdec.engines.verifier.edits import BANNED
+from specdec.engines.verifier.logits import BANNED, NO_BOUNDS
 from specdec.export.graphs.builder import Graph, Value
 
 
@@ -98,7 +97,7 @@ def _apply_edits(g: Graph, logits: Value, vocab_size: int) -> Value:
 
 
 def _apply_bounds(g: Graph, logits: Value, vocab_size: int) -> Value:
-    """Apply a speech model's timestamp rules, as engines/verifier/bounds.py does."""
+    """Apply a speech model's timestamp rules, as engines/verifier/logits.py does."""
     count = len(NO_BOUNDS)
     bounds = g.multi("Split", [g.input("bounds", count)], count, axis=2, num_outputs=count)
     tokens = g.constant(range(vocab_size), "int32")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from specdec.engines.verifier.slots import FRAMES_A_POSITION, Inputs
+from specdec.engines.verifier.slots import FRAMES_PER_POSITION, Inputs
 from specdec.export.model.transformer import TAPS, Activation, Attention, Linear, Norm, Padding, Table, Transformer
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -110,7 +110,7 @@ def merge_heads(context: Tensor, dtype: torch.dtype) -> Tensor:
 
 def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TORCH) -> Encoded:
     """Run the encoder. For a speech model `ids` holds features, and `lengths` counts encoder positions, not frames."""
-    length = ids.shape[1] // FRAMES_A_POSITION if model.is_speech else ids.shape[1]
+    length = ids.shape[1] // FRAMES_PER_POSITION if model.is_speech else ids.shape[1]
     positions = torch.arange(length, device=ids.device)
     visible = (positions < lengths[:, None])[:, None, None]
     distances = positions - positions[:, None]
@@ -133,7 +133,7 @@ def encode_one(model: Transformer, source: Inputs, ops: TorchOps = TORCH) -> Enc
     known = _encoded_windows.setdefault(model, {}) if ops is TORCH else {}
     key = source.tobytes()
     if key not in known:
-        known[key] = encode(model, torch.tensor(source[None]), torch.tensor([len(source) // FRAMES_A_POSITION]), ops)
+        known[key] = encode(model, torch.tensor(source[None]), torch.tensor([len(source) // FRAMES_PER_POSITION]), ops)
     return known[key]
 
 

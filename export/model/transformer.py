@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 
-from specdec.engines.verifier.slots import FRAMES_A_POSITION
+from specdec.engines.verifier.slots import FRAMES_PER_POSITION
 
 T = TypeVar("T")
 
@@ -210,12 +210,12 @@ class SpeechEncoder(Stack):
         self.first = first
         self.second = second
         self.bins = first.weight.shape[1] // TAPS
-        self.frames = FRAMES_A_POSITION * (self.max_length or 0)
+        self.frames = FRAMES_PER_POSITION * (self.max_length or 0)
 
     def embed(self, ops: Ops[T], ids: T, positions: T) -> T:
         """Embed a window of features, which is passed as `ids`."""
         x = ops.activate("gelu", ops.linear(self.first, ops.neighbours(ids, stride=1)))
-        x = ops.activate("gelu", ops.linear(self.second, ops.neighbours(x, stride=FRAMES_A_POSITION)))
+        x = ops.activate("gelu", ops.linear(self.second, ops.neighbours(x, stride=FRAMES_PER_POSITION)))
         return ops.add(x, self.embed_positions(ops, ids, positions))
 
 

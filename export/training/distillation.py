@@ -22,7 +22,7 @@ from specdec.engines.backends.gpu.memory import largest_batch
 from specdec.engines.bundle.files import Bundle, describe_file
 from specdec.engines.errors import DeviceError, InputError
 from specdec.engines.storage import scratch_folder
-from specdec.engines.verifier.slots import FRAMES_A_POSITION
+from specdec.engines.verifier.slots import FRAMES_PER_POSITION
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.batch import Pair
 from specdec.export.exporter import choose_limits, write_bundle
@@ -35,8 +35,7 @@ from specdec.runtime import Decoder
 from specdec.runtime.loop.request import Request
 from specdec.runtime.opening import open_batch
 from specdec.runtime.options import resolve_options
-from specdec.runtime.records.files import Format, open_lines, standard_input
-from specdec.runtime.records.recordings import list_recordings
+from specdec.runtime.records.files import Format, list_recordings, open_lines, standard_input
 from specdec.runtime.speech.audio import read_samples
 from specdec.runtime.speech.features import HOP, SAMPLE_RATE
 from specdec.runtime.speech.transcription import first_request
@@ -211,7 +210,7 @@ class SpeechDistiller(Distiller):
 
     def _load(self, bundle: Bundle, slots: int | None) -> None:
         self._manifest = bundle.manifest
-        self._window_samples = FRAMES_A_POSITION * self._checkpoint.source_length * HOP
+        self._window_samples = FRAMES_PER_POSITION * self._checkpoint.source_length * HOP
         self._windows = self._stack.enter_context(closing(self._read_windows()))
         self._keys = {source[0] for source, _ in self._corpus} if len(self._corpus) else set()
         slots = min(slots or _CPU_WINDOWS, _GPU_WINDOWS)
@@ -279,7 +278,7 @@ class SpeechDistiller(Distiller):
     def _encoder_states(self, features: Array) -> Array:
         """Get the states of the window that has just joined the batch. Only the native encoder outputs them."""
         backend = self._batch.verifier.slots.backend
-        length = len(features) // FRAMES_A_POSITION
+        length = len(features) // FRAMES_PER_POSITION
         if backend.layout.speech_outputs.outputs:
             # All bindings of a graph share their host buffers, so this one still holds the last pass's output.
             host = backend.bind("encoder", {"batch": 1, "sources_tokens": length}).host

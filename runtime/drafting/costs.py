@@ -61,7 +61,7 @@ class VerifierCosts:
         self._verifier = verifier
         self._fixed = fixed
         self._per_token = per_token
-        widest = verifier.billed_width(1, verifier.slots.limits.draft_length + 1)
+        widest = verifier.padded_width(1, verifier.slots.limits.draft_length + 1)
         self._corrections: dict[int, _Corrections] = defaultdict(lambda: _Corrections(widest))
         self._by_batch: dict[int, tuple[list[int], _Corrections]] = {}
 
@@ -80,7 +80,7 @@ class VerifierCosts:
         wide_seconds = min(wide for _, wide in trials)
         # Noise may make the wide pass seem the quicker, so both terms have a floor.
         added_seconds = max(wide_seconds - narrow_seconds, 0.01 * narrow_seconds)
-        per_token = added_seconds / max(wide - verifier.billed_width(1, 1), 1)
+        per_token = added_seconds / max(wide - verifier.padded_width(1, 1), 1)
         return cls(verifier, max(narrow_seconds - per_token, 0.1 * narrow_seconds), per_token)
 
     def even_width(self, batch: int, tokens: int, widest: int) -> float:
@@ -119,7 +119,7 @@ class VerifierCosts:
         """Work out what each width is rounded up to at this batch size, and the corrections that apply."""
         corrections = self._corrections[batch_group(batch)]
         widths = range(len(corrections.by_width))
-        self._by_batch[batch] = [self._verifier.billed_width(batch, max(width, 1)) for width in widths], corrections
+        self._by_batch[batch] = [self._verifier.padded_width(batch, max(width, 1)) for width in widths], corrections
         return self._by_batch[batch]
 
 

@@ -108,7 +108,7 @@ class ChainedDrafter:
     @property
     def seconds(self) -> float:
         """The seconds of the last verifier call that the drafter used."""
-        return self._verifier.seconds_behind
+        return self._verifier.drafter_seconds
 
     def queue(self, hypotheses: Sequence[Hypothesis], drafts: Sequence[list[int]], length: int) -> None:
         """Have the pass that verifies `drafts` also draft `length` tokens, for the next step."""
@@ -119,7 +119,7 @@ class ChainedDrafter:
         # The furthest position that any hypothesis can reach bounds how much of the caches is read.
         furthest = max([len(each.history) + len(drafts[each.slot]) for each in hypotheses])
         call = self._drafter.bind(hypotheses, [min(furthest, last)] * len(hypotheses), length)
-        self._verifier.run_behind(call)
+        self._verifier.chain_drafter(call)
         self._drafter.chained_pass = _ChainedPass(call, list(hypotheses), length)
 
 

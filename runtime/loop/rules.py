@@ -7,7 +7,7 @@ to ban or penalize, which the back end applies. `history` starts with the decode
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from specdec.engines.verifier.edits import BANNED, Edits
+from specdec.engines.verifier.logits import BANNED, Edits
 from specdec.runtime.options import Options, token_ids
 from specdec.runtime.result import FinishReason
 

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.logprobs import TopToken, TopWanted, top_tokens
+from specdec.engines.verifier.logits import TopToken, TopWanted, top_tokens
 from specdec.runtime.loop.request import Fork, Hypothesis, Output
 from specdec.runtime.loop.step import all_banned_error, overflow_error
 from specdec.runtime.options import Options
@@ -52,7 +52,7 @@ class BeamSearch:
         history = hypothesis.history
         position = hypothesis.position
         if (forced := self._rules.forced(position)) is not None:
-            return Row(history[-1:], position, wants_logits=True, forced={0: forced}, enough_top=1)
+            return Row(history[-1:], position, wants_logits=True, forced={0: forced}, ranking_size=1)
         if self._ranks_on_host:
             return Row(history[-1:], position, wants_logits=True)
         return Row(history[-1:], position, top=self._wanted(hypothesis))

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.edits import apply_biases
-from specdec.engines.verifier.host import judge
+from specdec.engines.verifier.contract import Row, Verdict, verdict_from_logits
+from specdec.engines.verifier.logits import apply_biases
 from specdec.runtime.loop.request import Fork, Hypothesis, Output
 from specdec.runtime.loop.step import Relaxation, accept_draft
 from specdec.runtime.options import Options
@@ -18,7 +17,7 @@ class GreedySearch:
         self.hypotheses = [hypothesis]
         self.outputs: list[Output] = []
         self.wants_logits = options.logprobs
-        self.enough_top = 1 if options.logprobs else None
+        self.ranking_size = 1 if options.logprobs else None
         self.relaxation = Relaxation(options.beta, options.tau) if options.beta > 1 else None
         self._options = options
         self._stats = stats
@@ -31,7 +30,7 @@ class GreedySearch:
         row.forced = rules.forced_along(position, len(draft) + 1)
         if self.wants_logits or rules.has_biases:
             row.wants_logits = True
-            row.enough_top = None if rules.has_biases else self.enough_top
+            row.ranking_size = None if rules.has_biases else self.ranking_size
         if self.relaxation is not None:
             row.wants_ranks = True
         return row
@@ -77,4 +76,4 @@ def _with_biases(hypothesis: Hypothesis, row: Row, verdict: Verdict) -> Verdict:
     logits = verdict.logits.copy()
     for index in range(len(row.tokens)):
         apply_biases(logits[index], hypothesis.rules.biases([*hypothesis.history, *row.tokens[1 : index + 1]]))
-    return judge(logits, row, verdict.state_row)
+    return verdict_from_logits(logits, row, verdict.state_row)

@@ -11,7 +11,7 @@ import numpy as np
 
 from specdec.engines.backends.contract import Array
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.edits import apply_edits
+from specdec.engines.verifier.logits import apply_edits
 from specdec.runtime.loop.request import Hypothesis
 from specdec.runtime.options import Options
 from specdec.runtime.result import Stats
@@ -26,7 +26,7 @@ class SamplingSearch(GreedySearch):
     def __init__(self, hypothesis: Hypothesis, options: Options, stats: Stats) -> None:
         super().__init__(hypothesis, options, stats)
         self.wants_logits = True
-        self.enough_top = options.top_k + _SPARE_TOP if options.top_k else None
+        self.ranking_size = options.top_k + _SPARE_TOP if options.top_k else None
 
     def sample(self, row: Row, verdict: Verdict, index: int) -> int:
         """Draw the token that follows `row.tokens[index]`."""

@@ -24,7 +24,7 @@ class ScoringSearch:
             hypothesis.position,
             wants_logits=True,
             forced=dict(enumerate(scored)),  # so that a GPU sends their log-probabilities, and not all the logits
-            enough_top=1,
+            ranking_size=1,
         )
 
     def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:

@@ -14,7 +14,7 @@ from specdec.engines.errors import DISK_FULL, SpecDecError
 SAMPLE_RATE = 16_000
 FRAME_LENGTH = 400  # samples
 HOP = 160
-FRAMES_A_SECOND = SAMPLE_RATE // HOP
+FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 
 _FLOOR = 1e-10  # of a bin's power
 _RANGE = 8.0  # powers of ten below the recording's peak, at which the features are cut off

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from specdec.engines.bundle.manifest import SpeechInfo
-from specdec.engines.verifier.bounds import NO_BOUNDS, PAST_THE_END, BoundedEdits, Bounds
-from specdec.engines.verifier.edits import Edits
+from specdec.engines.verifier.logits import NO_BOUNDS, PAST_THE_END, BoundedEdits, Bounds, Edits
 from specdec.runtime.loop.rules import Rules
 from specdec.runtime.options import Options
 

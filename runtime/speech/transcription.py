@@ -9,12 +9,12 @@ from time import monotonic
 from typing import NamedTuple
 
 from specdec.engines.bundle.manifest import Manifest
-from specdec.engines.verifier.slots import FRAMES_A_POSITION, Source
+from specdec.engines.verifier.slots import FRAMES_PER_POSITION, Source
 from specdec.runtime.loop.request import Request, closed_error
 from specdec.runtime.options import Options
 from specdec.runtime.result import Segment, Stats, Transcript, combined_stats
 from specdec.runtime.speech.audio import Audio, read_samples
-from specdec.runtime.speech.features import FRAMES_A_SECOND, Spectrogram
+from specdec.runtime.speech.features import FRAMES_PER_SECOND, Spectrogram
 from specdec.runtime.speech.window import Language, WindowPlan, WindowSearch
 from specdec.runtime.text.tokenizer import Tokenizer
 
@@ -47,7 +47,7 @@ class Transcription:
         self._reached_end = False
         self._frame = 0  # where the current window starts
         self._window_frames = 0  # how many frames of the recording that window holds
-        window = FRAMES_A_POSITION * manifest.limits.source_length
+        window = FRAMES_PER_POSITION * manifest.limits.source_length
         self._spectrogram = Spectrogram(read_samples(audio), manifest.speech.bins, window)
 
     @property
@@ -120,10 +120,10 @@ class Transcription:
         (output,) = search.outputs
         tokens = output.token_ids[:-1] if output.finish_reason == "eos" else output.token_ids
         pieces, resume_at = cut_window(tokens, self._speech.first_timestamp)
-        window_end = min((self._frame + self._window_frames) / FRAMES_A_SECOND, self.duration)
+        window_end = min((self._frame + self._window_frames) / FRAMES_PER_SECOND, self.duration)
         for piece in pieces:
-            start = (self._frame + piece.start) / FRAMES_A_SECOND
-            end = max(window_end, start) if piece.end is None else (self._frame + piece.end) / FRAMES_A_SECOND
+            start = (self._frame + piece.start) / FRAMES_PER_SECOND
+            end = max(window_end, start) if piece.end is None else (self._frame + piece.end) / FRAMES_PER_SECOND
             text = self._text(piece.tokens)
             segment = Segment(start, end, text, piece.tokens, self._frame, **vars(search.confidence))
             if output.finish_reason == "length" and resume_at is None and piece is pieces[-1]:
@@ -171,7 +171,7 @@ def cut_window(tokens: list[int], first_timestamp: int) -> Cut:
     """Cut a window's output between adjacent timestamps. Text after the last such pair is incomplete, and dropped."""
 
     def frame(token: int) -> int:
-        return max(token - first_timestamp, 0) * FRAMES_A_POSITION
+        return max(token - first_timestamp, 0) * FRAMES_PER_POSITION
 
     is_time = [token >= first_timestamp for token in tokens]
     ends = [index for index in range(1, len(tokens)) if is_time[index - 1] and is_time[index]]

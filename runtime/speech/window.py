@@ -15,7 +15,7 @@ import numpy as np
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.logprobs import log_softmax
+from specdec.engines.verifier.logits import log_softmax
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.loop.request import NO_DRAFTS, DraftPolicy, Fork, Hypothesis, Output, Search
 from specdec.runtime.loop.rules import Rules
@@ -110,7 +110,7 @@ class WindowSearch:
         for start in range(0, len(fed), widest):
             self._first.history = self.prompt[: len(earlier) + start + 1]
             tokens = fed[start : start + widest]
-            verdict = yield Row(tokens, self._first.position, wants_logits=True, forced={0: no_speech}, enough_top=1)
+            verdict = yield Row(tokens, self._first.position, wants_logits=True, forced={0: no_speech}, ranking_size=1)
             self._first.state_row = verdict.state_row + len(tokens) - 1
             if start == 0:
                 self.confidence = Confidence(no_speech_prob=math.exp(verdict.logprobs([no_speech])[0]))

@@ -12,8 +12,7 @@ from specdec.export import ExportError, export
 from specdec.export.graphs import targets
 from specdec.export.graphs.ops import OnnxOps
 from specdec.export.graphs.targets import onnx_writer
-from specdec.export.graphs.targets.cpu import CpuTarget
-from specdec.export.graphs.targets.cpu_ops import CpuOps
+from specdec.export.graphs.targets.cpu import CpuOps, CpuTarget
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

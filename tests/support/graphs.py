@@ -5,7 +5,7 @@ import numpy as np
 from specdec.engines.backends.cpu import CpuBackend
 from specdec.engines.backends.gpu.opening import open_on_host
 from specdec.engines.bundle import Bundle
-from specdec.engines.verifier.choice import open_verifier
+from specdec.engines.verifier import open_verifier
 from specdec.engines.verifier.contract import Row
 from specdec.engines.verifier.slots import Source
 

@@ -8,8 +8,7 @@ from support import tiny
 from specdec.export.checkpoints.checkpoint import read_checkpoint
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.drafters.batch import run_verifier
-from specdec.export.drafters.file import follow_drafter
-from specdec.export.drafters.load import load_drafter
+from specdec.export.drafters.file import follow_drafter, load_drafter
 
 DESIGNS = ["attached", "independent", "heads"]
 LIMITS = {"max_source_length": 64, "max_target_length": 32, "max_batch_size": 4, "draft_lengths": [4, 8]}

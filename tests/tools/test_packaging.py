@@ -20,7 +20,7 @@ from support.service import TEXT, serving_command
 
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import install_command
-from specdec.runtime.serving.drain import GRACE_SECONDS
+from specdec.runtime.serving.transport import GRACE_SECONDS
 from specdec.tools.package import requirements, write
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="a package is for Linux")

@@ -13,9 +13,8 @@ from specdec.engines.errors import install_command
 from specdec.engines.verifier import padded, ranking
 from specdec.engines.verifier.logits import NO_BOUNDS
 from specdec.engines.verifier.slots import Slots
-from specdec.export.exporter import write_bundle
+from specdec.export.exporter import choose_limits, write_bundle
 from specdec.export.graphs.targets.portable import PortableTarget
-from specdec.export.limits import choose_limits
 from specdec.runtime.opening import open_batch
 from specdec.tools.selftest import bundles, contract, models, run
 from specdec.tools.selftest.report import CheckError

@@ -22,8 +22,7 @@ from specdec.runtime.loop.request import Request
 from specdec.runtime.opening import open_batch
 from specdec.runtime.options import resolve_options
 from specdec.runtime.speech.transcription import first_request
-from specdec.runtime.text.languages import any_languages
-from specdec.runtime.text.sources import TextOrIds, required
+from specdec.runtime.text.sources import TextOrIds, any_languages, required
 from specdec.runtime.text.tasks import make_request
 from specdec.runtime.text.tokenizer import Tokenizer
 from specdec.tools.profile import trtexec

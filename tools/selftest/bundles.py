@@ -22,9 +22,8 @@ from specdec.engines.errors import DeviceError
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.contract import Design
 from specdec.export.drafters.designs import TRAINED
-from specdec.export.exporter import write_bundle
+from specdec.export.exporter import choose_limits, write_bundle
 from specdec.export.graphs.targets.portable import PortableTarget
-from specdec.export.limits import choose_limits
 from specdec.export.parity import drafter_margins
 from specdec.runtime import Decoder
 from specdec.runtime.opening import open_batch

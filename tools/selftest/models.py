@@ -13,7 +13,7 @@ from torch import Tensor
 from specdec.engines.backends.contract import Array
 from specdec.engines.bundle.manifest import ModelInfo, SpeechInfo, TokenizerInfo
 from specdec.engines.verifier.replay import babble
-from specdec.engines.verifier.slots import FRAMES_A_POSITION, Inputs
+from specdec.engines.verifier.slots import FRAMES_PER_POSITION, Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.checkpoints.generation import Generation
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer
@@ -122,7 +122,7 @@ def sample_inputs(checkpoint: Checkpoint) -> Sequence[Inputs]:
 def random_sound(positions: int, seed: int) -> Array:
     """Make audio for this many encoder positions: noise, and a tone whose pitch changes ten times a second."""
     draw = np.random.default_rng(seed)
-    seconds = np.arange(positions * FRAMES_A_POSITION * HOP) / SAMPLE_RATE
+    seconds = np.arange(positions * FRAMES_PER_POSITION * HOP) / SAMPLE_RATE
     tenths = (10 * seconds).astype(int)
     pitches = draw.uniform(100, 4000, tenths[-1] + 1)[tenths]
     samples: Array = 0.3 * np.sin(2 * np.pi * pitches * seconds) + draw.normal(0, 0.01, len(seconds))

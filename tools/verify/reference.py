@@ -13,13 +13,13 @@ import transformers
 
 from specdec.engines.errors import ExportError, InputError, SpecDecError
 from specdec.export.checkpoints.adapters import model_class, refuse_imports
-from specdec.export.checkpoints.fairseq.file import read_fairseq_file
-from specdec.export.checkpoints.find_tokenizer import has_vocabulary
+from specdec.export.checkpoints.fairseq.models import read_fairseq_file
 from specdec.export.checkpoints.generation import HONOURED
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import ADAPTER_WEIGHTS, read_json
 from specdec.export.checkpoints.tensors import WEIGHT_FILES, read_tensors
+from specdec.export.checkpoints.tokenizer import has_vocabulary
 from specdec.export.drafters.file import follow_drafter
 
 _NO_CODE = {"trust_remote_code": False}

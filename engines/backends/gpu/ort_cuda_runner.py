@@ -18,7 +18,6 @@ from specdec.engines.cuda import Cuda, Gpu, require_driver
 from specdec.engines.errors import DeviceError, install_command, pip_command
 
 PROVIDER = "CUDAExecutionProvider"
-REINSTALL = 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "onnxruntime-gpu[cuda,cudnn]"'
 
 
 def reinstall_command() -> str:

@@ -13,15 +13,13 @@ import msgspec
 from torch import Tensor
 
 from specdec.engines.backends.contract import Backend
-from specdec.engines.backends.native.backend import NativeBackend
-from specdec.engines.backends.native.extension import choose_kernels
+from specdec.engines.backends.native.backend import NativeBackend, choose_kernels
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec
-from specdec.engines.bundle.programs import Instruction, Program
+from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec, Instruction, Program
 from specdec.engines.bundle.signatures import NATIVE, Signature
 from specdec.engines.errors import DeviceError
 from specdec.engines.threads import default_threads
-from specdec.engines.verifier.bounds import NO_BOUNDS
+from specdec.engines.verifier.logits import NO_BOUNDS
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.targets.contract import BundleParts, GraphWriter, Target
 from specdec.export.graphs.weights import Weight, WeightFile

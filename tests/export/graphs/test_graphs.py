@@ -7,10 +7,9 @@ from support.graphs import feed, verifier_for
 
 from specdec.export import ExportError, export, write
 from specdec.export.checkpoints.checkpoint import read_checkpoint
-from specdec.export.exporter import write_bundle
+from specdec.export.exporter import choose_limits, write_bundle
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.targets import TARGETS
-from specdec.export.limits import choose_limits
 
 
 @pytest.mark.parametrize("portable", [False, True], ids=["cpu", "portable"])

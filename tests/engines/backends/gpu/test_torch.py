@@ -99,7 +99,7 @@ def test_all_attention_is_fused_and_no_step_reads_a_value_back(zoo, kind, precis
     with runtime.Decoder(zoo.bundle(kind, precision), "cpu", backend="torch") as decoder, Calls() as calls:
         verifier = batch_of(decoder).verifier  # called directly, since `calls` sees only this thread
         encode(verifier, SOURCES[:1])
-        verifier.verify([Row([2], 0, wants_logits=True, enough_top=1)])
+        verifier.verify([Row([2], 0, wants_logits=True, ranking_size=1)])
     attention = sum(count for name, count in calls.counts.items() if "scaled_dot_product" in name)
     assert attention == (3 if "t5" in kind else 2) + 2 * 2  # the encoder's layers, and twice the decoder's
     assert not {"bmm", "_softmax", "_local_scalar_dense", "nonzero"} & calls.counts.keys()

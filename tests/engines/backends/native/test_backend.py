@@ -21,8 +21,8 @@ from specdec.engines.verifier import native, open_verifier
 from specdec.engines.verifier.contract import Row
 from specdec.engines.verifier.logits import BANNED, TopWanted, apply_edits, top_tokens
 from specdec.export import export
-from specdec.export.graphs.native import attention
-from specdec.export.graphs.native.ops import NativeOps
+from specdec.export.graphs.targets import native as native_target
+from specdec.export.graphs.targets.native import NativeOps
 
 SOURCES = tiny.sources(9)
 TASKS = Path("/proc/self/task")
@@ -73,7 +73,7 @@ def test_keys_and_values_beyond_float16_fit_in_the_caches(tmp_path, monkeypatch)
         tensor *= 1e5 if "Attention.v." in name else 1e-5 if "Attention.o." in name else 1
     folder = tiny.save(model, "t5", tmp_path / "model")
     assert_close(model, export(folder, tmp_path / "bundle", precision="int8"), SOURCES[:2], SOURCES[2:4], [1, 5])
-    monkeypatch.setattr(attention, "_SHRINK", 1.0)
+    monkeypatch.setattr(native_target, "_SHRINK", 1.0)
     with pytest.raises(runtime.SpecDecError, match="native graphs failed"):
         export(folder, tmp_path / "unshrunk", precision="int8")
 

@@ -13,7 +13,7 @@ from specdec import runtime
 from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.bundle import Bundle
 from specdec.engines.verifier import open_verifier
-from specdec.engines.verifier.contract import Row, judge
+from specdec.engines.verifier.contract import Row, verdict_from_logits
 from specdec.engines.verifier.logits import BANNED, NO_BOUNDS, PAST_THE_END, BoundedEdits, Bounds, TopWanted, top_tokens
 from specdec.engines.verifier.slots import Source
 
@@ -59,7 +59,7 @@ def test_bounds_do_what_numpy_makes_of_the_logits(verifier, whisper):
         row = Row(TOKENS, 0, [edits] * len(TOKENS), wants_logits=True)
         wanted = TopWanted(4, edits)
         found, beam = verifier.verify([row, Row(TOKENS[:1], 0, top=wanted)])
-        expected = judge(found.logits.copy(), row, 0)
+        expected = verdict_from_logits(found.logits.copy(), row, 0)
         assert (found.best, found.scores) == (expected.best, expected.scores)
         np.testing.assert_allclose(found.best_logprobs, expected.best_logprobs, atol=1e-5)
         ours, theirs = (

@@ -1,5 +1,5 @@
 // An operation takes its fields from an instruction at load, and checks what depends on a pass as it runs.
-// export/graphs/native/ writes the instructions.
+// export/graphs/targets/native.py writes the instructions.
 #pragma once
 
 #include <map>
