@@ -33,6 +33,9 @@ COLUMNS = {
 def speed(bundle: Bundle, args: argparse.Namespace) -> None:
     options = {"num_beams": args.num_beams, "condition_on_prev_tokens": args.condition_on_prev_tokens}
     systems = [System("faster-whisper", "faster-whisper", options)]
+    if not args.condition_on_prev_tokens:  # which its batched pipeline ignores
+        systems.append(System("faster-whisper, batched", "faster-whisper", options, window_batch=8))
+    peers = len(systems)
     if args.num_beams == 1:
         systems.append(System("plain", "specdec", options | {"draft_length": 0}))
     if args.num_beams == 1 and bundle.manifest.neural_drafter is not None:
@@ -44,7 +47,7 @@ def speed(bundle: Bundle, args: argparse.Namespace) -> None:
         {
             "system": row.system,
             "seconds": row.seconds / args.rounds,
-            "speed": rows[0].seconds / row.seconds,
+            "speed": min(peer.seconds for peer in rows[:peers]) / row.seconds,
             "encoder": row.encode_seconds and row.encode_seconds / args.rounds,
             "rest": row.encode_seconds and (row.seconds - row.encode_seconds) / args.rounds,
             "per_step": row.steps and row.tokens / row.steps,

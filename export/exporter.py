@@ -141,7 +141,8 @@ def write_bundle(
 ) -> Manifest:
     """Write a bundle into an empty folder. The manifest is written last, and only if the graphs agree with torch.
 
-    `defaults` must have passed `check_options`. A temporary bundle may have only its `checked` targets compared.
+    `defaults` must have passed `check_options`. If `checked` is given, only those targets are compared with torch,
+    which saves time for a temporary bundle.
     """
     targets = [target for target in targets if precision in target.precisions]
     manifest = Manifest(
@@ -199,6 +200,7 @@ def choose_limits(
         target = max(_DEFAULT_TARGET_LENGTH, *(each.max_new_tokens or each.max_length or 0 for each in settings))
         target = min(target, model.decoder.max_length or target)
     banned = sum(len([*each.suppress_tokens, *each.begin_suppress_tokens, *each.bad_words_ids]) for each in settings)
+    # The most tokens that the logits processors may ban or penalize at one position.
     edits = min(model.vocab_size, target + banned + _SPARE_EDITS)
     source = source or checkpoint.source_length
     min_source = 1 if checkpoint.speech is None else source

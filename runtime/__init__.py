@@ -1,4 +1,4 @@
-"""Decode with an exported bundle. Nothing here imports torch or transformers."""
+"""Decode with an exported bundle. It needs no transformers, and only the torch and emulated back ends load PyTorch."""
 
 from specdec.engines.errors import (
     BundleError,

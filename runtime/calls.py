@@ -27,8 +27,8 @@ class Task(Protocol[R]):
     """
 
     started: float  # when its timeout began, by `time.monotonic`
-    requests: list[Request]  # those that it is working on
-    has_more: bool  # whether more may follow once those are done
+    requests: list[Request]  # the requests that it is working on
+    has_more: bool  # whether it may hand out more requests after these finish
 
     def next_requests(self) -> list[Request]:
         """Get the requests that can start now. Each is returned only once."""
@@ -48,9 +48,9 @@ class StreamedTask(Task[R], Protocol[R, P]):
         """Get the output that is new since the last call, and after the last piece the result too."""
 
 
-NewTask = Callable[[], Task[R]]  # raises InputError for a bad input
-Inputs = Iterator[NewTask[R]]
-Prepared = Task[R] | InputError
+NewTask = Callable[[], Task[R]]  # makes one input's task, and raises InputError for a bad input
+Inputs = Iterator[NewTask[R]]  # a call's inputs, read lazily
+Prepared = Task[R] | InputError  # an input's task, or the reason why it has none
 
 
 class Call:
@@ -76,7 +76,7 @@ class Call:
             self.close()
 
     async def run_one_async(self, new_task: NewTask[R], is_light: bool = False) -> R:
-        """Like `run_one`. Unless the work `is_light`, the task and its result are made in a thread."""
+        """Like `run_one`. Tokenizing and detokenizing run in a thread, unless `is_light` says the input is small."""
         from asyncio import to_thread  # 7 MB that callers without coroutines need not load
 
         try:
@@ -123,7 +123,7 @@ class Call:
             self.close()
 
     def run_rolling(self, inputs: Inputs[R], return_exceptions: bool, max_open: int) -> list[R | SpecDecError]:
-        """Like `run_batch`, for recordings, which take much memory. Once `max_open` are open, wait for one to end."""
+        """Like `run_batch`, but keep at most `max_open` tasks open. An open recording takes much memory."""
         tasks = []
         try:
             self.scheduler.reserve(self.caller)
@@ -146,7 +146,7 @@ class Call:
     def run_in_order(
         self, inputs: Inputs[R], return_exceptions: bool, read_ahead: int
     ) -> Generator[R | SpecDecError, None, None]:
-        """Yield the results in bounded memory. Up to `read_ahead` requests are started beyond the next result's."""
+        """Yield results in input order, in bounded memory. Start up to `read_ahead` later requests early."""
         tasks = _prepare(inputs, return_exceptions)
         started: deque[tuple[Prepared[R], int]] = deque()  # each with its number of requests
         total = 0
@@ -181,14 +181,14 @@ class Call:
             if isinstance(task, InputError):
                 continue
             for request in task.next_requests():
-                if not task.has_more:  # a text has waited since its call began; a later window has not
+                if not task.has_more:  # a text's queue time starts with its call, and a window's starts now
                     request.arrived = task.started
                 if request.timeout is not None:
                     request.deadline = task.started + request.timeout
                 requests.append(request)
             if task.has_more and task not in self._continuing:
                 self._continuing.append(task)
-        if requests or self.caller.preparing:  # even an empty list ends the call's preparing
+        if requests or self.caller.preparing:  # submit even an empty list, or the call would keep its place
             self.scheduler.submit(self.caller, requests, in_background=self._is_async)
         return len(requests)
 

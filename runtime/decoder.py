@@ -23,7 +23,7 @@ from specdec.runtime.speech.audio import Audio
 from specdec.runtime.text.sources import Sources, TextOrIds
 from specdec.runtime.text.tokenizer import Tokenizer
 
-# The most characters or ids in a source and its options for which tokenizing is quicker than handing it to a thread.
+# Up to this many characters or ids, tokenizing on the event loop is faster than handing the work to a thread.
 _LIGHT_SIZE = 1024
 # `generate_iter` reads this many batches ahead, so that the batch stays full while one long output holds up the order.
 _BATCHES_AHEAD = 4
@@ -40,9 +40,10 @@ class Decoder:
         device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if one is usable, and warns of one that is not.
         threads: The number of CPU threads. The default is the physical cores that the process may use.
         backend: The back end's name, such as "native-cpu" or "tensorrt". "auto" takes the fastest that works.
-        max_batch_size: The most requests that decode together. It bounds the memory for the KV cache.
+        max_batch_size: The most requests that decode together. The default is the bundle's limit, and on a CPU at most
+            what fits in 1 GiB of KV cache.
         max_queue: The most calls that may wait for a place in the batch. One more raises OverloadedError.
-        warm_up: On a GPU, spend up to a minute now, so that no request waits for a new shape of step.
+        warm_up: On a GPU, capture the usual CUDA graphs at load, so that no request waits. It takes up to a minute.
         defaults: Options that hold wherever a call does not give them.
         cores: A SharedCores. Decoders that are given the same one take turns on the CPU.
 

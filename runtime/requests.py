@@ -86,6 +86,7 @@ class TaskFactory:
         return list(self.builder(own or given).read(source).source.inputs)
 
     def builder(self, given: Given) -> TextTaskBuilder:
+        """Get the builder of text tasks for a call's options. The one for calls without options is cached."""
         if not given and self._default_builder is not None:
             return self._default_builder
         if self._manifest.speech is not None:
@@ -121,7 +122,7 @@ class TaskFactory:
         for name in given:
             if name in TEXT_OPTIONS and name not in SCORE_OPTIONS:
                 usable = ", ".join(SCORE_OPTIONS)
-                raise InputError(f"{name} has no bearing on a score. Leave it out. These do: {usable}.")
+                raise InputError(f"{name} has no effect on a score, so leave it out. The options are: {usable}.")
         return self.builder({**given, "num_beams": 1, "num_return_sequences": 1})  # whatever the defaults say
 
     def _split_off_options(self, item: TextOrIds, given: Given) -> tuple[TextOrIds, Given | None]:
@@ -133,5 +134,5 @@ class TaskFactory:
 
 
 def _one_by_one(new_task: Callable[[Any], Task[R]], items: Iterable[Any]) -> Inputs[R]:
-    """This is not a generator, which would end at the first error in reading `items`."""
+    """Get a task maker for each item. Unlike a generator, `map` can go on after reading one item has raised."""
     return map(lambda item: partial(new_task, item), items)  # noqa: C417

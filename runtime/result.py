@@ -38,7 +38,16 @@ class Stats:
 
 @dataclass
 class Alternative:
-    """A beam other than the best, or a sample other than the first. Its fields are those of a `Result`."""
+    """A beam other than the best, or a sample other than the first.
+
+    Attributes:
+        text: The decoded output.
+        token_ids: Its tokens, as in a `Result`.
+        finish_reason: Why it ended, as in a `Result`.
+        score: The beam's sequence score, or None for a sample.
+        logprobs: If asked for, each token's log-probability.
+        top_logprobs: If asked for, the likeliest `(id, logprob)` pairs at each position.
+    """
 
     text: str
     token_ids: list[int]

@@ -87,7 +87,7 @@ def test_every_public_class_documents_its_members_for_help():
     for name in runtime.__all__:
         public = getattr(runtime, name)
         assert public.__doc__ and not public.__doc__.startswith(f"{name}("), name  # a dataclass makes that one up
-        fields = [] if name == "Alternative" else getattr(public, "__annotations__", [])  # it has those of Result
+        fields = getattr(public, "__annotations__", [])
         assert [field for field in fields if f" {field}: " not in public.__doc__] == [], name
         methods = inspect.getmembers(public, lambda each: inspect.isfunction(each) or isinstance(each, property))
         assert [key for key, method in methods if not key.startswith("_") and not method.__doc__] == [], name

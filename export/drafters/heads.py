@@ -15,7 +15,9 @@ from specdec.export.model.transformer import Linear, Ops, T, Transformer
 
 
 class HeadsDesign(TrainedDesign):
-    convention = "heads"
+    """Predicts each draft position's hidden state as the verifier's last state plus a learned change."""
+
+    convention = "heads"  # names the inputs that its graph takes; see engines/bundle/signatures.py
     states_layer = 0  # any layer would do, since this design reads only the final states
 
     def add_layers(self, verifier: Transformer) -> None:
@@ -28,6 +30,7 @@ class HeadsDesign(TrainedDesign):
     def forward(self, ops: Ops[T], step: DraftStep[T]) -> T:
         final = step.verifier_state(self.width)
         hidden = ops.activate("relu", ops.linear(self.up, ops.norm(self.input_norm, final)))
+        # `down` gives one change for each draft position, side by side. `block` is the longest draft.
         changes = step.spread_parts(ops.linear(self.down, hidden), self.config.block, self.width)
         return ops.add(step.spread(final), changes)
 
@@ -36,5 +39,6 @@ class HeadsDesign(TrainedDesign):
         fit_input_norm(self.input_norm, final)
         size = float(channel_sizes(final).median())
         assert self.up.bias is not None and self.down.bias is not None
+        # These start at zero, so tell the optimizer the size that they should reach.
         sizes = {self.up.bias: 0.3, self.down.bias: size, self.down.weight: size / self.config.hidden**0.5}
         return super().initialize(verifier, batches) | sizes

@@ -19,7 +19,7 @@ from specdec.runtime.result import FinishReason, Stats, TopLogprobs
 
 @dataclass(slots=True)
 class DraftPolicy:
-    """How long a hypothesis's drafts may be. Unless it is `timed` or `repeatable`, every drafted token is verified."""
+    """Limits a hypothesis's drafts. With `timed` or `repeatable`, the planner may verify only the start of a draft."""
 
     max_length: int = sys.maxsize
     timed: bool = False  # verify as many tokens as give the highest throughput, by measured times
@@ -128,7 +128,7 @@ class Request:
     arrived: float = field(default_factory=monotonic)
     caller: Caller = field(default_factory=Caller)
     error: BaseException | None = None
-    overtook: bool = False  # it took its slots ahead of a request whose turn it was
+    overtook: bool = False  # it was admitted ahead of an earlier request that was waiting for slots
     search: Search = field(init=False)
     stats: Stats = field(init=False)
 
@@ -168,7 +168,7 @@ class Request:
         return closed_error() if self.error is None else copy.copy(self.error)
 
     def timeout_error(self) -> RequestTimeoutError:
-        return RequestTimeoutError(f"The request passed its timeout of {self.timeout} s.")
+        return RequestTimeoutError(f"The request exceeded its timeout of {self.timeout} s. Raise it, or try again.")
 
 
 def closed_error() -> SpecDecError:

@@ -50,20 +50,21 @@ def accept_draft(
     """Apply the paper's Spec-Verification. Return the step's new tokens, and how many of them were drafted.
 
     A drafted token is accepted if it is the token that the verifier chooses, so the output is the same as with no
-    draft. The verifier chooses a token in `row.forced`, or else `sample(row, verdict, index)`, or else its best token.
+    draft. The verifier's choice is the forced token if `row.forced` has one, otherwise the sampled token if `sample` is
+    given, and otherwise its best token.
     """
     forced = row.forced or _NONE_FORCED
-    is_special = sample is not None or forced or not math.isfinite(sum(verdict.scores))  # most steps are not
+    needs_checks = sample is not None or forced or not math.isfinite(sum(verdict.scores))  # false in most steps
     tokens = row.tokens
     accepted = 0
     for chosen in verdict.best:
-        if is_special:
+        if needs_checks:
             _check_score(verdict.scores[accepted], accepted in forced)
             if accepted in forced:
                 chosen = forced[accepted]
             elif sample is not None:
                 chosen = sample(row, verdict, accepted)
-        if accepted == len(tokens) - 1:
+        if accepted == len(tokens) - 1:  # the whole draft is accepted, and the verifier adds one more token
             break
         drafted = tokens[accepted + 1]
         if drafted != chosen and not (relaxation and accepted not in forced and relaxation.passes(verdict, accepted)):

@@ -148,7 +148,10 @@ class _DecodingOptions(_TimeoutOption, total=False):
 
 
 class ScoreOptions(_TimeoutOption, total=False):
-    """The keyword arguments of `Decoder.score`. Passing `None` switches a default off."""
+    """The keyword arguments of `Decoder.score`.
+
+    Pass `None` to ignore the bundle's or the Decoder's default for an option.
+    """
 
     prefix: Annotated[str | None, _input("put this before each text, in place of the bundle's prefix", "")]
     source_lang: Annotated[str | None, _input("the source's language code, for a multilingual model")]
@@ -160,7 +163,10 @@ class ScoreOptions(_TimeoutOption, total=False):
 
 
 class RequestOptions(ScoreOptions, _DecodingOptions, total=False):
-    """The keyword arguments of `Decoder.generate` and its variants. Passing `None` switches a default off."""
+    """The keyword arguments of `Decoder.generate` and its variants.
+
+    Pass `None` to ignore the bundle's or the Decoder's default for an option.
+    """
 
     split: Annotated[
         Literal["none", "sentences"] | None,
@@ -224,7 +230,10 @@ class RequestOptions(ScoreOptions, _DecodingOptions, total=False):
 
 
 class TranscribeOptions(_DecodingOptions, total=False):
-    """The keyword arguments of `Decoder.transcribe` and its variants. Passing `None` switches a default off."""
+    """The keyword arguments of `Decoder.transcribe` and its variants.
+
+    Pass `None` to ignore the bundle's or the Decoder's default for an option.
+    """
 
     language: Annotated[
         str | None, _speech("the spoken language, such as en or german (default: detect it)", max_length=64)
@@ -241,7 +250,8 @@ class TranscribeOptions(_DecodingOptions, total=False):
     temperature: Annotated[
         _Temperatures | None,
         _speech(
-            "one, or a list to try in turn on a window that fails; 0 for no fallback", (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+            "a temperature, or a list to try in turn when a window fails a threshold; 0 for no fallback",
+            (0.0, 0.2, 0.4, 0.6, 0.8, 1.0),
         ),
     ]
     compression_ratio_threshold: Annotated[
@@ -252,7 +262,11 @@ class TranscribeOptions(_DecodingOptions, total=False):
     ]
     no_speech_threshold: Annotated[
         float | None,
-        _speech("skip an unlikely window if its no-speech probability is higher (default 0.6)", 0.6, off=None),
+        _speech(
+            "skip a window below logprob_threshold if its no-speech probability is above this (default 0.6)",
+            0.6,
+            off=None,
+        ),
     ]
 
 
@@ -266,13 +280,14 @@ def _declared_in(typed_dict: type) -> dict[str, Option]:
         option.type = Annotated[reduce(or_, members), Meta(description=option.description, **option.constraints)]
         options[name] = option
     lines = [f"        {name}: {option.description}\n" for name, option in options.items()]
-    typed_dict.__doc__ = f"{typed_dict.__doc__}\n\n    Options:\n{''.join(lines)}    "
+    typed_dict.__doc__ = f"{str(typed_dict.__doc__).rstrip()}\n\n    Options:\n{''.join(lines)}    "
     return options
 
 
 SCORE_OPTIONS = _declared_in(ScoreOptions)
 TEXT_OPTIONS = _declared_in(RequestOptions)
 SPEECH_OPTIONS = _declared_in(TranscribeOptions)
+# These include temperature, which speech declares with another type and default.
 SPEECH_ONLY = [name for name, option in SPEECH_OPTIONS.items() if option is not TEXT_OPTIONS.get(name)]
 _DEFAULTS = {name: option.default for name, option in (SPEECH_OPTIONS | TEXT_OPTIONS).items()}
 

@@ -16,17 +16,20 @@ log = logging.getLogger("specdec")
 
 _MAX_FAILURES = 3  # failed steps in a row, after which the back end counts as broken
 
-# Source tokens that may be encoded before a step, besides the first request's. They are enough to keep the device busy.
+# The most source tokens to encode before a step, not counting the first request's. This many keep the device busy.
 _CPU_TOKEN_BUDGET = 256
 _GPU_TOKEN_BUDGET = 2048
-_MAX_ENCODINGS_IN_A_ROW = 4  # without a step between them, while one call fills the batch by itself
+_MAX_ENCODINGS_IN_A_ROW = 4  # while a single call fills the batch, encode this many times before a step
 
-_SHORT_CALL = 128  # the most source tokens of a call in the fast lane
+_SHORT_CALL = 128  # a call with at most this many source tokens joins the fast lane
 _FAST_LANE_GAIN = 8  # the fast lane steps alone only if that is this many times faster than a step of the whole batch
 
 
 class Batcher:
-    """Only the thread that has the turn may step or close. Hold the lock to change anything else."""
+    """Runs the queue and the batch.
+
+    Only the thread that has the turn (see threads.py) may call `step` or `close`. Hold the lock for any other change.
+    """
 
     def __init__(self, batch: Batch, max_queue: int, lock: threading.RLock, waiters: Waiters) -> None:
         slots = batch.verifier.slots
@@ -182,7 +185,7 @@ class Batcher:
         return self._whole_step_seconds > _FAST_LANE_GAIN * batch.planner.costs.seconds(batch.fast_slots, 1)
 
     def _is_filling_the_batch(self, caller: Caller) -> bool:
-        """Check whether a single call has more requests that fit. Its throughput is best once the batch is full."""
+        """Check whether the only active call has more requests that fit. Filling the batch first raises throughput."""
         with self._lock:
             has_more = bool(caller.waiting) and caller.waiting[0].slots_needed <= self.batch.free_slots
             return has_more and self.serves_only(caller)

@@ -35,7 +35,7 @@ class ApiCall(ABC, Generic[R]):
 
     @abstractmethod
     def start(self) -> None:
-        """Open `stream` if the call needs one. An error here still gets an HTTP status of its own."""
+        """Open `stream` if the call needs one. No response has been sent yet, so an error here sets the HTTP status."""
 
     @abstractmethod
     async def decode(self) -> list[R]:
@@ -68,7 +68,7 @@ class RequestHandler:
     max_audio_bytes: int
 
     async def handle_text(self, request: Request, parse: Parser) -> Response:
-        record = self._admit(request)
+        record = self._begin_record(request)
         body = await transport.read_body(request, self.max_body_bytes)
 
         def start() -> ApiCall[Any]:
@@ -81,7 +81,7 @@ class RequestHandler:
         return await self._respond(request, call, record)
 
     async def handle_speech(self, request: Request, parse: Parser) -> Response:
-        record = self._admit(request)
+        record = self._begin_record(request)
         with self.metrics.count_failure(record):  # before a large upload is read
             if not any(model.decoder.manifest.speech for model in self.models):
                 raise InputError("No model of this server reads audio. Serve a Whisper model.")
@@ -92,7 +92,7 @@ class RequestHandler:
                 await transport.cancel_on_disconnect(request, call.stream.astart())  # reads the uploaded file
         return await self._respond(request, call, record)
 
-    def _admit(self, request: Request) -> RequestRecord:
+    def _begin_record(self, request: Request) -> RequestRecord:
         record: RequestRecord = request.scope[transport.RECORD_KEY]
         if self.models.only is not None:
             record.model = self.models.only.name

@@ -168,7 +168,7 @@ def test_none_switches_a_bundles_setting_off(zoo, cli):
 
 def test_a_timeout_names_its_line(bundle, cli):
     done = cli("run", bundle, "--timeout", "1e-9", stdin=b"\nsome text\n")
-    assert done.status == 1 and "line 2: The request passed its timeout" in done.err
+    assert done.status == 1 and "line 2: The request exceeded its timeout" in done.err
 
 
 def test_characters_that_the_vocabulary_lacks_are_reported(bundle, cli):

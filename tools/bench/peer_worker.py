@@ -147,6 +147,9 @@ def faster_whisper(job: WorkerJob) -> Decode:
     rules = job["settings"]
     settings = {name: rules[name] for name in ("language", "task", "temperature", "no_speech_threshold")}
     settings |= {name: rules[name] for name in ("length_penalty", "repetition_penalty", "no_repeat_ngram_size")}
+    if job["window_batch"] > 1:
+        model = importlib.import_module("faster_whisper").BatchedInferencePipeline(model)
+        settings["batch_size"] = job["window_batch"]
 
     def transcribe(path: str) -> dict[str, Any]:
         segments, _ = model.transcribe(

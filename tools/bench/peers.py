@@ -54,6 +54,7 @@ class System:
     options: Mapping[str, Any]  # request options, which the peers follow too
     bundle: Path | None = None  # replaces the bundle that the other systems use
     replicas: int = 1  # CTranslate2 divides its threads among this many copies of the model
+    window_batch: int = 1  # above 1, faster-whisper runs its batched pipeline with this batch size
     # Starting beside other systems saves time. But then no start-up time is measured, the planner's first timings are
     # disturbed, and a small GPU may lack the memory to warm up every shape.
     starts_alone: bool = True
@@ -220,6 +221,7 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
         "bundle": str(system.bundle or bundle.path),
         "options": dict(system.options),
         "replicas": system.replicas,
+        "window_batch": system.window_batch,
         "type": _TYPES[manifest.precision],
     }
     options = resolve_options(manifest, system.options)

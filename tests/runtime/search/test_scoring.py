@@ -97,5 +97,5 @@ def test_a_bad_pair_is_named_and_may_fail_alone(zoo):
     assert isinstance(bad, runtime.InputError) and good.logprobs == decoder.score("do b", "c").logprobs
     with pytest.raises(runtime.InputError, match="2 sources and 1 targets"):
         decoder.score_batch(["a", "b"], ["c"])
-    with pytest.raises(runtime.InputError, match="num_beams has no bearing on a score"):
+    with pytest.raises(runtime.InputError, match="num_beams has no effect on a score"):
         decoder.score("a", "b", num_beams=2)
