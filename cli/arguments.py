@@ -157,17 +157,21 @@ def add_device(parser: Parser, batch_size: int | None = None) -> None:
     add("--batch-size N", "the most inputs to decode together", type=positive, default=batch_size)
 
 
-def open_decoder(args: Namespace, bundle: str | None = None, **settings: Any) -> Decoder:
-    """Open `bundle`, or else the command's own, with the device flags."""
-    bundle = bundle or args.bundle
+def open_decoder(args: Namespace) -> Decoder:
+    """Open the command's bundle. A flag that the Decoder refuses is a usage error."""
+    with usage_errors():
+        return open_bundle(args, args.bundle)
+
+
+def open_bundle(args: Namespace, bundle: str, **settings: Any) -> Decoder:
+    """Open a bundle with the device flags."""
     slots = args.batch_size
     if slots is not None:  # each beam takes a slot, up to the bundle's limit
         manifest = Bundle.open(bundle).manifest
         beams = getattr(args, "num_beams", bundle_defaults(manifest).get("num_beams"))
         if isinstance(beams, int):  # any other value is refused when the options are checked
             slots = max(slots, min(slots * beams, manifest.limits.batch_size))
-    with usage_errors():
-        return Decoder(bundle, args.device, args.threads, backend=args.backend, max_batch_size=slots, **settings)
+    return Decoder(bundle, args.device, args.threads, backend=args.backend, max_batch_size=slots, **settings)
 
 
 def add_request_options(parser: Parser, options: Mapping[str, Option]) -> None:

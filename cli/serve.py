@@ -42,7 +42,7 @@ def run(args: Namespace) -> int:
 
     def open_one(bundle: str, cores: SharedCores | None) -> Decoder:
         defaults = arguments.given_options(args)
-        return arguments.open_decoder(
+        return arguments.open_bundle(
             args, bundle, max_queue=args.max_queue, warm_up=True, defaults=defaults, cores=cores
         )
 

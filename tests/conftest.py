@@ -9,6 +9,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -102,7 +103,8 @@ def lab(made_once):
         verifier = model(kind)
         data = verifier.with_name(f"{kind}.data")
         make = functools.partial(train, verifier, texts, design=design, max_steps=80, data=data, device="cpu")
-        with FileLock(f"{data}.lock"):  # the designs share their distilled data
+        small_batches = mock.patch("specdec.export.training.learner._CPU_BATCH_TOKENS", 240)  # enough for the toy task
+        with FileLock(f"{data}.lock"), small_batches:  # the designs share their distilled data
             return made_once(f"toy-{kind}-{design}.pt", make)
 
     def bundle(kind, design, precision):
