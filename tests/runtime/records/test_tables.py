@@ -358,7 +358,7 @@ def test_other_commands_read_tables_too(zoo, cli, tmp_path):
     flags = "-i", tmp_path / "in.csv", "--field", "body", "--max-new-tokens", 5
     assert "2 of 2 identical" in cli("verify", zoo.bundle("t5"), "--against", zoo.folder("t5"), *flags).out
     assert json.loads(cli("bench", zoo.bundle("t5"), "--json", *flags).out)["texts"] == 2
-    assert "holds 2 distinct texts" in cli("train", zoo.folder("t5"), *flags[:4], "-o", tmp_path / "model.pt").err
+    assert "has 2 distinct texts" in cli("train", zoo.folder("t5"), *flags[:4], "-o", tmp_path / "model.pt").err
 
 
 @pytest.mark.parametrize(
