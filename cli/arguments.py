@@ -5,7 +5,7 @@ import logging
 import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, get_args
 
 from tqdm import tqdm
@@ -215,15 +215,18 @@ def request_options(args: Namespace, manifest: Manifest) -> tuple[dict[str, Any]
 class _ProgressBar(tqdm):  # type: ignore[type-arg]
     @property
     def format_dict(self) -> dict[str, Any]:
-        return {**super().format_dict, "bar_format": _BAR if self.total else _BAR_WITHOUT_TOTAL}
+        has_total = self.total and self.n <= self.total  # a file can grow after it is counted
+        return {**super().format_dict, "bar_format": _BAR if has_total else _BAR_WITHOUT_TOTAL}
 
 
 @contextmanager
 def progress(args: Namespace, unit: str, total: float | None = None, initial: int = 0) -> Iterator["tqdm[Any]"]:
     """Show a progress bar on stderr if that is a terminal. Log lines appear above the bar."""
-    from tqdm.contrib.logging import logging_redirect_tqdm
-
     is_hidden = args.quiet or not sys.stderr.isatty()
     bar = _ProgressBar(total=total, initial=initial, unit=unit, smoothing=0, leave=False, disable=is_hidden)
-    with bar, nullcontext() if is_hidden else logging_redirect_tqdm([logging.getLogger("specdec")]):
+    with bar, ExitStack() as stack:
+        if not is_hidden:
+            from tqdm.contrib.logging import logging_redirect_tqdm  # takes 20 ms
+
+            stack.enter_context(logging_redirect_tqdm([logging.getLogger("specdec")]))
         yield bar

@@ -103,7 +103,7 @@ def _time_alone(args: Namespace, lines: list[Record], ways: dict[str, dict[str, 
     speedups, summary = _speedups(list(rows.values()))
     table = FigureTable.of([{"system": name} | _with_ms(row, len(lines)) for name, row in rows.items()], _COLUMNS)
     setup = {"device": decoder.device, "backend": decoder.backend, "precision": precision, "batch_size": batch_size}
-    return setup | {"texts": len(lines), "same_output": same} | speedups | rows, (
+    return setup | {"texts": len(lines), "same_output": same} | speedups | {"copying": None} | rows, (
         f"{len(lines)} texts, {precision}, {decoder.device} ({decoder.backend}), batch {batch_size}\n"
         f"{table.as_text()}\n{summary} Same ids on {same} of {len(lines)}."
     )

@@ -12,6 +12,7 @@ from specdec.engines.backends.gpu.opening import TORCH
 from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
 from specdec.engines.building.targets import describe, install_line
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import read_manifest
 from specdec.engines.bundle.manifest import EngineSet, Limits, Manifest, SpeechInfo
 from specdec.engines.verifier.slots import FRAMES_PER_POSITION
 from specdec.runtime.options import bundle_defaults
@@ -30,6 +31,8 @@ def add_arguments(parser: Parser) -> None:
 def run(args: Namespace) -> int:
     description, rows = _describe_drafter(Path(args.bundle)) or _describe_bundle(Bundle.open(args.bundle))
     if args.json:
+        if isinstance(description, Manifest):  # as it is stored, without the upgrade of an older format
+            description = read_manifest(Path(args.bundle))
         print(msgspec.json.format(msgspec.json.encode(description)).decode())
         return 0
     for label, value in rows.items():

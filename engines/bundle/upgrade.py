@@ -5,6 +5,7 @@ No other code depends on a manifest's format. The upgrade happens in memory, and
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +59,17 @@ def _with_end_token(manifest: Manifest, folder: Path) -> dict[str, Any]:
     if "eos_token_id" in manifest.generation:
         return manifest.generation
     if manifest.tokenizer is None or not manifest.tokenizer.after:
-        log.warning("%s has no end token, so every output runs to the length limit. Pass eos_token_id.", folder)
+        _warn_once(f"{folder} has no end token, so every output runs to the length limit. Pass eos_token_id.")
         return manifest.generation
     end = manifest.tokenizer.after[-1]
-    log.warning("%s has no end token, so its tokenizer's is used: %d. For none, pass eos_token_id=None.", folder, end)
+    _warn_once(f"{folder} has no end token, so its tokenizer's is used: {end}. For none, pass eos_token_id=None.")
     return manifest.generation | {"eos_token_id": end}
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """A command may open its bundle several times."""
+    log.warning(message)
 
 
 def _with_weight_bytes(manifest: Manifest) -> dict[str, GraphSpec]:
@@ -87,6 +94,6 @@ def _pad_token(manifest: Manifest, find_file: Callable[[str], Path]) -> int | No
         added = {each["content"]: each["id"] for each in content["added_tokens"]}
     else:
         vocabulary = content["source"]
-        added = {piece: each["id"] for piece, each in content.get("added", {}).items()}
+        added = {piece: token for piece, (token, *_) in content.get("added", {}).items()}
     tokens = (added.get(piece, vocabulary.get(piece)) for piece in _PAD_PIECES)
     return next((token for token in tokens if token is not None), None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars, tqdm
+from huggingface_hub.utils.tqdm import progress_bar_states, tqdm
 
 
 def download_snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
@@ -39,11 +39,12 @@ def quiet_transformers() -> Iterator[Any]:
     def show_bars(own: bool) -> None:
         # transformers' switch also flips huggingface_hub's, so that one is put back.
         (transformers.logging.enable_progress_bar if own else transformers.logging.disable_progress_bar)()
-        (disable_progress_bars if hides_downloads else enable_progress_bars)()
+        progress_bar_states.clear()
+        progress_bar_states.update(hub_bars)
 
     verbosity = transformers.logging.get_verbosity()
     showed_bars = transformers.logging.is_progress_bar_enabled()
-    hides_downloads = are_progress_bars_disabled()
+    hub_bars = dict(progress_bar_states)
     with warnings.catch_warnings(action="ignore"):
         transformers.logging.set_verbosity_error()
         show_bars(False)

@@ -8,7 +8,7 @@ import pytest
 from support.tables import WRITE
 from support.terminal import watch_bars
 
-from specdec.cli import export, main
+from specdec.cli import export, main, run
 from specdec.engines.bundle import Bundle
 from specdec.runtime.records.record import Fields
 from specdec.tools.jobs import job
@@ -88,3 +88,16 @@ def test_rows_are_counted_a_little_at_a_time_and_without_repeating_warnings(tmp_
     assert next(counter) is None
     job.log.warning("from the job")
     assert list(counter)[-1] == 1000 and caplog.messages == ["from the job"]
+
+
+def test_a_file_that_grows_after_it_is_counted_is_still_decoded(zoo, cli, tmp_path, monkeypatch):
+    drawn = watch_bars(monkeypatch)
+    monkeypatch.setattr(run, "count_gradually", lambda *_: (total for total in [2]))
+    (tmp_path / "in.txt").write_text("a\n" * 5)
+    done = cli("run", zoo.bundle("t5"), "-i", tmp_path / "in.txt", "-o", tmp_path / "out.txt", *SHORT)
+    assert done.status == 0 and (5, 2) in drawn
+    assert (tmp_path / "out.txt").read_text().count("\n") == 5
+
+
+def test_a_file_that_is_gone_when_it_is_counted_only_has_no_total(tmp_path):
+    assert list(job.count_gradually(str(tmp_path / "moved.txt"), "auto", Fields(None))) == [0]

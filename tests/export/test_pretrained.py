@@ -39,8 +39,9 @@ def test_a_pretrained_model_gives_transformers_output(name, request, tmp_path):
     assert size <= 1.15 * 4 * sum(parameter.numel() for parameter in model.parameters())
 
 
-def test_a_pretrained_model_passes_the_int8_parity_check_and_drafts_change_nothing(tmp_path):
-    with runtime.Decoder(export("google/flan-t5-small", tmp_path / "int8", precision="int8"), "cpu") as decoder:
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "facebook/bart-base"])
+def test_a_pretrained_model_passes_the_int8_parity_check_and_drafts_change_nothing(tmp_path, name):
+    with runtime.Decoder(export(name, tmp_path / "int8", precision="int8"), "cpu") as decoder:
         plain = [decoder.generate(text, draft_length=0, **OPTIONS).token_ids for text in TEXTS]
         for length in ("auto", 16):
             assert [r.token_ids for r in decoder.generate_batch(TEXTS, draft_length=length, **OPTIONS)] == plain

@@ -65,7 +65,12 @@ def time_in_turns(
 def _decode(decoder: Decoder, lines: Sequence[Record], options: Mapping[str, Any]) -> list[Result]:
     if decoder.manifest.speech is None:
         return list(filter(None, decode_lines(decoder, lines, **options)))
-    return [each.as_result() for each in decoder.transcribe_batch([line.text for line in lines], **options)]
+    results = []
+    for outcome in decoder.transcribe_batch([line.text for line in lines], return_exceptions=True, **options):
+        if isinstance(outcome, Exception):  # raised here, since its index in this group would mislead
+            raise outcome
+        results.append(outcome.as_result())
+    return results
 
 
 def ways_to_compare(manifest: Manifest, options: dict[str, Any]) -> dict[str, dict[str, Any]]:

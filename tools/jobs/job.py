@@ -67,7 +67,7 @@ def count_gradually(path: str, kind: Format, fields: Fields) -> Generator[int | 
     total, deadline = 0, monotonic() + 0.05
     log.addFilter(from_other_thread)  # the job's own reader reports the file's warnings and errors
     try:
-        with suppress(SpecDecError), open_records(path, kind, fields) as records:
+        with suppress(SpecDecError, OSError), open_records(path, kind, fields) as records:
             for _ in records:
                 total += 1
                 if (paused_at := monotonic()) > deadline:

@@ -4,10 +4,12 @@ import json
 import tarfile
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from specdec import runtime
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import describe_file
 
 
 @pytest.fixture
@@ -34,6 +36,23 @@ def test_the_padding_token_is_found_in_the_tokenizer(first_release, name):
         assert padding is not None and padding == decoder.tokenizer.first_known("<pad>")
 
 
+def test_the_padding_token_is_found_among_added_tokens(first_release):
+    """The first release stored them so for Marian, M2M100 and ByT5."""
+    folder = first_release("fairseq-block")
+    file = folder / "vocabulary.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"added": {"<pad>": [7, False, False]}}))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["files"][file.name] = msgspec.to_builtins(describe_file(file))
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with runtime.Decoder(folder, "cpu") as decoder:
+        assert decoder.manifest.model.pad_token == decoder.tokenizer.first_known("<pad>") == 7
+
+
+def test_info_prints_the_manifest_as_it_is_stored(first_release, cli):
+    printed = json.loads(cli("info", first_release("fp32"), "--json").out)
+    assert printed["format_version"] == 1 and "has_first_padded_layout" not in printed
+
+
 @pytest.mark.parametrize(("family", "padding"), [("t5", 0), ("m2m_100", 1)])
 def test_without_a_tokenizer_the_family_decides_about_padding(first_release, family, padding):
     def change(manifest):
@@ -45,9 +64,11 @@ def test_without_a_tokenizer_the_family_decides_about_padding(first_release, fam
 
 
 def test_a_missing_end_token_is_the_tokenizers_with_a_warning(first_release, caplog):
-    manifest = Bundle.open(first_release("fp32", lambda manifest: manifest["generation"].pop("eos_token_id"))).manifest
-    assert manifest.generation["eos_token_id"] == manifest.tokenizer.after[-1]
-    assert "its tokenizer's is used" in caplog.text
+    folder = first_release("fp32", lambda manifest: manifest["generation"].pop("eos_token_id"))
+    for _ in range(2):
+        manifest = Bundle.open(folder).manifest
+        assert manifest.generation["eos_token_id"] == manifest.tokenizer.after[-1]
+    assert caplog.text.count("its tokenizer's is used") == 1
 
 
 def test_with_no_end_token_anywhere_there_is_only_a_warning(first_release, caplog):

@@ -13,6 +13,7 @@ import transformers
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars
 
 from specdec.export import export
+from specdec.export.checkpoints.libraries import quiet_transformers
 from specdec.export.training.train import train
 from specdec.tools.verify.reference import Reference
 
@@ -104,3 +105,10 @@ def test_bars_that_the_user_turned_off_stay_off(tmp_path):
     disable_progress_bars()
     assert drawn_by(export, MODEL, tmp_path / "bundle") == ""
     assert are_progress_bars_disabled()
+
+
+def test_a_group_of_bars_that_the_user_turned_off_stays_off():
+    disable_progress_bars("huggingface_hub.http_get")
+    with quiet_transformers():
+        pass
+    assert are_progress_bars_disabled("huggingface_hub.http_get") and not are_progress_bars_disabled()

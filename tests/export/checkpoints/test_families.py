@@ -147,7 +147,9 @@ def test_a_drafter_trains_and_changes_no_output(zoo, tmp_path, monkeypatch, kind
     transformers.GenerationConfig.from_pretrained(folder, max_new_tokens=6).save_pretrained(folder)
     (tmp_path / "texts").write_text("\n".join("".join(draw.choices("abcdefgh ", k=9)) for _ in range(210)))
     train(folder, tmp_path / "texts", tmp_path / "model.pt", max_steps=3, device="cpu", **languages(kind)[0])
-    bundle = export_unchecked(tmp_path / "model.pt", tmp_path / "bundle", precision="int8")
+    # Export's own check compares the drafter's graphs with torch. These four have every layer that T5 and BART lack.
+    export_it = export if kind in ("umt5", "marian-apart", "mbart50", "nllb") else export_unchecked
+    bundle = export_it(tmp_path / "model.pt", tmp_path / "bundle", precision="int8")
     with runtime.Decoder(bundle, "cpu") as decoder:
         drafted, plain = (decoder.generate("a bad egg", draft_length=n, min_new_tokens=5) for n in (4, 0))
     assert drafted.token_ids == plain.token_ids and drafted.stats.drafted > 0
