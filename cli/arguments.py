@@ -15,13 +15,11 @@ from specdec.engines.backends.gpu.opening import EMULATED
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Manifest
 from specdec.runtime import Decoder, InputError
-from specdec.runtime.options import SPEECH_OPTIONS, TEXT_OPTIONS, Options, bundle_defaults, resolve_options
+from specdec.runtime.options import SPEECH_OPTIONS, Options, bundle_defaults, resolve_options
 from specdec.runtime.options.parsing import syntax_of
-from specdec.runtime.options.schema import Option, find_option
+from specdec.runtime.options.schema import ALL_OPTIONS, Option, find_option
 from specdec.runtime.records.files import Format, list_recordings, read_lines
 from specdec.runtime.records.record import Record
-
-ALL_OPTIONS = SPEECH_OPTIONS | TEXT_OPTIONS
 
 _ABOUT_REQUEST_OPTIONS = """\
 The flags below default to the bundle's settings, which `specdec info` shows.

@@ -15,6 +15,7 @@ from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
 from specdec.runtime.options import Options
+from specdec.runtime.options.schema import ALL_OPTIONS
 from specdec.runtime.records.files import read_with_references
 from specdec.runtime.records.record import Record
 from specdec.tools.bench.timing import time_in_turns, ways_to_compare
@@ -63,7 +64,7 @@ def add_arguments(parser: arguments.Parser) -> None:
     add("--references FILE", "with --report, the correct output for each input line")
     add("--budget BLEU", "with --report, the most BLEU that beta and tau may cost", type=float, default=0.5)
     arguments.add_device(parser, batch_size=1)
-    arguments.add_request_options(parser, arguments.ALL_OPTIONS)
+    arguments.add_request_options(parser, ALL_OPTIONS)
 
 
 def run(args: Namespace) -> int:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from specdec.cli import arguments
 from specdec.cli.arguments import Parser, positive
 from specdec.runtime import Decoder, SharedCores
+from specdec.runtime.options.schema import ALL_OPTIONS
 
 EXAMPLE = "specdec serve t5 --port 8000 --max-new-tokens 128"
 
@@ -28,7 +29,7 @@ def add_arguments(parser: Parser) -> None:
     add("--max-body-bytes N", "the largest request (default: 1 MiB)", type=positive, default=1 << 20)
     add("--max-audio-bytes N", "the largest request with audio (default: 100 MiB)", type=positive, default=100 << 20)
     arguments.add_device(parser)
-    arguments.add_request_options(parser, arguments.ALL_OPTIONS)
+    arguments.add_request_options(parser, ALL_OPTIONS)
 
 
 def run(args: Namespace) -> int:

@@ -12,6 +12,7 @@ from specdec.engines.backends.gpu.opening import EMULATED
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import find_gpu
 from specdec.engines.errors import DeviceError, InputError
+from specdec.runtime.options.schema import ALL_OPTIONS
 from specdec.runtime.records.files import open_lines
 from specdec.runtime.records.record import Record
 
@@ -29,7 +30,7 @@ def add_arguments(parser: arguments.Parser) -> None:
     add("--limit N", "compare only the first N inputs", type=arguments.positive)
     arguments.add_model_files(parser)
     arguments.add_device(parser)
-    arguments.add_request_options(parser, arguments.ALL_OPTIONS)
+    arguments.add_request_options(parser, ALL_OPTIONS)
 
 
 def run(args: Namespace) -> int:

@@ -26,6 +26,7 @@ from specdec.export.parity import check_parity
 from specdec.export.samples import sample_sources
 from specdec.export.write import write_graphs
 from specdec.runtime.options import Options, check_options, resolve_options
+from specdec.runtime.options.resolve import given_defaults
 from specdec.runtime.options.schema import SPEECH_ONLY, RequestOptions
 from specdec.runtime.text.sources import translates
 
@@ -252,9 +253,7 @@ def _may_translate(manifest: Manifest, prefix: str) -> bool:
 
 def _separate_prefix(prefix: str | None, defaults: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
     """Check the text options before the model loads, and take out the prefix, which calibration needs too."""
-    if not isinstance(defaults, Mapping | None):
-        raise InputError('defaults must be a mapping of request options, such as {"num_beams": 4}.')
-    others = dict(defaults or {})
+    others = dict(given_defaults(defaults))
     check_options({name: value for name, value in others.items() if name not in SPEECH_ONLY})
     if "prefix" not in others:
         return prefix, others

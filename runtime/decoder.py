@@ -14,6 +14,7 @@ from specdec.engines.errors import InputError, NotPicklableError, SpecDecError
 from specdec.runtime.calls import AsyncSegmentStream, AsyncStream, Call, SegmentStream, Stream
 from specdec.runtime.opening import open_batch
 from specdec.runtime.options import bundle_defaults, check_options, merge_options, resolve_options
+from specdec.runtime.options.resolve import given_defaults
 from specdec.runtime.options.schema import RequestOptions, ScoreOptions, TranscribeOptions
 from specdec.runtime.requests import TaskFactory
 from specdec.runtime.result import Result, Score, Transcript
@@ -73,7 +74,7 @@ class Decoder:
             raise InputError(f"Bad option max_queue={max_queue!r}. Expected a whole number from 0.")
         opened = Bundle.open(bundle)
         self.manifest = manifest = opened.manifest
-        own_defaults = check_options(defaults, manifest.speech)
+        own_defaults = check_options(given_defaults(defaults), manifest.speech)
         resolve_options(manifest, own_defaults)  # so that bad defaults raise before the model is loaded
         all_defaults = merge_options(manifest, bundle_defaults(manifest), own_defaults)
         self.defaults: Mapping[str, Any] = MappingProxyType(all_defaults)

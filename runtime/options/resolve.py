@@ -95,12 +95,17 @@ def merge_options(manifest: Manifest, earlier: Given, later: Given) -> dict[str,
     return {name: value for name, value in earlier.items() if name not in dropped} | dict(later)
 
 
-def check_options(given: object, speech: SpeechInfo | None = None) -> dict[str, Any]:
-    """Check each option's name and type. Return the values in a form that JSON can hold and that cannot change."""
-    if not isinstance(given, Mapping | None):
+def given_defaults(defaults: object) -> Given:
+    """Read a `defaults` argument, which may be None."""
+    if not isinstance(defaults, Mapping | None):
         raise InputError('defaults must be a mapping of request options, such as {"num_beams": 4}.')
+    return defaults or {}
+
+
+def check_options(given: Given, speech: SpeechInfo | None = None) -> dict[str, Any]:
+    """Check each option's name and type. Return the values in a form that JSON can hold and that cannot change."""
     checked = {}
-    for name, value in (given or {}).items():
+    for name, value in given.items():
         option = find_option(name, for_speech=speech is not None)
         checked[name] = None if value is None else _convert(option, value)
     if speech is not None:

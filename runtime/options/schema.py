@@ -289,7 +289,8 @@ TEXT_OPTIONS = _declared_in(RequestOptions)
 SPEECH_OPTIONS = _declared_in(TranscribeOptions)
 # These include temperature, which speech declares with another type and default.
 SPEECH_ONLY = [name for name, option in SPEECH_OPTIONS.items() if option is not TEXT_OPTIONS.get(name)]
-_DEFAULTS = {name: option.default for name, option in (SPEECH_OPTIONS | TEXT_OPTIONS).items()}
+ALL_OPTIONS = SPEECH_OPTIONS | TEXT_OPTIONS  # with the temperature for text
+_DEFAULTS = {name: option.default for name, option in ALL_OPTIONS.items()}
 
 
 def find_option(name: str, for_speech: bool = False) -> Option:
