@@ -1,6 +1,7 @@
-"""Time a speech bundle against faster-whisper on one recording, and score both transcripts. Run nothing else meanwhile.
+"""Time a speech bundle against faster-whisper in int8 on one recording, and score both transcripts.
 
-With --times, it measures our peak memory for the recording, and for that many copies of it joined end to end.
+Run nothing else meanwhile. With --times, it measures our peak memory for the recording, and for that many copies of
+it joined end to end.
 """
 
 import argparse
@@ -32,9 +33,9 @@ COLUMNS = {
 
 def speed(bundle: Bundle, args: argparse.Namespace) -> None:
     options = {"num_beams": args.num_beams, "condition_on_prev_tokens": args.condition_on_prev_tokens}
-    systems = [System("faster-whisper", "faster-whisper", options)]
+    systems = [System("faster-whisper", "faster-whisper", options, precision="int8")]
     if not args.condition_on_prev_tokens:  # which its batched pipeline ignores
-        systems.append(System("faster-whisper, batched", "faster-whisper", options, window_batch=8))
+        systems.append(System("faster-whisper, batched", "faster-whisper", options, precision="int8", window_batch=8))
     peers = len(systems)
     if args.num_beams == 1:
         systems.append(System("plain", "specdec", options | {"draft_length": 0}))

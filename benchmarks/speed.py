@@ -31,7 +31,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", metavar="DATA", type=Path)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--precision", default="int8")
+    parser.add_argument("--precision", default="fp32")
     parser.add_argument("--drafter", default="copy")
     parser.add_argument("--engines", default="none")
     parser.add_argument("--keep", type=Path, metavar="BUNDLE", help="export to this folder, or use it if it is there")

@@ -6,11 +6,12 @@ import math
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from specdec.cli import arguments
 from specdec.cli.arguments import UsageError, positive
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import Precision
 from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
@@ -57,6 +58,8 @@ def add_arguments(parser: arguments.Parser) -> None:
     add = parser.group("other libraries")
     add("--against MODEL", "also time this checkpoint in other libraries, each in its own process")
     add("--peers", "the libraries (default: all that suit the model)", nargs="+", choices=_TEXT_PEERS + _SPEECH_PEERS)
+    about = "time the peers in each of these precisions (default: the bundle's)"
+    add("--peer-precisions", about, nargs="+", choices=get_args(Precision))
     add("--starts N", "start each process N times, and report the fastest start", type=positive, default=1)
     add = parser.group("output")
     add("--json", "print the figures as JSON", action="store_true")
@@ -79,6 +82,8 @@ def run(args: Namespace) -> int:
         raise UsageError(f"this model's peers are: {', '.join(usable_peers)}. Leave out --peers")
     if is_speech and (args.report or (args.against and args.batch_size > 1)):
         raise UsageError("for speech there is no --report, and --against takes one recording at a time")
+    if args.peer_precisions and not args.against:
+        raise UsageError("--peer-precisions is for --against")
     if args.references and not args.report:
         raise UsageError("--references is for --report")
 
@@ -123,6 +128,13 @@ def _time_with_peers(
     replicas = min(setup.threads, math.ceil(count / setup.batch_size), BATCHES_PER_TURN)
     if "ctranslate2" in args.peers and setup.device == "cpu" and setup.batch_size > 1 and replicas > 1:
         systems.append(System(f"ctranslate2, {replicas} replicas", "ctranslate2", options, replicas=replicas))
+    if args.peer_precisions:
+        systems = [
+            dataclasses.replace(system, label=f"{system.label}, {precision}", precision=precision)
+            for system in systems
+            for precision in dict.fromkeys(args.peer_precisions)
+            if system.library != "transformers" or precision != "int8"  # which it lacks
+        ]
     systems += [System(name, "specdec", way) for name, way in ways.items()]
     with arguments.progress(args, "inputs", count) as bar:
         measured = compare(bundle, args.against, systems, [line.text for line in lines], setup, bar.update)

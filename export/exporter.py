@@ -145,7 +145,6 @@ def write_bundle(
     `defaults` must have passed `check_options`. If `checked` is given, only those targets are compared with torch,
     which saves time for a temporary bundle.
     """
-    targets = [target for target in targets if precision in target.precisions]
     manifest = Manifest(
         model=checkpoint.info,
         precision=precision,
@@ -165,8 +164,12 @@ def write_bundle(
     _check_defaults(manifest, defaults)  # before the slow part
     log.info("Writing %s graphs for %s parameters", precision, f"{checkpoint.info.parameters:,}")
     sources = sample_sources(checkpoint, limits, prefix)
-    for target, graphs in write_graphs(checkpoint, neural, precision, limits, targets, sources, folder).items():
+    written = write_graphs(checkpoint, neural, precision, limits, targets, sources, folder)
+    for target, graphs in written.graphs.items():
         manifest = manifest.with_graphs(target, graphs)
+    if precision == "fp32":
+        manifest = replace(manifest, weight_types=written.weight_types)
+        log.info("Each matrix is stored in the narrowest type that holds it exactly: %s", manifest.stored_weights)
     manifest = replace(manifest, files={file.name: describe_file(file) for file in sorted(folder.iterdir())})
     log.info("Checking the bundle against the torch model")
     manifest = check_parity(checkpoint, neural, Bundle(folder, manifest), checked or targets, sources)

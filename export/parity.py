@@ -17,6 +17,7 @@ from specdec.export.drafters.contract import Design
 from specdec.export.graphs.targets.contract import Target
 from specdec.export.model import eager
 from specdec.export.model.transformer import Transformer
+from specdec.export.write import drafter_precision
 from specdec.runtime.drafting.contract import DraftLimit
 from specdec.runtime.drafting.neural import NeuralDrafter
 from specdec.runtime.loop.request import Hypothesis, Request
@@ -62,7 +63,7 @@ def check_parity(
                 batch.run(requests)
                 decoded = [request.search.hypotheses[0] for request in requests]
                 margins = [margin for each in decoded for margin in verifier_margins(checkpoint.model, each)]
-                _require_near(target.name, "verifier", margins, precision)
+                _require_near(target.name, "verifier", margins, precision, precision)
 
                 if not manifest.examples:
                     examples = tuple(_example(checkpoint, *numbered) for numbered in enumerate(decoded[:_EXAMPLES]))
@@ -71,7 +72,9 @@ def check_parity(
 
                 if drafter is not None:
                     margins = drafter_margins(checkpoint.model, drafter, manifest, batch, sources[:slots])
-                    _require_near(target.name, "drafter", margins, precision)
+                    _require_near(
+                        target.name, "drafter", margins, precision, drafter_precision(target, drafter, precision)
+                    )
         except (BundleError, DeviceError, InputError) as error:
             cause = str(error).replace(str(bundle.path), "the model")
             raise ExportError(
@@ -133,8 +136,8 @@ def too_many_far(margins: list[float], precision: Precision, of_drafter: bool) -
     return far if far > allowed_share * len(margins) else 0
 
 
-def _require_near(target: str, graph: str, margins: list[float], precision: Precision) -> None:
-    if far := too_many_far(margins, precision, of_drafter=graph == "drafter"):
+def _require_near(target: str, graph: str, margins: list[float], precision: Precision, runs_in: Precision) -> None:
+    if far := too_many_far(margins, runs_in, of_drafter=graph == "drafter"):
         fix = "Please report this as a bug." if precision == "fp32" else "Export it with --precision fp32."
         if graph == "drafter":
             fix += " To go without this drafter, pass --drafter copy."

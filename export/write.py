@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -26,6 +27,11 @@ log = logging.getLogger("specdec")
 _CALIBRATION_TOKENS = 128
 
 
+class Written(NamedTuple):
+    graphs: dict[str, dict[str, GraphSpec]]  # by target and name
+    weight_types: dict[str, int]  # how many weights are stored in each type of float
+
+
 def write_graphs(
     checkpoint: Checkpoint,
     drafter: Design | None,
@@ -34,8 +40,8 @@ def write_graphs(
     targets: Sequence[Target],
     sources: list[Inputs],
     folder: Path,
-) -> dict[str, dict[str, GraphSpec]]:
-    """Write the graphs, and return them by target and name. `sources` are the samples for calibration."""
+) -> Written:
+    """Write the graphs and the weights. `sources` are the samples for calibration."""
     model = checkpoint.model
     modules = nn.ModuleDict(dict(model.named_children()))
     if drafter is not None:
@@ -53,14 +59,34 @@ def write_graphs(
 
     with (folder / WEIGHTS).open("wb") as file:
         parts = BundleParts(modules, limits, WeightFile(file, precision, calibration), overflows)
-        return {target.name: _write_target(target, model, drafter, parts, folder) for target in targets}
+        graphs = {}
+        for target in targets:
+            drafter_parts = parts
+            if drafter_precision(target, drafter, precision) != precision:
+                int8_weights = WeightFile(file, "int8", calibrate_int8(run_samples))
+                drafter_parts = parts._replace(int8_weights=int8_weights)
+            graphs[target.name] = _write_target(target, model, drafter, parts, drafter_parts, folder)
+    return Written(graphs, dict(parts.weights.counts.most_common()))
+
+
+def drafter_precision(target: Target, drafter: Design | None, precision: Precision) -> Precision:
+    """Return the precision of the drafter's matrix products, in a bundle of `precision`."""
+    return "int8" if target.quantizes_drafters and drafter is not None and drafter.may_be_quantized else precision
 
 
 def _write_target(
-    target: Target, model: Transformer, drafter: Design | None, parts: BundleParts, folder: Path
+    target: Target,
+    model: Transformer,
+    drafter: Design | None,
+    parts: BundleParts,
+    drafter_parts: BundleParts,
+    folder: Path,
 ) -> dict[str, GraphSpec]:
     signatures = graph_signatures(target.layout, drafter.convention if drafter else None, model.is_speech)
-    writers = {name: target.writer(signature, parts) for name, signature in signatures.items()}
+    writers = {
+        name: target.writer(signature, drafter_parts if name.startswith("drafter") else parts)
+        for name, signature in signatures.items()
+    }
     writers["encoder"].encode(model)
     writers["verifier"].write_verifier(model, drafter.states_layer if drafter else None)
     if writer := writers.get("ranking"):

@@ -8,13 +8,13 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 FORMAT = "specdec-bundle"
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 
 # The two targets whose graphs have a key of their own in the manifest.
 PORTABLE_TARGET = "portable"
 CPU_TARGET = "cpu"
 
-NATIVE_TARGET = "native"  # under `other_graphs`, and only in int8 bundles
+NATIVE_TARGET = "native"  # under `other_graphs`
 
 Precision = Literal["fp32", "int8", "fp16", "bf16"]
 Positive = Annotated[int, Meta(ge=1)]
@@ -262,8 +262,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     drafter: Literal["none", "copy", "neural"]
     neural_drafter: NeuralDrafterInfo | None = None
     weights: str
+    weight_types: dict[str, int] = {}  # in fp32: how many weights of matrices and tables are stored in each type
     graphs: dict[str, GraphSpec]  # standard operators only, for TensorRT and CUDA
-    cpu_graphs: dict[str, GraphSpec]  # the same model on fused CPU operators; none in 16 bits
+    cpu_graphs: dict[str, GraphSpec]  # the same model on fused CPU operators
     other_graphs: dict[str, dict[str, GraphSpec]] | UnsetType = UNSET  # by target; written only if there are any
     engines: tuple[EngineSet, ...] = ()
     examples: tuple[Example, ...] = ()
@@ -277,6 +278,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def copies(self) -> bool:
         """Whether the copy drafter runs. It runs beside a neural drafter too, but needs a shared vocabulary."""
         return self.drafter != "none" and self.model.source_vocab_size is None
+
+    @property
+    def stored_weights(self) -> str:
+        """Describe `weight_types`, as in "60,492,288 weights in bfloat16"."""
+        return ", ".join(f"{count:,} weights in {name}" for name, count in self.weight_types.items())
 
     @property
     def truncation_length(self) -> int:

@@ -18,6 +18,8 @@ from specdec.engines.errors import BundleError
 log = logging.getLogger("specdec")
 
 _FIRST_FORMAT = 1
+# Format 8 only adds to format 7: the manifest's `weight_types`, and native programs with weights in floats.
+_READABLE_FORMATS = (_FIRST_FORMAT, 7, FORMAT_VERSION)
 _PAD_PIECES = ("<pad>", "[PAD]")
 
 
@@ -28,10 +30,10 @@ def require_readable_format(folder: Path, version: int) -> None:
             f"{folder} has bundle format {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade specdec-export, or export the model again with this release."
         )
-    if version not in (_FIRST_FORMAT, FORMAT_VERSION):
+    if version not in _READABLE_FORMATS:
         raise BundleError(
             f"{folder} has bundle format {version}, which was never released. This release reads formats "
-            f"{_FIRST_FORMAT} and {FORMAT_VERSION}. Export the model again: specdec-export MODEL -o {folder} --force"
+            f"{', '.join(map(str, _READABLE_FORMATS))}. Export the model again: specdec-export MODEL -o {folder} --force"
         )
 
 

@@ -28,6 +28,7 @@ _MASK = UNKNOWN
 
 class BlockDesign(PretrainedDesign):
     convention = "block"
+    may_be_quantized = False  # relaxed output depends on the drafts, and must be the output of the authors' code
 
     def __init__(self, model: Transformer, copy: Linear | None, block: int) -> None:
         """With `copy`, a mask's embedding is a mix of the source's embeddings, and `copy` makes the queries for it."""

@@ -23,6 +23,7 @@ class Design(nn.Module, ABC):
     convention: Convention  # decides the signatures of its graphs, and the runtime class that calls them
     states_layer: int | None = None  # if it reads the verifier's states: the layer whose input is "states.middle"
     draft_lengths: tuple[int, ...] = ()  # that the bundle must support, besides those that the user asks for
+    may_be_quantized = True  # to int8 in a bundle of any precision, since a draft cannot change a lossless output
 
     def encode(self, ops: Ops[T], step: DraftStep[T]) -> None:
         """Fill the drafter's own cross-attention caches, if its convention has an encoder."""

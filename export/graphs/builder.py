@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from specdec.engines.bundle.manifest import DataType, GraphSpec, TensorSpec
+from specdec.engines.bundle.manifest import ITEM_BYTES, DataType, GraphSpec, TensorSpec
 from specdec.engines.bundle.signatures import Signature
 from specdec.export.graphs.weights import WEIGHTS, Stored
 
@@ -158,7 +158,7 @@ class Graph:
         numbers = self.op("Range", self.constant(0), self.cast(self.op("Squeeze", size), "int64"), self.constant(1))
         return self.cast(numbers, "int32")
 
-    def save(self, folder: Path, name: str) -> GraphSpec:
+    def save(self, folder: Path, name: str, product_type: str) -> GraphSpec:
         """Write the graph, without the nodes, inputs and weights that no output depends on."""
         outputs = tuple(self._outputs.values())
         output_names = {value.name: output for output, value in self.results.items()}
@@ -183,9 +183,12 @@ class Graph:
             opsets.append(helper.make_opsetid(ORT, 1))
         model = helper.make_model(graph, opset_imports=opsets, ir_version=11, producer_name="specdec-export")
         (folder / f"{name}.onnx").write_bytes(model.SerializeToString())
-        return GraphSpec(f"{name}.onnx", inputs, outputs, sum(map(_gpu_bytes, initializers)))
+        weight_bytes = sum(_gpu_bytes(tensor, product_type) for tensor in initializers)
+        return GraphSpec(f"{name}.onnx", inputs, outputs, weight_bytes)
 
 
-def _gpu_bytes(tensor: TensorProto) -> int:
-    """Count a weight's bytes in GPU memory, where ONNX Runtime turns int8 into float16 as it loads."""
-    return math.prod(tensor.dims) * max(helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize, 2)
+def _gpu_bytes(tensor: TensorProto, product_type: str) -> int:
+    """Count a weight's bytes in GPU memory, where ONNX Runtime widens it to the products' type as it loads."""
+    return math.prod(tensor.dims) * max(
+        helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize, ITEM_BYTES[product_type]
+    )

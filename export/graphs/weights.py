@@ -1,5 +1,6 @@
 """Write the weights file that all of a bundle's graphs share. Each form of a tensor is stored only once."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import BinaryIO, NamedTuple
 
@@ -14,11 +15,11 @@ from specdec.export.model.transformer import Linear, Norm
 
 WEIGHTS = "weights.bin"
 
-_FLOAT_TYPES = {"fp32": torch.float32, "int8": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_ROUNDED_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 _LEVELS = 127
 _REMAINDER_STEPS = 15  # per int8 level, so that a rounding error of up to half a level fits in 4 bits
-_ROWS_AT_ONCE = 4096  # a large head is processed in chunks, to save memory
+ROWS_AT_ONCE = 4096  # a large head is processed in chunks, to save memory
 
 
 class Stored(NamedTuple):
@@ -38,6 +39,9 @@ class WeightFile:
     def __init__(self, file: BinaryIO, precision: Precision, calibration: Calibration) -> None:
         self.precision = precision
         self.smoothing = calibration.smoothing
+        self.counts: Counter[str] = (
+            Counter()
+        )  # of the weights in float matrices and tables, by the type that stores them
         self._median_inputs = calibration.median_inputs
         self._folded: dict[Norm, tuple[Tensor, Tensor | None]] = {}
         self._file = file
@@ -81,7 +85,7 @@ class WeightFile:
             return nibbles[:, 0::2] | nibbles[:, 1::2] << 4, scales / _REMAINDER_STEPS
 
         def store() -> Weight:
-            packed, scales = zip(*map(of_rows, layer.weight.detach().split(_ROWS_AT_ONCE)), strict=True)
+            packed, scales = zip(*map(of_rows, layer.weight.detach().split(ROWS_AT_ONCE)), strict=True)
             return Weight(self._write(torch.cat(packed)), self._write(torch.cat(scales)))
 
         return self._once("remainders", layer.weight, store)
@@ -117,18 +121,36 @@ class WeightFile:
             self._known[form, id(tensor)] = tensor, store()
         return self._known[form, id(tensor)][1]
 
+    def as_stored(self, tensor: Tensor) -> Tensor:
+        """Round a float matrix as this precision does. fp32 changes no value."""
+        return tensor.detach().to(_ROUNDED_TYPES.get(self.precision, tensor.dtype))
+
     def _narrow(self, tensor: Tensor) -> Tensor:
-        narrowed = tensor.detach().to(_FLOAT_TYPES[self.precision])
+        narrowed = self.as_stored(tensor)
         if not all(bound.isfinite() for bound in narrowed.aminmax()):
             raise ExportError(f"This model has weights beyond the range of {self.precision}. Use --precision bf16.")
+        if self.precision == "fp32":
+            narrowed = narrowed.to(narrowest_exact_type(narrowed))
+        self.counts[_type_name(narrowed)] += narrowed.numel()
         return narrowed
 
     def _write(self, tensor: Tensor) -> Stored:
         self._file.write(bytes(-self._file.tell() % 64))
         offset = self._file.tell()
         self._file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return Stored(dtype, tuple(tensor.shape), offset, self._file.tell() - offset)
+        return Stored(_type_name(tensor), tuple(tensor.shape), offset, self._file.tell() - offset)
+
+
+def _type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def narrowest_exact_type(matrix: Tensor) -> torch.dtype:
+    """Find a type that holds every value exactly. Most models were trained in 16 bits, and saved in 32."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(rows.to(dtype).float().equal(rows) for rows in matrix.split(ROWS_AT_ONCE)):
+            return dtype
+    return torch.float32
 
 
 def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:

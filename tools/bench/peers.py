@@ -21,6 +21,7 @@ from time import perf_counter
 from typing import Any
 
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.manifest import Precision
 from specdec.engines.errors import InputError, MissingExtraError, SpecDecError, install_command, pip_command
 from specdec.export.checkpoints.generation import HONOURED
 from specdec.export.checkpoints.load_options import LoadOptions
@@ -53,6 +54,7 @@ class System:
     library: str  # "specdec", "ctranslate2", "transformers" or "faster-whisper"
     options: Mapping[str, Any]  # request options, which the peers follow too
     bundle: Path | None = None  # replaces the bundle that the other systems use
+    precision: Precision | None = None  # of a peer. The default is the bundle's
     replicas: int = 1  # CTranslate2 divides its threads among this many copies of the model
     window_batch: int = 1  # above 1, faster-whisper runs its batched pipeline with this batch size
     # Starting beside other systems saves time. But then no start-up time is measured, the planner's first timings are
@@ -175,7 +177,7 @@ def _jobs(stack: ExitStack, bundle: Bundle, model: str, systems: Sequence[System
     location = locate(*follow_drafter(model, LoadOptions()))
     if location.adapter is not None or not (location.folder / "config.json").is_file():
         raise InputError(f"The peers load a whole model as save_pretrained writes it, and {model} is not one.")
-    converted = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     jobs = []
     for system in systems:
         # The tokenizer always comes from "original", since converting the model leaves it behind.
@@ -186,6 +188,7 @@ def _jobs(stack: ExitStack, bundle: Bundle, model: str, systems: Sequence[System
                 f"{install_command('bench', 'speech')} && {pip_command('install')} --no-deps faster-whisper"
             )
         if system.library in ("ctranslate2", "faster-whisper"):
+            converted = scratch / job["type"]
             job["model"] = str(converted if converted.exists() else convert(location.folder, job["type"], converted))
         jobs.append(job)
     return jobs
@@ -222,7 +225,7 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
         "options": dict(system.options),
         "replicas": system.replicas,
         "window_batch": system.window_batch,
-        "type": _TYPES[manifest.precision],
+        "type": _TYPES[system.precision or manifest.precision],
     }
     options = resolve_options(manifest, system.options)
     if manifest.speech is not None:

@@ -50,8 +50,8 @@ class NativeBackend:
         manifest = bundle.manifest
         if not manifest.graphs_for(NATIVE_TARGET):
             raise DeviceError(
-                f"{self.name} runs int8 bundles that have native programs, and this {manifest.precision} bundle has "
-                "none. Export it again with --precision int8, or leave the back end at auto."
+                f"{self.name} needs native programs, and the release that wrote this {manifest.precision} bundle made "
+                "none. Export the model again, or leave the back end at auto."
             )
         if threads > _MAX_THREADS:
             raise InputError(f"Bad option threads={threads}. Expected at most {_MAX_THREADS}.")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from specdec.engines.backends.contract import Backend
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import GraphSpec, Limits, Precision
+from specdec.engines.bundle.manifest import GraphSpec, Limits
 from specdec.engines.bundle.signatures import Layout, Signature
 from specdec.export.graphs.calibration import Overflows
 from specdec.export.graphs.weights import WeightFile
@@ -23,6 +23,7 @@ class BundleParts(NamedTuple):
     limits: Limits
     weights: WeightFile
     overflows: Overflows
+    int8_weights: WeightFile | None = None  # if given, the graph's matrices are stored here, whatever the precision
 
 
 class GraphWriter(DraftStep[T]):
@@ -66,8 +67,8 @@ class Target(ABC):
     name: str  # the key of its graphs in the manifest
     suffix: str  # in the names of its files
     layout: Layout
-    precisions: tuple[Precision, ...]
     writer: type[GraphWriter[Any]]
+    quantizes_drafters = False  # whether it runs a drafter in int8 in every precision
 
     def why_not_here(self) -> str | None:
         """Say why this machine cannot run the target's graphs. Return None if it can."""

@@ -58,7 +58,7 @@ class CpuOps(OnnxOps):
         if rows is None:
             rows = g.op("Gather", g.weight(f"{g.block}.weight", stored.values), indices)
         if stored.scales is None:
-            return rows
+            return g.cast(rows, "float32")
         scales = g.weight(f"{g.block}.scales", stored.scales._replace(shape=(*stored.scales.shape, 1)))
         return self.multiply(rows, g.op("Gather", scales, indices))
 
@@ -78,8 +78,8 @@ class CpuOps(OnnxOps):
         g = self.graph
         stored = self.weights.matrix(layer)
         weight = g.weight(f"{g.block}.weight", stored.values)
-        if stored.scales is None:
-            return g.op("FusedMatMul", x, weight, domain=ORT, transB=int(stored.transposed))
+        if stored.scales is None:  # ONNX Runtime widens a 16-bit weight once, at load
+            return g.op("FusedMatMul", x, g.cast(weight, "float32"), domain=ORT, transB=int(stored.transposed))
         if x not in self._quantized:
             self._quantized[x] = self._quantize(x, layer.weight.shape[1])
         rows = self._quantized[x]
@@ -230,7 +230,6 @@ class CpuTarget(Target):
     name = CPU_TARGET
     suffix = ".cpu"
     layout = PACKED
-    precisions = ("fp32", "int8")
     writer = CpuWriter
 
     def open_backend(self, bundle: Bundle, slots: int) -> Backend:

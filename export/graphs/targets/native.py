@@ -20,9 +20,9 @@ from specdec.engines.bundle.signatures import NATIVE, Signature
 from specdec.engines.errors import DeviceError
 from specdec.engines.threads import default_threads
 from specdec.engines.verifier.logits import NO_BOUNDS
-from specdec.export.graphs.calibration import Overflows
+from specdec.export.graphs.screen import make_screen
 from specdec.export.graphs.targets.contract import BundleParts, GraphWriter, Target
-from specdec.export.graphs.weights import Weight, WeightFile
+from specdec.export.graphs.weights import Weight
 from specdec.export.model.transformer import (
     TAPS,
     Activation,
@@ -38,7 +38,7 @@ from specdec.export.model.transformer import (
 )
 
 _TOKEN_INPUTS = ("source_ids", "ids", "draft_ids", "offsets")  # each has an entry for every token of a pass
-# The KV caches are float16. Where calibration finds that they would overflow, keys and values are divided by this.
+# An int8 bundle's KV caches are float16. Where they would overflow in calibration, keys and values are divided by this.
 _SHRINK = 1024.0
 _STORE_STEPS = ("activation", "multiplier", "addend")  # in the order in which a linear layer applies them
 
@@ -62,9 +62,9 @@ class NativeOps:
     as it stores its result.
     """
 
-    def __init__(self, signature: Signature, weights: WeightFile, overflows: Overflows) -> None:
-        self.weights = weights
-        self.overflows = overflows
+    def __init__(self, signature: Signature, parts: BundleParts) -> None:
+        self.weights = parts.weights
+        self._matrices = parts.int8_weights or parts.weights
         self.rows = {"tokens": "", "widths": "", "positions": ""}  # the inputs that define the rows; see Program
         self._signature = signature
         self._sizes: dict[str, tuple[int, ...]] = {}
@@ -88,7 +88,7 @@ class NativeOps:
         return output
 
     def exact(self, tensor: Tensor | None) -> int | None:
-        """Store a tensor in full precision, and return its offset in the weights file."""
+        """Store a tensor as it is, and return its offset in the weights file."""
         return None if tensor is None else self.weights.exact(tensor).values.offset
 
     def lookup(self, table: Table, indices: Operand) -> Operand:
@@ -103,36 +103,60 @@ class NativeOps:
 
     def _lookup(self, op: str, table: Table, **fields: Field) -> Operand:
         rows, width = table.weight.shape
-        values, scales = _offsets(self.weights.table(table.weight))
-        return self.compute(op, width, table=values, scales=scales, rows=rows, width=width, **fields)
+        stored = self.weights.table(table.weight)
+        return self.compute(op, width, table=stored.values.offset, rows=rows, width=width, **_storage(stored), **fields)
 
     def linear(self, layer: Linear, x: Operand) -> Operand:
+        return self._product("linear", layer, x)
+
+    def _product(self, op: str, layer: Linear, x: Operand, **fields: Field) -> Operand:
         width = len(layer.weight)
-        values, scales = _offsets(self.weights.matrix(layer))
-        bias = self.weights.bias(layer)
+        stored = self._matrices.matrix(layer)
+        bias = self._matrices.bias(layer)
         return self.compute(
-            "linear",
+            op,
             width,
             input=x,
             width=width,
             factors=self._factors(layer),
-            weights=values,
-            scales=scales,
+            weights=stored.values.offset,
+            **_storage(stored),
+            transposed=1 if stored.transposed else None,
             bias=None if bias is None else bias.values.offset,
+            **fields,
         )
 
     def neighbours(self, x: Operand, stride: int) -> Operand:
         return self.compute("neighbours", TAPS * x.width, input=x, stride=stride)
 
     def head(self, layer: Linear, states: Operand) -> Operand:
-        """Apply a linear layer, and correct its largest few outputs for the rounding of the weights to int8."""
+        """Apply the head. In int8, correct its largest few outputs for the rounding of the weights."""
         logits = self.linear(layer, states)
-        values, scales = _offsets(self.weights.remainders(layer))
-        self.emit("refine", input=logits, states=states, factors=self._factors(layer), table=values, scales=scales)
+        if self.weights.precision == "int8":
+            stored = self.weights.remainders(layer)
+            factors = self._factors(layer)
+            self.emit(
+                "refine", input=logits, states=states, factors=factors, table=stored.values.offset, **_storage(stored)
+            )
         return logits
 
+    def screened_head(self, layer: Linear, states: Operand) -> Operand:
+        """Apply a head of floats, with an int8 screen that finds the few tokens which could be the best."""
+        screen = make_screen(self.weights.as_stored(layer.weight), layer.bias)
+        return self._product(
+            "screened_head",
+            layer,
+            states,
+            screen_factors=self.exact(screen.factors),
+            screen_weights=self.exact(screen.values),
+            screen_scales=self.exact(screen.scales),
+            screen_bias=self.exact(screen.bias),
+            weight_errors=self.exact(screen.weight_errors),
+            weight_norms=self.exact(screen.weight_norms),
+        )
+
     def _factors(self, layer: Linear) -> int | None:
-        factors = self.weights.input_factors(layer)
+        factors = self._matrices.input_factors(layer)
         return None if factors is None else factors.values.offset
 
     def norm(self, layer: Norm, x: Operand) -> Operand:
@@ -180,10 +204,9 @@ class NativeOps:
         return GraphSpec(f"{name}.json", inputs, outputs)
 
 
-def _offsets(weight: Weight) -> tuple[int, int]:
-    """Return the offsets of an int8 weight's values and scales."""
-    assert weight.scales is not None
-    return weight.values.offset, weight.scales.offset
+def _storage(weight: Weight) -> dict[str, Field]:
+    """Return the field that says how a weight is stored: the type of floats, or the scales of integers."""
+    return {"type": weight.values.dtype} if weight.scales is None else {"scales": weight.scales.offset}
 
 
 class NativeWriter(GraphWriter[Operand]):
@@ -191,7 +214,9 @@ class NativeWriter(GraphWriter[Operand]):
 
     def __init__(self, signature: Signature, parts: BundleParts) -> None:
         super().__init__(signature, parts)
-        self.ops = NativeOps(signature, parts.weights, parts.overflows)
+        self.ops = NativeOps(signature, parts)
+        self._is_int8 = parts.weights.precision == "int8"
+        self._overflows = parts.overflows
         inputs = [tensor.name for tensor in signature.inputs]
         self.ops.rows["tokens"] = next((name for name in _TOKEN_INPUTS if name in inputs), "")
 
@@ -211,7 +236,9 @@ class NativeWriter(GraphWriter[Operand]):
             source = ops.compute("load_frames", bins, tensor=features, frames=frames, width=bins)
         else:
             source = self.input("source_ids")
-        op = "attend_long" if model.is_speech else "attend_all"  # the first computes in 16-bit integers
+        op = (
+            "attend_long" if model.is_speech and self._is_int8 else "attend_all"
+        )  # the first computes in 16-bit integers
         x = encoder.embed(ops, source, TOKEN_POSITIONS)
         states = encoder.forward(ops, x, lambda _, attention, qkv: self._attend(op, attention, qkv))
         if model.is_speech:
@@ -231,7 +258,9 @@ class NativeWriter(GraphWriter[Operand]):
         if model.is_speech:
             ops.emit("end_if_unwanted")
             ops.tensor("bounds", len(NO_BOUNDS))
-        ops.emit("verdict", input=ops.head(model.head, final), bounded=1 if model.is_speech else None)
+        # A speech model's every step needs the softmax's normalizer, and so all logits.
+        head = ops.head if self._is_int8 or model.is_speech else ops.screened_head
+        ops.emit("verdict", input=head(model.head, final), bounded=1 if model.is_speech else None)
         ops.tensor("logits", model.vocab_size)
         for name in ("edit_ids", "edit_factors"):
             ops.tensor(name, self.limits.state_rows * self.limits.edits)
@@ -271,8 +300,10 @@ class NativeWriter(GraphWriter[Operand]):
         return self.ops.compute(op, width, input=x, scale=scale, **self._head_fields(attention), **fields)
 
     def _head_fields(self, attention: Attention) -> dict[str, Field]:
-        shrink = _SHRINK if attention in self.ops.overflows.in_float32 else 1.0
-        return {"heads": attention.heads, "head_size": attention.head_size, "shrink": shrink}
+        fields: dict[str, Field] = {"heads": attention.heads, "head_size": attention.head_size}
+        if self._is_int8:  # without this field, keys and values are float32
+            fields["shrink"] = _SHRINK if attention in self._overflows.in_float32 else 1.0
+        return fields
 
     def verifier_state(self, width: int, layer: int | None = None) -> Operand:
         saved = self.input("states.final" if layer is None else "states.middle", self.limits.state_rows, width)
@@ -323,8 +354,8 @@ class NativeTarget(Target):
     name = NATIVE_TARGET
     suffix = ".native"
     layout = NATIVE
-    precisions = ("int8",)
     writer = NativeWriter
+    quantizes_drafters = True
 
     def why_not_here(self) -> str | None:
         try:

@@ -56,7 +56,7 @@ class OnnxWriter(GraphWriter[Value]):
         """Turn the verifier's logits into its outputs. `accepts` adds the outputs of the layout's `acceptance`."""
 
     def save(self, folder: Path, name: str) -> GraphSpec:
-        return self.graph.save(folder, name)
+        return self.graph.save(folder, name, self.ops.product_type)
 
     def input(self, name: str, *sizes: int) -> Value:
         return self.graph.input(name, *sizes)

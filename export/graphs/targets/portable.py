@@ -109,7 +109,6 @@ class PortableTarget(Target):
     name = PORTABLE_TARGET
     suffix = ""
     layout = PADDED
-    precisions = ("fp32", "int8", "fp16", "bf16")
     writer = PortableWriter
 
     def open_backend(self, bundle: Bundle, slots: int) -> Backend:

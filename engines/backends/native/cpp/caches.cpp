@@ -10,6 +10,7 @@ namespace specdec {
 namespace {
 
 constexpr int64_t kLargestBlock = int64_t(1) << 32;  // with kLargestSize positions, a slot's size cannot overflow
+constexpr size_t kBlockPadding = 4096;
 
 }  // namespace
 
@@ -18,27 +19,30 @@ Cache::Cache(int slots, int capacity) : store_of_slot_(slots), capacity_(capacit
 }
 
 Cache::Layer Cache::layer(int index, HeadShape shape) {
-    auto [found, is_new] = layers_.try_emplace(index, Layer{shape, block_length_});
+    auto [found, is_new] = layers_.try_emplace(index, Layer{shape, block_bytes_});
     const HeadShape& known = found->second.shape;
-    require(known.heads == shape.heads && known.size == shape.size && known.shrink == shape.shrink,
+    require(known.heads == shape.heads && known.size == shape.size && known.type == shape.type &&
+                known.shrink == shape.shrink,
             "two instructions give one cache different shapes");
     if (is_new) {
-        block_length_ += shape.heads * head_block_length(shape.size);
-        require_within("the size of a cache's block", block_length_, 1, kLargestBlock);
+        block_bytes_ += shape.heads * shape.block_bytes();
+        require_within("the size of a cache's block", block_bytes_, 1, kLargestBlock);
     }
     return found->second;
 }
 
 void Cache::allocate() {
+    // In huge pages, blocks that lie a large power of two apart would all fall into the same few sets of a CPU's cache.
+    block_bytes_ += block_bytes_ % (2 * kBlockPadding) == 0 ? kBlockPadding : 0;
     for (size_t slot = 0; slot < store_of_slot_.size(); ++slot) {
         stores_.emplace_back(slot_bytes());
     }
 }
 
 HeadCache Cache::head(int slot, const Layer& layer, int head) const {
-    uint16_t* first_block = stores_[store_of_slot_[slot]].as<uint16_t>() + layer.offset;
-    return {first_block + head * head_block_length(layer.shape.size), block_length_, layer.shape.size,
-            layer.shape.shrink};
+    uint8_t* first_block = stores_[store_of_slot_[slot]].as<uint8_t>() + layer.offset;
+    const HeadShape& shape = layer.shape;
+    return {first_block + head * shape.block_bytes(), block_bytes_, shape.size, shape.type, shape.shrink};
 }
 
 void Cache::copy(int from, int to, int length) {
@@ -63,9 +67,9 @@ void OutputCache::copy_checked(int from, int to, int length) {
     const int same = int(std::mismatch(wanted.begin(), end, held.begin(), held.end()).first - wanted.begin());
     held.assign(wanted.begin(), end);
     if (same < int(held.size())) {
-        const size_t first = same / kBlock * block_length_;
-        const size_t count = ceil_div(int(held.size()), kBlock) * block_length_ - first;
-        std::memcpy(stores_[to].as<uint16_t>() + first, stores_[from].as<uint16_t>() + first, count * sizeof(uint16_t));
+        const size_t first = same / kBlock * block_bytes_;
+        const size_t count = ceil_div(int(held.size()), kBlock) * block_bytes_ - first;
+        std::memcpy(stores_[to].as<uint8_t>() + first, stores_[from].as<uint8_t>() + first, count);
     }
 }
 

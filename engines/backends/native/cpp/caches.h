@@ -16,23 +16,25 @@ namespace specdec {
 struct HeadShape {
     int heads;
     int size;
+    FloatType type;
     float shrink;
 
     int width() const { return heads * size; }
+    size_t block_bytes() const { return head_block_bytes(size, type); }  // of one head
 };
 
 class Cache {
 public:
     struct Layer {
         HeadShape shape;
-        size_t offset;  // in a block
+        size_t offset;  // in a block, in bytes
     };
 
     Cache(int slots, int capacity);
     virtual ~Cache() = default;
 
     int capacity() const { return capacity_; }
-    size_t slot_bytes() const { return ceil_div(capacity_, kBlock) * block_length_ * sizeof(uint16_t); }
+    size_t slot_bytes() const { return ceil_div(capacity_, kBlock) * block_bytes_; }
     // Call only while programs load. All instructions that name a layer must agree on its shape.
     Layer layer(int index, HeadShape shape);
     // Call after every program has loaded.
@@ -46,7 +48,7 @@ protected:
 
     std::vector<Memory> stores_;
     std::vector<int> store_of_slot_;
-    size_t block_length_ = 0;
+    size_t block_bytes_ = 0;
 
 private:
     int capacity_;

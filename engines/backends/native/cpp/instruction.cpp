@@ -27,6 +27,14 @@ float Instruction::real(const std::string& key) {
     return float(value);
 }
 
+FloatType Instruction::float_type(const std::string& key) {
+    static const std::map<std::string, FloatType> kByName = {
+        {"float32", FloatType::kFloat32}, {"float16", FloatType::kFloat16}, {"bfloat16", FloatType::kBfloat16}};
+    auto found = kByName.find(text(key));
+    require(found != kByName.end(), "the type of the weights is unknown");
+    return found->second;
+}
+
 int64_t Instruction::offset(const std::string& key) { return take<int64_t>(key); }
 
 const float* Instruction::floats(const std::string& key, int count) {

@@ -37,6 +37,8 @@ public:
     int integer(const std::string& key, int least, int most);
     int size(const std::string& key) { return integer(key, 1, kLargestSize); }
     float real(const std::string& key);
+    bool flag(const std::string& key) { return has(key) && integer(key, 0, 1); }
+    FloatType float_type(const std::string& key);
 
     // The key's field is an offset into the weights file.
     int64_t offset(const std::string& key);

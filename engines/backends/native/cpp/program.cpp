@@ -7,8 +7,9 @@ namespace {
 
 std::unique_ptr<Operation> read_operation(Instruction& instruction) {
     const std::string& name = instruction.text("op");
-    for (const Operations* family : {&kLookupOperations, &kRowOperations, &kLinearOperations, &kAttentionOperations,
-                                     &kVerdictOperations, &kDraftOperations, &kFrameOperations}) {
+    for (const Operations* family :
+         {&kLookupOperations, &kRowOperations, &kLinearOperations, &kHeadOperations, &kAttentionOperations,
+          &kVerdictOperations, &kDraftOperations, &kFrameOperations}) {
         if (auto found = family->find(name); found != family->end()) {
             std::unique_ptr<Operation> operation = found->second(instruction);
             instruction.require_all_taken();

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <system_error>
 
 #include "fault.h"
@@ -20,6 +21,17 @@ void interleave(const uint8_t* __restrict rows, size_t stride, uint8_t* __restri
     for (int output = 0; output < kPanel; ++output) {
         for (int input = 0; input < kQuad; ++input) {
             packed[output * kQuad + input] = rows[input * stride + output] ^ kWeightOffset;
+        }
+    }
+}
+
+// Turns `count` outputs' weights, [count][inputs], into a panel, [inputs][panel].
+template <class Item>
+void transpose(const uint8_t* from, int count, int inputs, uint8_t* to, int panel) {
+    for (size_t input = 0; input < size_t(inputs); ++input) {
+        for (size_t output = 0; output < size_t(count); ++output) {
+            std::memcpy(to + (input * panel + output) * sizeof(Item), from + (output * inputs + input) * sizeof(Item),
+                        sizeof(Item));
         }
     }
 }
@@ -53,7 +65,6 @@ void WeightsFile::read(int64_t offset, int64_t bytes, void* into) const {
 
 Table::Table(const WeightsFile& file, TableShape shape, const float* scales)
     : file_(file), shape_(shape), scales_(scales) {
-    require(shape.bits == 4 || shape.bits == 8, "a table has neither 4 nor 8 bits");
     file.require_range(shape.offset, shape.rows * stored_bytes());
     fetched_.resize(shape.rows);
 }
@@ -63,22 +74,26 @@ void Table::read_row(const Kernels& kernels, int row, float* output) {
     if (!fetched_[row]) {
         fetched_[row] = fetch(row);
     }
-    kernels.dequantize(fetched_[row], scales_[row], shape_.width, output);
+    if (shape_.type) {
+        kernels.widen(fetched_[row], *shape_.type, shape_.width, output);
+    } else {
+        kernels.dequantize(reinterpret_cast<const int8_t*>(fetched_[row]), scales_[row], shape_.width, output);
+    }
 }
 
-const int8_t* Table::fetch(int row) {
-    const size_t padded = round_up(shape_.width, kBlock);
+const uint8_t* Table::fetch(int row) {
+    const size_t padded = size_t(round_up(shape_.width, kBlock)) * ceil_div(shape_.bits, 8);
     if (pages_.empty() || rows_in_last_page_ == kRowsInAPage) {
         pages_.emplace_back(kRowsInAPage * padded);
         rows_in_last_page_ = 0;
     }
-    int8_t* values = pages_.back().data() + rows_in_last_page_ * padded;
+    uint8_t* values = pages_.back().data() + rows_in_last_page_ * padded;
     file_.read(shape_.offset + row * stored_bytes(), stored_bytes(), values);
     ++rows_in_last_page_;
     if (shape_.bits == 4) {
         for (int index = shape_.width - 1; index >= 0; --index) {  // backwards, so that it can be done in place
-            int nibble = uint8_t(values[index / 2]) >> (index % 2 * 4) & 15;
-            values[index] = int8_t(nibble < 8 ? nibble : nibble - 16);
+            int nibble = values[index / 2] >> (index % 2 * 4) & 15;
+            values[index] = uint8_t(nibble < 8 ? nibble : nibble - 16);
         }
     }
     return values;
@@ -100,8 +115,8 @@ std::vector<int32_t> Weights::integers(int64_t offset, int count) const {
     return values;
 }
 
-const uint8_t* Weights::matrix(int64_t offset, int inputs, int outputs) {
-    const uint8_t*& known = matrices_[{offset, inputs, outputs}];
+const uint8_t* Weights::int8_matrix(int64_t offset, int inputs, int outputs) {
+    const uint8_t*& known = int8_matrices_[{offset, inputs, outputs}];
     if (known) {
         return known;
     }
@@ -128,9 +143,49 @@ const uint8_t* Weights::matrix(int64_t offset, int inputs, int outputs) {
     return known = packed;
 }
 
-Table& Weights::table(TableShape shape, int64_t scales) {
-    auto key = std::tuple(shape.offset, shape.rows, shape.width, shape.bits, scales);
-    return tables_.try_emplace(key, file_, shape, floats(scales, shape.rows)).first->second;
+const uint8_t* Weights::float_matrix(FloatMatrixShape shape, int panel) {
+    const uint8_t*& known = float_matrices_[{shape.offset, shape.inputs, shape.outputs, shape.type, shape.transposed}];
+    if (known) {
+        return known;
+    }
+    const size_t item = item_bytes(shape.type);
+    file_.require_range(shape.offset, int64_t(shape.inputs) * shape.outputs * item);
+    const int panels = ceil_div(shape.outputs, panel);
+    const size_t bytes = size_t(shape.inputs) * panel * item;
+    uint8_t* packed = arena_.take<uint8_t>(panels * bytes);
+    auto outputs_in = [&](int index) { return std::min(panel, shape.outputs - index * panel); };
+
+    std::vector<std::vector<uint8_t>> buffers(pool_.threads());
+    auto read_rows = [&](int first, int count, int width, int thread) {
+        buffers[thread].resize(size_t(count) * width * item);
+        file_.read(shape.offset + int64_t(first) * width * item, buffers[thread].size(), buffers[thread].data());
+        return buffers[thread].data();
+    };
+    if (shape.transposed) {
+        pool_.run(panels, [&](int index, int thread) {
+            const uint8_t* rows = read_rows(index * panel, outputs_in(index), shape.inputs, thread);
+            const auto pack = item == sizeof(float) ? transpose<float> : transpose<uint16_t>;
+            pack(rows, outputs_in(index), shape.inputs, packed + index * bytes, panel);
+        });
+    } else {
+        pool_.run(ceil_div(shape.inputs, kInputsInARead), [&](int task, int thread) {
+            const int first = task * kInputsInARead;
+            const int count = std::min(kInputsInARead, shape.inputs - first);
+            const uint8_t* rows = read_rows(first, count, shape.outputs, thread);
+            for (int index = 0; index < panels; ++index) {
+                for (size_t input = 0; input < size_t(count); ++input) {
+                    std::memcpy(packed + index * bytes + (first + input) * panel * item,
+                                rows + (input * shape.outputs + index * panel) * item, outputs_in(index) * item);
+                }
+            }
+        });
+    }
+    return known = packed;
+}
+
+Table& Weights::table(TableShape shape, const float* scales) {
+    auto key = std::tuple(shape.offset, shape.rows, shape.width, shape.bits, shape.type, scales);
+    return tables_.try_emplace(key, file_, shape, scales).first->second;
 }
 
 }  // namespace specdec

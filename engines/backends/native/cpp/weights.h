@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -31,10 +32,11 @@ struct TableShape {
     int64_t offset;
     int rows;
     int width;
-    int bits;  // 8, or 4 with the earlier of two values in a byte's low half
+    int bits;                       // of an item. With 4, the earlier of two items is in a byte's low half
+    std::optional<FloatType> type;  // none for integers, which have a scale for each row
 };
 
-// Rows of integers with a scale each. A row is read when it is first wanted, so that unused tokens take no memory.
+// Rows of embeddings. A row is read when it is first wanted, so that unused tokens take no memory.
 class Table {
 public:
     Table(const WeightsFile& file, TableShape shape, const float* scales);
@@ -45,14 +47,22 @@ public:
 
 private:
     int64_t stored_bytes() const { return (int64_t(shape_.width) * shape_.bits + 7) / 8; }
-    const int8_t* fetch(int row);
+    const uint8_t* fetch(int row);
 
     const WeightsFile& file_;
     TableShape shape_;
     const float* scales_;
-    std::vector<const int8_t*> fetched_;  // by row; null until it is read
-    std::vector<std::vector<int8_t>> pages_;
+    std::vector<const uint8_t*> fetched_;  // by row; null until it is read
+    std::vector<std::vector<uint8_t>> pages_;
     int rows_in_last_page_ = 0;
+};
+
+struct FloatMatrixShape {
+    int64_t offset;
+    int inputs;
+    int outputs;
+    FloatType type;
+    bool transposed;  // it is stored [outputs][inputs], because it is an embedding table too
 };
 
 // Loads each tensor once, however many instructions name it.
@@ -64,16 +74,20 @@ public:
     const float* floats(int64_t offset, int count);
     std::vector<int32_t> integers(int64_t offset, int count) const;
     // int8 that is stored [inputs][outputs], packed into panels.
-    const uint8_t* matrix(int64_t offset, int inputs, int outputs);
-    Table& table(TableShape shape, int64_t scales);
+    const uint8_t* int8_matrix(int64_t offset, int inputs, int outputs);
+    // Floats, packed into panels of `panel` outputs. They keep their type.
+    const uint8_t* float_matrix(FloatMatrixShape shape, int panel);
+    // `scales` is null for a table of floats.
+    Table& table(TableShape shape, const float* scales);
 
 private:
     WeightsFile file_;
     Pool& pool_;
     Arena arena_;
     std::map<std::tuple<int64_t, int>, const float*> floats_;
-    std::map<std::tuple<int64_t, int, int>, const uint8_t*> matrices_;
-    std::map<std::tuple<int64_t, int, int, int, int64_t>, Table> tables_;
+    std::map<std::tuple<int64_t, int, int>, const uint8_t*> int8_matrices_;
+    std::map<std::tuple<int64_t, int, int, FloatType, bool>, const uint8_t*> float_matrices_;
+    std::map<std::tuple<int64_t, int, int, int, std::optional<FloatType>, const float*>, Table> tables_;
 };
 
 }  // namespace specdec

@@ -13,16 +13,17 @@
 #pragma once
 
 #include "attention.h"
+#include "float_product.h"
+#include "int8_product.h"
 #include "long_attention.h"
-#include "product.h"
 #include "rows.h"
 
 namespace specdec {
 namespace {
 
 constexpr Kernels all_kernels(const char* name) {
-    return {name,      quantize,   multiply, store_key_value, attend,    attend_long,
-            normalize, dequantize, dot_rows, sum_exp,         find_above};
+    return {name,        kFloatPanel, quantize,   multiply_int8, multiply_floats, store_key_value, attend,
+            attend_long, normalize,   dequantize, widen,         dot_rows,        sum_exp,         find_above};
 }
 
 }  // namespace

@@ -12,10 +12,11 @@ namespace specdec {
 
 constexpr int kGroup = 64;     // activations that share a scale. A row of floats has room for whole groups
 constexpr int kQuad = 4;       // products that one instruction adds into each 32-bit lane
-constexpr int kPanel = 32;     // outputs whose weights lie together
+constexpr int kPanel = 32;     // outputs whose int8 weights lie together
 constexpr int kTileRows = 8;   // rows that share one read of a panel
 constexpr int kBlock = 16;     // positions that lie together in a cache
 constexpr int kQueryTile = 6;  // queries that share one read of a cache
+constexpr int kQueryGroup = 6 * kQueryTile;  // queries whose tiles take turns on each part of a cache
 constexpr int kCacheLine = 64;
 
 // Weights are stored plus this, because x86 multiplies unsigned bytes by signed ones.
@@ -39,18 +40,20 @@ constexpr size_t first_group(int row, int groups) {
     return size_t(row / kTileRows) * groups * kTileRows + row % kTileRows;
 }
 
-// Weights are laid out [panel][input / kQuad][output in the panel][input % kQuad].
+// int8 weights are laid out [panel][input / kQuad][output in the panel][input % kQuad].
 constexpr size_t panel_bytes(int groups) { return size_t(groups) * kGroup * kPanel; }
+
+// How floats are stored. Kernels widen them to float32 in registers, which is exact.
+enum class FloatType { kFloat32, kFloat16, kBfloat16 };
+
+constexpr size_t item_bytes(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
 
 enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
-// output = activation(input x weights * scales + bias) * multiplier + addend
-struct Product {
-    const QuantizedGroup* input;
-    int groups;
-    const uint8_t* weights;
-    const float* scales;
-    const float* bias;  // may be null
+// What a product does with its sums: output = activation(sums * scales + bias) * multiplier + addend
+struct Epilogue {
+    const float* scales;  // may be null
+    const float* bias;    // may be null
     Activation activation;
     const float* multiplier;  // may be null; shaped like the output
     const float* addend;      // likewise
@@ -58,21 +61,42 @@ struct Product {
     size_t stride;
 };
 
+struct Int8Product {
+    const QuantizedGroup* input;
+    int groups;
+    const uint8_t* weights;
+    Epilogue epilogue;
+};
+
+// A product in float32. Its weights are laid out [panel][input][output in the panel], with Kernels::float_panel outputs
+// in a panel.
+struct FloatProduct {
+    const float* input;
+    size_t input_stride;
+    int inputs;
+    const uint8_t* weights;
+    FloatType type;
+    Epilogue epilogue;
+};
+
 struct Range {
     int first;
     int end;
 };
 
-// One head's keys and values in float16. A block holds its keys as [size][kBlock], so that the scores of kBlock keys
-// need no sum across lanes, and then its values as [kBlock][size rounded up to kBlock].
+// One head's keys and values. A block holds its keys as [size][kBlock], so that the scores of kBlock keys need no sum
+// across lanes, and then its values as [kBlock][size rounded up to kBlock].
 struct HeadCache {
-    uint16_t* blocks;
-    size_t block_stride;
+    uint8_t* blocks;
+    size_t block_stride;  // in bytes
     int size;
-    float shrink;  // a power of two that divides keys and values, to keep them in float16's range
+    FloatType type;  // float32 or float16
+    float shrink;    // a power of two that divides keys and values, to keep them in float16's range
 };
 
-constexpr size_t head_block_length(int size) { return size_t(kBlock) * (size + round_up(size, kBlock)); }
+constexpr size_t head_block_bytes(int size, FloatType type) {
+    return size_t(kBlock) * (size + round_up(size, kBlock)) * item_bytes(type);
+}
 
 // Some queries of one head.
 struct Attention {
@@ -84,14 +108,14 @@ struct Attention {
     int visible;        // keys that the first query sees
     bool causal;        // each further query sees one more
     const float* bias;  // may be null; bias[key - query] is added to a score
-    bool cold;          // the cache is far from this core, and is worth prefetching
+    bool cold;          // the next head's blocks follow this head's, and are worth prefetching
     float* output;
     size_t output_stride;
     float* scratch;  // attention_scratch() floats
 };
 
-constexpr size_t attention_scratch(int keys, int size) {
-    return size_t(kQueryTile) * (round_up(keys, kBlock) + round_up(size, kBlock));
+constexpr size_t attention_scratch(int queries, int keys, int size) {
+    return size_t(queries < kQueryGroup ? queries : kQueryGroup) * (round_up(keys, kBlock) + round_up(size, kBlock));
 }
 
 // One head of a long sequence, all of whose queries see all its keys. Up to a vector past a head's part is read.
@@ -124,11 +148,13 @@ struct Norm {
 
 struct Kernels {
     const char* name;
+    int float_panel;  // outputs whose float weights lie together; it divides kGroup
 
     // `factors` may be null. `groups` is the row's first_group().
     void (*quantize)(const float* row, const float* factors, int width, QuantizedGroup* groups);
     // `rows` starts at a multiple of kTileRows.
-    void (*multiply)(const Product& product, Range rows, Range panels);
+    void (*multiply_int8)(const Int8Product& product, Range rows, Range panels);
+    void (*multiply_floats)(const FloatProduct& product, Range rows, Range panels);
 
     void (*store)(const HeadCache& cache, int position, const float* key, const float* value);
     void (*attend)(const Attention& attention);
@@ -136,6 +162,7 @@ struct Kernels {
     void (*attend_long)(const LongAttention& attention, Range queries);
     void (*normalize)(const Norm& norm, const float* row, int width, float* output);
     void (*dequantize)(const int8_t* row, float scale, int width, float* output);
+    void (*widen)(const uint8_t* row, FloatType type, int width, float* output);
     float (*dot)(const float* a, const float* b, int width);
     // The sum of exp(value - largest).
     float (*sum_exp)(const float* values, int count, float largest);

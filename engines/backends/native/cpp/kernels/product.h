@@ -1,4 +1,4 @@
-// Matrix products in int8: quantizing rows, and multiplying them by packed weights.
+// What matrix products share in int8 and in floats. Both multiply a few rows at a time, a *run*, by a panel of weights.
 #pragma once
 
 #include "functions.h"
@@ -6,174 +6,58 @@
 namespace specdec {
 namespace {
 
-constexpr int kStepBytes = kQuad * kPanel;  // of a panel, for one quad of inputs
-constexpr int kPrefetchBytes = 8192;        // how far ahead a single run of rows prefetches its weights
+// Prefetches ahead of the weights that are being read. A single run streams through the weights. Several runs each
+// prefetch a part of the next panel, so that memory is busy during all of them.
+class Lookahead {
+public:
+    Lookahead(const uint8_t* panel, size_t bytes, int runs)
+        : address_(reinterpret_cast<uintptr_t>(panel) + (runs == 1 ? kStreamingBytes : bytes)),
+          step_(ceil_div(kCacheLine, runs)) {}
 
-// The sums that stay in registers: kSumVectors vectors of outputs, for each of kSumRows rows.
-constexpr int kSumVectors = 2;
-constexpr int kSumRows = kRegisters == 32 ? kTileRows : 5;
-
-inline Floats swap_neighbours(Floats x) {
-    auto pairs = Vector<uint64_t, kLanes / 2>(x);
-    return Floats(pairs << 32 | pairs >> 32);
-}
-
-void quantize(const float* row, const float* factors, int width, QuantizedGroup* groups) {
-    constexpr int kVectors = kGroup / kLanes;
-    constexpr float kLeastPeak = 1e-30f;  // so that a group of zeros has a scale
-
-    for (int start = 0; start < width; start += kGroup) {
-        Floats values[kVectors];
-        Ints peaks = Ints(splat(kLeastPeak));  // compared as integers, where a NaN is the largest
-        UNROLL
-        for (int vector = 0; vector < kVectors; ++vector) {
-            int index = start + vector * kLanes;
-            Floats x = factors ? load(row + index) * load(factors + index) : load(row + index);
-            x = first_lanes(x, width - index);
-            peaks = larger(peaks, larger(Ints(absolute(x)), Ints(absolute(x + swap_neighbours(x)))));
-            values[vector] = x;
-        }
-        int32_t peak_bits = reduce<int32_t>(peaks, kLarger);
-        float peak = load<float>(&peak_bits);
-
-        QuantizedGroup& group = groups[size_t(start / kGroup) * kTileRows];
-        Bits total = {};
-        UNROLL
-        for (int vector = 0; vector < kVectors; ++vector) {
-            Ints levels = nearest_integer(values[vector] * (kLevels / peak));
-            store_bytes(group.values + vector * kLanes, levels);
-            total += Bits(levels);
-        }
-        group.scale = peak * (1.0f / kLevels);
-        group.correction = std::isfinite(peak) ? -kWeightOffset * int32_t(reduce<uint32_t>(total, kPlus)) : 0;
+    // Call once for each cache line of weights that a run reads.
+    void prefetch_next() {
+        prefetch(address_);
+        address_ += step_;
     }
-}
 
-// Walks ahead of the weights that are being read.
-struct Lookahead {
-    uintptr_t address;
-    uintptr_t step;
+private:
+    static constexpr size_t kStreamingBytes = 16384;
+
+    uintptr_t address_;
+    uintptr_t step_;
 };
 
-// Adds one group's products to kSumVectors of each row's totals.
-template <int Rows>
-inline void add_group(const QuantizedGroup* rows, const uint8_t* weights, float* totals, Lookahead* ahead) {
-    Ints sums[Rows][kSumVectors];
-    UNROLL
-    for (int row = 0; row < Rows; ++row) {
-        UNROLL
-        for (int vector = 0; vector < kSumVectors; ++vector) {
-            sums[row][vector] = dot_start(rows[row].correction);
-        }
-    }
-    UNROLL
-    for (int step = 0; step < kGroup / kQuad; ++step) {
-        if (ahead) {
-            prefetch(ahead->address);
-            ahead->address += ahead->step;
-            if constexpr (kSumVectors * sizeof(Ints) > kCacheLine) {
-                prefetch(ahead->address);
-                ahead->address += ahead->step;
-            }
-        }
-        Ints columns[kSumVectors];
-        UNROLL
-        for (int vector = 0; vector < kSumVectors; ++vector) {
-            columns[vector] = load<Ints>(weights + step * kStepBytes + vector * sizeof(Ints));
-        }
-        UNROLL
-        for (int row = 0; row < Rows; ++row) {
-            Ints quad = Ints{} + load<int32_t>(rows[row].values + step * kQuad);
-            UNROLL
-            for (int vector = 0; vector < kSumVectors; ++vector) {
-                sums[row][vector] = dot(sums[row][vector], columns[vector], quad);
+// The rows of the output lie far apart, so the CPU does not prefetch them by itself.
+template <int Panel>
+inline void prefetch_outputs(const Epilogue& epilogue, Range rows, int panel) {
+    for (const float* matrix : {static_cast<const float*>(epilogue.output), epilogue.addend}) {
+        for (int row = rows.first; matrix && row < rows.end; ++row) {
+            for (size_t byte = 0; byte < Panel * sizeof(float); byte += kCacheLine) {
+                prefetch(reinterpret_cast<uintptr_t>(matrix + row * epilogue.stride + panel * Panel) + byte);
             }
         }
     }
-    UNROLL
-    for (int row = 0; row < Rows; ++row) {
-        UNROLL
-        for (int vector = 0; vector < kSumVectors; ++vector) {
-            float* total = totals + row * kPanel + vector * kLanes;
-            store(total, fma(to_floats(sums[row][vector]), splat(rows[row].scale), load(total)));
-        }
-    }
 }
 
-// `totals` is [Rows][kPanel].
-template <int Rows>
-void add_panel(const QuantizedGroup* rows, int groups, const uint8_t* panel, float* totals, Lookahead& ahead) {
-    constexpr int kColumns = kSumVectors * kLanes;
-    constexpr int kColumnsInALine = kCacheLine / kQuad;
-    for (int group = 0; group < groups; ++group) {
-        for (int column = 0; column < kPanel; column += kColumns) {
-            const uint8_t* weights = panel + panel_bytes(group) + column * kQuad;
-            asm volatile("" ::: "memory");  // or GCC copies the group's activations to the stack, to load them once
-            bool starts_a_line = column % kColumnsInALine == 0;
-            add_group<Rows>(rows + size_t(group) * kTileRows, weights, totals + column,
-                            starts_a_line ? &ahead : nullptr);
-        }
-    }
-}
-
-// A tile's rows lie far apart, so the CPU does not prefetch them by itself.
-inline void prefetch_tile(const float* first_row, size_t stride, int rows) {
-    for (int row = 0; row < rows; ++row) {
-        for (size_t byte = 0; byte < kPanel * sizeof(float); byte += kCacheLine) {
-            prefetch(reinterpret_cast<uintptr_t>(first_row + row * stride) + byte);
-        }
-    }
-}
-
-inline void finish(const Product& product, const float* totals, Range rows, int first_column) {
+// Applies the epilogue to `totals`, which is [rows][Panel].
+template <int Panel>
+inline void finish(const Epilogue& epilogue, const float* totals, Range rows, int panel) {
     for (int row = rows.first; row < rows.end; ++row) {
         UNROLL
-        for (int lane = 0; lane < kPanel; lane += kLanes) {
-            int column = first_column + lane;
-            size_t at = row * product.stride + column;
-            Floats bias = product.bias ? load(product.bias + column) : Floats{};
-            Floats y = fma(load(totals + (row - rows.first) * kPanel + lane), load(product.scales + column), bias);
-            y = activate(product.activation, y);
-            if (product.multiplier) {
-                y *= load(product.multiplier + at);
+        for (int lane = 0; lane < Panel; lane += kLanes) {
+            int column = panel * Panel + lane;
+            size_t at = row * epilogue.stride + column;
+            Floats total = load(totals + (row - rows.first) * Panel + lane);
+            Floats bias = epilogue.bias ? load(epilogue.bias + column) : Floats{};
+            Floats y = epilogue.scales ? fma(total, load(epilogue.scales + column), bias) : total + bias;
+            y = activate(epilogue.activation, y);
+            if (epilogue.multiplier) {
+                y *= load(epilogue.multiplier + at);
             }
-            if (product.addend) {
-                y += load(product.addend + at);
+            if (epilogue.addend) {
+                y += load(epilogue.addend + at);
             }
-            store(product.output + at, y);
-        }
-    }
-}
-
-void multiply(const Product& shared, Range rows, Range panels) {
-    const Product product = shared;  // a copy, which no store to the output can change
-    const size_t bytes = panel_bytes(product.groups);
-    const int tiles = ceil_div(rows.end - rows.first, kTileRows);
-    const int last_tile_rows = rows.end - rows.first - (tiles - 1) * kTileRows;
-    // Each run of rows walks the panel once. A single run streams through the weights. Several runs each prefetch a
-    // part of the next panel, so that memory is busy during all of them.
-    const int runs = (tiles - 1) * ceil_div(kTileRows, kSumRows) + ceil_div(last_tile_rows, kSumRows);
-    const size_t distance = runs == 1 ? kPrefetchBytes : bytes;
-    const size_t step = ceil_div(kCacheLine, runs);
-
-    for (int panel = panels.first; panel < panels.end; ++panel) {
-        const uint8_t* weights = product.weights + panel * bytes;
-        Lookahead ahead = {reinterpret_cast<uintptr_t>(weights) + distance, step};
-        for (int tile = 0; tile < tiles; ++tile) {
-            int first_row = rows.first + tile * kTileRows;
-            int count = smaller(kTileRows, rows.end - first_row);
-            const QuantizedGroup* input = product.input + first_group(first_row, product.groups);
-            for (const float* rows_of : {static_cast<const float*>(product.output), product.addend}) {
-                if (rows_of) {
-                    prefetch_tile(rows_of + first_row * product.stride + panel * kPanel, product.stride, count);
-                }
-            }
-            alignas(kCacheLine) float totals[kTileRows * kPanel];
-            in_even_runs<kSumRows>(count, [&](auto run, int first) {
-                std::memset(totals + first * kPanel, 0, sizeof(float) * run * kPanel);
-                add_panel<run>(input + first, product.groups, weights, totals + first * kPanel, ahead);
-            });
-            finish(product, totals, {first_row, first_row + count}, panel * kPanel);
+            store(epilogue.output + at, y);
         }
     }
 }

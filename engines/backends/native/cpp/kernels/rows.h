@@ -26,6 +26,14 @@ void dequantize(const int8_t* row, float scale, int width, float* output) {
     }
 }
 
+void widen(const uint8_t* row, FloatType type, int width, float* output) {
+    with_type(type, [&](auto constant) {
+        for (int index = 0; index < width; index += kLanes) {
+            store(output + index, load_as<constant>(row + index * item_bytes(type)));
+        }
+    });
+}
+
 float dot_rows(const float* a, const float* b, int width) {
     return sum(width, [&](int index) { return load(a + index) * load(b + index); });
 }

@@ -13,6 +13,43 @@ inline V load(const void* from) {
 
 inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 
+using Bits = Vector<uint32_t, kLanes>;
+
+// Loads kLanes stored floats, and widens them.
+template <FloatType Type>
+inline Floats load_as(const uint8_t* from) {
+    if constexpr (Type == FloatType::kFloat32) {
+        return load(from);
+    } else if constexpr (Type == FloatType::kFloat16) {
+        return load_halves(reinterpret_cast<const uint16_t*>(from));
+    } else {
+        return Floats(__builtin_convertvector(load<Vector<uint16_t, kLanes>>(from), Bits) << 16);
+    }
+}
+
+// Calls `body` with the type as a constant that a template can take.
+template <class Body>
+inline void with_type(FloatType type, Body body) {
+    switch (type) {
+        case FloatType::kFloat32:
+            return body(std::integral_constant<FloatType, FloatType::kFloat32>{});
+        case FloatType::kFloat16:
+            return body(std::integral_constant<FloatType, FloatType::kFloat16>{});
+        case FloatType::kBfloat16:
+            return body(std::integral_constant<FloatType, FloatType::kBfloat16>{});
+    }
+}
+
+// The first (0) or the second (1) half of even[0], odd[0], even[1], odd[1] and so on.
+inline Floats interleave(Floats even, Floats odd, int half) {
+    Floats both;
+    UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+        both[lane] = (lane % 2 ? odd : even)[(half * kLanes + lane) / 2];
+    }
+    return both;
+}
+
 inline Floats splat(float x) { return x - Floats{}; }
 
 inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -56,7 +93,14 @@ template <class Terms>
 inline float sum(int count, Terms terms) {
     constexpr int kParts = kBlock / kLanes;
     Floats parts[kParts] = {};
-    for (int block = 0; block < count; block += kBlock) {
+    int block = 0;
+    for (; block + kBlock <= count; block += kBlock) {
+        UNROLL
+        for (int part = 0; part < kParts; ++part) {
+            parts[part] += terms(block + part * kLanes);
+        }
+    }
+    if (block < count) {
         UNROLL
         for (int part = 0; part < kParts; ++part) {
             int index = block + part * kLanes;
@@ -84,15 +128,35 @@ inline void with_constant(int count, Body body) {
     body(std::integral_constant<int, Most>{});
 }
 
-// Calls `body(constant size, first)` for as few runs of at most Most as cover `count`, all of about the same size.
-template <int Most, class Body>
-inline void in_even_runs(int count, Body body) {
-    int first = 0;
-    for (int runs = ceil_div(count, Most); runs > 0; --runs) {
-        int size = runs == 1 ? count - first : ceil_div(count - first, runs);
-        with_constant<Most>(size, [&](auto constant) { body(constant, first); });
+// Calls `body(first, size)` for as few runs of at most `most` as cover `count`, all of about the same size.
+template <class Body>
+inline void for_even_runs(int count, int most, Body body) {
+    if (count <= most) {
+        return body(0, count);
+    }
+    const int runs = ceil_div(count, most);
+    const int shortest = count / runs;
+    const int longer = count % runs;  // runs that have one more
+    for (int run = 0, first = 0; run < runs; ++run) {
+        const int size = shortest + (run < longer);
+        body(first, size);
         first += size;
     }
+}
+
+// The same, but calls `body(constant size, first)`.
+template <int Most, class Body>
+inline void in_even_runs(int count, Body body) {
+    for_even_runs(count, Most, [&](int first, int size) {
+        with_constant<Most>(size, [&](auto constant) { body(constant, first); });
+    });
+}
+
+// Hides how a pointer was computed. Otherwise GCC keeps an offset for each load of an unrolled loop, and spills them.
+template <class T>
+inline const T* opaque(const T* pointer) {
+    asm("" : "+r"(pointer));
+    return pointer;
 }
 
 // Prefetches into the L2 cache. Prefetching into L1 makes a pass of four tokens 1.5 times slower on Zen 4. The address

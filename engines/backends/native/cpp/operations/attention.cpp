@@ -7,11 +7,16 @@
 namespace specdec {
 namespace {
 
+// Keys and values are float16 if the instruction has a `shrink` for them, and otherwise float32.
 HeadShape read_shape(Instruction& in) {
     int heads = in.size("heads");
-    HeadShape shape = {heads, in.integer("head_size", 1, kLargestSize / 3 / heads), in.real("shrink")};
-    require(shape.shrink >= 1, "a cache's shrink is below 1");
-    return shape;
+    int size = in.integer("head_size", 1, kLargestSize / 3 / heads);
+    if (!in.has("shrink")) {
+        return {heads, size, FloatType::kFloat32, 1};
+    }
+    float shrink = in.real("shrink");
+    require(shrink >= 1, "a cache's shrink is below 1");
+    return {heads, size, FloatType::kFloat16, shrink};
 }
 
 // T5's relative position bias: what is added to a score for the distance between its key and its query.
@@ -117,12 +122,12 @@ struct AttendAll : AttentionOperation {
         }
         for_each_head(pass, pass.batch(), [&](int index, int head, Memory& scratch) {
             const Row& row = pass.rows()[index];
-            const size_t floats = attention_scratch(visible[index], shape.size);
-            const size_t halves = ceil_div(visible[index], kBlock) * head_block_length(shape.size);
+            const size_t floats = attention_scratch(row.width, visible[index], shape.size);
+            const size_t cache_bytes = ceil_div(visible[index], kBlock) * shape.block_bytes();
             Attention attention = queries_of(from, to, row.first_token, row.width, head);
-            attention.scratch = scratch.reserve<float>(floats + halves / 2);
-            auto* blocks = reinterpret_cast<uint16_t*>(attention.scratch + floats);
-            attention.cache = {blocks, head_block_length(shape.size), shape.size, shape.shrink};
+            attention.scratch = scratch.reserve<float>(floats + cache_bytes / sizeof(float));
+            auto* blocks = reinterpret_cast<uint8_t*>(attention.scratch + floats);
+            attention.cache = {blocks, shape.block_bytes(), shape.size, shape.type, shape.shrink};
             attention.visible = visible[index];
             attention.bias = bias.seen_from(0, head);
             store_row(pass.kernels, attention, {0, visible[index]});
@@ -186,7 +191,8 @@ struct AttendOutput : AttentionOperation {
         for_each_head(pass, pass.batch(), [&](int index, int head, Memory& scratch) {
             const Row& row = pass.rows()[index];
             Attention attention = queries_of(from, to, row.first_token, row.width, head);
-            attention.scratch = scratch.reserve<float>(attention_scratch(row.position + row.width, shape.size));
+            attention.scratch =
+                scratch.reserve<float>(attention_scratch(row.width, row.position + row.width, shape.size));
             attention.cache = cache.head(row.slot, layer, head);
             attention.visible = row.position + 1;
             attention.causal = true;
@@ -238,7 +244,7 @@ struct AttendSource : AttentionOperation {
         for_each_head(pass, int(all.size()), [&](int index, int head, Memory& scratch) {
             const Readers& readers = all[index];
             Attention attention = queries_of(from, to, readers.first_token, readers.tokens, head);
-            attention.scratch = scratch.reserve<float>(attention_scratch(readers.length, shape.size));
+            attention.scratch = scratch.reserve<float>(attention_scratch(readers.tokens, readers.length, shape.size));
             attention.cache = cache.head(readers.slot, layer, head);
             attention.visible = readers.length;
             attention.cold = true;

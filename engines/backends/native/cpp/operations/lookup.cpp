@@ -6,11 +6,15 @@
 namespace specdec {
 namespace {
 
-constexpr int kTableBits = 8;
-
+// A table holds floats of its `type`. Without one, it holds int8 with `scales`.
 Table& read_table(Instruction& in) {
-    TableShape shape = {in.offset("table"), in.size("rows"), in.size("width"), kTableBits};
-    return in.machine.weights.table(shape, in.offset("scales"));
+    TableShape shape = {in.offset("table"), in.size("rows"), in.size("width"), 8, std::nullopt};
+    if (!in.has("type")) {
+        return in.machine.weights.table(shape, in.floats("scales", shape.rows));
+    }
+    shape.type = in.float_type("type");
+    shape.bits = int(8 * item_bytes(*shape.type));
+    return in.machine.weights.table(shape, nullptr);
 }
 
 // A table's row for each entry of the tensor `indices`.

@@ -21,12 +21,13 @@ std::unique_ptr<Operation> make(Instruction& instruction) {
     return std::make_unique<Kind>(instruction);
 }
 
-// Operations by the name in an instruction's field "op". Each file in this folder defines one of these.
+// Operations by the name in an instruction's field "op". Each file of operations defines one of these.
 using Operations = std::map<std::string, std::unique_ptr<Operation> (*)(Instruction&)>;
 
 extern const Operations kLookupOperations;
 extern const Operations kRowOperations;
 extern const Operations kLinearOperations;
+extern const Operations kHeadOperations;
 extern const Operations kAttentionOperations;
 extern const Operations kVerdictOperations;
 extern const Operations kDraftOperations;

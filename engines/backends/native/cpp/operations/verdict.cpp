@@ -3,33 +3,10 @@
 
 #include "operation.h"
 #include "top.h"
+#include "wants.h"
 
 namespace specdec {
 namespace {
-
-// The bits of a row's entry in `wants`, as in signatures.py.
-constexpr int kWantsLogits = 1;
-constexpr int kWantsRanks = 2;
-constexpr int kWantsTop = 4;
-constexpr int kWantsNothing = 8;
-
-constexpr float kBanned = 0;  // as in engines/verifier/logits.py
-
-struct Edits {
-    const int32_t* tokens;
-    const float* factors;
-    int count;
-};
-
-// Applies the edits to each logit minus `normalizer`, as transformers' logits processors do.
-void apply(const Edits& edits, float* logits, float normalizer = 0) {
-    for (int index = 0; index < edits.count; ++index) {
-        float& logit = logits[edits.tokens[index]];
-        const float factor = edits.factors[index];
-        const float old = logit - normalizer;
-        logit = factor == kBanned ? -INFINITY : (old < 0 ? old * factor : old / factor) + normalizer;
-    }
-}
 
 // A speech model's timestamp rules, as in engines/verifier/logits.py.
 constexpr int kBoundsSize = 4;
@@ -77,21 +54,7 @@ struct VerdictTensors {
         for (size_t token = 0; token < tokens; ++token) {
             require_within("a token", ids[token], 0, vocabulary - 1);
         }
-        read_edits(pass, vocabulary);
-    }
-
-    void read_edits(const Pass& pass, int vocabulary) {
-        Span<int32_t> counts = pass.integers("edit_counts", pass.tokens());
-        Span<int32_t> edited = pass.integers("edit_ids");
-        Span<float> factors = pass.floats("edit_factors", edited.size);
-        size_t used = 0;
-        for (int token = 0; token < pass.tokens(); ++token) {
-            int count = require_within("a token's number of edits", counts[token], 0, edited.size - used);
-            edits.push_back({edited.data + used, factors.data + used, count});
-            for (size_t end = used + count; used < end; ++used) {
-                require_within("an edited token", edited[used], 0, vocabulary - 1);
-            }
-        }
+        edits = read_edits(pass, vocabulary);
     }
 };
 
@@ -99,7 +62,7 @@ struct Verdict : Operation {
     Value input;
     bool bounded;  // if set, it reads `bounds` and writes `best_logprobs`
 
-    explicit Verdict(Instruction& in) : input(in.input()), bounded(in.has("bounded") && in.integer("bounded", 0, 1)) {}
+    explicit Verdict(Instruction& in) : input(in.input()), bounded(in.flag("bounded")) {}
 
     void run(Pass& pass) const override {
         Matrix rows = pass.read(input, pass.tokens());

@@ -1,0 +1,136 @@
+// Matrix products in int8: quantizing rows, and multiplying them by packed weights.
+#pragma once
+
+#include "product.h"
+
+namespace specdec {
+namespace {
+
+constexpr int kStepBytes = kQuad * kPanel;  // of a panel, for one quad of inputs
+
+// The sums that stay in registers: kSumVectors vectors of outputs, for each of kSumRows rows.
+constexpr int kSumVectors = 2;
+constexpr int kSumRows = kRegisters == 32 ? kTileRows : 5;
+
+inline Floats swap_neighbours(Floats x) {
+    auto pairs = Vector<uint64_t, kLanes / 2>(x);
+    return Floats(pairs << 32 | pairs >> 32);
+}
+
+void quantize(const float* row, const float* factors, int width, QuantizedGroup* groups) {
+    constexpr int kVectors = kGroup / kLanes;
+    constexpr float kLeastPeak = 1e-30f;  // so that a group of zeros has a scale
+
+    for (int start = 0; start < width; start += kGroup) {
+        Floats values[kVectors];
+        Ints peaks = Ints(splat(kLeastPeak));  // compared as integers, where a NaN is the largest
+        UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) {
+            int index = start + vector * kLanes;
+            Floats x = factors ? load(row + index) * load(factors + index) : load(row + index);
+            x = first_lanes(x, width - index);
+            peaks = larger(peaks, larger(Ints(absolute(x)), Ints(absolute(x + swap_neighbours(x)))));
+            values[vector] = x;
+        }
+        int32_t peak_bits = reduce<int32_t>(peaks, kLarger);
+        float peak = load<float>(&peak_bits);
+
+        QuantizedGroup& group = groups[size_t(start / kGroup) * kTileRows];
+        Bits total = {};
+        UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) {
+            Ints levels = nearest_integer(values[vector] * (kLevels / peak));
+            store_bytes(group.values + vector * kLanes, levels);
+            total += Bits(levels);
+        }
+        group.scale = peak * (1.0f / kLevels);
+        group.correction = std::isfinite(peak) ? -kWeightOffset * int32_t(reduce<uint32_t>(total, kPlus)) : 0;
+    }
+}
+
+// Adds one group's products to kSumVectors of each row's totals.
+template <int Rows>
+inline void add_group(const QuantizedGroup* rows, const uint8_t* weights, float* totals, Lookahead* ahead) {
+    Ints sums[Rows][kSumVectors];
+    UNROLL
+    for (int row = 0; row < Rows; ++row) {
+        UNROLL
+        for (int vector = 0; vector < kSumVectors; ++vector) {
+            sums[row][vector] = dot_start(rows[row].correction);
+        }
+    }
+    UNROLL
+    for (int step = 0; step < kGroup / kQuad; ++step) {
+        if (ahead) {
+            ahead->prefetch_next();
+            if constexpr (kSumVectors * sizeof(Ints) > kCacheLine) {
+                ahead->prefetch_next();
+            }
+        }
+        Ints columns[kSumVectors];
+        UNROLL
+        for (int vector = 0; vector < kSumVectors; ++vector) {
+            columns[vector] = load<Ints>(weights + step * kStepBytes + vector * sizeof(Ints));
+        }
+        UNROLL
+        for (int row = 0; row < Rows; ++row) {
+            Ints quad = Ints{} + load<int32_t>(rows[row].values + step * kQuad);
+            UNROLL
+            for (int vector = 0; vector < kSumVectors; ++vector) {
+                sums[row][vector] = dot(sums[row][vector], columns[vector], quad);
+            }
+        }
+    }
+    UNROLL
+    for (int row = 0; row < Rows; ++row) {
+        UNROLL
+        for (int vector = 0; vector < kSumVectors; ++vector) {
+            float* total = totals + row * kPanel + vector * kLanes;
+            store(total, fma(to_floats(sums[row][vector]), splat(rows[row].scale), load(total)));
+        }
+    }
+}
+
+// `totals` is [Rows][kPanel].
+template <int Rows>
+void add_panel(const QuantizedGroup* rows, int groups, const uint8_t* panel, float* totals, Lookahead& ahead) {
+    constexpr int kColumns = kSumVectors * kLanes;
+    constexpr int kColumnsInALine = kCacheLine / kQuad;
+    for (int group = 0; group < groups; ++group) {
+        for (int column = 0; column < kPanel; column += kColumns) {
+            const uint8_t* weights = panel + panel_bytes(group) + column * kQuad;
+            asm volatile("" ::: "memory");  // or GCC copies the group's activations to the stack, to load them once
+            bool starts_a_line = column % kColumnsInALine == 0;
+            add_group<Rows>(rows + size_t(group) * kTileRows, weights, totals + column,
+                            starts_a_line ? &ahead : nullptr);
+        }
+    }
+}
+
+void multiply_int8(const Int8Product& shared, Range rows, Range panels) {
+    const Int8Product product = shared;  // a copy, which no store to the output can change
+    const size_t bytes = panel_bytes(product.groups);
+    const int tiles = ceil_div(rows.end - rows.first, kTileRows);
+    const int last_tile_rows = rows.end - rows.first - (tiles - 1) * kTileRows;
+    const int runs = (tiles - 1) * ceil_div(kTileRows, kSumRows) + ceil_div(last_tile_rows, kSumRows);
+
+    for (int panel = panels.first; panel < panels.end; ++panel) {
+        const uint8_t* weights = product.weights + panel * bytes;
+        Lookahead ahead(weights, bytes, runs);
+        for (int tile = 0; tile < tiles; ++tile) {
+            int first_row = rows.first + tile * kTileRows;
+            int count = smaller(kTileRows, rows.end - first_row);
+            const QuantizedGroup* input = product.input + first_group(first_row, product.groups);
+            prefetch_outputs<kPanel>(product.epilogue, {first_row, first_row + count}, panel);
+            alignas(kCacheLine) float totals[kTileRows * kPanel];
+            in_even_runs<kSumRows>(count, [&](auto run, int first) {
+                std::memset(totals + first * kPanel, 0, sizeof(float) * run * kPanel);
+                add_panel<run>(input + first, product.groups, weights, totals + first * kPanel, ahead);
+            });
+            finish<kPanel>(product.epilogue, totals, {first_row, first_row + count}, panel);
+        }
+    }
+}
+
+}  // namespace
+}  // namespace specdec

@@ -1,0 +1,143 @@
+// The head of an exact model, which finds the best token without reading most of its float weights.
+//
+// An int8 copy of the head, the *screen*, gives an upper bound on every logit. Only the panels whose bound reaches the
+// best logit are then multiplied in float32, by the same kernel as the full product. So the best token and its logit
+// are the full product's, bit for bit. export/graphs/screen.py proves the bound.
+#include <algorithm>
+#include <numeric>
+
+#include "matrices.h"
+#include "operation.h"
+#include "top.h"
+#include "wants.h"
+
+namespace specdec {
+namespace {
+
+// The norms that a token's bounds depend on. Both are of the state times the screen's factors.
+struct StateNorms {
+    double state;
+    double error;  // of the state's rounding to int8
+};
+
+StateNorms measure(const float* state, const float* factors, int width, const QuantizedGroup* groups) {
+    double squares = 0;
+    double error_squares = 0;
+    for (int index = 0; index < width; ++index) {
+        const QuantizedGroup& group = groups[size_t(index / kGroup) * kTileRows];
+        const double value = double(state[index]) * (factors ? factors[index] : 1);
+        const double error = value - double(group.values[index % kGroup]) * group.scale;
+        squares += value * value;
+        error_squares += error * error;
+    }
+    return {std::sqrt(squares), std::sqrt(error_squares)};
+}
+
+// Gives the logits of `input`. If a pass wants only the best tokens, logits that cannot be the best are minus infinity.
+struct ScreenedHead : Operation {
+    Value input;
+    int width;
+    Value output;
+    FloatWeights weights;
+    const float* bias;
+    Int8Weights screen;
+    const float* screen_bias;
+    const float* weight_errors;  // by token
+    const float* weight_norms;
+
+    explicit ScreenedHead(Instruction& in)
+        : input(in.input()),
+          width(in.size("width")),
+          output(in.output(width)),
+          weights(in, input.width, width),
+          bias(in.optional_floats("bias", width)),
+          screen(in, input.width, width, "screen_"),
+          screen_bias(in.floats("screen_bias", width)),
+          weight_errors(in.floats("weight_errors", width)),
+          weight_norms(in.floats("weight_norms", width)) {}
+
+    void run(Pass& pass) const override {
+        Matrix states = pass.read(input, pass.tokens());
+        Matrix logits = pass.write(output, pass.tokens());
+        const Epilogue exact = {nullptr, bias, Activation::kNone, nullptr, nullptr, logits.data, logits.stride};
+        const int32_t* wants = pass.integers("wants", pass.batch()).data;
+        if (std::any_of(wants, wants + pass.batch(), [](int32_t bits) { return bits != 0; })) {
+            weights.multiply(pass, states, exact);
+            return;
+        }
+
+        const std::vector<Edits> edits = read_edits(pass, width);
+        Epilogue approximate = exact;
+        approximate.bias = screen_bias;
+        const QuantizedGroup* quantized = screen.multiply(pass, states, approximate);
+        const FloatProduct product = weights.product(states, exact);
+        std::vector<std::vector<int>> panels_by_token(pass.tokens());
+        pass.for_each(pass.tokens(), width, [&](int token, int) {
+            const QuantizedGroup* groups = quantized + first_group(token, ceil_div(input.width, kGroup));
+            const StateNorms norms = measure(states[token], screen.factors(), input.width, groups);
+            add_margins(logits[token], float(norms.state), float(norms.error));
+            panels_by_token[token] = panels_in_reach(pass.kernels, product, token, edits[token]);
+            std::fill_n(logits[token], width, -INFINITY);
+        });
+        score_panels(pass, product, panels_by_token);
+    }
+
+    // Lists the panels that could hold a token's best logit after the edits. The token's row of the product's output
+    // holds the bounds, and is overwritten.
+    std::vector<int> panels_in_reach(const Kernels& kernels, const FloatProduct& product, int token,
+                                     const Edits& edits) const {
+        float* bounds = product.epilogue.output + token * product.epilogue.stride;
+        const int size = kernels.float_panel;
+        apply(edits, bounds);  // an edit keeps the order of two values, so the result bounds the edited logit
+        Scored likeliest;
+        find_top(kernels, bounds, width, &likeliest, 1);
+        if (!std::isfinite(likeliest.value)) {  // the state overflowed, or every token is banned
+            std::vector<int> all(ceil_div(width, size));
+            std::iota(all.begin(), all.end(), 0);
+            return all;
+        }
+
+        // The best logit is at least the likeliest token's exact logit. A bound that only equals it may be a tie.
+        const int first = likeliest.index / size;
+        kernels.multiply_floats(product, {token, token + 1}, {first, first + 1});
+        const float least_best = edited(edits, likeliest.index, bounds[likeliest.index]);
+        const float just_below = std::nextafter(least_best, -INFINITY);
+        std::vector<int> panels = {first};
+        int index = 0;
+        while ((index = kernels.find_above(bounds, {index, width}, just_below)) < width) {
+            panels.push_back(index / size);
+            index = round_up(index + 1, size);
+        }
+        return panels;
+    }
+
+    // Multiplies each panel once, from the first token that needs it to the last. So even if the model is unsure of
+    // every token, this takes no longer than the full product.
+    static void score_panels(Pass& pass, const FloatProduct& product,
+                             const std::vector<std::vector<int>>& panels_by_token) {
+        std::map<int, Range> tokens_by_panel;
+        for (int token = 0; token < pass.tokens(); ++token) {
+            for (int panel : panels_by_token[token]) {
+                tokens_by_panel.try_emplace(panel, Range{token, token}).first->second.end = token + 1;
+            }
+        }
+        const std::vector<std::pair<int, Range>> tasks(tokens_by_panel.begin(), tokens_by_panel.end());
+        pass.machine.pool.run(int(tasks.size()), [&](int task, int) {
+            const auto& [panel, tokens] = tasks[task];
+            pass.kernels.multiply_floats(product, tokens, {panel, panel + 1});
+        });
+    }
+
+    // Turns approximate logits into upper bounds.
+    void add_margins(float* __restrict logits, float state_norm, float state_error) const {
+        for (int index = 0, end = width; index < end; ++index) {
+            logits[index] += weight_errors[index] * state_norm + weight_norms[index] * state_error;
+        }
+    }
+};
+
+}  // namespace
+
+const Operations kHeadOperations = {{"screened_head", make<ScreenedHead>}};
+
+}  // namespace specdec

@@ -1,0 +1,64 @@
+// What a verifier pass is asked for: each row's `wants`, and each token's edits. engines/bundle/signatures.py has both.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "../fault.h"
+#include "../pass.h"
+
+namespace specdec {
+
+// The bits of a row's entry in `wants`, as in signatures.py.
+constexpr int kWantsLogits = 1;
+constexpr int kWantsRanks = 2;
+constexpr int kWantsTop = 4;
+constexpr int kWantsNothing = 8;
+
+constexpr float kBanned = 0;  // as in engines/verifier/logits.py
+
+struct Edits {
+    const int32_t* tokens;
+    const float* factors;
+    int count;
+};
+
+// Bans a logit or penalizes it, as transformers' logits processors do.
+inline float edit(float logit, float factor) {
+    return factor == kBanned ? -INFINITY : logit < 0 ? logit * factor : logit / factor;
+}
+
+// Applies the edits to each logit minus `normalizer`.
+inline void apply(const Edits& edits, float* logits, float normalizer = 0) {
+    for (int index = 0; index < edits.count; ++index) {
+        float& logit = logits[edits.tokens[index]];
+        logit = edit(logit - normalizer, edits.factors[index]) + normalizer;
+    }
+}
+
+// Returns what the edits make of one token's logit.
+inline float edited(const Edits& edits, int token, float logit) {
+    for (int index = 0; index < edits.count; ++index) {
+        logit = edits.tokens[index] == token ? edit(logit, edits.factors[index]) : logit;
+    }
+    return logit;
+}
+
+// Returns each token's edits, which are checked to lie within the vocabulary.
+inline std::vector<Edits> read_edits(const Pass& pass, int vocabulary) {
+    std::vector<Edits> edits;
+    Span<int32_t> counts = pass.integers("edit_counts", pass.tokens());
+    Span<int32_t> edited = pass.integers("edit_ids");
+    Span<float> factors = pass.floats("edit_factors", edited.size);
+    size_t used = 0;
+    for (int token = 0; token < pass.tokens(); ++token) {
+        int count = require_within("a token's number of edits", counts[token], 0, edited.size - used);
+        edits.push_back({edited.data + used, factors.data + used, count});
+        for (size_t end = used + count; used < end; ++used) {
+            require_within("an edited token", edited[used], 0, vocabulary - 1);
+        }
+    }
+    return edits;
+}
+
+}  // namespace specdec
