@@ -56,7 +56,7 @@ def set_up() -> None:
 def demo() -> None:
     bundle = "bundles/t5-small"
     articles = "examples/articles.jsonl"
-    flags = "--precision", "int8", "--prefix", "summarize: ", "--force"
+    flags = "--engines", "none", "--prefix", "summarize: ", "--force"
     run(BIN / "specdec-export", "google-t5/t5-small", "-o", bundle, *flags)
     run(BIN / "specdec", "run", bundle, "-i", articles)
     run(BIN / "specdec", "bench", bundle, "-i", articles)
@@ -112,7 +112,7 @@ def install() -> None:
         python = scratch / "venv" / SCRIPTS / "python"
         pip = python, "-m", "pip"
         bundle = scratch / "bundle"
-        flags = "--precision", "int8", "--engines", "none", "--default", "max_new_tokens=16"
+        flags = "--engines", "none", "--default", "max_new_tokens=16"
         run(BIN / "specdec-export", "google-t5/t5-small", "-o", bundle, *flags, **ONE_THREAD)
         run(BIN / "python", "-m", "build", "--quiet", "--outdir", scratch)
         venv.create(scratch / "venv", with_pip=True)

@@ -20,14 +20,19 @@ from specdec.runtime.text.sources import english
 
 log = logging.getLogger("specdec")
 
-EXAMPLE = 'specdec export google-t5/t5-small -o t5 --precision int8 --prefix "translate English to German: "'
+EXAMPLE = 'specdec export google-t5/t5-small -o t5 --prefix "translate English to German: "'
 
 
 def add_arguments(parser: Parser) -> None:
     add = parser.group("the bundle")
     add("-o --output BUNDLE", "the folder to write (default: the model's name followed by -bundle)")
     add("--force", "replace an existing bundle", action="store_true")
-    add("--precision", "int8 is fastest on CPUs; fp16 and bf16 need a GPU", choices=get_args(Precision), default="fp32")
+    add(
+        "--precision",
+        "fp32 is exact, int8 is fastest on a CPU, and fp16 suits a GPU",
+        choices=get_args(Precision),
+        default="fp32",
+    )
     add("--drafter DRAFTER", "copy (default), none, a file from `specdec train`, or a small model with the same tokens")
     add = parser.group("defaults for requests")
     add("--prefix TEXT", 'the task prefix, such as "summarize: "')
@@ -65,17 +70,16 @@ def run(args: Namespace) -> int:
         print(export(args.model, output, **settings), flush=True)
     manifest = Bundle.open(output).manifest
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    place = "" if manifest.cpu_graphs else ", on a machine with an NVIDIA GPU"
-    log.info("Try it next%s:\n  %s", place, quote(_next_command(str(output), manifest)))
+    log.info("Try it next:\n  %s", quote(_next_command(str(output), manifest)))
     return 0
 
 
 def _next_command(bundle: str, manifest: Manifest) -> list[str]:
-    flags = [] if manifest.cpu_graphs else ["--device", "cuda"]
     if manifest.speech is not None:
-        return ["specdec", "transcribe", bundle, "recording.wav", *flags]
+        return ["specdec", "transcribe", bundle, "recording.wav"]
     if manifest.tokenizer is None:  # only Python can pass it token ids
         return ["specdec", "doctor", bundle]
+    flags = []
     if (languages := manifest.languages) is not None:
         defaults = bundle_defaults(manifest)
         if languages.source and not defaults.get("source_lang"):

@@ -14,7 +14,7 @@ def add_arguments(parser: Parser) -> None:
     add_bundle(parser)
     add = parser.group("the package")
     add("-o --output DIR", "a new or empty folder", required=True)
-    about = "where it will run; auto means cuda if the bundle has engines or needs a GPU"
+    about = "where it will run; auto means cuda if the bundle is fp16 or bf16, or has engines that you asked for"
     add("--device", about, choices=("auto", "cpu", "cuda"), default="auto")
     add("--name NAME", "the Triton model's name; the image is specdec-NAME (default: the bundle's name)")
 

@@ -41,12 +41,12 @@ def run(args: Namespace) -> int:
     from specdec.tools.verify.compare import NEAR_TIE, compare
     from specdec.tools.verify.reference import Reference
 
-    if args.backend == "auto" and not manifest.cpu_graphs and _runs_on_cpu(args.device):
+    if manifest.is_for_gpus and args.backend == args.device == "auto" and not _has_gpu():
         args.backend = EMULATED
     if args.backend == EMULATED:
         log.warning(
             "No GPU is in use: the GPU's graphs are emulated on the CPU, with their rounding and overflow. "
-            "That is slow, and checks the bundle but not a GPU's kernels."
+            "That is slow, and checks the bundle but not a GPU's kernels. To check it on the CPU, pass --device cpu."
         )
     max_margin = NEAR_TIE[manifest.precision] if args.max_margin is None else args.max_margin
     files = {name: getattr(args, name) for name in ("tokenizer", "config", "base", "revision", "subfolder")}
@@ -75,11 +75,9 @@ def run(args: Namespace) -> int:
     return 1 if verdicts["FAIL"] else 0
 
 
-def _runs_on_cpu(device: str) -> bool:
-    if device != "auto":
-        return device == "cpu"
+def _has_gpu() -> bool:
     try:
         find_gpu()
     except DeviceError:
-        return True
-    return False
+        return False
+    return True

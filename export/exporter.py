@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from msgspec.structs import replace
 
 from specdec.engines.building.build import build_engines
-from specdec.engines.building.targets import KINDS, EngineTarget, choose_target, is_installed
+from specdec.engines.building.targets import KINDS, USUAL_CAPABILITIES, EngineTarget, choose_target, is_installed
 from specdec.engines.bundle.files import Bundle, describe_file, write_manifest
 from specdec.engines.bundle.manifest import Limits, Manifest, Precision
 from specdec.engines.bundle.staging import check_destination, staged
@@ -62,10 +62,11 @@ def export(
         output: The folder to write.
         drafter: "copy", "none", a trained drafter's file, or a smaller model with the same tokens. The default is
             "copy", unless `model` is a trained drafter.
-        precision: "fp32", "int8", "fp16" or "bf16".
+        precision: "fp32", which gives the model's own output, or "int8", "fp16" or "bf16", which round it.
         engines: The TensorRT engines to build: "tensorrt", "tensorrt-rtx", "none", or "auto" for whichever is
             installed.
-        compute_capabilities: The GPUs to build engines for, such as ["8.9"]. The default is this machine's.
+        compute_capabilities: The GPUs to build engines for, such as ["8.9"]. The default is this machine's. If it
+            has none, the default is every GPU from 8.0 on that TensorRT-RTX builds for.
         draft_lengths: The draft lengths that engines are optimized for. The largest is the maximum draft length.
         max_source_length: The maximum input length in tokens. The default is the model's own.
         max_target_length: The maximum number of new tokens. The default for text is 256, or more if the checkpoint or
@@ -309,11 +310,23 @@ def _generation_settings(checkpoint: Checkpoint, limits: Limits, prefix: str) ->
 
 def _add_engines(bundle: Bundle, target: EngineTarget, required: bool) -> None:
     try:
-        build_engines(bundle, target)
+        built = build_engines(bundle, target)
     except DeviceError as error:
         if required:
             raise
         log.warning("The bundle is written without engines; specdec build can add them later. %s", error)
+        return
+    if target.is_unasked:
+        engines = [engine for each in built for engine in each.engines.values()]
+        log.info(
+            "No GPU is present or named, so the engines are for every GPU of compute capability %s. They add %.0f MB "
+            "and took %.0f s. For a CPU alone, pass --engines none. "
+            "For one kind of GPU, name it as in --compute-capability L4%s.",
+            ", ".join(target.capabilities),
+            sum((bundle.path / engine.file).stat().st_size for engine in engines) / 1e6,
+            sum(engine.build_seconds for engine in engines),
+            "" if bundle.manifest.is_for_gpus else ", and consider --precision fp16",
+        )
 
 
 def _engine_target(engines: str, precision: Precision, capabilities: Sequence[str]) -> EngineTarget | None:
@@ -323,8 +336,11 @@ def _engine_target(engines: str, precision: Precision, capabilities: Sequence[st
         return None
     if engines != "auto" or capabilities:
         return choose_target(engines, precision, capabilities)
+    if not any(map(is_installed, KINDS)):
+        return None
     try:
-        return choose_target(engines, precision) if any(map(is_installed, KINDS)) else None
+        target = choose_target(engines, precision)
     except (DeviceError, MissingExtraError) as error:
         log.warning("No engines will be built. %s", error)
         return None
+    return dataclasses.replace(target, is_unasked=target.capabilities == USUAL_CAPABILITIES)

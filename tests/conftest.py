@@ -72,7 +72,7 @@ def made_once(tmp_path_factory, worker_id):
 def zoo(made_once):
     """Tiny random text models, with their folders, bundles and Decoders, by kind. Tests must not change them.
 
-    An fp32 bundle runs on ONNX Runtime and gives transformers' ids. For native-cpu, ask for the precision "int8".
+    An fp32 bundle gives transformers' ids.
     """
     model = functools.cache(tiny.make_model)
     open_once = functools.cache(functools.partial(runtime.Decoder, device="cpu"))
@@ -238,11 +238,7 @@ def open_decoder(request, tmp_path):
 
     def open_(bundle, **options):
         precision = Bundle.open(bundle).manifest.precision
-        if name == "onnxruntime-cpu" and precision in ("fp16", "bf16"):
-            pytest.skip(f"{precision} is for GPUs")
         if name == "native-cpu":
-            if precision != "int8":
-                pytest.skip("native-cpu runs only int8 bundles")
             native.need_kernels()
         if name in targets.KINDS:
             bundle = shutil.copytree(bundle, tmp_path / f"with engines {bundle.name}")

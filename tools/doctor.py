@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 from typing import Literal
 
-from specdec.engines.backends.choice import BACKENDS, CPU_BACKENDS, automatic_cpu_backend, open_backend
+from specdec.engines.backends.choice import (
+    BACKENDS,
+    CPU_BACKENDS,
+    automatic_cpu_backend,
+    lacks_cpu_graphs,
+    open_backend,
+)
 from specdec.engines.backends.gpu.opening import EMULATED, require_torch
 from specdec.engines.backends.gpu.ort_cuda_runner import PROVIDER, reinstall_command, require_provider
 from specdec.engines.backends.native.backend import KNOWN_FASTER, NativeBackend, choose_kernels
@@ -141,9 +147,11 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
         yield Finding("problem", "Bundle", str(error))
         return
     yield Finding("ok", "Bundle", f"{bundle.manifest.model.name}, {bundle.manifest.precision}")
-    if not has_gpu and not bundle.manifest.cpu_graphs:
+    if not has_gpu and bundle.manifest.is_for_gpus:
         yield from _for_another_machine(bundle)
-        return
+        if not bundle.manifest.cpu_graphs:
+            yield Finding("note", "Will run", f"only slowly on this CPU. {lacks_cpu_graphs(bundle.manifest)}")
+            return
     working = []
     for name in BACKENDS if has_gpu else CPU_BACKENDS:
         try:
@@ -167,7 +175,7 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
 
 
 def _for_another_machine(bundle: Bundle) -> Iterator[Finding]:
-    """Check a bundle that needs a GPU, as far as that is possible on a machine without one."""
+    """Check a bundle's graphs for a GPU, as far as that is possible on a machine without one."""
     try:
         for name in bundle.manifest.files:
             bundle.checked(name)
@@ -180,4 +188,4 @@ def _for_another_machine(bundle: Bundle) -> Iterator[Finding]:
         yield Finding("ok", EMULATED, "the GPU's graphs reproduce the stored examples")
     for engines in bundle.manifest.engines:
         yield Finding("ok", "Engines", f"{targets.describe(engines)}. They need: {targets.install_line(engines)}")
-    yield Finding("note", "Will run", "Only on a GPU, and this machine has none. Run specdec doctor there too.")
+    yield Finding("note", "On a GPU", "This machine has none. Run specdec doctor on the GPU's machine too.")

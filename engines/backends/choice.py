@@ -15,7 +15,7 @@ from specdec.engines.building.targets import KINDS, check_precision, is_installe
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import NATIVE_TARGET, Manifest
 from specdec.engines.cuda import Gpu, find_gpu
-from specdec.engines.errors import DeviceError, InputError, WrongResultError
+from specdec.engines.errors import DeviceError, InputError, MissingExtraError, WrongResultError
 from specdec.engines.threads import default_threads
 
 log = logging.getLogger("specdec")
@@ -69,10 +69,11 @@ def first_working(
         gpu = find_gpu(index)
         return _on_gpu(bundle, gpu, backend, slots, start)
     except (DeviceError, WrongResultError) as error:
-        if not bundle.manifest.cpu_graphs:
-            raise type(error)(f"{error} {needs_gpu(bundle.manifest)}") from None
         if gpu is not None or _DRIVER_FILE.exists():
             log.warning("Running on the CPU although this machine has a GPU; device='cpu' silences this. %s", error)
+        elif bundle.manifest.is_for_gpus:  # as in a container that was started without its GPU
+            message = "Running on the CPU although this %s bundle is made for a GPU; device='cpu' silences this. %s"
+            log.warning(message, bundle.manifest.precision, error)
     return _on_cpu(bundle, backend, threads, slots, start)
 
 
@@ -92,15 +93,15 @@ def _check_request(bundle: Bundle, device: str, backend: str, threads: int | Non
         )
 
 
-def needs_gpu(manifest: Manifest) -> str:
-    return f"This {manifest.precision} bundle runs only on a GPU. For a CPU, export with --precision int8 or fp32."
+def lacks_cpu_graphs(manifest: Manifest) -> str:
+    return f"An earlier release wrote this {manifest.precision} bundle, with graphs only for a GPU. Export it again."
 
 
 def _on_cpu(
     bundle: Bundle, backend: str, threads: int | None, slots: int | None, start: Callable[[Backend], Working]
 ) -> Working:
     if not bundle.manifest.cpu_graphs:
-        raise DeviceError(needs_gpu(bundle.manifest))
+        return start(_open_gpu_graphs_on_cpu(bundle, backend, threads, slots))
     threads = threads or default_threads()
     if backend == "auto":
         backend, drawback = automatic_cpu_backend(bundle.manifest)
@@ -109,10 +110,23 @@ def _on_cpu(
                 return start(CPU_BACKENDS[backend](bundle, threads, slots))
             except (DeviceError, WrongResultError) as error:
                 backend = CpuBackend.name
-                drawback = f"That is several times slower than {NativeBackend.name}, which failed. {error}"
+                drawback = f"That is slower than {NativeBackend.name}, which failed. {error}"
         if drawback is not None:
             log.warning("Running on %s; backend=%r silences this. %s", backend, backend, drawback)
     return start(CPU_BACKENDS[backend](bundle, threads, slots))
+
+
+def _open_gpu_graphs_on_cpu(bundle: Bundle, backend: str, threads: int | None, slots: int | None) -> Backend:
+    """Open a 16-bit bundle from before format 8. Of the back ends, only PyTorch runs its graphs on a CPU."""
+    reason = lacks_cpu_graphs(bundle.manifest)
+    if backend != "auto":
+        raise DeviceError(f"{backend} cannot run {bundle.path}. {reason}")
+    try:
+        opened = open_on_host(bundle, TORCH, threads, slots)
+    except MissingExtraError as error:
+        raise DeviceError(f"{reason} PyTorch can run it on the CPU, but slowly. {error}") from None
+    log.warning("Running on %s, which is slow on a CPU; backend=%r silences this. %s", TORCH, TORCH, reason)
+    return opened
 
 
 def automatic_cpu_backend(manifest: Manifest) -> tuple[str, str | None]:
@@ -122,7 +136,7 @@ def automatic_cpu_backend(manifest: Manifest) -> tuple[str, str | None]:
     try:
         kernels = choose_kernels()
     except DeviceError as error:
-        return CpuBackend.name, f"That is several times slower than {NativeBackend.name}. {error}"
+        return CpuBackend.name, f"That is slower than {NativeBackend.name}. {error}"
     if kernels not in KNOWN_FASTER:
         return CpuBackend.name, (
             f"The {kernels} kernels of {NativeBackend.name} have not been timed on real hardware. "

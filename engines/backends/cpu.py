@@ -9,7 +9,7 @@ import numpy as np
 
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.backends.ort_session import bind_session, open_session, run_session, session_options
+from specdec.engines.backends.ort_session import bind_session, limit_folding, open_session, run_session, session_options
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import CPU_TARGET, GraphSpec
 from specdec.engines.bundle.signatures import PACKED, Signature, cache_kind
@@ -52,6 +52,7 @@ class CpuBackend:
     def _open_session(self, graph: Path, weights: Path, threads: int) -> Any:
         options = session_options(threads)
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it meets
+        limit_folding(options, 0)  # so that even the largest 16-bit head is widened only once
         # Without VNNI, x86 adds pairs of products in 16 bits, which saturates for weights beyond 64. This setting
         # multiplies such weights in a slower, exact way. It changes nothing on other CPUs or for smaller weights.
         options.add_session_config_entry("session.x64quantprecision", "1")

@@ -38,6 +38,11 @@ def session_options(threads: int) -> Any:
     return options
 
 
+def limit_folding(options: Any, nbytes: int) -> None:
+    """Limit the size of a constant that ONNX Runtime computes once at load, and not in every run. 0 sets no limit."""
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(nbytes))
+
+
 def open_session(graph: Path, weights: Path, options: Any, providers: Sequence[Any]) -> Any:
     model: Path | bytes = graph
     if weights.is_symlink() or graph.is_symlink():

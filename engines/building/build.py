@@ -16,6 +16,7 @@ from filelock import FileLock
 from msgspec.structs import replace
 
 from specdec.engines.building import targets
+from specdec.engines.building.graphs import parsable_graphs
 from specdec.engines.building.profiles import profiles_for
 from specdec.engines.building.targets import EngineTarget
 from specdec.engines.building.worker import BuildJob
@@ -41,13 +42,13 @@ def build_engines(bundle: Bundle, target: EngineTarget, logs: dict[str, str] | N
     The bundle changes atomically, when its manifest is replaced. `logs` receives the builder's log for each graph,
     which lists the planned kernels.
     """
-    if advice := _PRECISION_ADVICE.get(bundle.manifest.precision):
+    if (advice := _PRECISION_ADVICE.get(bundle.manifest.precision)) and not target.is_unasked:
         log.warning("%s specdec verify checks an fp16 bundle on your text, without a GPU too.", advice)
     logs = {} if logs is None else logs
     if not os.access(bundle.path, os.W_OK):
         raise BundleError(f"Cannot write to {bundle.path}. Build in a writable copy.")
     with scratch_folder(bundle.path) as plans, scratch_folder() as copies:
-        graphs = _parsable(bundle, copies)
+        graphs = parsable_graphs(bundle, copies)
         built = [_build_set(bundle, each, graphs, plans, logs) for each in target.built_apart()]
         add_engines(bundle.path, built, plans)
     return built
@@ -61,7 +62,7 @@ def _build_set(bundle: Bundle, target: EngineTarget, graphs: Path, plans: Path, 
         engines[name], logs[name] = _build(bundle, target, name, graphs, plans, f"{folder}/{name}.plan")
     gpu = target.gpu.name if target.gpu else None
     described = EngineSet(target.kind, target.version, target.capabilities, gpu, targets.PLATFORM, engines)
-    return replace(described, any_gpu_of_capability=True, scratch_follows_shape=True)
+    return replace(described, any_gpu_of_capability=True, scratch_follows_shape=True, is_unasked=target.is_unasked)
 
 
 def add_engines(path: Path, built: Sequence[EngineSet], made_in: Path) -> None:
@@ -87,17 +88,6 @@ def add_engines(path: Path, built: Sequence[EngineSet], made_in: Path) -> None:
 def _supersedes(new: Sequence[EngineSet], old: EngineSet) -> bool:
     alike = [each for each in new if (each.kind, each.gpu, each.platform) == (old.kind, old.gpu, old.platform)]
     return set(old.capabilities) <= {capability for each in alike for capability in each.capabilities}
-
-
-def _parsable(bundle: Bundle, scratch: Path) -> Path:
-    """Return a folder with the checked graphs and weights. Symlinks are copied, since the parser refuses them."""
-    manifest = bundle.manifest
-    files = [bundle.checked(name) for name in (manifest.weights, *(graph.file for graph in manifest.graphs.values()))]
-    if not any(file.is_symlink() for file in files):
-        return bundle.path.resolve()
-    for file in files:
-        shutil.copyfile(file, scratch / file.name)
-    return scratch
 
 
 def _build(bundle: Bundle, target: EngineTarget, name: str, graphs: Path, plans: Path, file: str) -> tuple[Engine, str]:

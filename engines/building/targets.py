@@ -18,6 +18,7 @@ from specdec.engines.errors import DeviceError, InputError, MissingExtraError, i
 
 KINDS: tuple[EngineKind, ...] = get_args(EngineKind)  # the faster first
 RTX_CAPABILITIES = ("7.5", "8.0", "8.6", "8.9", "12.0", "12.1")
+USUAL_CAPABILITIES = RTX_CAPABILITIES[1:]  # built for if no GPU is present or named
 TURING = "7.5"
 PLATFORM = f"{sys.platform}-{platform.machine().lower()}"
 
@@ -51,6 +52,7 @@ class EngineTarget:
     version: str
     capabilities: tuple[str, ...]
     gpu: Gpu | None = None  # TensorRT times its kernels on the GPU that will run them
+    is_unasked: bool = False  # export builds them by default, with no GPU present or named
 
     def built_apart(self) -> list["EngineTarget"]:
         """Split a T4 off from newer GPUs. Shared engines could use only the T4's kernels, and would be slower."""
@@ -77,12 +79,12 @@ def choose_target(kind: str, precision: Precision, capabilities: Sequence[str] =
 
     prefers_classic = is_installed("tensorrt") and (serves_here or not is_installed("tensorrt-rtx"))
     chosen: EngineKind = "tensorrt" if kind == "tensorrt" or (kind == "auto" and prefers_classic) else "tensorrt-rtx"
-    wanted = tuple(sorted(named, key=float)) or ((gpu.capability,) if gpu else RTX_CAPABILITIES[1:])
+    wanted = tuple(sorted(named, key=float)) or ((gpu.capability,) if gpu else USUAL_CAPABILITIES)
     check_precision(precision, wanted[0])
     if chosen == "tensorrt-rtx" or not serves_here:
         for capability in wanted:
             _require_rtx(capability, named.get(capability, gpu.name if gpu else ""), precision)
-    if not is_installed(chosen) or importlib.util.find_spec("polygraphy") is None:
+    if not is_installed(chosen) or not all(map(importlib.util.find_spec, ("polygraphy", "onnx"))):
         raise MissingExtraError("Building engines", chosen)
     if chosen == "tensorrt" and not serves_here:
         raise DeviceError(

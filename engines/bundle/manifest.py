@@ -243,6 +243,7 @@ class EngineSet(Struct, frozen=True):
     # These two hold for classic TensorRT only if its builder was asked for them. They always hold for TensorRT-RTX.
     any_gpu_of_capability: bool = False  # they run on other models of GPU than `gpu`
     scratch_follows_shape: bool = False  # a small batch needs less scratch memory than the profile's largest
+    is_unasked: bool = False  # export built them by default, with no GPU present or named
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -264,7 +265,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     weights: str
     weight_types: dict[str, int] = {}  # in fp32: how many weights of matrices and tables are stored in each type
     graphs: dict[str, GraphSpec]  # standard operators only, for TensorRT and CUDA
-    cpu_graphs: dict[str, GraphSpec]  # the same model on fused CPU operators
+    cpu_graphs: dict[str, GraphSpec]  # the same model on fused CPU operators; before format 8, none in 16 bits
     other_graphs: dict[str, dict[str, GraphSpec]] | UnsetType = UNSET  # by target; written only if there are any
     engines: tuple[EngineSet, ...] = ()
     examples: tuple[Example, ...] = ()
@@ -278,6 +279,16 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def copies(self) -> bool:
         """Whether the copy drafter runs. It runs beside a neural drafter too, but needs a shared vocabulary."""
         return self.drafter != "none" and self.model.source_vocab_size is None
+
+    @property
+    def is_for_gpus(self) -> bool:
+        """Whether the precision is one that people choose for a GPU. A CPU runs such a bundle too, in float32."""
+        return self.precision in ("fp16", "bf16")
+
+    @property
+    def has_narrowed_weights(self) -> bool:
+        """Whether the graphs widen some weights from 16 bits to float32 before they use them."""
+        return bool(self.weight_types.keys() - {"float32"})
 
     @property
     def stored_weights(self) -> str:

@@ -18,7 +18,7 @@ from specdec.engines.errors import BundleError
 log = logging.getLogger("specdec")
 
 _FIRST_FORMAT = 1
-# Format 8 only adds to format 7: the manifest's `weight_types`, and native programs with weights in floats.
+# Format 8 only adds to format 7, so that needs no upgrade.
 _READABLE_FORMATS = (_FIRST_FORMAT, 7, FORMAT_VERSION)
 _PAD_PIECES = ("<pad>", "[PAD]")
 
@@ -33,7 +33,8 @@ def require_readable_format(folder: Path, version: int) -> None:
     if version not in _READABLE_FORMATS:
         raise BundleError(
             f"{folder} has bundle format {version}, which was never released. This release reads formats "
-            f"{', '.join(map(str, _READABLE_FORMATS))}. Export the model again: specdec-export MODEL -o {folder} --force"
+            f"{', '.join(map(str, _READABLE_FORMATS))}. Export the model again: "
+            f"specdec-export MODEL -o {folder} --force"
         )
 
 

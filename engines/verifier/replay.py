@@ -52,6 +52,8 @@ def _errors(verifier: Verifier, manifest: Manifest) -> Iterator[float]:
         verifier.encode([example_source(manifest, example)], 0)
         for width in widths if on_gpu else widths[1:2]:
             yield from _feed(verifier, [example], start_token, width)
+    if not on_gpu:  # native-cpu screens the head only in a pass that wants no ranks
+        yield from _feed(verifier, [example], start_token, widths[-1], wants_ranks=False)
     if not on_gpu or len(verifier.slots) == 1:
         return
     # The layout of a GPU's caches depends on the batch size. So check two rows too, and a copy from slot to slot.
@@ -83,7 +85,12 @@ def _ranks_its_logits(verifier: Verifier, manifest: Manifest) -> bool:
 
 
 def _feed(
-    verifier: Verifier, examples: Sequence[Example], start_token: int, width: int, first_position: int = 0
+    verifier: Verifier,
+    examples: Sequence[Example],
+    start_token: int,
+    width: int,
+    first_position: int = 0,
+    wants_ranks: bool = True,
 ) -> list[float]:
     """Feed each example's target, `width` tokens a step. Return its median logit error, in standard deviations."""
     errors: list[list[float]] = [[] for _ in examples]
@@ -91,7 +98,7 @@ def _feed(
         rows = []
         for example in examples:
             start = min(position, len(example.target) - 1)  # a target that has ended repeats its last step
-            rows.append(Row([start_token, *example.target][start : start + width], start, wants_ranks=True))
+            rows.append(Row([start_token, *example.target][start : start + width], start, wants_ranks=wants_ranks))
         for example, row, verdict, own_errors in zip(examples, rows, verifier.verify(rows), errors, strict=True):
             drafted = [score - gap for score, gap in zip(verdict.scores, verdict.gaps, strict=False)]
             for found, expected in ((verdict.scores, example.best), (drafted, example.logits)):

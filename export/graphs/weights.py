@@ -39,9 +39,7 @@ class WeightFile:
     def __init__(self, file: BinaryIO, precision: Precision, calibration: Calibration) -> None:
         self.precision = precision
         self.smoothing = calibration.smoothing
-        self.counts: Counter[str] = (
-            Counter()
-        )  # of the weights in float matrices and tables, by the type that stores them
+        self.counts: Counter[str] = Counter()  # of the weights in float matrices and tables, by stored type
         self._median_inputs = calibration.median_inputs
         self._folded: dict[Norm, tuple[Tensor, Tensor | None]] = {}
         self._file = file

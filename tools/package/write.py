@@ -12,13 +12,15 @@ from pathlib import Path
 from string import Template
 from typing import Literal, NamedTuple
 
-from specdec.engines.backends.choice import automatic_cpu_backend, needs_gpu
+from msgspec.structs import replace
+
+from specdec.engines.backends.choice import automatic_cpu_backend, lacks_cpu_graphs
 from specdec.engines.backends.cpu import CpuBackend
 from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
 from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.building.targets import describe
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.files import MANIFEST
+from specdec.engines.bundle.files import ENGINES, MANIFEST, read_manifest, write_manifest
 from specdec.engines.bundle.manifest import NATIVE_TARGET, EngineSet, Manifest
 from specdec.engines.errors import InputError, install_command
 from specdec.engines.storage import is_scratch, scratch_folder
@@ -57,7 +59,7 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder if folder.exists() else folder.parent) as stage:
-        _copy_bundle(bundle, stage / "models" / name / "1" / "bundle")
+        _copy_bundle(bundle, stage / "models" / name / "1" / "bundle", with_engines=deployment.device == "cuda")
         if not is_speech:
             _write_triton_models(stage / "models", name, deployment)
         wheel = write_wheel(stage, deployment.has_extension)
@@ -74,22 +76,25 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
         log.info("The package has no Triton model, since those take only text. It runs with specdec serve.")
     if deployment.triton_may_use_cpu:
         log.info("It is for a GPU because the bundle has engines. For a machine without a GPU, pass --device cpu.")
+    elif device == "auto" and deployment.device == "cpu" and bundle.manifest.engines:
+        log.warning("It is for a CPU because no GPU was named at export. To use the engines, pass --device cuda.")
 
 
 def _choose_deployment(manifest: Manifest, device: Device) -> Deployment:
-    """Choose the device and back end. "auto" takes a GPU if the bundle has engines, or cannot run on a CPU."""
+    """Choose the device and back end. "auto" takes a GPU if the user chose a precision or engines for one."""
     if device == "cpu" and not manifest.cpu_graphs:
-        raise InputError(needs_gpu(manifest))
+        raise InputError(lacks_cpu_graphs(manifest))
+    wants_gpu = manifest.is_for_gpus or not all(engines.is_unasked for engines in manifest.engines)
     machine = platform.machine().lower()
     machine = _LINUX_MACHINES.get(machine, machine)
-    if device == "cpu" or (device == "auto" and manifest.cpu_graphs and not manifest.engines):
+    if device == "cpu" or (device == "auto" and not wants_gpu):
         backend = _cpu_backend(manifest)
         return Deployment("cpu", backend, machine, {}, has_extension=backend == NativeBackend.name)
 
     for_linux = _engines_for_linux(manifest)
     tensorrt = _tensorrt_versions(for_linux)
     backend = "auto" if len(tensorrt) > 1 else next(iter(tensorrt), OrtCudaRunner.name)
-    may_use_cpu = device == "auto" and bool(manifest.cpu_graphs)
+    may_use_cpu = device == "auto" and not manifest.is_for_gpus
     has_extension = may_use_cpu and _cpu_backend(manifest) == NativeBackend.name
     machine = for_linux[-1].platform.removeprefix("linux-") if for_linux else "x86_64"
     return Deployment("cuda", backend, machine, tensorrt, has_extension, may_use_cpu)
@@ -99,7 +104,7 @@ def _cpu_backend(manifest: Manifest) -> str:
     backend, drawback = automatic_cpu_backend(manifest)
     if sys.platform != "linux" and manifest.graphs_for(NATIVE_TARGET):
         backend = CpuBackend.name
-        drawback = f"That is several times slower than {NativeBackend.name}, for which you must package on Linux."
+        drawback = f"That is slower than {NativeBackend.name}, for which you must package on Linux."
     if drawback is not None:
         log.warning("On a CPU the package will run on %s. %s", backend, drawback)
     return backend
@@ -137,12 +142,16 @@ def _check_folder(folder: Path) -> None:
         raise InputError(f"{folder} already exists, and may hold your own edits. Remove it, or choose another with -o.")
 
 
-def _copy_bundle(bundle: Bundle, copy: Path) -> None:
+def _copy_bundle(bundle: Bundle, copy: Path, with_engines: bool) -> None:
+    files = {name: file for name, file in bundle.manifest.files.items() if with_engines or not name.startswith(ENGINES)}
     copy.mkdir(parents=True)
-    for name in bundle.manifest.files:
+    for name in files:
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(bundle.checked(name), copy / name)
-    shutil.copyfile(bundle.path / MANIFEST, copy / MANIFEST)
+    if files == bundle.manifest.files:
+        shutil.copyfile(bundle.path / MANIFEST, copy / MANIFEST)
+    else:
+        write_manifest(copy, replace(read_manifest(bundle.path), engines=(), files=files))
 
 
 def _write_triton_models(models: Path, name: str, deployment: Deployment) -> None:
@@ -188,6 +197,8 @@ def _write_container(folder: Path, name: str, wheel: str, deployment: Deployment
     )
     _write(folder / "Dockerfile", dockerfile)
     weights = bundle.manifest.files[bundle.manifest.weights].size
+    if deployment.backend == CpuBackend.name and bundle.manifest.precision != "int8":  # it widens every weight
+        weights = max(weights, 4 * bundle.manifest.model.parameters)
     resources = {"gibibytes": math.ceil(weights / 2**30) + 2, "limits": "nvidia.com/gpu: 1" if on_gpu else 'cpu: "2"'}
     _write(folder / "kubernetes.yaml", _template("kubernetes.yaml", image=image, **resources))
 

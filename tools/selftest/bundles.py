@@ -23,8 +23,10 @@ from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.contract import Design
 from specdec.export.drafters.designs import TRAINED
 from specdec.export.exporter import choose_limits, write_bundle
+from specdec.export.graphs.targets.native import NativeTarget
 from specdec.export.graphs.targets.portable import PortableTarget
 from specdec.export.parity import drafter_margins
+from specdec.export.write import drafter_precision
 from specdec.runtime import Decoder
 from specdec.runtime.opening import open_batch
 from specdec.runtime.scheduling.batch import Batch
@@ -47,8 +49,8 @@ class ModelCase(NamedTuple):
 
 def model_cases(for_gpus: bool, full_sized: bool) -> list[ModelCase]:
     """List the models to test. The most informative come first, in case time runs out."""
-    usual: Precision = "fp16" if for_gpus else "int8"  # every back end runs it
-    others: list[Precision] = ["int8", "fp32", "bf16"] if for_gpus else ["fp32"]
+    usual: Precision = "fp16" if for_gpus else "fp32"
+    others: list[Precision] = ["int8", "fp32", "bf16"] if for_gpus else ["int8", "fp16", "bf16"]
     listed = [
         ModelCase(models.SMALL_T5, usual, "attached"),
         ModelCase(models.SMALL_WHISPER, usual, "attached"),
@@ -58,8 +60,11 @@ def model_cases(for_gpus: bool, full_sized: bool) -> list[ModelCase]:
         ModelCase(models.SMALL_BART, usual, "autoregressive"),
         ModelCase(models.SMALL_BART, usual, "block"),
         *(ModelCase(models.SMALL_BART, precision) for precision in others),
-        *([ModelCase(models.WHISPER_BASE, usual), ModelCase(models.BART_LARGE, usual)] if for_gpus else []),
     ]
+    if for_gpus:
+        listed += [ModelCase(models.WHISPER_BASE, usual), ModelCase(models.BART_LARGE, usual)]
+    else:  # int8 has an attention kernel of its own for speech
+        listed.append(ModelCase(models.SMALL_WHISPER, "int8"))
     return [case for case in listed if full_sized or not case.is_full_sized]
 
 
@@ -116,9 +121,7 @@ class Trial:
 
     def _run_on(self, backend: str, folder: Path) -> None:
         case = self._case
-        cannot_run = backend == NativeBackend.name and case.precision != "int8"
-        only_rehearses = backend == TORCH and self._gpu is None  # the torch back end's timings on a CPU mean nothing
-        if cannot_run or (only_rehearses and case.is_full_sized):
+        if backend == TORCH and self._gpu is None and case.is_full_sized:  # its timings on a CPU mean nothing
             return
 
         def check(name: str, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -182,7 +185,10 @@ class Trial:
         model = self._checkpoint.model
         with self._open_batch(backend, bundle) as batch:
             margins = drafter_margins(model, drafter, bundle.manifest, batch, models.sample_inputs(self._checkpoint))
-        contract.expect_near("drafter", margins, self._case.precision, of_drafter=True)
+        precision = self._case.precision
+        if backend == NativeBackend.name:
+            precision = drafter_precision(NativeTarget(), drafter, precision)
+        contract.expect_near("drafter", margins, precision, of_drafter=True)
 
     def _time(self, backend: str, folder: Path) -> None:
         with self._open_batch(backend, Bundle.open(folder)) as batch:

@@ -12,7 +12,14 @@ from typing import Any
 
 from specdec.engines.backends.gpu.device import BoundGraph, Enqueue
 from specdec.engines.backends.gpu.launches import captured
-from specdec.engines.backends.ort_session import bind_session, open_session, ort, run_session, session_options
+from specdec.engines.backends.ort_session import (
+    bind_session,
+    limit_folding,
+    open_session,
+    ort,
+    run_session,
+    session_options,
+)
 from specdec.engines.bundle import Bundle
 from specdec.engines.cuda import Cuda, Gpu, require_driver
 from specdec.engines.errors import DeviceError, install_command, pip_command
@@ -57,8 +64,10 @@ class OrtCudaRunner:
         options.enable_mem_pattern = False  # it would allocate a block at each shape's second run
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # dequantize weights once, at load
-        if bundle.manifest.precision != "int8":  # a tied head then reads its table, and not a transposed copy
-            options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(24 << 20))
+        if bundle.manifest.has_narrowed_weights:  # widen them once too
+            limit_folding(options, 0)
+        elif bundle.manifest.precision != "int8":  # a tied head then reads its table, and not a transposed copy
+            limit_folding(options, 24 << 20)
         settings = {
             "device_id": str(self._cuda.gpu.index),
             "user_compute_stream": str(self._cuda.stream),

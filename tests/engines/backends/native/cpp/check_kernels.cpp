@@ -17,6 +17,7 @@ namespace {
 const Kernels& kernels = KERNELS;
 std::mt19937 generator(0);
 uint64_t digest = 0;
+constexpr FloatType kTypes[] = {FloatType::kFloat32, FloatType::kFloat16, FloatType::kBfloat16};
 
 void expect(bool holds, const char* what) {
     if (!holds) {
@@ -73,8 +74,58 @@ Doubles check_quantize(const float* row, const float* factors, int width, Quanti
     return rounded;
 }
 
+// A product's epilogue, with random operands.
+struct Outputs {
+    const Floats scales, bias, multiplier, addend;
+    Floats values;
+    const bool extras;
+    const Epilogue epilogue;
+
+    Outputs(int rows, int width, Activation activation, bool extras, bool scaled)
+        : scales(random_row(width, 0.01f)),
+          bias(random_row(width)),
+          multiplier(random_rows(rows, width)),
+          addend(random_rows(rows, width)),
+          values(addend.size()),
+          extras(extras),
+          epilogue{scaled ? scales.data() : nullptr,
+                   optional(bias),
+                   activation,
+                   optional(multiplier),
+                   optional(addend),
+                   values.data(),
+                   bias.size()} {}
+
+    const float* optional(const Floats& floats) const { return extras ? floats.data() : nullptr; }
+
+    void check(const std::vector<Doubles>& rows, const std::vector<Doubles>& weights) const {
+        for (size_t row = 0; row < rows.size(); ++row) {
+            for (size_t output = 0; output < weights.size(); ++output) {
+                double sum = reference::dot(rows[row], weights[output]) * (epilogue.scales ? scales[output] : 1);
+                sum += extras ? bias[output] : 0;
+                double wanted = reference::activate(epilogue.activation, sum);
+                size_t at = row * epilogue.stride + output;
+                wanted = extras ? wanted * multiplier[at] + addend[at] : wanted;
+                expect_near(values[at], wanted, (epilogue.scales ? 1e-5 : 2e-6) * (1 + std::abs(sum)), "a product");
+            }
+        }
+    }
+};
+
+// Splits a product as threads would share it.
+template <class Multiply>
+void in_tasks(int rows, int panels, Multiply multiply) {
+    const int split = rows > 2 * kTileRows ? kTileRows : 0;
+    for (Range some : {Range{0, split}, Range{split, rows}}) {
+        if (some.first < some.end) {
+            multiply(some, Range{0, panels / 2});
+            multiply(some, Range{panels / 2, panels});
+        }
+    }
+}
+
 // `extreme` makes every product as large as it can be, which is what would saturate 16 bits.
-void check_product(int rows, int inputs, int outputs, Activation activation, bool extras, bool extreme = false) {
+void check_int8_product(int rows, int inputs, int outputs, Activation activation, bool extras, bool extreme = false) {
     const int groups = ceil_div(inputs, kGroup);
     const int panels = ceil_div(outputs, kPanel);
     std::vector<uint8_t> packed(panels * panel_bytes(groups), 77);
@@ -87,8 +138,7 @@ void check_product(int rows, int inputs, int outputs, Activation activation, boo
                    input % kQuad] = uint8_t(weight + kWeightOffset);
         }
     }
-    const Floats factors = random_row(inputs, 2), scales = random_row(outputs, 0.01f), bias = random_row(outputs);
-    const Floats multiplier = random_rows(rows, outputs), addend = random_rows(rows, outputs);
+    const Floats factors = random_row(inputs, 2);
     std::vector<QuantizedGroup> quantized(first_group(round_up(rows, kTileRows), groups));
     std::vector<Doubles> rounded;
     for (int row = 0; row < rows; ++row) {
@@ -100,36 +150,71 @@ void check_product(int rows, int inputs, int outputs, Activation activation, boo
         rounded.push_back(check_quantize(x.data(), by, inputs, &quantized[first_group(row, groups)]));
     }
 
-    Floats found(addend.size());
-    const size_t stride = scales.size();
-    auto optional = [&](const Floats& floats) { return extras ? floats.data() : nullptr; };
-    const Product product = {quantized.data(), groups,     packed.data(),        scales.data(),
-                             optional(bias),   activation, optional(multiplier), optional(addend),
-                             found.data(),     stride};
-    const int split = rows > 2 * kTileRows ? kTileRows : 0;  // as threads would share it
-    for (Range some : {Range{0, split}, Range{split, rows}}) {
-        if (some.first < some.end) {
-            kernels.multiply(product, some, {0, panels / 2});
-            kernels.multiply(product, some, {panels / 2, panels});
-        }
-    }
-    for (int row = 0; row < rows; ++row) {
-        for (int output = 0; output < outputs; ++output) {
-            double sum = reference::dot(rounded[row], weights[output]) * scales[output] + (extras ? bias[output] : 0);
-            double wanted = reference::activate(activation, sum);
-            size_t at = row * stride + output;
-            wanted = extras ? wanted * multiplier[at] + addend[at] : wanted;
-            expect_near(found[at], wanted, 1e-5 * (1 + std::abs(sum)), "a product");
-        }
-    }
+    Outputs found(rows, outputs, activation, extras, /*scaled=*/true);
+    const Int8Product product = {quantized.data(), groups, packed.data(), found.epilogue};
+    in_tasks(rows, panels, [&](Range some, Range others) { kernels.multiply_int8(product, some, others); });
+    found.check(rounded, weights);
 }
 
-void check_attention(int count, int visible, int size, bool causal, float shrink) {
-    constexpr uint16_t kHalfNan = 0x7e00;
+// Returns the bits of a value that `type` holds exactly.
+uint32_t bits_in(FloatType type, float value) {
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    if (type == FloatType::kFloat16) {
+        int exponent;
+        std::frexp(value, &exponent);
+        exponent = value == 0 ? -13 : std::max(exponent, -13);
+        return (bits >> 31 << 15) + ((exponent + 13) << 10) + uint32_t(std::ldexp(std::abs(value), 11 - exponent));
+    }
+    return type == FloatType::kBfloat16 ? bits >> 16 : bits;
+}
+
+// Returns a value that uses every bit of `type`. Some are zero, and some are subnormal in float16.
+float random_in(FloatType type) {
+    const int bits = type == FloatType::kFloat32 ? 24 : type == FloatType::kFloat16 ? 11 : 8;
+    const int steps = int(generator() % (2 << bits)) - (1 << bits);
+    const int kind = generator() % 16;
+    return kind == 0 ? 0 : std::ldexp(float(steps), kind == 1 ? -24 : -bits - 2);
+}
+
+void put(std::vector<uint8_t>& items, size_t index, FloatType type, float value) {
+    const uint32_t bits = bits_in(type, value);
+    std::memcpy(&items[index * item_bytes(type)], &bits, item_bytes(type));
+}
+
+void check_float_product(int rows, int inputs, int outputs, FloatType type, Activation activation, bool extras) {
+    const int panel = kernels.float_panel;
+    const int panels = ceil_div(outputs, panel);
+    std::vector<uint8_t> packed(size_t(panels) * inputs * panel * item_bytes(type), 0xff);
+    std::vector<Doubles> weights(outputs);
+    for (int output = 0; output < outputs; ++output) {
+        for (int input = 0; input < inputs; ++input) {
+            weights[output].push_back(random_in(type));
+            put(packed, (output / panel * inputs + input) * panel + output % panel, type,
+                float(weights[output][input]));
+        }
+    }
+    const Floats x = random_rows(rows, inputs);
+    const size_t stride = x.size() / rows;
+    std::vector<Doubles> wanted;
+    for (int row = 0; row < rows; ++row) {
+        wanted.emplace_back(&x[row * stride], &x[row * stride] + inputs);
+    }
+
+    Outputs found(rows, outputs, activation, extras, /*scaled=*/false);
+    const FloatProduct product = {x.data(), stride, inputs, packed.data(), type, found.epilogue};
+    in_tasks(rows, panels, [&](Range some, Range others) { kernels.multiply_floats(product, some, others); });
+    found.check(wanted, weights);
+}
+
+void check_attention(int count, int visible, int size, bool causal, FloatType type, float shrink) {
     const int length = visible + (causal ? count - 1 : 0);
-    const size_t block_stride = head_block_length(size) + kBlock;
-    std::vector<uint16_t> blocks(ceil_div(length, kBlock) * block_stride - kBlock, kHalfNan);
-    const HeadCache cache = {blocks.data(), block_stride, size, shrink};
+    const size_t block_stride = head_block_bytes(size, type) + kCacheLine;
+    std::vector<uint8_t> blocks(ceil_div(length, kBlock) * block_stride - kCacheLine, 0xff);  // NaN in both types
+    const HeadCache cache = {blocks.data(), block_stride, size, type, shrink};
+    auto stored = [&](float x) {
+        return type == FloatType::kFloat16 ? reference::half_precision(x / shrink) * shrink : x;
+    };
     std::vector<Doubles> keys, values;
     for (int position = 0; position < length; ++position) {
         Floats key = random_row(size, shrink), value = random_row(size, shrink);
@@ -140,8 +225,8 @@ void check_attention(int count, int visible, int size, bool causal, float shrink
         keys.emplace_back();
         values.emplace_back();
         for (int index = 0; index < size; ++index) {
-            keys.back().push_back(reference::half_precision(key[index] / shrink) * shrink);
-            values.back().push_back(reference::half_precision(value[index] / shrink) * shrink);
+            keys.back().push_back(stored(key[index]));
+            values.back().push_back(stored(value[index]));
         }
     }
 
@@ -149,7 +234,7 @@ void check_attention(int count, int visible, int size, bool causal, float shrink
     const size_t stride = queries.size() / count;
     const float* bias = size % 16 ? nullptr : line.data() + count;
     const float scale = 0.7f / shrink;
-    Floats found(count * size), scratch(attention_scratch(length, size), NAN);
+    Floats found(count * size), scratch(attention_scratch(count, length, size), NAN);
     kernels.attend({cache, queries.data(), stride, count, scale, visible, causal, bias, causal, found.data(),
                     size_t(size), scratch.data()});
     for (int query = 0; query < count; ++query) {
@@ -232,6 +317,18 @@ void check_rows(int width) {
     for (int index = 0; index < width; ++index) {
         expect_near(found[index], bytes[index] / 2.0, 0, "dequantizing");
     }
+    for (FloatType type : kTypes) {
+        std::vector<uint8_t> items(round_up(width, kBlock) * item_bytes(type));
+        Floats wanted;
+        for (int index = 0; index < width; ++index) {
+            wanted.push_back(random_in(type));
+            put(items, index, type, wanted.back());
+        }
+        kernels.widen(items.data(), type, width, found.data());
+        for (int index = 0; index < width; ++index) {
+            expect_near(found[index], wanted[index], 0, "widening");
+        }
+    }
 }
 
 void check_that_overflow_shows() {
@@ -249,15 +346,24 @@ void check_that_overflow_shows() {
 int main() {
     constexpr int kActivations = int(Activation::kSilu) + 1;
     for (int rows = 1; rows <= 2 * kTileRows + 3; ++rows) {
-        check_product(rows, 1 + rows * 37 % 200, 1 + rows * 23 % 100, Activation(rows % kActivations), rows % 2);
+        const int inputs = 1 + rows * 37 % 200, outputs = 1 + rows * 23 % 100;
+        check_int8_product(rows, inputs, outputs, Activation(rows % kActivations), rows % 2);
+        for (FloatType type : kTypes) {
+            check_float_product(rows, inputs, outputs, type, Activation(rows % kActivations), rows % 3);
+        }
     }
-    check_product(2, 256, 32, Activation::kNone, false, true);
+    check_int8_product(2, 256, 32, Activation::kNone, false, true);
     for (int size : {5, 16, 24, 64, 80}) {
         for (int count = 1; count <= 2 * kQueryTile + 1; ++count) {
-            check_attention(count, 1 + count * size * 7 % 150, size, count % 2 == size % 3 % 2,
-                            count % 4 ? 1 : 1 << 20);
+            const int visible = 1 + count * size * 7 % 150;
+            const bool causal = count % 2 == size % 3 % 2;
+            check_attention(count, visible, size, causal, FloatType::kFloat16, count % 4 ? 1 : 1 << 20);
+            check_attention(count, visible, size, !causal, FloatType::kFloat32, 1);
         }
-        check_attention(1, 1, size, true, 1);
+        for (FloatType type : {FloatType::kFloat16, FloatType::kFloat32}) {
+            check_attention(1, 1, size, true, type, 1);
+            check_attention(kQueryGroup + 2, 70, size, size > 20, type, 1);
+        }
         for (int length : {1, 17, 32, 270}) {
             check_long_attention(length, size, false);
         }
