@@ -84,6 +84,8 @@ def run(args: Namespace) -> int:
         raise UsageError("for speech there is no --report, and --against takes one recording at a time")
     if args.peer_precisions and not args.against:
         raise UsageError("--peer-precisions is for --against")
+    if set(args.peers) == {"transformers"} and set(args.peer_precisions or ()) == {"int8"}:
+        raise UsageError("transformers has no int8. Add another of --peers, or another of --peer-precisions")
     if args.references and not args.report:
         raise UsageError("--references is for --report")
 

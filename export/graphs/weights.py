@@ -19,7 +19,7 @@ _ROUNDED_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 _LEVELS = 127
 _REMAINDER_STEPS = 15  # per int8 level, so that a rounding error of up to half a level fits in 4 bits
-ROWS_AT_ONCE = 4096  # a large head is processed in chunks, to save memory
+_ROWS_AT_ONCE = 4096  # a large head is processed in chunks, to save memory
 
 
 class Stored(NamedTuple):
@@ -83,7 +83,7 @@ class WeightFile:
             return nibbles[:, 0::2] | nibbles[:, 1::2] << 4, scales / _REMAINDER_STEPS
 
         def store() -> Weight:
-            packed, scales = zip(*map(of_rows, layer.weight.detach().split(ROWS_AT_ONCE)), strict=True)
+            packed, scales = zip(*map(of_rows, layer.weight.detach().split(_ROWS_AT_ONCE)), strict=True)
             return Weight(self._write(torch.cat(packed)), self._write(torch.cat(scales)))
 
         return self._once("remainders", layer.weight, store)
@@ -119,12 +119,8 @@ class WeightFile:
             self._known[form, id(tensor)] = tensor, store()
         return self._known[form, id(tensor)][1]
 
-    def as_stored(self, tensor: Tensor) -> Tensor:
-        """Round a float matrix as this precision does. fp32 changes no value."""
-        return tensor.detach().to(_ROUNDED_TYPES.get(self.precision, tensor.dtype))
-
     def _narrow(self, tensor: Tensor) -> Tensor:
-        narrowed = self.as_stored(tensor)
+        narrowed = tensor.detach().to(_ROUNDED_TYPES.get(self.precision, torch.float32))
         if not all(bound.isfinite() for bound in narrowed.aminmax()):
             raise ExportError(f"This model has weights beyond the range of {self.precision}. Use --precision bf16.")
         if self.precision == "fp32":
@@ -146,7 +142,7 @@ def _type_name(tensor: Tensor) -> str:
 def narrowest_exact_type(matrix: Tensor) -> torch.dtype:
     """Find a type that holds every value exactly. Most models were trained in 16 bits, and saved in 32."""
     for dtype in (torch.bfloat16, torch.float16):
-        if all(rows.to(dtype).float().equal(rows) for rows in matrix.split(ROWS_AT_ONCE)):
+        if all(rows.to(dtype).float().equal(rows) for rows in matrix.split(_ROWS_AT_ONCE)):
             return dtype
     return torch.float32
 

@@ -53,11 +53,10 @@ def test_export_ends_with_a_command_that_works(zoo, cli, tmp_path, capsys):
     assert cli(*arguments).status == 0
 
 
-def test_the_next_command_has_the_device_and_the_languages_that_the_bundle_needs(zoo, cli):
+def test_the_next_command_has_the_languages_that_the_bundle_needs(zoo, cli):
     def next_command(bundle):
         return export._next_command(str(bundle), Bundle.open(bundle).manifest)
 
-    assert next_command(zoo.bundle("t5", "fp16"))[-2:] == ["--device", "cuda"]
     command = next_command(zoo.bundle("nllb"))
     assert "--target-lang" in command and cli(*command[1:], *SHORT).status == 0
 

@@ -49,6 +49,6 @@ def test_the_decoder_sizes_its_pools_by_it(zoo, monkeypatch):
     from specdec.engines.backends import choice
 
     monkeypatch.setattr(choice, "default_threads", lambda: 3)
-    with runtime.Decoder(zoo.bundle("t5"), "cpu") as decoder:
+    with runtime.Decoder(zoo.bundle("t5"), backend="onnxruntime-cpu") as decoder:
         sessions = batch_of(decoder).verifier.slots.backend._sessions.values()
         assert {session.get_session_options().intra_op_num_threads for session in sessions} == {3}

@@ -72,10 +72,9 @@ def test_a_new_target_is_a_class_and_a_line_in_the_table(zoo, tmp_path, monkeypa
         targets.TARGETS.pop()
     manifest = json.loads((bundle / "manifest.json").read_text())
     assert manifest["other_graphs"]["other"]["verifier"]["file"] == "verifier.other.onnx"
-    assert "other_graphs" not in json.loads((zoo.bundle("bart") / "manifest.json").read_text())
 
     monkeypatch.setitem(choice.CPU_BACKENDS, "onnxruntime-cpu", OtherBackend)
     (bundle / "verifier.cpu.onnx").write_bytes((bundle / "verifier.cpu.onnx").read_bytes()[::-1])  # it is not read
-    with runtime.Decoder(bundle, "cpu") as decoder:
+    with runtime.Decoder(bundle, backend="onnxruntime-cpu") as decoder:
         found = decoder.generate([5, 6], max_new_tokens=9).token_ids
     assert found == tiny.greedy(zoo.model("bart"), [5, 6], max_new_tokens=9)

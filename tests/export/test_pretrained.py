@@ -36,7 +36,8 @@ def test_a_pretrained_model_gives_transformers_output(name, request, tmp_path):
         for text in [*AWKWARD, "Fill <extra_id_0> in"]:
             assert decoder.tokenize(text, prefix="") == tokenizer(text)["input_ids"]
     size = sum(file.stat().st_size for file in bundle.iterdir() if file.suffix in (".onnx", ".bin"))
-    assert size <= 1.15 * 4 * sum(parameter.numel() for parameter in model.parameters())
+    bytes_each = 4 if name == "google/flan-t5-small" else 2  # the others were trained in 16 bits
+    assert size <= 1.05 * bytes_each * sum(parameter.numel() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "facebook/bart-base"])

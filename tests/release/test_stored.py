@@ -7,6 +7,7 @@ how that release made its files. Never make them again with later code.
 import gzip
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,27 @@ def test_a_bundle_gives_its_output(request, stored, release, name, backend):
 def test_a_bundle_gives_its_output_on_tensorrt_and_every_other_back_end(stored, open_decoder):
     stored(7)
     assert_gives_the_recorded_output(open_decoder(Path("bundles/attached-int8").resolve()), 7, "attached-int8")
+
+
+@pytest.mark.parametrize(("release", "name"), [(1, "attached"), (7, "attached")])
+def test_an_fp32_bundle_runs_on_the_back_end_that_it_was_written_for(stored, caplog, release, name):
+    stored(release)
+    with runtime.Decoder(f"bundles/{name}", "cpu") as decoder:
+        assert decoder.backend == "onnxruntime-cpu" and not caplog.text
+    with pytest.raises(runtime.DeviceError, match="Export the model again"):
+        runtime.Decoder(f"bundles/{name}", backend="native-cpu")
+
+
+def test_an_fp16_bundle_runs_on_a_cpu_through_pytorch_and_says_how_to_do_better(stored, cli, caplog, monkeypatch):
+    stored(1)
+    with runtime.Decoder("bundles/fp16", "cpu") as decoder:
+        assert decoder.backend == "torch" and "Export it again" in caplog.text
+        assert_gives_the_recorded_output(decoder, 1, "fp16")
+    assert "Export it again" in cli("package", "bundles/fp16", "-o", "package", "--device", "cpu").err
+    monkeypatch.setitem(sys.modules, "torch", None)
+    for backend in ("auto", "onnxruntime-cpu"):
+        with pytest.raises(runtime.DeviceError, match="Export it again"):
+            runtime.Decoder("bundles/fp16", "cpu", backend=backend)
 
 
 def assert_contains(found, expected):

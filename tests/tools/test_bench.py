@@ -88,6 +88,25 @@ def test_the_peers_table_is_relative_to_the_fastest_peer(zoo, cli, monkeypatch, 
     assert (lines[-1] == "Speculation: 2.00x. Same text on 3 of 3.") == (beams == 1)
 
 
+def test_peers_can_be_timed_in_other_precisions_than_the_bundles(zoo, cli, monkeypatch):
+    def compare(bundle, model, systems, texts, setup, advance):
+        types.extend((system.label, peers.worker_job(bundle, system, setup)["type"]) for system in systems)
+        return [peers.Measurement(system.label, 1, None, 9, None, 1, 50, texts) for system in systems]
+
+    types = []
+    monkeypatch.setattr(peers, "compare", compare)
+    command = "bench", zoo.bundle("t5"), "-i", "-", "--device", "cpu", "--peer-precisions", "int8", "fp32"
+    assert cli(*command, "--against", "model", stdin=b"a\n").status == 0
+    assert types[:4] == [
+        ("ctranslate2, int8", "int8"),
+        ("ctranslate2, fp32", "float32"),
+        ("transformers, fp32", "float32"),
+        ("plain", "float32"),
+    ]
+    assert "is for --against" in cli(*command, stdin=b"a\n").err
+    assert "has no int8" in cli(*command[:-1], "--against", "model", "--peers", "transformers", stdin=b"a\n").err
+
+
 def test_the_report_holds_three_plots_and_keeps_users_text_as_text(zoo, tmp_path, cli):
     results = zoo.decoder("t5-v1.1").generate_batch(TEXTS, max_new_tokens=12)
     (tmp_path / "texts").write_text("\n".join(["", *TEXTS]))

@@ -1,5 +1,6 @@
 """`specdec doctor`, on the stand-in."""
 
+import re
 import shutil
 
 from specdec.engines.building.targets import KINDS
@@ -40,7 +41,10 @@ def test_doctor_passes_a_gpus_bundle_on_a_build_machine_and_not_a_damaged_one(zo
     machine.add_engines(built, "tensorrt-rtx")
     machine.driver.count = 0
     done = cli("doctor", built)
-    assert done.status == 0 and all(fact in done.out for fact in ("reproduce the", "tensorrt-rtx==", "Only on a GPU"))
+    assert done.status == 0 and all(
+        fact in done.out for fact in ("reproduce the", "tensorrt-rtx==", "GPU's machine too")
+    )
+    assert re.search(r"^ok +onnxruntime-cpu +loads", done.out, re.MULTILINE)
     plan = next(built.rglob("verifier.plan"))
     plan.write_bytes(plan.read_bytes().upper())
     assert cli("doctor", built).status == 1

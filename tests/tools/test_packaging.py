@@ -18,6 +18,8 @@ from packaging.requirements import Requirement
 from support import native
 from support.service import TEXT, serving_command
 
+from specdec import runtime
+from specdec.engines.building import build, targets
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import install_command
 from specdec.runtime.serving.transport import GRACE_SECONDS
@@ -97,6 +99,7 @@ def test_the_dockerfiles_steps_in_a_clean_environment_give_a_server_that_answers
 @LINUX
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_dockerfile_and_the_manifest_pass_their_linters(zoo, package, device):
+    native.need_kernels()
     folder = package(zoo.bundle("t5"), "--device", device, "--name", "En_De.v2")
     subprocess.run([Path(sys.executable).with_name("hadolint"), folder / "Dockerfile"], check=True)
     assert instructions(folder, "USER") == ["10001:10001"]
@@ -107,12 +110,11 @@ def test_the_dockerfile_and_the_manifest_pass_their_linters(zoo, package, device
     delay = float(container["args"][container["args"].index("--drain-delay") + 1])
     assert pod(folder)["terminationGracePeriodSeconds"] > delay + GRACE_SECONDS
     assert ("nvidia.com/gpu" in container["resources"]["limits"]) == (device == "cuda")
-    backend = {"cpu": "onnxruntime-cpu", "cuda": "onnxruntime-cuda"}[device]
+    backend = {"cpu": "native-cpu", "cuda": "onnxruntime-cuda"}[device]
     assert json.loads(instructions(folder, "ENTRYPOINT")[0])[-4:] == ["--device", device, "--backend", backend]
     assert ("cuda-bindings" in required(folder)) == (device == "cuda")
-    assert [each.name for each in folder.glob("*.whl")] == [
-        f"specdec_export-{version('specdec-export')}-py3-none-any.whl"
-    ]
+    (wheel,) = folder.glob("*.whl")
+    assert (wheel.name == f"specdec_export-{version('specdec-export')}-py3-none-any.whl") == (device == "cuda")
 
 
 @LINUX
@@ -124,7 +126,39 @@ def test_a_bundle_with_engines_is_packaged_for_a_gpu_with_the_tensorrt_that_buil
     assert json.loads(instructions(folder, "ENTRYPOINT")[0])[-3:] == ["cuda", "--backend", "tensorrt-rtx"]
     assert Bundle.open(folder / "models/engines/1/bundle").manifest.engines == (engines,)
     assert '"cuda"' in (package(with_engines, "--device", "cuda") / "models/engines/config.pbtxt").read_text()
-    assert "tensorrt-rtx" not in required(package(with_engines, "--device", "cpu"))
+    for_cpu = package(with_engines, "--device", "cpu")
+    assert "tensorrt-rtx" not in required(for_cpu) and not list(for_cpu.rglob("*.plan"))
+    with runtime.Decoder(for_cpu / "models/engines/1/bundle", "cpu") as decoder:
+        assert not decoder.manifest.engines and decoder.generate(TEXT, max_new_tokens=3).token_ids
+
+
+@LINUX
+def test_engines_that_nobody_asked_for_are_explained_and_do_not_choose_the_device(
+    zoo, cli, package, auto_engines, tmp_path, monkeypatch
+):
+    def pretend_to_build(job, environment):
+        Path(job.output).write_bytes(bytes(2_000_000))
+        return 0, ""
+
+    def no_gpu(index):
+        raise runtime.DeviceError("There is no GPU.")
+
+    def exported(*flags):
+        done = cli("export", zoo.folder("t5"), "-o", tmp_path / "bundle", "--force", *flags)
+        assert done.status == 0 and Bundle.open(tmp_path / "bundle").manifest.engines
+        return done.err
+
+    def device(*flags):
+        return json.loads(instructions(package(tmp_path / "bundle", *flags), "ENTRYPOINT")[0])[-3]
+
+    monkeypatch.setattr(build, "_run_worker", pretend_to_build)
+    monkeypatch.setattr(targets, "find_gpu", no_gpu)
+    said = exported()
+    assert all(words in said for words in ("They add 6 MB", "--engines none", "--compute-capability"))
+    assert (device(), device("--device", "cuda")) == ("cpu", "cuda")
+    assert "--device cuda" in cli("package", tmp_path / "bundle", "-o", tmp_path / "told").err
+    assert "They add" not in exported("--compute-capability", "L4") and device() == "cuda"
+    assert "They add" in exported("--precision", "fp16") and (device(), device("--device", "cpu")) == ("cuda", "cpu")
 
 
 def test_a_fixed_version_stands_and_what_is_installed_for_another_is_not_pinned():
@@ -165,7 +199,6 @@ def test_a_refusal_or_a_failure_leaves_nothing(zoo, cli, tmp_path, monkeypatch):
     output = "-o", tmp_path / "out"
     assert "checksum" in cli("package", damaged, *output).err
     assert "Bad name" in cli("package", zoo.bundle("t5"), *output, "--name", "../a").err
-    assert "only on a GPU" in cli("package", zoo.bundle("t5", "fp16"), *output, "--device", "cpu").err
     monkeypatch.setattr(write, "_write_container", lambda *_: Path("/dev/full").write_text("x"))
     assert cli("package", zoo.bundle("t5"), *output).status == 1
     assert list(tmp_path.iterdir()) == [damaged]

@@ -48,7 +48,7 @@ def test_on_the_cpu_every_design_runs_on_every_back_end_and_steps_are_timed(self
     assert done.status == 0 and done.report["finished"] and not done.named("failed"), done.out
     passed = done.named("passed")
     for backend in ("onnxruntime-cpu", "torch"):
-        assert (backend, "small Whisper, int8, attached: timestamps, beams, sampling") in passed
+        assert (backend, "small Whisper, fp32, attached: timestamps, beams, sampling") in passed
         for design in DESIGNS:
             assert any(subject == backend and name.endswith(f"{design}: greedy") for subject, name in passed)
     assert ("training", "attached on cpu") in passed
@@ -119,7 +119,7 @@ def test_without_torch_it_checks_the_driver_and_says_what_the_rest_needs(selftes
 def test_what_does_not_fit_in_the_time_is_named(selftest, monkeypatch):
     monkeypatch.setattr(run, "_STARTING_SHARE", 0)
     done = selftest("--device", "cpu", "--small")
-    assert not done.named("passed") and ("export", "small BART, int8, block") in done.named("not run")
+    assert not done.named("passed") and ("export", "small BART, fp32, block") in done.named("not run")
 
 
 def test_no_gpu_and_a_bad_path_are_refused_at_once(cli, tmp_path, monkeypatch):

@@ -20,7 +20,6 @@ from specdec.engines.bundle.signatures import NATIVE, Signature
 from specdec.engines.errors import DeviceError
 from specdec.engines.threads import default_threads
 from specdec.engines.verifier.logits import NO_BOUNDS
-from specdec.export.graphs.screen import make_screen
 from specdec.export.graphs.targets.contract import BundleParts, GraphWriter, Target
 from specdec.export.graphs.weights import Weight
 from specdec.export.model.transformer import (
@@ -88,7 +87,7 @@ class NativeOps:
         return output
 
     def exact(self, tensor: Tensor | None) -> int | None:
-        """Store a tensor as it is, and return its offset in the weights file."""
+        """Store a tensor in full precision, and return its offset in the weights file."""
         return None if tensor is None else self.weights.exact(tensor).values.offset
 
     def lookup(self, table: Table, indices: Operand) -> Operand:
@@ -106,10 +105,7 @@ class NativeOps:
         stored = self.weights.table(table.weight)
         return self.compute(op, width, table=stored.values.offset, rows=rows, width=width, **_storage(stored), **fields)
 
-    def linear(self, layer: Linear, x: Operand) -> Operand:
-        return self._product("linear", layer, x)
-
-    def _product(self, op: str, layer: Linear, x: Operand, **fields: Field) -> Operand:
+    def linear(self, layer: Linear, x: Operand, op: str = "linear") -> Operand:
         width = len(layer.weight)
         stored = self._matrices.matrix(layer)
         bias = self._matrices.bias(layer)
@@ -123,37 +119,22 @@ class NativeOps:
             **_storage(stored),
             transposed=1 if stored.transposed else None,
             bias=None if bias is None else bias.values.offset,
-            **fields,
         )
 
     def neighbours(self, x: Operand, stride: int) -> Operand:
         return self.compute("neighbours", TAPS * x.width, input=x, stride=stride)
 
-    def head(self, layer: Linear, states: Operand) -> Operand:
-        """Apply the head. In int8, correct its largest few outputs for the rounding of the weights."""
+    def head(self, layer: Linear, states: Operand, needs_all_logits: bool) -> Operand:
+        """Apply the head. In floats, skip the tokens that cannot be the best. In int8, refine the best few."""
+        if self.weights.precision != "int8":
+            return self.linear(layer, states, "linear" if needs_all_logits else "screened_head")
         logits = self.linear(layer, states)
-        if self.weights.precision == "int8":
-            stored = self.weights.remainders(layer)
-            factors = self._factors(layer)
-            self.emit(
-                "refine", input=logits, states=states, factors=factors, table=stored.values.offset, **_storage(stored)
-            )
-        return logits
-
-    def screened_head(self, layer: Linear, states: Operand) -> Operand:
-        """Apply a head of floats, with an int8 screen that finds the few tokens which could be the best."""
-        screen = make_screen(self.weights.as_stored(layer.weight), layer.bias)
-        return self._product(
-            "screened_head",
-            layer,
-            states,
-            screen_factors=self.exact(screen.factors),
-            screen_weights=self.exact(screen.values),
-            screen_scales=self.exact(screen.scales),
-            screen_bias=self.exact(screen.bias),
-            weight_errors=self.exact(screen.weight_errors),
-            weight_norms=self.exact(screen.weight_norms),
+        stored = self.weights.remainders(layer)
+        factors = self._factors(layer)
+        self.emit(
+            "refine", input=logits, states=states, factors=factors, table=stored.values.offset, **_storage(stored)
         )
+        return logits
 
     def _factors(self, layer: Linear) -> int | None:
         factors = self._matrices.input_factors(layer)
@@ -258,9 +239,8 @@ class NativeWriter(GraphWriter[Operand]):
         if model.is_speech:
             ops.emit("end_if_unwanted")
             ops.tensor("bounds", len(NO_BOUNDS))
-        # A speech model's every step needs the softmax's normalizer, and so all logits.
-        head = ops.head if self._is_int8 or model.is_speech else ops.screened_head
-        ops.emit("verdict", input=head(model.head, final), bounded=1 if model.is_speech else None)
+        logits = ops.head(model.head, final, needs_all_logits=model.is_speech)  # for the log-probability of each token
+        ops.emit("verdict", input=logits, bounded=1 if model.is_speech else None)
         ops.tensor("logits", model.vocab_size)
         for name in ("edit_ids", "edit_factors"):
             ops.tensor(name, self.limits.state_rows * self.limits.edits)

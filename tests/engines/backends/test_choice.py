@@ -23,29 +23,29 @@ def chosen(bundle, **options):
         return decoder.backend
 
 
-def test_int8_runs_on_kernels_that_are_known_to_be_faster_and_fp32_on_onnx_runtime(zoo, monkeypatch, caplog):
-    int8, fp32 = zoo.bundle("t5", "int8"), zoo.bundle("t5")
+def test_every_precision_runs_on_kernels_that_are_known_to_be_faster(zoo, monkeypatch, caplog):
+    bundles = [zoo.bundle("t5", precision) for precision in ("fp32", "int8", "fp16", "bf16")]
+    fp32 = bundles[0]
     kernels = need_kernels()
     monkeypatch.setattr(choice, "KNOWN_FASTER", kernels)
     caplog.clear()
-    assert (chosen(int8), chosen(fp32)) == ("native-cpu", "onnxruntime-cpu")
-    assert chosen(int8, backend="onnxruntime-cpu") == "onnxruntime-cpu" and not caplog.text
-    with pytest.raises(runtime.DeviceError, match="--precision int8"):
-        chosen(fp32, backend="native-cpu")
+    for bundle in bundles:
+        assert chosen(bundle) == "native-cpu"
+        assert chosen(bundle, backend="onnxruntime-cpu") == "onnxruntime-cpu" and not caplog.text
 
     monkeypatch.setattr(choice, "KNOWN_FASTER", ())
-    assert chosen(int8) == "onnxruntime-cpu" and "not been timed on real hardware" in caplog.text
-    assert chosen(int8, backend="native-cpu") == "native-cpu"
+    assert chosen(fp32) == "onnxruntime-cpu" and "not been timed on real hardware" in caplog.text
+    assert chosen(fp32, backend="native-cpu") == "native-cpu"
 
     monkeypatch.setenv(KERNELS_VARIABLE, "mmx")
     with pytest.raises(runtime.InputError, match=f"name one of: {kernels[0]}"):
-        chosen(int8)
+        chosen(fp32)
 
 
 def test_without_the_extension_onnx_runtime_runs_the_bundle_and_says_so(zoo, cli, tmp_path, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, EXTENSION, None)
-        bundle = export(zoo.folder("t5"), tmp_path / "bundle", precision="int8")
+        bundle = export(zoo.folder("t5"), tmp_path / "bundle")
         caplog.clear()
         assert chosen(bundle) == "onnxruntime-cpu" and "install a C++ compiler" in caplog.text
         with pytest.raises(runtime.DeviceError, match="was not built"):

@@ -7,6 +7,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
+import torch
 from msgspec.structs import replace
 from support import tiny
 from support.plan import build_plans, is_well_formed
@@ -70,6 +71,19 @@ def test_a_gated_t5_builds(tmp_path, precision):
     built, plans = build_plans(export(folder, tmp_path / "bundle", precision=precision, **FEW_PROFILES))
     assert (built.kind, built.version, built.capabilities) == ("tensorrt-rtx", trt.__version__, ("8.9",))
     assert {name: len(kernels) for name, kernels in plans.items()} == {"encoder": 1, "verifier": 2, "ranking": 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_fp32_bundle_with_16_bit_weights_parses_as_it_is_and_builds_in_float32(tmp_path, dtype):
+    model = tiny.make_model("bart", **ONE_LAYER["bart"]).to(dtype).float()
+    bundle = export(tiny.save(model, "bart", tmp_path / "model"), tmp_path / "bundle", **FEW_PROFILES)
+    _, network, _ = parse("tensorrt-rtx", str(bundle / "verifier.onnx"))
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    assert {each.get_output(0).dtype for each in layers if each.type == trt.LayerType.MATRIX_MULTIPLY} == {trt.float32}
+    assert {each.get_output(0).dtype for each in layers} & {trt.bfloat16, trt.float16}
+    _, plans = build_plans(bundle, graphs=["encoder"])
+    constants = {tensor.dtype for kernel in plans["encoder"][0] for tensor in kernel.constants}
+    assert "Float" in constants and not constants & {"BFloat16", "Half"}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8", "fp16", "bf16"])

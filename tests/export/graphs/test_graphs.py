@@ -55,11 +55,12 @@ def test_the_native_programs_store_no_weight_again(zoo, tmp_path):
     assert remainders < sizes[1] - sizes[0] < remainders + 0.02 * sizes[0]
 
 
+@pytest.mark.parametrize("portable", [False, True], ids=["cpu", "portable"])
 @pytest.mark.parametrize(("precision", "error"), [("fp16", 0.01), ("bf16", 0.08)])
 @pytest.mark.parametrize("kind", ["t5", "t5-v1.1", "bart"])
-def test_16_bit_logits_are_close_to_transformers(zoo, kind, precision, error):
+def test_16_bit_logits_are_close_to_transformers(zoo, kind, precision, error, portable):
     source, target = tiny.sources(2, seed=5)
-    (found,) = feed(verifier_for(zoo.bundle(kind, precision), portable=True), [source], [target], [5])
+    (found,) = feed(verifier_for(zoo.bundle(kind, precision), portable), [source], [target], [5])
     expected = tiny.logits(zoo.model(kind), source, target).numpy()
     assert 0.01 * error < np.abs(found - expected).mean() / expected.std() < error
 

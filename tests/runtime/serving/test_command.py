@@ -48,7 +48,7 @@ def test_request_options_become_every_models_defaults(zoo):
     options = {"num_beams": 2, "truncate": True, "max_new_tokens": 6}
     long = "a b " * 900
     with serving_command(*bundles, "--num-beams", 2, "--truncate", "--max-new-tokens", 6, "--batch-size", 2) as service:
-        assert "a on cpu with native-cpu; bart-fp32 on cpu with onnxruntime-cpu" in service.first_line
+        assert "a on cpu with native-cpu; bart-fp32 on cpu with native-cpu" in service.first_line
         for name, decoder in (("a", zoo.decoder("t5-v1.1", "int8")), ("bart-fp32", zoo.decoder("bart"))):
             expected = decoder.generate(long, num_return_sequences=2, **options)
             answer = service.http.post("/v1/completions", json={"model": name, "prompt": long, "n": 2}).json()

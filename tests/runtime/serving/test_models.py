@@ -70,7 +70,7 @@ def test_info_gives_each_models_limits_back_end_and_defaults(service):
     t5, nllb = service.http.get("/info").json()["models"]
     assert t5["limits"] == {"source_tokens": 350, "new_tokens": 340, "draft_length": 16, "batch_size": 1}
     assert [t5[key] for key in ("name", "precision", "device", "backend")] == ["t5", "int8", "cpu", "native-cpu"]
-    assert (nllb["precision"], nllb["backend"]) == ("fp32", "onnxruntime-cpu")
+    assert (nllb["precision"], nllb["backend"]) == ("fp32", "native-cpu")
     assert t5["defaults"]["truncate"] and t5["defaults"]["eos_token_id"] and "truncate" not in nllb["defaults"]
     assert "deu_Latn" in nllb["languages"]
 

@@ -239,7 +239,7 @@ def test_options_in_the_config_are_defaults(zoo, server):
 def test_each_model_runs_on_its_fastest_back_end(server):
     native.need_kernels()
     log = server.log.read_text()
-    assert "t5 is on cpu with native-cpu" in log and "lone is on cpu with onnxruntime-cpu" in log
+    assert "t5 is on cpu with native-cpu" in log and "lone is on cpu with native-cpu" in log
 
 
 def test_the_docs_examples_for_triton_run(server, capsys):

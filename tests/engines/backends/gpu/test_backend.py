@@ -14,7 +14,7 @@ from support.manifests import write_with_checksum
 
 from specdec import runtime
 from specdec.engines import cuda
-from specdec.engines.backends.choice import GPU_RUNNERS
+from specdec.engines.backends.choice import CPU_BACKENDS, GPU_RUNNERS
 from specdec.engines.backends.gpu.caches import PositionMajor, SlotMajor
 from specdec.engines.backends.gpu.memory import device_memory
 from specdec.engines.building.targets import KINDS
@@ -60,7 +60,7 @@ def test_auto_takes_the_fastest_and_never_falls_back_silently(bundle, machine, c
             return decoder.backend
 
     machine.ort.starts = False
-    assert chosen() == "onnxruntime-cpu" and "although this machine has a GPU" in caplog.text
+    assert chosen() in CPU_BACKENDS and "although this machine has a GPU" in caplog.text
     with pytest.raises(runtime.DeviceError, match="could not start its CUDA provider"):
         chosen("cuda")
     machine.ort.starts = True
@@ -68,7 +68,7 @@ def test_auto_takes_the_fastest_and_never_falls_back_silently(bundle, machine, c
     for kind in reversed(KINDS):
         machine.add_engines(bundle, kind)
         assert (chosen(), caplog.text) == (kind, "")
-    assert chosen("cpu") == "onnxruntime-cpu"
+    assert chosen("cpu") in CPU_BACKENDS
 
 
 @pytest.mark.parametrize(
@@ -86,13 +86,13 @@ def test_cuda_runs_there_or_raises(bundle, machine, fault, message):
         runtime.Decoder(bundle, "cuda")
 
 
-def test_without_a_gpu_cuda_raises_and_16_bit_bundles_name_the_alternative(zoo, monkeypatch, cli):
+def test_without_a_gpu_cuda_raises_and_a_16_bit_bundle_warns_that_it_runs_on_the_cpu(zoo, monkeypatch, cli):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     done = cli("run", zoo.bundle("t5"), "text", "--device", "cuda")
     assert (done.status, done.out) == (1, "") and install_command("cuda") in done.err
-    for device in ("auto", "cpu"):
-        with pytest.raises(runtime.DeviceError, match="--precision int8 or fp32"):
-            runtime.Decoder(zoo.bundle("t5", "fp16"), device)
+    for precision, device, warns in (("fp16", "auto", True), ("fp16", "cpu", False), ("fp32", "auto", False)):
+        done = cli("run", zoo.bundle("t5", precision), "text", "--device", device, "--max-new-tokens", 3)
+        assert done.status == 0 and ("bundle is made for a GPU" in done.err) == warns
     for device, backend in (("gpu", "auto"), ("cpu", "tensorrt"), ("cuda", "onnxruntime-cpu"), ("auto", "fast")):
         with pytest.raises(runtime.InputError):
             runtime.Decoder(zoo.bundle("t5"), device, backend=backend)

@@ -47,7 +47,7 @@ def test_a_drafted_step_synchronizes_once(lab, on_gpu, machine, monkeypatch, des
     decoder = on_gpu(bundle)
     fix_costs(monkeypatch, batch_of(decoder).planner, lambda width: 100 + width)  # so that "auto" drafts on any machine
     results, waits = waits_by_step(decoder, machine.driver, toy.UNSEEN[:3], **options)
-    with runtime.Decoder(bundle, "cpu") as on_cpu:
+    with runtime.Decoder(bundle, backend="onnxruntime-cpu") as on_cpu:
         expected = on_cpu.generate_batch(toy.UNSEEN[:3], **options)
     assert ids(results) == ids(expected) and results[0].stats.accepted
     assert waits == [2] + [1] * (len(waits) - 1)  # the first draft has no pass to follow
@@ -86,7 +86,7 @@ def test_the_drafts_are_the_cpus_under_rules_and_where_only_the_host_can_accept(
     bundle, seen = lab.bundle("bart", "attached", "fp32"), record_guesses(monkeypatch)
     decoder = on_gpu(bundle)
     seen.clear()
-    with runtime.Decoder(bundle, "cpu") as on_cpu:
+    with runtime.Decoder(bundle, backend="onnxruntime-cpu") as on_cpu:
         expected = on_cpu.generate_batch(toy.UNSEEN[:4], draft_length=4, **options)
     expected_guesses = dict(seen)
     seen.clear()
@@ -170,7 +170,7 @@ def test_tokens_that_tie_with_the_last_of_the_top_k_are_all_drawn_from(tmp_path,
     bundle = export(tiny.save(model, "bart", tmp_path / "model"), tmp_path / "flat", max_batch_size=2)
     options = {"do_sample": True, "top_k": 2, "seed": 0, "max_new_tokens": 20, "logprobs": True}
     found = on_gpu(bundle).generate([5, 6], **options)
-    with runtime.Decoder(bundle, "cpu") as on_cpu:
+    with runtime.Decoder(bundle, backend="onnxruntime-cpu") as on_cpu:
         assert found.token_ids == on_cpu.generate([5, 6], **options).token_ids
     assert found.logprobs == pytest.approx([-np.log(tiny.VOCAB)] * 20)
 

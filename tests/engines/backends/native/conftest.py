@@ -34,14 +34,14 @@ def released(made_once):
 
 @pytest.fixture(scope="session")
 def drafting(released, pair, made_once):
-    """An int8 bundle for each convention of drafter, made once."""
+    """A bundle for each convention of drafter, made once."""
 
-    def make(design, path):
+    def make(design, precision, path):
         model, drafter = released / "model", released / f"{design}.pt"
         if design == "autoregressive":
             model = drafter = tiny.save(tiny.make_model("bart-scaled"), "bart", path.with_name(f"{path.name}-model"))
         if design == "block":
             model, drafter = pair[:2]
-        export(model, path, drafter=drafter, precision="int8", engines="none", **LIMITS)
+        export(model, path, drafter=drafter, precision=precision, engines="none", **LIMITS)
 
-    return lambda design: made_once(f"native-{design}", partial(make, design))
+    return lambda design, precision="int8": made_once(f"native-{design}-{precision}", partial(make, design, precision))

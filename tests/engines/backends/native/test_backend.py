@@ -50,20 +50,24 @@ def assert_close(model, bundle, sources, targets, widths):
         np.abs(np.concatenate(feed(verifier, sources, targets, widths)) - expected).mean() / expected.std()
         for verifier in (native_verifier(bundle), verifier_for(bundle))
     )
-    assert 0 < ours < min(1.5 * theirs, 0.15)
+    assert 0 < ours < min(1.5 * theirs + 1e-6, 0.15)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("kind", [*tiny.CONFIGS, "umt5", "marian-apart", "pegasus", "mbart", "m2m100"])
-def test_every_familys_logits_are_close_to_transformers_past_position_300(zoo, kind):
+def test_every_familys_logits_are_close_to_transformers_past_position_300(zoo, kind, precision):
     draw = np.random.default_rng(0)
     sources = [draw.integers(4, 200, length).tolist() for length in (330, 1, 37)]
     targets = [draw.integers(4, 200, length).tolist() for length in (320, 40, 33)]
-    assert_close(zoo.model(kind), zoo.bundle(kind, "int8"), sources, targets, [17, 11, 3])
+    assert_close(zoo.model(kind), zoo.bundle(kind, precision), sources, targets, [17, 11, 3])
 
 
-def test_sizes_that_fill_no_vector(tmp_path):
-    model = tiny.make_model("t5-v1.1", d_model=67, d_kv=8, num_heads=3, d_ff=131, vocab_size=301)
-    bundle = export(tiny.save(model, "t5", tmp_path / "model"), tmp_path / "bundle", precision="int8")
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("t5-v1.1", "int8"), ("t5", "fp32"), ("t5", "fp16"), ("t5-v1.1", "bf16")]
+)
+def test_sizes_that_fill_no_vector(tmp_path, kind, precision):
+    model = tiny.make_model(kind, d_model=67, d_kv=8, num_heads=3, d_ff=131, vocab_size=301)
+    bundle = export(tiny.save(model, "t5", tmp_path / "model"), tmp_path / "bundle", precision=precision)
     assert_close(model, bundle, SOURCES[:3], SOURCES[3:6], [1, 2, 9])
 
 
@@ -93,21 +97,22 @@ def test_the_heads_remainders_bring_the_best_logits_nearer(tmp_path, monkeypatch
         return np.abs(found.max(axis=1) - expected.max(axis=1)).mean()
 
     refined = error_of_the_best("refined")
-    monkeypatch.setattr(NativeOps, "head", NativeOps.linear)
+    monkeypatch.setattr(NativeOps, "head", lambda ops, layer, states, needs_all_logits: ops.linear(layer, states))
     assert refined < 0.7 * error_of_the_best("rounded")
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("kind", ["t5", "t5-v1.1", "bart", "wide"])
 def test_a_rows_bits_are_the_same_at_any_width_batch_and_thread_count_on_any_kernels(
-    zoo, kind, kernels, monkeypatch, tmp_path
+    zoo, kind, precision, kernels, monkeypatch, tmp_path
 ):
     if kind == "wide":  # so that threads share each product, by rows and by columns
         model = tiny.make_model("t5", d_ff=2100, vocab_size=2000, num_layers=1, num_decoder_layers=1)
-        bundle = export(tiny.save(model, "t5", tmp_path / "model"), tmp_path / "bundle", precision="int8")
+        bundle = export(tiny.save(model, "t5", tmp_path / "model"), tmp_path / "bundle", precision=precision)
         assert_close(model, bundle, [SOURCES[0] * 8], SOURCES[1:2], [5])
         monkeypatch.setattr(native, "_MAX_ENCODER_TOKENS", 30)  # and the sources take two passes
     else:
-        bundle = zoo.bundle(kind, "int8")
+        bundle = zoo.bundle(kind, precision)
     draw = np.random.default_rng(1)
     source, target, long = (draw.integers(4, tiny.VOCAB, length).tolist() for length in (21, 150, 200))
     (single,) = feed(native_verifier(bundle, threads=1), [source], [target], [1])
@@ -121,8 +126,9 @@ def test_a_rows_bits_are_the_same_at_any_width_batch_and_thread_count_on_any_ker
             assert np.array_equal(batch[1], single)
 
 
-def test_a_verdict_is_what_numpy_makes_of_the_logits(zoo):
-    verifier, tokens = native_verifier(zoo.bundle("bart", "int8")), [2, 50, 60, 70]
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_verdict_is_what_numpy_makes_of_the_logits(zoo, precision):
+    verifier, tokens = native_verifier(zoo.bundle("bart", precision)), [2, 50, 60, 70]
     encode(verifier, [SOURCES[0]] * 5)
     logits = verifier.verify([Row(tokens, 0, wants_logits=True)])[0].logits
     favourites = logits.argmax(axis=1).tolist()
@@ -145,13 +151,13 @@ def test_a_verdict_is_what_numpy_makes_of_the_logits(zoo):
     np.testing.assert_allclose(edited.gaps, logits[:3].max(axis=1) - drafted, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["t5-v1.1", "bart"])
-def test_beams_that_share_and_copy_caches_score_as_their_outputs_do_alone(zoo, kind):
+@pytest.mark.parametrize(("kind", "precision"), [("t5-v1.1", "int8"), ("bart", "int8"), ("bart", "fp32")])
+def test_beams_that_share_and_copy_caches_score_as_their_outputs_do_alone(zoo, kind, precision):
     options = {"num_beams": 3, "num_return_sequences": 3, "no_repeat_ngram_size": 2, "logprobs": True}
-    with native_decoder(zoo.bundle(kind, "int8")) as decoder:  # two requests at a time, in six slots
+    with native_decoder(zoo.bundle(kind, precision)) as decoder:  # two requests at a time, in six slots
         results = decoder.generate_batch(SOURCES[:5], max_new_tokens=40, eos_token_id=list(range(100, 104)), **options)
         start = decoder.manifest.model.start_token
-    verifier = native_verifier(zoo.bundle(kind, "int8"))
+    verifier = native_verifier(zoo.bundle(kind, precision))
     assert max(len(result.token_ids) for result in results) > 33  # so that copies skip whole blocks
     for source, result in zip(SOURCES, results, strict=False):
         for output in (result, *result.alternatives):
@@ -171,9 +177,10 @@ def test_drafts_rules_and_moving_slots_change_no_id(zoo, monkeypatch):
             assert [r.token_ids for r in decoder.generate_batch(SOURCES, draft_length=length, **options)] == alone
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("design", toy.DESIGNS)
-def test_a_trained_drafters_program_drafts_what_torch_does(released, drafting, monkeypatch, design):
-    with native_decoder(drafting(design)) as decoder:
+def test_a_trained_drafters_program_drafts_what_torch_does(released, drafting, monkeypatch, design, precision):
+    with native_decoder(drafting(design, precision)) as decoder:
         seen = record_guesses(monkeypatch)
         poison_inputs(decoder, monkeypatch)
         results = decoder.generate_batch(TEXTS, draft_length=4)

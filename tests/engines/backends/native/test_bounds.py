@@ -18,7 +18,8 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.verifier.contract import Row
 from specdec.engines.verifier.logits import TopWanted
 
-DESIGNS = [*toy.DESIGNS, "autoregressive", "block"]
+CASES = [(design, "int8") for design in (*toy.DESIGNS, "autoregressive", "block")]
+CASES += [("attached", "fp32"), ("block", "bf16")]
 SOURCES = [[5, 6, 7, 2], [9] * 20, [8, 2]]
 
 
@@ -54,13 +55,34 @@ def first(program, op):
     ],
 )
 def test_a_wrong_instruction_is_refused_at_load_by_name(drafting, tmp_path, op, change, message):
-    folder = shutil.copytree(drafting("attached"), tmp_path / "bundle")
+    assert_refused(drafting("attached"), tmp_path, op, change, message)
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "message"),
+    [
+        ("linear", {"weights": 1 << 40}, "a tensor lies outside the weights file"),
+        ("linear", {"width": 1 << 24}, "a tensor lies outside the weights file"),
+        ("linear", {"type": "float64"}, "the type of the weights is unknown"),
+        ("linear", {"scales": 0}, "the field scales is unknown"),
+        ("lookup", {"rows": 1 << 24}, "a tensor lies outside the weights file"),
+        ("screened_head", {"transposed": 2}, "transposed is 2, outside 0 to 1"),
+        ("attend_source", {"shrink": 1.0}, "give one cache different shapes"),
+        ("screened_head", {"type": "bfloat16"}, "does not reproduce its stored examples"),
+    ],
+)
+def test_a_wrong_instruction_for_floats_is_refused_at_load_by_name(drafting, tmp_path, op, change, message):
+    assert_refused(drafting("attached", "fp32"), tmp_path, op, change, message)
+
+
+def assert_refused(bundle, tmp_path, op, change, message):
+    folder = shutil.copytree(bundle, tmp_path / "bundle")
     program = json.loads((folder / "verifier.native.json").read_text())
     first(program, op).update(change)
     rewrite(folder, "verifier.native.json", program)
     with pytest.raises(runtime.BundleError) as refusal:
         decode(folder)
-    assert message in str(refusal.value) and "export it again" in str(refusal.value)
+    assert message in str(refusal.value) and "export it again" in str(refusal.value).lower()
 
 
 @pytest.mark.parametrize("key", ["tokens", "widths", "positions"])
@@ -89,9 +111,9 @@ def test_a_manifest_with_a_wrong_tensor_is_refused(drafting, tmp_path, tensor, c
         decode(folder)
 
 
-@pytest.mark.parametrize("design", DESIGNS)
-def test_a_program_with_any_field_changed_runs_or_is_refused(drafting, tmp_path, design):
-    folder, draw, refused = shutil.copytree(drafting(design), tmp_path / "bundle"), random.Random(0), []
+@pytest.mark.parametrize(("design", "precision"), CASES)
+def test_a_program_with_any_field_changed_runs_or_is_refused(drafting, tmp_path, design, precision):
+    folder, draw, refused = shutil.copytree(drafting(design, precision), tmp_path / "bundle"), random.Random(0), []
     for file in sorted(folder.glob("*.native.json" if design == "attached" else "drafter*.native.json")):
         text = file.read_text()
         instructions = json.loads(text)["instructions"]
@@ -113,9 +135,9 @@ def test_a_program_with_any_field_changed_runs_or_is_refused(drafting, tmp_path,
     decode(folder)
 
 
-@pytest.mark.parametrize("design", DESIGNS)
-def test_a_pass_with_any_index_changed_runs_or_is_refused(drafting, monkeypatch, design):
-    with runtime.Decoder(drafting(design), backend="native-cpu") as decoder:
+@pytest.mark.parametrize(("design", "precision"), CASES)
+def test_a_pass_with_any_index_changed_runs_or_is_refused(drafting, monkeypatch, design, precision):
+    with runtime.Decoder(drafting(design, precision), backend="native-cpu") as decoder:
         backend, refused, tried = batch_of(decoder).verifier.slots.backend, set(), set()
         bind = backend.bind
 
@@ -146,8 +168,9 @@ def test_a_pass_with_any_index_changed_runs_or_is_refused(drafting, monkeypatch,
     assert checked == {"ids", "widths", "positions", "source_lengths", "edit_counts"}
 
 
-def test_edits_slots_and_copies_outside_their_bounds_are_refused(drafting):
-    with runtime.Decoder(drafting("heads"), backend="native-cpu") as decoder:
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_edits_slots_and_copies_outside_their_bounds_are_refused(drafting, precision):
+    with runtime.Decoder(drafting("heads", precision), backend="native-cpu") as decoder:
         verifier, vocabulary = batch_of(decoder).verifier, decoder.manifest.model.vocab_size
         encode(verifier, [SOURCES[0]])
         for row in (Row([1], 0, [{vocabulary: 2.0}]), Row([1], 0, top=TopWanted(2, {-1: 0.0}))):

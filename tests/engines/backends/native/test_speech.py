@@ -20,10 +20,15 @@ from specdec.engines.verifier.slots import Source
 TOKENS = [257, 258, 358, 363, 50]
 
 
+@pytest.fixture(params=["fp32", "int8"])
+def precision(request):
+    return request.param
+
+
 @pytest.fixture
-def verifier(whisper):
+def verifier(whisper, precision):
     need_kernels()
-    bundle = Bundle.open(whisper.bundle("int8"))
+    bundle = Bundle.open(whisper.bundle(precision))
     return open_verifier(NativeBackend(bundle, threads=2), bundle.manifest.limits)
 
 
@@ -35,14 +40,15 @@ def encode(verifier, windows):
     verifier.encode([Source.of_features(each[0].T.numpy()) for each in windows], 0)
 
 
-def test_windows_that_are_encoded_together_are_close_to_transformers_and_keep_their_bits(verifier, whisper):
+def test_windows_that_are_encoded_together_are_close_to_transformers_and_keep_their_bits(verifier, whisper, precision):
+    tolerance = {"fp32": 1e-5, "int8": 0.1}[precision]
     windows = [window(whisper, seed) for seed in range(3)]
     encode(verifier, windows)
     together = verifier.verify([Row(TOKENS, 0, wants_logits=True)] * 3)
     for features, verdict in zip(windows, together, strict=True):
         with torch.no_grad():
             expected = whisper.model("small")(features, decoder_input_ids=torch.tensor([TOKENS])).logits[0].numpy()
-        assert 0 < np.abs(verdict.logits - expected).mean() < 0.1 * expected.std()
+        assert 0 < np.abs(verdict.logits - expected).mean() < tolerance * expected.std()
         encode(verifier, [features])
         assert np.array_equal(verifier.verify([Row(TOKENS, 0, wants_logits=True)])[0].logits, verdict.logits)
 

@@ -22,8 +22,8 @@ namespace specdec {
 namespace {
 
 constexpr Kernels all_kernels(const char* name) {
-    return {name,        kFloatPanel, quantize,   multiply_int8, multiply_floats, store_key_value, attend,
-            attend_long, normalize,   dequantize, widen,         dot_rows,        sum_exp,         find_above};
+    return {name,        kFloatPanel, kFloatRows, quantize, multiply_int8, multiply_floats, store_key_value, attend,
+            attend_long, normalize,   dequantize, widen,    dot_rows,      sum_exp,         find_above};
 }
 
 }  // namespace

@@ -6,9 +6,6 @@
 namespace specdec {
 namespace {
 
-// Adding this to a small float leaves the nearest integer in its low bits.
-constexpr float kRounder = 0x1.8p23f;
-
 inline Ints nearest_integer(Floats x) { return Ints(Bits(x + kRounder) - Bits(splat(kRounder))); }
 
 template <int Count>

@@ -26,6 +26,9 @@ constexpr int kWeightOffset = 128;
 // products in 16 bits, and 255 * 128 just fits.
 constexpr int kLevels = 127;
 
+// Adding this to a small float leaves the nearest integer in its low bits.
+constexpr float kRounder = 0x1.8p23f;
+
 constexpr int ceil_div(int size, int unit) { return (size + unit - 1) / unit; }
 constexpr int round_up(int size, int unit) { return ceil_div(size, unit) * unit; }
 
@@ -42,6 +45,10 @@ constexpr size_t first_group(int row, int groups) {
 
 // int8 weights are laid out [panel][input / kQuad][output in the panel][input % kQuad].
 constexpr size_t panel_bytes(int groups) { return size_t(groups) * kGroup * kPanel; }
+
+constexpr size_t int8_place(int input, int output_in_panel) {
+    return (size_t(input / kQuad) * kPanel + output_in_panel) * kQuad + input % kQuad;
+}
 
 // How floats are stored. Kernels widen them to float32 in registers, which is exact.
 enum class FloatType { kFloat32, kFloat16, kBfloat16 };
@@ -148,7 +155,8 @@ struct Norm {
 
 struct Kernels {
     const char* name;
-    int float_panel;  // outputs whose float weights lie together; it divides kGroup
+    int float_panel;  // outputs whose float weights lie together; it divides kPanel
+    int float_rows;   // rows that share one read of such a panel
 
     // `factors` may be null. `groups` is the row's first_group().
     void (*quantize)(const float* row, const float* factors, int width, QuantizedGroup* groups);

@@ -35,12 +35,10 @@ void share_product(Pool& pool, ProductSize size, const Multiply& multiply) {
 
 }  // namespace
 
-Int8Weights::Int8Weights(Instruction& in, int inputs, int outputs, const std::string& prefix)
-    : inputs_(inputs),
-      outputs_(outputs),
-      factors_(in.optional_floats(prefix + "factors", inputs)),
-      weights_(in.machine.weights.int8_matrix(in.offset(prefix + "weights"), inputs, outputs)),
-      scales_(in.floats(prefix + "scales", outputs)) {}
+Int8Weights::Int8Weights(Instruction& in, int inputs, int outputs)
+    : Int8Weights(inputs, outputs, in.optional_floats("factors", inputs),
+                  in.machine.weights.int8_matrix(in.offset("weights"), inputs, outputs), in.floats("scales", outputs)) {
+}
 
 const QuantizedGroup* Int8Weights::multiply(Pass& pass, Matrix from, Epilogue epilogue) const {
     const int groups = ceil_div(inputs_, kGroup);
@@ -66,6 +64,11 @@ FloatWeights::FloatWeights(Instruction& in, int inputs, int outputs)
     : shape_{in.offset("weights"), inputs, outputs, in.float_type("type"), in.flag("transposed")},
       weights_(in.machine.weights.float_matrix(shape_, in.machine.kernels.float_panel)) {}
 
+void FloatWeights::widen_panel(const Kernels& kernels, int panel, float* output) const {
+    const int count = shape_.inputs * kernels.float_panel;
+    kernels.widen(weights_ + panel * size_t(count) * item_bytes(shape_.type), shape_.type, count, output);
+}
+
 FloatProduct FloatWeights::product(Matrix from, const Epilogue& epilogue) const {
     return {from.data, from.stride, shape_.inputs, weights_, shape_.type, epilogue};
 }
@@ -74,8 +77,8 @@ void FloatWeights::multiply(Pass& pass, Matrix from, const Epilogue& epilogue) c
     const FloatProduct whole = product(from, epilogue);
     const int panel = pass.kernels.float_panel;
     const size_t inputs = shape_.inputs;
-    const ProductSize size = {from.count, inputs * sizeof(float), 6, ceil_div(shape_.outputs, panel),
-                              inputs * panel * item_bytes(shape_.type)};
+    const ProductSize size = {from.count, inputs * sizeof(float), pass.kernels.float_rows,
+                              ceil_div(shape_.outputs, panel), inputs * panel * item_bytes(shape_.type)};
     share_product(pass.machine.pool, size,
                   [&](Range rows, Range panels) { pass.kernels.multiply_floats(whole, rows, panels); });
 }

@@ -7,18 +7,19 @@ namespace specdec {
 
 class Int8Weights {
 public:
-    // Reads the fields `weights`, `scales` and `factors`, each with `prefix` before its name.
-    Int8Weights(Instruction& in, int inputs, int outputs, const std::string& prefix = "");
+    // Reads the fields `weights`, `scales` and `factors`.
+    Int8Weights(Instruction& in, int inputs, int outputs);
+    // The arrays are the caller's.
+    Int8Weights(int inputs, int outputs, const float* factors, const uint8_t* weights, const float* scales)
+        : inputs_(inputs), outputs_(outputs), factors_(factors), weights_(weights), scales_(scales) {}
 
-    // What the input is multiplied by before it is quantized. It may be null.
-    const float* factors() const { return factors_; }
     // Returns the quantized rows, which last until the next product.
     const QuantizedGroup* multiply(Pass& pass, Matrix from, Epilogue epilogue) const;
 
 private:
     int inputs_;
     int outputs_;
-    const float* factors_;
+    const float* factors_;  // what the input is multiplied by before it is quantized; may be null
     const uint8_t* weights_;
     const float* scales_;
 };
@@ -28,6 +29,9 @@ public:
     // Reads the fields `weights`, `type` and `transposed`.
     FloatWeights(Instruction& in, int inputs, int outputs);
 
+    const FloatMatrixShape& shape() const { return shape_; }
+    // `output` is [inputs][kernels.float_panel].
+    void widen_panel(const Kernels& kernels, int panel, float* output) const;
     void multiply(Pass& pass, Matrix from, const Epilogue& epilogue) const;
     // For a caller that computes only some panels.
     FloatProduct product(Matrix from, const Epilogue& epilogue) const;

@@ -1,37 +1,18 @@
 // The head of an exact model, which finds the best token without reading most of its float weights.
 //
-// An int8 copy of the head, the *screen*, gives an upper bound on every logit. Only the panels whose bound reaches the
-// best logit are then multiplied in float32, by the same kernel as the full product. So the best token and its logit
-// are the full product's, bit for bit. export/graphs/screen.py proves the bound.
+// The screen gives an upper bound on every logit. Only the panels whose bound reaches the best logit are then
+// multiplied in float32, by the same kernel as the full product. So the best token and its logit are the full
+// product's, bit for bit.
 #include <algorithm>
 #include <numeric>
 
-#include "matrices.h"
 #include "operation.h"
+#include "screen.h"
 #include "top.h"
 #include "wants.h"
 
 namespace specdec {
 namespace {
-
-// The norms that a token's bounds depend on. Both are of the state times the screen's factors.
-struct StateNorms {
-    double state;
-    double error;  // of the state's rounding to int8
-};
-
-StateNorms measure(const float* state, const float* factors, int width, const QuantizedGroup* groups) {
-    double squares = 0;
-    double error_squares = 0;
-    for (int index = 0; index < width; ++index) {
-        const QuantizedGroup& group = groups[size_t(index / kGroup) * kTileRows];
-        const double value = double(state[index]) * (factors ? factors[index] : 1);
-        const double error = value - double(group.values[index % kGroup]) * group.scale;
-        squares += value * value;
-        error_squares += error * error;
-    }
-    return {std::sqrt(squares), std::sqrt(error_squares)};
-}
 
 // Gives the logits of `input`. If a pass wants only the best tokens, logits that cannot be the best are minus infinity.
 struct ScreenedHead : Operation {
@@ -40,10 +21,7 @@ struct ScreenedHead : Operation {
     Value output;
     FloatWeights weights;
     const float* bias;
-    Int8Weights screen;
-    const float* screen_bias;
-    const float* weight_errors;  // by token
-    const float* weight_norms;
+    Screen screen;
 
     explicit ScreenedHead(Instruction& in)
         : input(in.input()),
@@ -51,10 +29,7 @@ struct ScreenedHead : Operation {
           output(in.output(width)),
           weights(in, input.width, width),
           bias(in.optional_floats("bias", width)),
-          screen(in, input.width, width, "screen_"),
-          screen_bias(in.floats("screen_bias", width)),
-          weight_errors(in.floats("weight_errors", width)),
-          weight_norms(in.floats("weight_norms", width)) {}
+          screen(in.machine, weights, bias) {}
 
     void run(Pass& pass) const override {
         Matrix states = pass.read(input, pass.tokens());
@@ -67,15 +42,9 @@ struct ScreenedHead : Operation {
         }
 
         const std::vector<Edits> edits = read_edits(pass, width);
-        Epilogue approximate = exact;
-        approximate.bias = screen_bias;
-        const QuantizedGroup* quantized = screen.multiply(pass, states, approximate);
         const FloatProduct product = weights.product(states, exact);
         std::vector<std::vector<int>> panels_by_token(pass.tokens());
-        pass.for_each(pass.tokens(), width, [&](int token, int) {
-            const QuantizedGroup* groups = quantized + first_group(token, ceil_div(input.width, kGroup));
-            const StateNorms norms = measure(states[token], screen.factors(), input.width, groups);
-            add_margins(logits[token], float(norms.state), float(norms.error));
+        screen.bound(pass, states, logits, [&](int token) {
             panels_by_token[token] = panels_in_reach(pass.kernels, product, token, edits[token]);
             std::fill_n(logits[token], width, -INFINITY);
         });
@@ -126,13 +95,6 @@ struct ScreenedHead : Operation {
             const auto& [panel, tokens] = tasks[task];
             pass.kernels.multiply_floats(product, tokens, {panel, panel + 1});
         });
-    }
-
-    // Turns approximate logits into upper bounds.
-    void add_margins(float* __restrict logits, float state_norm, float state_error) const {
-        for (int index = 0, end = width; index < end; ++index) {
-            logits[index] += weight_errors[index] * state_norm + weight_norms[index] * state_error;
-        }
     }
 };
 
