@@ -22,6 +22,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "translation": Workload("google-t5/t5-small", "translate English to German: ", "wmt14-dev.en", 100),
+    "translation-flan": Workload("google/flan-t5-base", "translate English to German: ", "wmt14-dev.en", 24),
     "summaries": Workload("facebook/bart-large-cnn", "", "cnndm-dev.jsonl", 6),
     "correction": Workload("google/flan-t5-base", "Fix the grammar: ", "jfleg-dev.txt", 40),
 }

@@ -10,9 +10,13 @@ namespace specdec {
 namespace {
 
 constexpr int64_t kLargestBlock = int64_t(1) << 32;  // with kLargestSize positions, a slot's size cannot overflow
-constexpr size_t kBlockPadding = 4096;
 
 }  // namespace
+
+HeadCache HeadShape::whole_head(uint8_t* start, int length) const {
+    const size_t stride = head_block_bytes(size, type);
+    return {start, start + ceil_div(length, kBlock) * stride, stride, size, type, shrink};
+}
 
 Cache::Cache(int slots, int capacity) : store_of_slot_(slots), capacity_(capacity) {
     std::iota(store_of_slot_.begin(), store_of_slot_.end(), 0);
@@ -32,17 +36,9 @@ Cache::Layer Cache::layer(int index, HeadShape shape) {
 }
 
 void Cache::allocate() {
-    // In huge pages, blocks that lie a large power of two apart would all fall into the same few sets of a CPU's cache.
-    block_bytes_ += block_bytes_ % (2 * kBlockPadding) == 0 ? kBlockPadding : 0;
     for (size_t slot = 0; slot < store_of_slot_.size(); ++slot) {
         stores_.emplace_back(slot_bytes());
     }
-}
-
-HeadCache Cache::head(int slot, const Layer& layer, int head) const {
-    uint8_t* first_block = stores_[store_of_slot_[slot]].as<uint8_t>() + layer.offset;
-    const HeadShape& shape = layer.shape;
-    return {first_block + head * shape.block_bytes(), block_bytes_, shape.size, shape.type, shape.shrink};
 }
 
 void Cache::copy(int from, int to, int length) {
@@ -52,6 +48,12 @@ void Cache::copy(int from, int to, int length) {
     if (from != to) {
         copy_checked(from, to, length);
     }
+}
+
+HeadCache OutputCache::head(int slot, const Layer& layer, int head) const {
+    const HeadShape& shape = layer.shape;
+    uint8_t* keys = start_of(slot) + layer.offset + head * shape.block_bytes();
+    return {keys, keys + head_block_bytes(shape.size, shape.type), block_bytes_, shape.size, shape.type, shape.shrink};
 }
 
 void OutputCache::will_write(int slot, Range positions) {
@@ -71,6 +73,11 @@ void OutputCache::copy_checked(int from, int to, int length) {
         const size_t count = ceil_div(int(held.size()), kBlock) * block_bytes_ - first;
         std::memcpy(stores_[to].as<uint8_t>() + first, stores_[from].as<uint8_t>() + first, count);
     }
+}
+
+HeadCache SourceCache::head(int slot, const Layer& layer, int head, int length) const {
+    const size_t offset = (layer.offset + head * layer.shape.block_bytes()) * ceil_div(length, kBlock);
+    return layer.shape.whole_head(start_of(slot) + offset, length);
 }
 
 void SourceCache::will_write(int slot) {

@@ -1,7 +1,5 @@
 // The KV caches, with a slot for each hypothesis.
-//
-// A slot is laid out [block of positions][layer][head]. So a short sequence touches only the start of its slot, and
-// a run of positions is copied in one piece.
+// A short sequence touches only the start of its slot.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +18,9 @@ struct HeadShape {
     float shrink;
 
     int width() const { return heads * size; }
-    size_t block_bytes() const { return head_block_bytes(size, type); }  // of one head
+    size_t block_bytes() const { return 2 * head_block_bytes(size, type); }  // of one head's keys and values
+    // Lays out one head from `start` on: first all the keys of `length` positions, and then their values.
+    HeadCache whole_head(uint8_t* start, int length) const;
 };
 
 class Cache {
@@ -39,12 +39,13 @@ public:
     Layer layer(int index, HeadShape shape);
     // Call after every program has loaded.
     void allocate();
-    HeadCache head(int slot, const Layer& layer, int head) const;
     // Copies the first `length` positions of slot `from` to slot `to`.
     void copy(int from, int to, int length);
 
 protected:
     virtual void copy_checked(int from, int to, int length) = 0;
+
+    uint8_t* start_of(int slot) const { return stores_[store_of_slot_[slot]].as<uint8_t>(); }
 
     std::vector<Memory> stores_;
     std::vector<int> store_of_slot_;
@@ -55,11 +56,14 @@ private:
     std::map<int, Layer> layers_;
 };
 
-// For self-attention. Beams mostly share their past, so a copy skips the positions that both slots already hold.
+// For self-attention. A slot is laid out [block of positions][layer][head][keys, values], so that it can grow, and a
+// run of positions is copied in one piece. Beams mostly share their past, so a copy skips the positions that both slots
+// already hold.
 class OutputCache : public Cache {
 public:
     OutputCache(int slots, int capacity) : Cache(slots, capacity), stamps_(slots) {}
 
+    HeadCache head(int slot, const Layer& layer, int head) const;
     void will_write(int slot, Range positions);
 
 private:
@@ -69,11 +73,14 @@ private:
     uint64_t writes_ = 0;
 };
 
-// For cross-attention, which only an encoder writes. A copy shares the original's memory.
+// For cross-attention, which only an encoder writes. A slot is laid out [layer][head][keys, values][block of
+// positions], so that a pass reads it from start to end. A copy shares the original's memory.
 class SourceCache : public Cache {
 public:
     using Cache::Cache;
 
+    // `length` is the source's, and at most the capacity.
+    HeadCache head(int slot, const Layer& layer, int head, int length) const;
     bool shared_by(int slot, int other) const { return store_of_slot_[slot] == store_of_slot_[other]; }
     // Stops the slot from sharing memory with any other. Its content is lost.
     void will_write(int slot);

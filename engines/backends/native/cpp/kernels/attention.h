@@ -14,14 +14,16 @@ constexpr int vectors_for(int queries) { return kRegisters == 32 || queries <= 2
 
 template <FloatType Type>
 inline uint8_t* keys_of(const HeadCache& cache, int position) {
-    return cache.blocks + position / kBlock * cache.block_stride + position % kBlock * item_bytes(Type);
+    return cache.keys + position / kBlock * cache.block_stride + position % kBlock * item_bytes(Type);
 }
 
 template <FloatType Type>
 inline uint8_t* value_of(const HeadCache& cache, int position) {
-    const size_t index = kBlock * cache.size + position % kBlock * round_up(cache.size, kBlock);
-    return cache.blocks + position / kBlock * cache.block_stride + index * item_bytes(Type);
+    const size_t index = position % kBlock * round_up(cache.size, kBlock);
+    return cache.values + position / kBlock * cache.block_stride + index * item_bytes(Type);
 }
+
+inline intptr_t distance(const uint8_t* from, const uint8_t* to) { return intptr_t(to) - intptr_t(from); }
 
 template <FloatType Type>
 inline void store_as(uint8_t* to, Floats x) {
@@ -121,7 +123,7 @@ inline float exponentiate(float* scores, int count) {
 }
 
 // Adds the weighted values of some keys to Vectors * kLanes channels of each query's sums. It prefetches
-// what lies `ahead` bytes after each value.
+// an equal share of the block that lies `ahead` bytes after each block, in the order of its bytes.
 template <FloatType Type, int Queries, int Vectors>
 __attribute__((noinline)) void add_values(const HeadCache& cache, Range keys, int channel, intptr_t ahead,
                                           const float* weights, size_t stride, float* totals) {
@@ -137,15 +139,17 @@ __attribute__((noinline)) void add_values(const HeadCache& cache, Range keys, in
     }
     for (int key = keys.first; key < keys.end;) {
         const uint8_t* value = value_of<Type>(cache, key) + channel * kItem;
+        uintptr_t next = reinterpret_cast<uintptr_t>(value_of<Type>(cache, key)) + ahead + channel * kBlock * kItem;
         for (int end = smaller(round_up(key + 1, kBlock), keys.end); key < end; ++key, value += padded * kItem) {
             Floats columns[Vectors];
             UNROLL
             for (int vector = 0; vector < Vectors; ++vector) {
                 columns[vector] = load_as<Type>(value + vector * kLanes * kItem);
                 if (vector * kLanes * kItem % kCacheLine == 0) {
-                    prefetch(reinterpret_cast<uintptr_t>(value) + vector * kLanes * kItem + ahead);
+                    prefetch(next + vector * kLanes * kItem);
                 }
             }
+            next += Vectors * kLanes * kItem;
             UNROLL
             for (int query = 0; query < Queries; ++query) {
                 Floats weight = splat(weights[query * stride + key]);
@@ -195,7 +199,7 @@ void attend_group(const Attention& group, intptr_t next_head) {
     float* totals = group.scratch;
     float* scores = totals + group.count * padded;
     const intptr_t turn_bytes = kKeysInATurn / kBlock * cache.block_stride;
-    const intptr_t to_values = value_of<Type>(cache, 0) - cache.blocks;
+    const intptr_t to_values = distance(cache.keys, cache.values);
 
     for (int key = 0; key < keys; key += kKeysInATurn) {
         const Range turn = {key, smaller(key + kKeysInATurn, keys)};
@@ -241,7 +245,7 @@ void attend(const Attention& attention) {
         group.visible += group.causal ? first : 0;
         group.bias = group.bias ? group.bias - first : nullptr;
         const bool moves_on = attention.cold && first + group.count == attention.count;
-        const intptr_t next_head = moves_on ? head_block_bytes(group.cache.size, group.cache.type) : 0;
+        const intptr_t next_head = moves_on ? 2 * distance(group.cache.keys, group.cache.values) : 0;
         if (group.cache.type == FloatType::kFloat16) {
             attend_group<FloatType::kFloat16>(group, next_head);
         } else {

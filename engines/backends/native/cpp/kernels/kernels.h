@@ -91,18 +91,20 @@ struct Range {
     int end;
 };
 
-// One head's keys and values. A block holds its keys as [size][kBlock], so that the scores of kBlock keys need no sum
-// across lanes, and then its values as [kBlock][size rounded up to kBlock].
+// One head's keys and values, in blocks of kBlock positions. A block of keys is [size][kBlock], so that their scores
+// need no sum across lanes. A block of values is [kBlock][size rounded up to kBlock].
 struct HeadCache {
-    uint8_t* blocks;
+    uint8_t* keys;
+    uint8_t* values;
     size_t block_stride;  // in bytes
     int size;
     FloatType type;  // float32 or float16
     float shrink;    // a power of two that divides keys and values, to keep them in float16's range
 };
 
+// The room for one block of keys, or of values.
 constexpr size_t head_block_bytes(int size, FloatType type) {
-    return size_t(kBlock) * (size + round_up(size, kBlock)) * item_bytes(type);
+    return size_t(kBlock) * round_up(size, kBlock) * item_bytes(type);
 }
 
 // Some queries of one head.
@@ -115,7 +117,7 @@ struct Attention {
     int visible;        // keys that the first query sees
     bool causal;        // each further query sees one more
     const float* bias;  // may be null; bias[key - query] is added to a score
-    bool cold;          // the next head's blocks follow this head's, and are worth prefetching
+    bool cold;          // the next head's keys follow this head's values, and are worth prefetching
     float* output;
     size_t output_stride;
     float* scratch;  // attention_scratch() floats

@@ -126,8 +126,7 @@ struct AttendAll : AttentionOperation {
             const size_t cache_bytes = ceil_div(visible[index], kBlock) * shape.block_bytes();
             Attention attention = queries_of(from, to, row.first_token, row.width, head);
             attention.scratch = scratch.reserve<float>(floats + cache_bytes / sizeof(float));
-            auto* blocks = reinterpret_cast<uint8_t*>(attention.scratch + floats);
-            attention.cache = {blocks, shape.block_bytes(), shape.size, shape.type, shape.shrink};
+            attention.cache = shape.whole_head(reinterpret_cast<uint8_t*>(attention.scratch + floats), visible[index]);
             attention.visible = visible[index];
             attention.bias = bias.seen_from(0, head);
             store_row(pass.kernels, attention, {0, visible[index]});
@@ -245,7 +244,7 @@ struct AttendSource : AttentionOperation {
             const Readers& readers = all[index];
             Attention attention = queries_of(from, to, readers.first_token, readers.tokens, head);
             attention.scratch = scratch.reserve<float>(attention_scratch(readers.tokens, readers.length, shape.size));
-            attention.cache = cache.head(readers.slot, layer, head);
+            attention.cache = cache.head(readers.slot, layer, head, readers.length);
             attention.visible = readers.length;
             attention.cold = true;
             pass.kernels.attend(attention);
@@ -287,7 +286,7 @@ struct StoreSource : Operation {
             const Row& row = pass.rows()[pass.row_of_token(first_tokens[task])];
             const int end = std::min(first_tokens[task] + kBlock, row.first_token + row.width);
             for (int head = 0; head < shape.heads; ++head) {
-                const HeadCache to = cache.head(row.slot, layer, head);
+                const HeadCache to = cache.head(row.slot, layer, head, row.width);
                 for (int token = first_tokens[task]; token < end; ++token) {
                     pass.kernels.store(to, token - row.first_token, key_rows[token] + key_column + head * shape.size,
                                        value_rows[token] + value_column + head * shape.size);

@@ -210,8 +210,9 @@ void check_float_product(int rows, int inputs, int outputs, FloatType type, Acti
 void check_attention(int count, int visible, int size, bool causal, FloatType type, float shrink) {
     const int length = visible + (causal ? count - 1 : 0);
     const size_t block_stride = head_block_bytes(size, type) + kCacheLine;
-    std::vector<uint8_t> blocks(ceil_div(length, kBlock) * block_stride - kCacheLine, 0xff);  // NaN in both types
-    const HeadCache cache = {blocks.data(), block_stride, size, type, shrink};
+    std::vector<uint8_t> key_blocks(ceil_div(length, kBlock) * block_stride - kCacheLine, 0xff);  // NaN in both types
+    std::vector<uint8_t> value_blocks = key_blocks;
+    const HeadCache cache = {key_blocks.data(), value_blocks.data(), block_stride, size, type, shrink};
     auto stored = [&](float x) {
         return type == FloatType::kFloat16 ? reference::half_precision(x / shrink) * shrink : x;
     };
