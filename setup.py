@@ -34,7 +34,8 @@ X86 = {
     "avx2.cpp": ["-mavx2", "-mfma", "-mf16c"],
     "avx512_vnni.cpp": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"],
 }
-ARM = {"arm_dot.cpp": ["-march=armv8.2-a+dotprod"]}
+# On Arm, GCC reorders instructions before it assigns registers, and then spills the sums of a matrix product.
+ARM = {"arm_dot.cpp": ["-march=armv8.2-a+dotprod", "-fno-schedule-insns"]}
 KERNELS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
 
 if platform.system() == "Darwin":  # a universal build would compile these kernels for the other architecture too

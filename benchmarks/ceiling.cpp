@@ -1,5 +1,5 @@
-// The most that an x86 machine can do, for ceiling.py: ceiling THREADS vnni|avx2 BYTES
-// Prints int8 multiply-adds a second, and the bytes a second at which it reads an array of that size over and over.
+// The most that an x86 machine can do, for ceiling.py: ceiling THREADS avx2|avx512-vnni int8|float BYTES
+// Prints multiply-adds a second, and the bytes a second at which it reads an array of that size over and over.
 #include <sys/mman.h>
 
 #include <chrono>
@@ -32,19 +32,25 @@ double seconds_on(int threads, Work work) {
 
 #define EACH_CHAIN(code) asm volatile(".irp sum,0,1,2,3,4,5,6,7,8,9\n" code "\n.endr")
 
-double multiply_adds_a_second(int threads, bool vnni) {
-    const double seconds = seconds_on(threads, [vnni](int) {
+double multiply_adds_a_second(int threads, bool avx512, bool int8) {
+    const double seconds = seconds_on(threads, [=](int) {
+        asm volatile("vzeroall");
         for (long iteration = 0; iteration < kIterations; ++iteration) {
-            if (vnni) {
+            if (avx512 && int8) {
                 EACH_CHAIN("vpdpbusd %zmm14, %zmm15, %zmm\\sum");
-            } else {
+            } else if (int8) {
                 EACH_CHAIN(
                     "vpmaddubsw %ymm14, %ymm15, %ymm12; vpmaddwd %ymm13, %ymm12, %ymm12\n"
                     "vpaddd %ymm12, %ymm\\sum, %ymm\\sum");
+            } else if (avx512) {
+                EACH_CHAIN("vfmadd231ps %zmm14, %zmm15, %zmm\\sum");
+            } else {
+                EACH_CHAIN("vfmadd231ps %ymm14, %ymm15, %ymm\\sum");
             }
         }
     });
-    return double(threads) * kIterations * kChains * (vnni ? 64 : 32) / seconds;
+    const int in_a_vector = (avx512 ? 16 : 8) * (int8 ? 4 : 1);
+    return double(threads) * kIterations * kChains * in_a_vector / seconds;
 }
 
 double bytes_a_second(int threads, size_t bytes) {
@@ -69,6 +75,7 @@ double bytes_a_second(int threads, size_t bytes) {
 
 int main(int, char** arguments) {
     const int threads = std::stoi(arguments[1]);
-    const double products = multiply_adds_a_second(threads, std::string(arguments[2]) == "vnni");
-    std::printf("%f %f\n", products, bytes_a_second(threads, std::stoull(arguments[3])));
+    const double products =
+        multiply_adds_a_second(threads, std::string(arguments[2]) != "avx2", std::string(arguments[3]) == "int8");
+    std::printf("%f %f\n", products, bytes_a_second(threads, std::stoull(arguments[4])));
 }
