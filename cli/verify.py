@@ -41,12 +41,13 @@ def run(args: Namespace) -> int:
     from specdec.tools.verify.compare import NEAR_TIE, compare
     from specdec.tools.verify.reference import Reference
 
-    if manifest.is_for_gpus and args.backend == args.device == "auto" and not _has_gpu():
+    if args.backend == "auto" and manifest.is_for_gpus and _runs_on_cpu(args.device):
         args.backend = EMULATED
     if args.backend == EMULATED:
         log.warning(
             "No GPU is in use: the GPU's graphs are emulated on the CPU, with their rounding and overflow. "
-            "That is slow, and checks the bundle but not a GPU's kernels. To check it on the CPU, pass --device cpu."
+            "That is slow, and checks the bundle but not a GPU's kernels. "
+            "To check what a CPU computes, pass --backend native-cpu or onnxruntime-cpu."
         )
     max_margin = NEAR_TIE[manifest.precision] if args.max_margin is None else args.max_margin
     files = {name: getattr(args, name) for name in ("tokenizer", "config", "base", "revision", "subfolder")}
@@ -75,9 +76,11 @@ def run(args: Namespace) -> int:
     return 1 if verdicts["FAIL"] else 0
 
 
-def _has_gpu() -> bool:
+def _runs_on_cpu(device: str) -> bool:
+    if device != "auto":
+        return device == "cpu"
     try:
         find_gpu()
     except DeviceError:
-        return False
-    return True
+        return True
+    return False

@@ -25,6 +25,8 @@ class _OnnxRuntime:
 
 ort: Any = _OnnxRuntime()  # other modules take it from here, so that the setting above comes first
 
+MIN_VERSION = "1.32"  # as in pyproject.toml
+
 _ONNX_TYPES = {"float32": 1, "int8": 3, "int32": 6, "int64": 7, "float16": 10, "bfloat16": 16}
 
 
@@ -54,8 +56,8 @@ def open_session(graph: Path, weights: Path, options: Any, providers: Sequence[A
         return ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
     except Exception as error:  # its exception types share no base
         raise DeviceError(
-            f"ONNX Runtime {ort.__version__} cannot load the bundle: {error}. Check that it is 1.32 or later "
-            "and that there is memory for the model."
+            f"ONNX Runtime {ort.__version__} cannot load the bundle: {error}. Check that it is {MIN_VERSION} or "
+            "later, and that there is memory for the model."
         ) from error
 
 

@@ -55,6 +55,16 @@ def test_a_wrong_drafter_graph_is_caught(lab, zoo, pair, tmp_path, monkeypatch, 
     assert not list(tmp_path.iterdir())
 
 
+def test_an_old_onnx_runtime_does_not_stop_an_export_for_a_gpu(zoo, tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr("onnxruntime.__version__", "1.30.0")
+        patch.delattr("onnxruntime.InferenceSession")
+        bundle = export(zoo.folder("bart"), tmp_path / "bundle", precision="fp16")
+    assert "The cpu graphs are written unchecked" in caplog.text and "1.32 or later" in caplog.text
+    with runtime.Decoder(bundle, backend="onnxruntime-cpu") as decoder:
+        assert decoder.generate([5, 6], max_new_tokens=3).token_ids
+
+
 def test_a_new_target_is_a_class_and_a_line_in_the_table(zoo, tmp_path, monkeypatch):
     class OtherBackend(CpuBackend):
         target = "other"

@@ -51,15 +51,14 @@ def test_verify_notices_another_tokenizer(zoo, cli, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_without_a_gpu_a_16_bit_bundle_is_emulated_and_that_is_said(zoo, cli, tmp_path, monkeypatch, precision):
-    monkeypatch.setattr("specdec.cli.verify._has_gpu", lambda: False)
+def test_without_a_gpu_a_16_bit_bundle_is_emulated_and_that_is_said(zoo, cli, tmp_path, precision):
     bundle = zoo.bundle("bart", precision)
-    done = verify(cli, bundle, zoo.folder("bart"), "--quiet")
+    done = verify(cli, bundle, zoo.folder("bart"), "--device", "cpu", "--quiet")
     assert done.status == 0 and "0 wrong (by emulation, not on a GPU)" in done.out and "emulated" in done.err
-    on_cpu = verify(cli, bundle, zoo.folder("bart"), "--device", "cpu")
+    on_cpu = verify(cli, bundle, zoo.folder("bart"), "--backend", "onnxruntime-cpu")
     assert on_cpu.status == 0 and on_cpu.out.endswith(" 0 wrong\n")
     other = tiny.save(tiny.make_model("bart", seed=1), "bart", tmp_path / "other")
-    assert verify(cli, bundle, other).status == 1
+    assert verify(cli, bundle, other, "--device", "cpu").status == 1
 
 
 def test_a_gpu_is_used_if_there_is_one_and_never_emulated_if_it_was_asked_for(zoo, cli, machine):

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from packaging.version import Version
 from torch import nn
 
 from specdec.engines.backends.contract import Backend
 from specdec.engines.backends.cpu import CpuBackend
+from specdec.engines.backends.ort_session import MIN_VERSION, ort
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import CPU_TARGET
 from specdec.engines.bundle.signatures import PACKED
@@ -231,6 +233,11 @@ class CpuTarget(Target):
     suffix = ".cpu"
     layout = PACKED
     writer = CpuWriter
+
+    def why_not_here(self) -> str | None:
+        if Version(ort.__version__).release < Version(MIN_VERSION).release:  # as in a GPU image with its own build
+            return f"ONNX Runtime {ort.__version__} is too old to run them. They need {MIN_VERSION} or later."
+        return None
 
     def open_backend(self, bundle: Bundle, slots: int) -> Backend:
         return CpuBackend(bundle, default_threads(), slots)
