@@ -53,7 +53,7 @@ def _describe_bundle(bundle: Bundle) -> tuple[msgspec.Struct, dict[str, Any]]:
         "Model": f"{model.name} ({model.family}, {model.parameters:,} parameters, {model.vocab_size:,} tokens)",
         "Commit": model.commit,
         "Precision": manifest.precision,
-        "Weights": manifest.stored_weights,
+        "Weights": manifest.weight_types_text,
         "Drafter": f"{drafter}, draft lengths {', '.join(map(str, limits.draft_lengths))}",
         "Score": neural and neural.score,
         "Limits": f"{limits.source_length} source tokens, {limits.target_length} new, batch {limits.batch_size}",

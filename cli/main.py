@@ -26,7 +26,7 @@ COMMANDS = (
 )
 
 _EXAMPLE = """\
-specdec export google-t5/t5-small -o t5 --precision int8
+specdec export google-t5/t5-small -o t5
   specdec run t5 "translate English to German: Good morning."
 
 Each command has its own help, as in `specdec run --help`."""

@@ -44,10 +44,11 @@ def run(args: Namespace) -> int:
     if args.backend == "auto" and manifest.is_for_gpus and _runs_on_cpu(args.device):
         args.backend = EMULATED
     if args.backend == EMULATED:
+        advice = " To check what a CPU computes, pass --backend native-cpu or onnxruntime-cpu."
         log.warning(
             "No GPU is in use: the GPU's graphs are emulated on the CPU, with their rounding and overflow. "
-            "That is slow, and checks the bundle but not a GPU's kernels. "
-            "To check what a CPU computes, pass --backend native-cpu or onnxruntime-cpu."
+            "That is slow, and checks the bundle but not a GPU's kernels.%s",
+            advice if manifest.cpu_graphs else "",
         )
     max_margin = NEAR_TIE[manifest.precision] if args.max_margin is None else args.max_margin
     files = {name: getattr(args, name) for name in ("tokenizer", "config", "base", "revision", "subfolder")}

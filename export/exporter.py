@@ -170,7 +170,7 @@ def write_bundle(
         manifest = manifest.with_graphs(target, graphs)
     if precision == "fp32":
         manifest = replace(manifest, weight_types=written.weight_types)
-        log.info("Each matrix is stored in the narrowest type that holds it exactly: %s", manifest.stored_weights)
+        log.info("Each matrix is stored in the narrowest type that holds it exactly: %s", manifest.weight_types_text)
     manifest = replace(manifest, files={file.name: describe_file(file) for file in sorted(folder.iterdir())})
     log.info("Checking the bundle against the torch model")
     manifest = check_parity(checkpoint, neural, Bundle(folder, manifest), checked or targets, sources)
@@ -311,12 +311,12 @@ def _generation_settings(checkpoint: Checkpoint, limits: Limits, prefix: str) ->
 def _add_engines(bundle: Bundle, target: EngineTarget, required: bool) -> None:
     try:
         built = build_engines(bundle, target)
-    except DeviceError as error:
+    except (DeviceError, OSError) as error:  # the second for a full disk
         if required:
             raise
         log.warning("The bundle is written without engines; specdec build can add them later. %s", error)
         return
-    if target.is_unasked:
+    if target.is_default_build:
         engines = [engine for each in built for engine in each.engines.values()]
         log.info(
             "No GPU is present or named, so the engines are for every GPU of compute capability %s. They add %.0f MB "
@@ -343,4 +343,4 @@ def _engine_target(engines: str, precision: Precision, capabilities: Sequence[st
     except (DeviceError, MissingExtraError) as error:
         log.warning("No engines will be built. %s", error)
         return None
-    return dataclasses.replace(target, is_unasked=target.capabilities == USUAL_CAPABILITIES)
+    return dataclasses.replace(target, is_default_build=target.capabilities == USUAL_CAPABILITIES)

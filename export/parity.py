@@ -63,7 +63,7 @@ def check_parity(
                 batch.run(requests)
                 decoded = [request.search.hypotheses[0] for request in requests]
                 margins = [margin for each in decoded for margin in verifier_margins(checkpoint.model, each)]
-                _require_near(target.name, "verifier", margins, precision, precision)
+                _require_near(target.name, "verifier", margins, precision, runs_in=precision)
 
                 if not manifest.examples:
                     examples = tuple(_example(checkpoint, *numbered) for numbered in enumerate(decoded[:_EXAMPLES]))

@@ -12,8 +12,8 @@ from typing import Literal
 from specdec.engines.backends.choice import (
     BACKENDS,
     CPU_BACKENDS,
+    advice_to_export_again,
     automatic_cpu_backend,
-    lacks_cpu_graphs,
     open_backend,
 )
 from specdec.engines.backends.gpu.opening import EMULATED, require_torch
@@ -104,7 +104,7 @@ def _extension() -> Finding:
     except InputError as error:
         return Finding("problem", "Kernels", str(error))
     except DeviceError as error:
-        return Finding("note", "Kernels", f"ONNX Runtime will run int8 bundles instead, and is slower. {error}")
+        return Finding("note", "Kernels", f"ONNX Runtime will run bundles instead, and is slower. {error}")
     if kernels not in KNOWN_FASTER:
         return Finding("note", "Kernels", f"{kernels}, which are used only with --backend {NativeBackend.name}")
     return Finding("ok", "Kernels", kernels)
@@ -150,7 +150,11 @@ def _bundle(path: str, has_gpu: bool) -> Iterator[Finding]:
     if not has_gpu and bundle.manifest.is_for_gpus:
         yield from _for_another_machine(bundle)
         if not bundle.manifest.cpu_graphs:
-            yield Finding("note", "Will run", f"only slowly on this CPU. {lacks_cpu_graphs(bundle.manifest)}")
+            yield Finding(
+                "note",
+                "Will run",
+                f"on this CPU only with PyTorch, and slowly. {advice_to_export_again(bundle.manifest)}",
+            )
             return
     working = []
     for name in BACKENDS if has_gpu else CPU_BACKENDS:

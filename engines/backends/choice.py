@@ -69,7 +69,10 @@ def first_working(
         gpu = find_gpu(index)
         return _on_gpu(bundle, gpu, backend, slots, start)
     except (DeviceError, WrongResultError) as error:
-        if gpu is not None or _DRIVER_FILE.exists():
+        has_gpu = gpu is not None or _DRIVER_FILE.exists()
+        if has_gpu and not bundle.manifest.cpu_graphs:  # the CPU would be far too slow to stand in
+            raise
+        if has_gpu:
             log.warning("Running on the CPU although this machine has a GPU; device='cpu' silences this. %s", error)
         elif bundle.manifest.is_for_gpus:  # as in a container that was started without its GPU
             message = "Running on the CPU although this %s bundle is made for a GPU; device='cpu' silences this. %s"
@@ -93,7 +96,7 @@ def _check_request(bundle: Bundle, device: str, backend: str, threads: int | Non
         )
 
 
-def lacks_cpu_graphs(manifest: Manifest) -> str:
+def advice_to_export_again(manifest: Manifest) -> str:
     return f"An earlier release wrote this {manifest.precision} bundle, with graphs only for a GPU. Export it again."
 
 
@@ -118,14 +121,14 @@ def _on_cpu(
 
 def _open_gpu_graphs_on_cpu(bundle: Bundle, backend: str, threads: int | None, slots: int | None) -> Backend:
     """Open a 16-bit bundle from before format 8. Of the back ends, only PyTorch runs its graphs on a CPU."""
-    reason = lacks_cpu_graphs(bundle.manifest)
+    reason = advice_to_export_again(bundle.manifest)
     if backend != "auto":
         raise DeviceError(f"{backend} cannot run {bundle.path}. {reason}")
     try:
         opened = open_on_host(bundle, TORCH, threads, slots)
     except MissingExtraError as error:
         raise DeviceError(f"{reason} PyTorch can run it on the CPU, but slowly. {error}") from None
-    log.warning("Running on %s, which is slow on a CPU; backend=%r silences this. %s", TORCH, TORCH, reason)
+    log.warning("Running slowly on the CPU with %s; device='cpu' and backend=%r silence this. %s", TORCH, TORCH, reason)
     return opened
 
 

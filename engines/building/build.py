@@ -42,12 +42,12 @@ def build_engines(bundle: Bundle, target: EngineTarget, logs: dict[str, str] | N
     The bundle changes atomically, when its manifest is replaced. `logs` receives the builder's log for each graph,
     which lists the planned kernels.
     """
-    if (advice := _PRECISION_ADVICE.get(bundle.manifest.precision)) and not target.is_unasked:
+    if (advice := _PRECISION_ADVICE.get(bundle.manifest.precision)) and not target.is_default_build:
         log.warning("%s specdec verify checks an fp16 bundle on your text, without a GPU too.", advice)
     logs = {} if logs is None else logs
     if not os.access(bundle.path, os.W_OK):
         raise BundleError(f"Cannot write to {bundle.path}. Build in a writable copy.")
-    with scratch_folder(bundle.path) as plans, scratch_folder() as copies:
+    with scratch_folder(bundle.path) as plans, scratch_folder(bundle.path) as copies:
         graphs = parsable_graphs(bundle, copies)
         built = [_build_set(bundle, each, graphs, plans, logs) for each in target.built_apart()]
         add_engines(bundle.path, built, plans)
@@ -62,7 +62,9 @@ def _build_set(bundle: Bundle, target: EngineTarget, graphs: Path, plans: Path, 
         engines[name], logs[name] = _build(bundle, target, name, graphs, plans, f"{folder}/{name}.plan")
     gpu = target.gpu.name if target.gpu else None
     described = EngineSet(target.kind, target.version, target.capabilities, gpu, targets.PLATFORM, engines)
-    return replace(described, any_gpu_of_capability=True, scratch_follows_shape=True, is_unasked=target.is_unasked)
+    return replace(
+        described, any_gpu_of_capability=True, scratch_follows_shape=True, is_default_build=target.is_default_build
+    )
 
 
 def add_engines(path: Path, built: Sequence[EngineSet], made_in: Path) -> None:

@@ -11,19 +11,21 @@ from specdec.engines.bundle import Bundle
 _ALIGNMENT = 64
 
 
-def parsable_graphs(bundle: Bundle, scratch: Path) -> Path:
-    """Return a folder with the checked graphs and weights. It is `scratch` if the bundle's own files will not do."""
+def parsable_graphs(bundle: Bundle, copies: Path) -> Path:
+    """Return a folder with the checked graphs and weights. It is `copies` if the bundle's own files will not do."""
     manifest = bundle.manifest
     weights = bundle.checked(manifest.weights)
     graphs = [bundle.checked(graph.file) for graph in manifest.graphs.values()]
-    if manifest.has_narrowed_weights:
-        _write_widened(graphs, weights, scratch)
-    elif any(file.is_symlink() for file in (weights, *graphs)):  # which the parser refuses
-        for file in (weights, *graphs):
-            shutil.copyfile(file, scratch / file.name)
-    else:
+    has_symlinks = any(file.is_symlink() for file in (weights, *graphs))  # which the parser refuses
+    if not manifest.has_narrowed_weights and not has_symlinks:
         return bundle.path.resolve()
-    return scratch
+    copies.mkdir(exist_ok=True)
+    if manifest.has_narrowed_weights:
+        _write_widened(graphs, weights, copies)
+    else:
+        for file in (weights, *graphs):
+            shutil.copyfile(file, copies / file.name)
+    return copies
 
 
 def _write_widened(graphs: list[Path], weights: Path, folder: Path) -> None:

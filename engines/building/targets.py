@@ -52,7 +52,7 @@ class EngineTarget:
     version: str
     capabilities: tuple[str, ...]
     gpu: Gpu | None = None  # TensorRT times its kernels on the GPU that will run them
-    is_unasked: bool = False  # export builds them by default, with no GPU present or named
+    is_default_build: bool = False  # export builds them by default, with no GPU present or named
 
     def built_apart(self) -> list["EngineTarget"]:
         """Split a T4 off from newer GPUs. Shared engines could use only the T4's kernels, and would be slower."""

@@ -243,7 +243,7 @@ class EngineSet(Struct, frozen=True):
     # These two hold for classic TensorRT only if its builder was asked for them. They always hold for TensorRT-RTX.
     any_gpu_of_capability: bool = False  # they run on other models of GPU than `gpu`
     scratch_follows_shape: bool = False  # a small batch needs less scratch memory than the profile's largest
-    is_unasked: bool = False  # export built them by default, with no GPU present or named
+    is_default_build: bool = False  # export built them by default, with no GPU present or named
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -291,7 +291,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return bool(self.weight_types.keys() - {"float32"})
 
     @property
-    def stored_weights(self) -> str:
+    def weight_types_text(self) -> str:
         """Describe `weight_types`, as in "60,492,288 weights in bfloat16"."""
         return ", ".join(f"{count:,} weights in {name}" for name, count in self.weight_types.items())
 

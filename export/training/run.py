@@ -182,7 +182,7 @@ def report_outcome(output: Path, final: DrafterFile, state: RunState, passes: fl
     if score < (needed := _BREAK_EVEN_RATIO * copying):
         log.warning("The drafter is poor. It needs about %.1f tokens per step to be faster than copying.", needed)
     log.info("%s", "More training on this data would add little." if got_worse else _advice(final, state, passes))
-    log.info("Next: specdec-export %s -o BUNDLE --precision int8", shlex.quote(str(output)))
+    log.info("Next: specdec-export %s -o BUNDLE", shlex.quote(str(output)))
     log.info("Then, to time the drafter against plain decoding and copying: specdec bench BUNDLE -i FILE")
 
 

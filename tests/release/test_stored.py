@@ -80,13 +80,13 @@ def test_a_bundle_gives_its_output_on_tensorrt_and_every_other_back_end(stored, 
     assert_gives_the_recorded_output(open_decoder(Path("bundles/attached-int8").resolve()), 7, "attached-int8")
 
 
-@pytest.mark.parametrize(("release", "name"), [(1, "attached"), (7, "attached")])
-def test_an_fp32_bundle_runs_on_the_back_end_that_it_was_written_for(stored, caplog, release, name):
+@pytest.mark.parametrize("release", RECORDED)
+def test_an_fp32_bundle_runs_on_the_back_end_that_it_was_written_for(stored, caplog, release):
     stored(release)
-    with runtime.Decoder(f"bundles/{name}", "cpu") as decoder:
+    with runtime.Decoder("bundles/attached", "cpu") as decoder:
         assert decoder.backend == "onnxruntime-cpu" and not caplog.text
     with pytest.raises(runtime.DeviceError, match="Export the model again"):
-        runtime.Decoder(f"bundles/{name}", backend="native-cpu")
+        runtime.Decoder("bundles/attached", backend="native-cpu")
 
 
 def test_an_fp16_bundle_runs_on_a_cpu_through_pytorch_and_says_how_to_do_better(stored, cli, caplog, monkeypatch):
@@ -99,6 +99,14 @@ def test_an_fp16_bundle_runs_on_a_cpu_through_pytorch_and_says_how_to_do_better(
     for backend in ("auto", "onnxruntime-cpu"):
         with pytest.raises(runtime.DeviceError, match="Export it again"):
             runtime.Decoder("bundles/fp16", "cpu", backend=backend)
+
+
+def test_an_fp16_bundle_whose_gpu_fails_raises_the_gpus_error(stored, machine, monkeypatch):
+    stored(1)
+    machine.ort.starts = False
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    with pytest.raises(runtime.DeviceError, match="could not start its CUDA provider"):
+        runtime.Decoder("bundles/fp16")
 
 
 def assert_contains(found, expected):

@@ -103,6 +103,10 @@ def test_peers_can_be_timed_in_other_precisions_than_the_bundles(zoo, cli, monke
         ("transformers, fp32", "float32"),
         ("plain", "float32"),
     ]
+    types.clear()
+    assert cli("bench", zoo.bundle("t5", "fp16"), *command[2:6], "--against", "model", stdin=b"a\n").status == 0
+    assert types[0] == ("ctranslate2", "float32")
+    assert "no fp16 on a CPU" in cli(*command, "fp16", "--against", "model", stdin=b"a\n").err
     assert "is for --against" in cli(*command, stdin=b"a\n").err
     assert "has no int8" in cli(*command[:-1], "--against", "model", "--peers", "transformers", stdin=b"a\n").err
 

@@ -8,8 +8,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from support import tiny
 
+from specdec.export import export
 from specdec.tools.profile import recording
 from specdec.tools.profile.recording import Plan, predict
 from specdec.tools.profile.trtexec import Case, EngineTiming
@@ -129,6 +132,16 @@ def test_the_script_of_an_rtx_bundle_runs_trtexec_finds_cudas_runtime_and_goes_o
     assert (calls.count("--onnx"), calls.count("--loadEngine=verifier.plan")) == (2, 2 * 4)
     paths = (out / "polygraphy.calls").read_text().splitlines()
     assert len(paths) == 5 and list(Path(paths[0]).glob("libcudart.so*"))
+
+
+def test_trtexec_builds_from_widened_weights_as_specdec_build_does(cli, tmp_path, monkeypatch):
+    model = tiny.save(tiny.make_model("bart").bfloat16().float(), "bart", tmp_path / "model")
+    bundle = export(model, tmp_path / "bundle", draft_lengths=[2], max_source_length=64)
+    put_on_path(tmp_path, monkeypatch, STAND_IN)
+    assert cli("profile", bundle, "-o", tmp_path / "out").status == 0
+    (build,) = lines_of(tmp_path / "out", "--saveEngine=verifier.plan")
+    graph = onnx.load(tmp_path / "out" / build[1].removeprefix("--onnx=")).graph
+    assert onnx.TensorProto.BFLOAT16 not in {tensor.data_type for tensor in graph.initializer}
 
 
 def test_a_failing_trtexec_and_an_existing_folder_get_a_clear_message(zoo, cli, tmp_path, monkeypatch):

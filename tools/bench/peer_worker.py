@@ -113,9 +113,9 @@ def transformers(job: WorkerJob) -> Decode:
 
     torch.set_num_threads(job["threads"])
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new length, inside the timed turns
-    name = "float32" if job["device"] == "cpu" else job["type"]  # a CPU is slow in 16 bits
+    name = job["type"]
     if name == "int8":  # which transformers lacks
-        name = "float16"
+        name = "float32" if job["device"] == "cpu" else "float16"
     tokenizer = _load_tokenizer(job)
     model = AutoModelForSeq2SeqLM.from_pretrained(job["model"], dtype=getattr(torch, name), trust_remote_code=False)
     model.to(job["device"]).eval()

@@ -219,13 +219,18 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
     manifest = bundle.manifest
     if manifest.tokenizer is None:
         raise InputError("This bundle has no tokenizer, so it cannot read text. Export it again with --tokenizer.")
+    precision = system.precision or manifest.precision
+    if setup.device == "cpu" and precision in ("fp16", "bf16"):  # on a CPU the peers compute in fp32, as we do
+        if system.precision:
+            raise InputError(f"The peers have no {precision} on a CPU. Time them in int8 or fp32.")
+        precision = "fp32"
     common = vars(setup) | {
         "system": system.library,
         "bundle": str(system.bundle or bundle.path),
         "options": dict(system.options),
         "replicas": system.replicas,
         "window_batch": system.window_batch,
-        "type": _TYPES[system.precision or manifest.precision],
+        "type": _TYPES[precision],
     }
     options = resolve_options(manifest, system.options)
     if manifest.speech is not None:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from specdec.engines.backends.choice import automatic_cpu_backend, lacks_cpu_graphs
+from specdec.engines.backends.choice import advice_to_export_again, automatic_cpu_backend
 from specdec.engines.backends.cpu import CpuBackend
 from specdec.engines.backends.gpu.ort_cuda_runner import OrtCudaRunner
 from specdec.engines.backends.native.backend import NativeBackend
@@ -83,8 +83,8 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
 def _choose_deployment(manifest: Manifest, device: Device) -> Deployment:
     """Choose the device and back end. "auto" takes a GPU if the user chose a precision or engines for one."""
     if device == "cpu" and not manifest.cpu_graphs:
-        raise InputError(lacks_cpu_graphs(manifest))
-    wants_gpu = manifest.is_for_gpus or not all(engines.is_unasked for engines in manifest.engines)
+        raise InputError(advice_to_export_again(manifest))
+    wants_gpu = manifest.is_for_gpus or not all(engines.is_default_build for engines in manifest.engines)
     machine = platform.machine().lower()
     machine = _LINUX_MACHINES.get(machine, machine)
     if device == "cpu" or (device == "auto" and not wants_gpu):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+from specdec.engines.building.graphs import parsable_graphs
 from specdec.engines.building.profiles import corner
 from specdec.engines.building.targets import KINDS, runs_on
 from specdec.engines.bundle import Bundle
@@ -136,17 +137,20 @@ def write_script(
 ) -> dict[str, Command]:
     """Write the script, and return its timing commands by log name. Without `engines`, they first build some."""
 
-    def relative(file: str) -> str:
-        return os.path.relpath(bundle.path.resolve() / file, folder.resolve())
+    def relative(file: str, parent: Path = bundle.path) -> str:
+        return os.path.relpath(parent.resolve() / file, folder.resolve())
 
     manifest = bundle.manifest
     new_files = {case.graph: f"{case.graph}.plan" for case in cases}
+    kind = "tensorrt" if engines is None else engines.kind
+    graphs = bundle.path
+    if engines is None or kind == "tensorrt-rtx":  # trtexec then builds, from the same graphs as specdec build does
+        graphs = parsable_graphs(bundle, folder / "graphs")
     builds = {}
     for name, file in new_files.items():
         graph = manifest.graphs[name]
-        builds[f"{name}.log"] = _build_command(file, graph, profiles[name], relative(graph.file))
+        builds[f"{name}.log"] = _build_command(file, graph, profiles[name], relative(graph.file, graphs))
 
-    kind = "tensorrt" if engines is None else engines.kind
     files = new_files if engines is None else {name: relative(each.file) for name, each in engines.engines.items()}
     commands = (builds if engines is None else {}) | _timings(manifest, kind, files, cases)
 

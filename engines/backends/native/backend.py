@@ -15,7 +15,7 @@ from specdec.engines.errors import BundleError, DeviceError, InputError, pip_com
 
 KERNELS_VARIABLE = "SPECDEC_KERNELS"
 
-# The kernels that have been timed against ONNX Runtime on real hardware. backend="auto" takes no others.
+# The kernels whose int8 has been timed against ONNX Runtime on real hardware. backend="auto" takes no others.
 KNOWN_FASTER = ("avx512-vnni", "avx2")
 
 _MAX_THREADS = 1024

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
@@ -166,6 +167,12 @@ def test_a_failed_build_leaves_the_bundle_as_it_was(bundle, cli, verifier_cannot
     assert done.status == 1 and "could not build the verifier" in done.err.splitlines()[-1]
     assert contents(bundle) == before
     assert "--max-batch-size" not in done.err  # a smaller batch would not help
+
+
+def test_under_auto_a_full_disk_during_the_build_keeps_the_export(zoo, tmp_path, cli, auto_engines, monkeypatch):
+    monkeypatch.setattr(build, "parsable_graphs", lambda *_: Path("/dev/full").write_text("x"))
+    done = cli("export", zoo.folder("t5"), "-o", tmp_path / "bundle")
+    assert done.status == 0 and "without engines" in done.err and not Bundle.open(tmp_path / "bundle").manifest.engines
 
 
 def test_under_auto_a_failed_build_keeps_the_export(zoo, tmp_path, cli, auto_engines, verifier_cannot_build):

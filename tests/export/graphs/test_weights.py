@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import shutil
 
 import numpy as np
 import onnx
@@ -104,8 +103,7 @@ def test_tensorrt_is_given_the_weights_in_float32(bundles, tmp_path):
         return {each.name: onnx.numpy_helper.to_array(each) for each in onnx.load(folder / file).graph.initializer}
 
     narrow, wide = bundles
-    (tmp_path / "scratch").mkdir()
-    widened = parsable_graphs(Bundle.open(shutil.copytree(narrow, tmp_path / "bundle")), tmp_path / "scratch")
+    widened = parsable_graphs(Bundle.open(narrow), tmp_path / "copies")
     for file in ("encoder.onnx", "verifier.onnx"):
         onnx.checker.check_model(widened / file)
         found, expected = weights_in(widened, file), weights_in(wide, file)

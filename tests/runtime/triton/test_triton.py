@@ -22,7 +22,7 @@ if triton.CAN_RUN:
     from tritonclient.utils import InferenceServerException
 
 KIND = "t5-v1.1"
-PRECISIONS = {"t5": "int8", "lone": "fp32"}  # so one model runs on native-cpu, and the other on ONNX Runtime
+PRECISIONS = {"t5": "int8", "lone": "fp32"}
 # Millions of steps, so that a test which needs it gone cannot pass by waiting.
 ENDLESS = "It rains.\n" * 8000, {"split": "sentences", "min_new_tokens": 340, "draft_length": 0}
 LONE_SETTINGS = {"max_batch_size": "1", "max_queue": "0", "max_new_tokens": "340", "no_repeat_ngram_size": "1"}
@@ -36,7 +36,9 @@ def installed(zoo, made_once):
         for name, precision in PRECISIONS.items():
             write_package(Bundle.open(zoo.bundle(KIND, precision)), folder / name, name=name)
             shutil.copytree(folder / name / "models", folder / "models", dirs_exist_ok=True)
-        with (folder / "models/lone/config.pbtxt").open("a") as config:
+        lone = folder / "models/lone/config.pbtxt"
+        lone.write_text(lone.read_text().replace("native-cpu", "onnxruntime-cpu"))  # so that both back ends are tested
+        with lone.open("a") as config:
             for key, value in LONE_SETTINGS.items():
                 config.write(f'parameters {{ key: "{key}", value: {{ string_value: "{value}" }} }}\n')
         triton.unpack(folder / "triton")
@@ -236,10 +238,10 @@ def test_options_in_the_config_are_defaults(zoo, server):
     assert generate(server, "lone", max_new_tokens=9, no_repeat_ngram_size=0).json()["token_ids"] != expected
 
 
-def test_each_model_runs_on_its_fastest_back_end(server):
+def test_each_model_runs_on_the_back_end_that_its_config_names(server):
     native.need_kernels()
     log = server.log.read_text()
-    assert "t5 is on cpu with native-cpu" in log and "lone is on cpu with native-cpu" in log
+    assert "t5 is on cpu with native-cpu" in log and "lone is on cpu with onnxruntime-cpu" in log
 
 
 def test_the_docs_examples_for_triton_run(server, capsys):

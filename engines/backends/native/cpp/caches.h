@@ -79,7 +79,7 @@ class SourceCache : public Cache {
 public:
     using Cache::Cache;
 
-    // `length` is the source's, and at most the capacity.
+    // The layout depends on `length`, so a reader must give the length that was written. It is at most the capacity.
     HeadCache head(int slot, const Layer& layer, int head, int length) const;
     bool shared_by(int slot, int other) const { return store_of_slot_[slot] == store_of_slot_[other]; }
     // Stops the slot from sharing memory with any other. Its content is lost.

@@ -43,6 +43,7 @@ Model::Model(const std::map<std::string, ProgramText>& programs, const std::stri
              const std::string& kernels, int threads, Capacities capacities)
     : machine_(kernels_named(kernels), weights_path, require_within("the number of threads", threads, 1, kMostThreads),
                checked(capacities)) {
+    const DefaultRounding rounding;  // a head's screen is computed here
     for (const auto& [name, text] : programs) {
         try {
             programs_.try_emplace(name, machine_, text);

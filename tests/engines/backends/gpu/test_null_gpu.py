@@ -117,6 +117,24 @@ def test_every_step_is_captured_whole_then_replayed_and_nothing_leaks(request, d
     assert sum(size for _, size in seen["left"]) <= 40 << 20 if backend == "torch" else seen["left"] == []
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_weights_of_an_fp32_bundle_are_widened_at_load_and_not_in_a_step(
+    null_gpu, with_provider, designs, tmp_path, dtype
+):
+    import torch
+    from support import tiny, toy
+
+    from specdec.export import export
+
+    model = tiny.save(tiny.make_model("bart").to(getattr(torch, dtype)).float(), "bart", tmp_path / "model")
+    narrow = export(model, tmp_path / "bundle", engines="none", **toy.LIMITS | {"draft_lengths": [4]})
+    found, wide = (null_gpu.run(decode_twice, each, "onnxruntime-cuda") for each in (narrow, designs("copy", "fp32")))
+    graphs = len(wide["capture modes"])
+    assert len(found["capture modes"]) == graphs and found["left"] == []
+    # Only the rows of the two embedding tables are widened in a pass.
+    assert 0 < found["captured"]["kernel"] - wide["captured"]["kernel"] <= 2 * graphs
+
+
 def beside_an_application(bundle):
     """Decode inside an application that uses PyTorch with other settings, and empties its cache between requests."""
     import torch

@@ -176,6 +176,8 @@ def test_edits_slots_and_copies_outside_their_bounds_are_refused(drafting, preci
         for row in (Row([1], 0, [{vocabulary: 2.0}]), Row([1], 0, top=TopWanted(2, {-1: 0.0}))):
             with pytest.raises(runtime.DeviceError, match="an edited token is"):
                 verifier.verify([row])
+        with pytest.raises(runtime.DeviceError, match="factor is negative"):
+            verifier.verify([Row([1], 0, [{5: -1.0}])])
     with closing(NativeBackend(Bundle.open(drafting("heads")), threads=1, slots=2)) as backend:
         for first_slot in (-1, 2):
             with pytest.raises(runtime.DeviceError, match="slot"):

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 from support import tiny
+from support.exporting import export_unchecked
 from support.graphs import encode
-from support.native import need_kernels
+from support.native import need_kernels, rewrite
 
 from specdec.engines.backends.native.backend import KERNELS_VARIABLE, NativeBackend
 from specdec.engines.bundle import Bundle
 from specdec.engines.verifier import open_verifier
 from specdec.engines.verifier.contract import Row
 from specdec.engines.verifier.logits import BANNED
-from specdec.export import export
 
 TOKENS = 1003  # which fills no panel
 WIDTH = 96
@@ -58,10 +58,21 @@ def uneven_tokens_and_channels(model):
     set_head(model, weights)
 
 
+def huge_states(model):
+    """The int8 product overflows for the best token, because it applies that token's small scale only at the end."""
+    last_norm = model.model.decoder.layers[-1].final_layer_norm
+    last_norm.weight.data.zero_()
+    last_norm.bias.data.fill_(1e35)
+    weights = -torch.eye(WIDTH)[torch.arange(TOKENS) % WIDTH]
+    weights[500] = -1e-6
+    set_head(model, weights)
+
+
 def make_bundle(folder, change, precision):
     model = tiny.make_model("bart", vocab_size=TOKENS, d_model=WIDTH, tie_word_embeddings=False)
     change(model)
-    return export(tiny.save(model, "bart", folder / "model"), folder / "bundle", precision=precision, **SMALL_LIMITS)
+    saved = tiny.save(model, "bart", folder / "model")
+    return export_unchecked(saved, folder / "bundle", precision=precision, **SMALL_LIMITS)
 
 
 def random_edits(draw, logits):
@@ -86,13 +97,12 @@ def random_edits(draw, logits):
         (exact_ties, "bf16"),
         (only_the_states_round, "fp32"),
         (uneven_tokens_and_channels, "fp32"),
+        (huge_states, "fp32"),
     ],
 )
 def test_the_best_token_and_its_logit_are_the_full_products(tmp_path, monkeypatch, change, precision):
     kernels = need_kernels()
     bundle = Bundle.open(make_bundle(tmp_path, change, precision))
-    program = json.loads((bundle.path / "verifier.native.json").read_text())
-    assert program["instructions"][-2]["op"] == "screened_head"
     draw = np.random.default_rng(0)
     for name in kernels:
         monkeypatch.setenv(KERNELS_VARIABLE, name)
@@ -107,3 +117,17 @@ def test_the_best_token_and_its_logit_are_the_full_products(tmp_path, monkeypatc
                 for wants_logits in (False, True)
             )
             assert [(each.best, each.scores) for each in screened] == [(each.best, each.scores) for each in full]
+
+
+def test_most_logits_are_never_computed(tmp_path):
+    need_kernels()
+    folder = make_bundle(tmp_path, plain, "fp32")
+    program = json.loads((folder / "verifier.native.json").read_text())
+    program["instructions"].append({"op": "save", "input": program["instructions"][-1]["input"], "tensor": "logits"})
+    rewrite(folder, "verifier.native.json", program)
+    bundle = Bundle.open(folder)
+    verifier = open_verifier(NativeBackend(bundle, threads=1), bundle.manifest.limits)
+    encode(verifier, [[5, 6, 7]])
+    (verdict,) = verifier.verify([Row([2], 0)])
+    (logits,) = verifier.slots.backend.bind("verifier", {"batch": 1, "tokens": 1, "top": 1}).host["logits"]
+    assert logits.argmax() == verdict.best[0] and np.isfinite(logits).mean() < 0.2

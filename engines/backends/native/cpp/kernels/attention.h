@@ -244,7 +244,7 @@ void attend(const Attention& attention) {
         group.output += first * group.output_stride;
         group.visible += group.causal ? first : 0;
         group.bias = group.bias ? group.bias - first : nullptr;
-        const bool moves_on = attention.cold && first + group.count == attention.count;
+        const bool moves_on = attention.prefetch_next && first + group.count == attention.count;
         const intptr_t next_head = moves_on ? 2 * distance(group.cache.keys, group.cache.values) : 0;
         if (group.cache.type == FloatType::kFloat16) {
             attend_group<FloatType::kFloat16>(group, next_head);

@@ -12,6 +12,7 @@ namespace {
 constexpr int kPanelVectors = kLanes == 4 ? 4 : 2;
 constexpr int kFloatPanel = kPanelVectors * kLanes;
 constexpr int kFloatRows = kLanes == 16 ? 8 : 6;
+static_assert(kFloatPanel % kBlock == 0 && kPanel % kFloatPanel == 0, "a screen regroups the panels by kBlock");
 
 constexpr int kInputsInAStep = 2;  // of the unrolled loop. With more, GCC spills sums on AVX2
 
@@ -105,7 +106,7 @@ void multiply_panels(const FloatProduct& shared, Range rows, Range panels) {
     for (int panel = panels.first; panel < panels.end; ++panel) {
         const uint8_t* weights = product.weights + panel * bytes;
         Lookahead ahead(weights, bytes, ceil_div(count, kFloatRows));
-        for_even_runs(count, kFloatRows, [&](int first, int size) {
+        for_even_runs(count, kFloatRows, [&](int size, int first) {
             const Range run = {rows.first + first, rows.first + first + size};
             const float* input = product.input + run.first * product.input_stride;
             alignas(kCacheLine) float totals[kFloatRows * kFloatPanel];

@@ -114,10 +114,10 @@ struct Attention {
     size_t query_stride;
     int count;
     float scale;
-    int visible;        // keys that the first query sees
-    bool causal;        // each further query sees one more
-    const float* bias;  // may be null; bias[key - query] is added to a score
-    bool cold;          // the next head's keys follow this head's values, and are worth prefetching
+    int visible;         // keys that the first query sees
+    bool causal;         // each further query sees one more
+    const float* bias;   // may be null; bias[key - query] is added to a score
+    bool prefetch_next;  // prefetch the next head's keys, which follow this head's values
     float* output;
     size_t output_stride;
     float* scratch;  // attention_scratch() floats

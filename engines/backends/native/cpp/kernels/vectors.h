@@ -128,26 +128,26 @@ inline void with_constant(int count, Body body) {
     body(std::integral_constant<int, Most>{});
 }
 
-// Calls `body(first, size)` for as few runs of at most `most` as cover `count`, all of about the same size.
+// Calls `body(size, first)` for as few runs of at most `most` as cover `count`, all of about the same size.
 template <class Body>
 inline void for_even_runs(int count, int most, Body body) {
     if (count <= most) {
-        return body(0, count);
+        return body(count, 0);
     }
     const int runs = ceil_div(count, most);
     const int shortest = count / runs;
     const int longer = count % runs;  // runs that have one more
     for (int run = 0, first = 0; run < runs; ++run) {
         const int size = shortest + (run < longer);
-        body(first, size);
+        body(size, first);
         first += size;
     }
 }
 
-// The same, but calls `body(constant size, first)`.
+// The same, with the size as a constant that a template can take.
 template <int Most, class Body>
 inline void in_even_runs(int count, Body body) {
-    for_even_runs(count, Most, [&](int first, int size) {
+    for_even_runs(count, Most, [&](int size, int first) {
         with_constant<Most>(size, [&](auto constant) { body(constant, first); });
     });
 }

@@ -196,7 +196,7 @@ struct AttendOutput : AttentionOperation {
             attention.visible = row.position + 1;
             attention.causal = true;
             attention.bias = bias.seen_from(row.position, head);
-            attention.cold = true;
+            attention.prefetch_next = true;
             store_row(pass.kernels, attention, {row.position, row.position + row.width});
             pass.kernels.attend(attention);
         });
@@ -246,7 +246,7 @@ struct AttendSource : AttentionOperation {
             attention.scratch = scratch.reserve<float>(attention_scratch(readers.tokens, readers.length, shape.size));
             attention.cache = cache.head(readers.slot, layer, head, readers.length);
             attention.visible = readers.length;
-            attention.cold = true;
+            attention.prefetch_next = true;
             pass.kernels.attend(attention);
         });
     }

@@ -22,14 +22,14 @@ Activation read_activation(Instruction& in) {
 }
 
 // activation(input x weights + bias) * multiplier + addend
-template <class Weights>
+template <class LayerWeights>
 struct Linear : Operation {
     Value input;
     int width;
     Value multiplier;
     Value addend;
     Value output;
-    Weights weights;
+    LayerWeights weights;
     const float* bias;
     Activation activation;
 

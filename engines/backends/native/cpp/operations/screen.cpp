@@ -9,42 +9,47 @@ namespace specdec {
 namespace {
 
 constexpr int kFurtherRoundings = 16;  // besides one for each channel: for the scales, the bias and the margins
-constexpr float kLeastNorm = 1e-15f;   // covers weights whose squares underflow
 constexpr int kSampledPanels = 64;     // any factors give a true bound, so a sample of the tokens can choose them
 constexpr int kLargestExponent = 10;   // of a factor, and of its inverse
+
+// This is added to each norm, to cover values whose squares underflow. It also gives a token of zeros a scale.
+constexpr float kLeastNorm = 1e-15f;
+// Beyond this norm of a state, either product could overflow in a partial sum, and the bounds are infinite.
+constexpr double kLargestNorm = 1e15;
 
 }  // namespace
 
 Screen::Screen(Machine& machine, const FloatWeights& head, const float* bias)
     : channels_(head.shape().inputs),
-      tokens_(head.shape().outputs),
+      vocabulary_(head.shape().outputs),
       rounding_((channels_ + kFurtherRoundings) * FLT_EPSILON),
       factors_(round_up(channels_, kGroup)),
-      levels_(ceil_div(tokens_, kPanel) * panel_bytes(ceil_div(channels_, kGroup))),
-      scales_(round_up(tokens_, kPanel)),
+      levels_(ceil_div(vocabulary_, kPanel) * panel_bytes(ceil_div(channels_, kGroup))),
+      scales_(round_up(vocabulary_, kPanel)),
       biases_(scales_.size()),
       weight_errors_(scales_.size()),
       weight_norms_(scales_.size()),
-      int8_(channels_, tokens_, factors_.data(), levels_.as<uint8_t>(), scales_.data()) {
+      int8_(channels_, vocabulary_, factors_.data(), levels_.as<uint8_t>(), scales_.data()) {
     const Kernels& kernels = machine.kernels;
     choose_factors(kernels, head);
-    machine.pool.run(ceil_div(tokens_, kernels.float_panel), [&](int index, int thread) {
+    machine.pool.run(ceil_div(vocabulary_, kernels.float_panel), [&](int index, int thread) {
         float* panel = machine.scratch[thread].reserve<float>(size_t(channels_) * kernels.float_panel);
         head.widen_panel(kernels, index, panel);
         for (int column = 0; column < kernels.float_panel; column += kBlock) {
             quantize(panel + column, kernels.float_panel, index * kernels.float_panel + column);
         }
     });
-    for (int token = 0; token < tokens_; ++token) {
-        const float own = bias ? bias[token] : 0;                                  // minus infinity stays as it is
-        biases_[token] = own * (1 + std::copysign(2 * rounding_, own)) + FLT_MIN;  // which covers underflow
+    // Raise each bias by its allowance for rounding, and by FLT_MIN for products that underflow. Minus infinity stays.
+    for (int token = 0; token < vocabulary_; ++token) {
+        const float own = bias ? bias[token] : 0;
+        biases_[token] = own * (1 + std::copysign(2 * rounding_, own)) + FLT_MIN;
     }
 }
 
 // Each factor is a power of two, so that applying it rounds nothing. It is near the norm of its channel's weights.
 void Screen::choose_factors(const Kernels& kernels, const FloatWeights& head) {
     const int width = kernels.float_panel;
-    const int panels = ceil_div(tokens_, width);
+    const int panels = ceil_div(vocabulary_, width);
     std::vector<float> panel(size_t(channels_) * width);
     std::vector<double> squares(channels_, DBL_MIN);
     for (int index = 0; index < panels; index += ceil_div(panels, kSampledPanels)) {
@@ -119,11 +124,11 @@ void Screen::add_margins(const float* state, const QuantizedGroup* groups, float
         squares += evened * evened;
         error_squares += error * error;
     }
-    const float state_norm = float(std::sqrt(squares));
-    const float state_error = float(std::sqrt(error_squares));
+    const float state_norm = std::sqrt(squares) < kLargestNorm ? float(std::sqrt(squares)) + kLeastNorm : INFINITY;
+    const float state_error = float(std::sqrt(error_squares)) + kLeastNorm;
     const float* errors = weight_errors_.data();
     const float* norms = weight_norms_.data();
-    for (int token = 0, end = tokens_; token < end; ++token) {
+    for (int token = 0, end = vocabulary_; token < end; ++token) {
         logits[token] += errors[token] * state_norm + norms[token] * state_error;
     }
 }

@@ -26,13 +26,13 @@ public:
     Screen(const Screen&) = delete;
 
     // Writes a bound on each logit of each state, and then calls `use(row)`, perhaps on another thread. If a state is
-    // not finite, neither are its bounds.
+    // too large or not finite, its bounds are not finite.
     template <class Use>
     void bound(Pass& pass, Matrix states, Matrix bounds, const Use& use) const {
         const Epilogue epilogue = {nullptr, biases_.data(), Activation::kNone, nullptr,
                                    nullptr, bounds.data,    bounds.stride};
         const QuantizedGroup* quantized = int8_.multiply(pass, states, epilogue);
-        pass.for_each(states.count, tokens_, [&](int row, int) {
+        pass.for_each(states.count, vocabulary_, [&](int row, int) {
             add_margins(states[row], quantized + first_group(row, ceil_div(channels_, kGroup)), bounds[row]);
             use(row);
         });
@@ -44,13 +44,13 @@ private:
     void add_margins(const float* state, const QuantizedGroup* groups, float* logits) const;
 
     int channels_;
-    int tokens_;
+    int vocabulary_;
     float rounding_;  // the relative error that is allowed for a float32 sum over the channels
     std::vector<float> factors_;
     Memory levels_;
     std::vector<float> scales_;  // this and the next three are by token
     std::vector<float> biases_;
-    std::vector<float> weight_errors_;  // |u - U|
+    std::vector<float> weight_errors_;  // |u - U|, plus the allowance for rounding in both products
     std::vector<float> weight_norms_;   // |U|
     Int8Weights int8_;
 };

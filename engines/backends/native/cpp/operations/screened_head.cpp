@@ -14,7 +14,8 @@
 namespace specdec {
 namespace {
 
-// Gives the logits of `input`. If a pass wants only the best tokens, logits that cannot be the best are minus infinity.
+// Gives the logits of `input`. If a pass wants only the best tokens, logits that cannot be the best may be minus
+// infinity.
 struct ScreenedHead : Operation {
     Value input;
     int width;
@@ -43,19 +44,19 @@ struct ScreenedHead : Operation {
 
         const std::vector<Edits> edits = read_edits(pass, width);
         const FloatProduct product = weights.product(states, exact);
-        std::vector<std::vector<int>> panels_by_token(pass.tokens());
-        screen.bound(pass, states, logits, [&](int token) {
-            panels_by_token[token] = panels_in_reach(pass.kernels, product, token, edits[token]);
-            std::fill_n(logits[token], width, -INFINITY);
+        std::vector<std::vector<int>> panels_by_row(pass.tokens());
+        screen.bound(pass, states, logits, [&](int row) {
+            panels_by_row[row] = panels_in_reach(pass.kernels, product, row, edits[row]);
+            std::fill_n(logits[row], width, -INFINITY);
         });
-        score_panels(pass, product, panels_by_token);
+        score_panels(pass, product, panels_by_row);
     }
 
-    // Lists the panels that could hold a token's best logit after the edits. The token's row of the product's output
+    // Lists the panels that could hold a row's best logit after the edits. That row of the product's output
     // holds the bounds, and is overwritten.
-    std::vector<int> panels_in_reach(const Kernels& kernels, const FloatProduct& product, int token,
+    std::vector<int> panels_in_reach(const Kernels& kernels, const FloatProduct& product, int row,
                                      const Edits& edits) const {
-        float* bounds = product.epilogue.output + token * product.epilogue.stride;
+        float* bounds = product.epilogue.output + row * product.epilogue.stride;
         const int size = kernels.float_panel;
         apply(edits, bounds);  // an edit keeps the order of two values, so the result bounds the edited logit
         Scored likeliest;
@@ -68,7 +69,7 @@ struct ScreenedHead : Operation {
 
         // The best logit is at least the likeliest token's exact logit. A bound that only equals it may be a tie.
         const int first = likeliest.index / size;
-        kernels.multiply_floats(product, {token, token + 1}, {first, first + 1});
+        kernels.multiply_floats(product, {row, row + 1}, {first, first + 1});
         const float least_best = edited(edits, likeliest.index, bounds[likeliest.index]);
         const float just_below = std::nextafter(least_best, -INFINITY);
         std::vector<int> panels = {first};
@@ -80,20 +81,20 @@ struct ScreenedHead : Operation {
         return panels;
     }
 
-    // Multiplies each panel once, from the first token that needs it to the last. So even if the model is unsure of
-    // every token, this takes no longer than the full product.
+    // Multiplies each panel once, from the first row that needs it to the last. So even if the model is unsure in
+    // every row, this takes no longer than the full product.
     static void score_panels(Pass& pass, const FloatProduct& product,
-                             const std::vector<std::vector<int>>& panels_by_token) {
-        std::map<int, Range> tokens_by_panel;
-        for (int token = 0; token < pass.tokens(); ++token) {
-            for (int panel : panels_by_token[token]) {
-                tokens_by_panel.try_emplace(panel, Range{token, token}).first->second.end = token + 1;
+                             const std::vector<std::vector<int>>& panels_by_row) {
+        std::map<int, Range> rows_by_panel;
+        for (int row = 0; row < pass.tokens(); ++row) {
+            for (int panel : panels_by_row[row]) {
+                rows_by_panel.try_emplace(panel, Range{row, row}).first->second.end = row + 1;
             }
         }
-        const std::vector<std::pair<int, Range>> tasks(tokens_by_panel.begin(), tokens_by_panel.end());
+        const std::vector<std::pair<int, Range>> tasks(rows_by_panel.begin(), rows_by_panel.end());
         pass.machine.pool.run(int(tasks.size()), [&](int task, int) {
-            const auto& [panel, tokens] = tasks[task];
-            pass.kernels.multiply_floats(product, tokens, {panel, panel + 1});
+            const auto& [panel, rows] = tasks[task];
+            pass.kernels.multiply_floats(product, rows, {panel, panel + 1});
         });
     }
 };

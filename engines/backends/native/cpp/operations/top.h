@@ -14,7 +14,7 @@ struct Scored {
 };
 
 // Fills `top` with `count` entries, the largest first and ties by index. An entry that the row cannot fill gets
-// index 0 and minus infinity. If the row holds a NaN, every entry gets those.
+// index 0 and minus infinity. If the row holds a NaN, every entry gets that NaN and its index.
 inline void find_top(const Kernels& kernels, const float* values, int width, Scored* top, int count) {
     std::fill_n(top, count, Scored{0, -INFINITY});
     for (int index = 0; (index = kernels.find_above(values, {index, width}, top[count - 1].value)) < width; ++index) {

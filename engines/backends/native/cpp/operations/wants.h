@@ -56,6 +56,7 @@ inline std::vector<Edits> read_edits(const Pass& pass, int vocabulary) {
         edits.push_back({edited.data + used, factors.data + used, count});
         for (size_t end = used + count; used < end; ++used) {
             require_within("an edited token", edited[used], 0, vocabulary - 1);
+            require(factors[used] >= 0, "an edit's factor is negative, and would reverse the order of logits");
         }
     }
     return edits;
