@@ -75,6 +75,7 @@ class TorchRunner:
             for name, graph in on_host.items():
                 constants = {each: place(value) for each, value in graph.constants.items()}
                 self._graphs[name] = graph._replace(constants=constants)
+        placed.clear()  # `place` refers to itself, and would hold the weights until the next garbage collection
 
     def _read(self, bundle: Bundle, graph: GraphSpec, weights: np.ndarray) -> _TorchGraph:
         nodes, constants = read_graph(bundle.checked(graph.file), weights)
