@@ -18,7 +18,7 @@ from specdec.engines.errors import BundleError
 log = logging.getLogger("specdec")
 
 _FIRST_FORMAT = 1
-# Format 8 only adds to format 7, so that needs no upgrade.
+# Format 8 only adds to format 7, so a manifest of format 7 needs no upgrade.
 _READABLE_FORMATS = (_FIRST_FORMAT, 7, FORMAT_VERSION)
 _PAD_PIECES = ("<pad>", "[PAD]")
 

@@ -42,10 +42,12 @@ inline void with_type(FloatType type, Body body) {
 
 // The first (0) or the second (1) half of even[0], odd[0], even[1], odd[1] and so on.
 inline Floats interleave(Floats even, Floats odd, int half) {
-    Floats both;
+    Floats both = {};
     UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) {
-        both[lane] = (lane % 2 ? odd : even)[(half * kLanes + lane) / 2];
+    for (int pair = 0; pair < kLanes / 2; ++pair) {
+        const int lane = half * kLanes / 2 + pair;
+        both[2 * pair] = even[lane];
+        both[2 * pair + 1] = odd[lane];
     }
     return both;
 }

@@ -107,8 +107,8 @@ void Screen::quantize(const float* panel, int panel_width, int first_token) {
         const float error = std::sqrt(error_squares[token]) * (1 + rounding_) + kLeastNorm;
         const float norm = std::sqrt(squares[token]) * (1 + rounding_) + kLeastNorm;
         scales_[first_token + token] = scales[token];
-        weight_errors_[first_token + token] =
-            (error + rounding_ * (error + 2 * norm)) * (1 + rounding_);  // |u| <= error + norm
+        const float both_norms = error + 2 * norm;  // at least |u| + |U|
+        weight_errors_[first_token + token] = (error + rounding_ * both_norms) * (1 + rounding_);
         weight_norms_[first_token + token] = norm * (1 + rounding_);
     }
 }
