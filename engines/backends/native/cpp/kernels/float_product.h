@@ -16,6 +16,12 @@ static_assert(kFloatPanel % kBlock == 0 && kPanel % kFloatPanel == 0, "a screen 
 
 constexpr int kInputsInAStep = 2;  // of the unrolled loop. With more, GCC spills sums on AVX2
 
+// Loads the mask at every use. AVX2 has no register to spare for it, and GCC 15 would spill a sum to keep it in one.
+inline Bits high_halves() {
+    static constexpr Bits kMask = Bits{} + 0xffff0000u;
+    return *static_cast<const volatile Bits*>(&kMask);
+}
+
 // Loads one input's weights. A shift and a mask are the quickest way to widen bfloat16, and they put the even outputs
 // into one vector and the odd outputs into the next.
 template <FloatType Type>
@@ -24,7 +30,7 @@ inline void load_weights(const uint8_t* from, Floats (&columns)[kPanelVectors]) 
     for (int vector = 0; vector < kPanelVectors; ++vector) {
         if constexpr (Type == FloatType::kBfloat16) {
             const Bits pairs = load<Bits>(from + vector / 2 * sizeof(Bits));
-            columns[vector] = Floats(vector % 2 ? pairs & 0xffff0000 : pairs << 16);
+            columns[vector] = Floats(vector % 2 ? pairs & high_halves() : pairs << 16);
         } else {
             columns[vector] = load_as<Type>(from + vector * kLanes * item_bytes(Type));
         }
