@@ -70,7 +70,7 @@ def first_working(
         return _on_gpu(bundle, gpu, backend, slots, start)
     except (DeviceError, WrongResultError) as error:
         has_gpu = gpu is not None or _DRIVER_FILE.exists()
-        if has_gpu and not bundle.manifest.cpu_graphs:  # the CPU would be far too slow to stand in
+        if has_gpu and not bundle.manifest.cpu_graphs:  # PyTorch on the CPU is too slow to replace a GPU
             raise
         if has_gpu:
             log.warning("Running on the CPU although this machine has a GPU; device='cpu' silences this. %s", error)

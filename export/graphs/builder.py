@@ -189,6 +189,5 @@ class Graph:
 
 def _gpu_bytes(tensor: TensorProto, product_type: str) -> int:
     """Count a weight's bytes in GPU memory, where ONNX Runtime widens it to the products' type as it loads."""
-    return math.prod(tensor.dims) * max(
-        helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize, ITEM_BYTES[product_type]
-    )
+    stored_bytes = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return math.prod(tensor.dims) * max(stored_bytes, ITEM_BYTES[product_type])

@@ -64,7 +64,7 @@ class OrtCudaRunner:
         options.enable_mem_pattern = False  # it would allocate a block at each shape's second run
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # dequantize weights once, at load
-        if bundle.manifest.has_narrowed_weights:  # widen them once too
+        if bundle.manifest.has_narrowed_weights:  # widen the 16-bit weights at load, and not in every step
             limit_folding(options, 0)
         elif bundle.manifest.precision != "int8":  # a tied head then reads its table, and not a transposed copy
             limit_folding(options, 24 << 20)

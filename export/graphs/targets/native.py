@@ -238,7 +238,8 @@ class NativeWriter(GraphWriter[Operand]):
         if model.is_speech:
             ops.emit("end_if_unwanted")
             ops.tensor("bounds", len(NO_BOUNDS))
-        logits = ops.head(model.head, final, needs_all_logits=model.is_speech)  # for the log-probability of each token
+        # A speech model reports each token's log-probability, which depends on all the logits.
+        logits = ops.head(model.head, final, needs_all_logits=model.is_speech)
         ops.emit("verdict", input=logits, bounded=1 if model.is_speech else None)
         ops.tensor("logits", model.vocab_size)
         for name in ("edit_ids", "edit_factors"):
