@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from specdec.engines.building.build import build_engines
 from specdec.engines.building.targets import KINDS, USUAL_CAPABILITIES, EngineTarget, choose_target, is_installed
 from specdec.engines.bundle.files import Bundle, describe_file, write_manifest
-from specdec.engines.bundle.manifest import Limits, Manifest, Precision
+from specdec.engines.bundle.manifest import CPU_TARGET, Limits, Manifest, Precision
 from specdec.engines.bundle.staging import check_destination, staged
 from specdec.engines.errors import DeviceError, ExportError, InputError, MissingExtraError
 from specdec.export.checkpoints.checkpoint import Checkpoint, read_checkpoint
@@ -21,6 +21,7 @@ from specdec.export.drafters.contract import Design
 from specdec.export.drafters.file import follow_drafter, load_drafter, read_drafter_file
 from specdec.export.graphs.targets import TARGETS
 from specdec.export.graphs.targets.contract import Target
+from specdec.export.graphs.targets.cpu import HEAD_SIZE_MULTIPLE, takes_head_sizes
 from specdec.export.graphs.weights import WEIGHTS
 from specdec.export.parity import check_parity
 from specdec.export.samples import sample_sources
@@ -173,7 +174,12 @@ def write_bundle(
         log.info("Each matrix is stored in the narrowest type that holds it exactly: %s", manifest.weight_types_text)
     manifest = replace(manifest, files={file.name: describe_file(file) for file in sorted(folder.iterdir())})
     log.info("Checking the bundle against the torch model")
-    manifest = check_parity(checkpoint, neural, Bundle(folder, manifest), checked or targets, sources)
+    checked = checked or targets
+    if manifest.is_for_gpus and not takes_head_sizes(checkpoint.model.decoder, neural):  # a GPU can still run it
+        message = "On a CPU, only native-cpu can run this bundle. ONNX Runtime needs a head size that %d divides."
+        log.warning(message, HEAD_SIZE_MULTIPLE)
+        checked = [target for target in checked if target.name != CPU_TARGET]
+    manifest = check_parity(checkpoint, neural, Bundle(folder, manifest), checked, sources)
     manifest = _with_defaults(manifest, defaults)  # only now, because the check must not use beams or split its text
     write_manifest(folder, manifest)
     return manifest

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support import tiny
+from support.native import need_kernels
 
 from specdec import runtime
 from specdec.engines.backends import choice
@@ -63,6 +64,17 @@ def test_an_old_onnx_runtime_does_not_stop_an_export_for_a_gpu(zoo, tmp_path, mo
     assert "The cpu graphs are written unchecked" in caplog.text and "1.32 or later" in caplog.text
     with runtime.Decoder(bundle, backend="onnxruntime-cpu") as decoder:
         assert decoder.generate([5, 6], max_new_tokens=3).token_ids
+
+
+def test_a_head_size_that_onnx_runtime_refuses_does_not_stop_an_export_for_a_gpu(tmp_path, caplog):
+    need_kernels()
+    model = tiny.make_model("bart", d_model=40).half().float()
+    bundle = export(tiny.save(model, "bart", tmp_path / "model"), tmp_path / "bundle", precision="fp16")
+    assert "only native-cpu can run this bundle" in caplog.text
+    with runtime.Decoder(bundle, backend="native-cpu") as decoder:
+        assert decoder.generate([5, 6], max_new_tokens=9).token_ids == tiny.greedy(model, [5, 6], max_new_tokens=9)
+    with pytest.raises(runtime.DeviceError, match="multiple of 8"):
+        runtime.Decoder(bundle, backend="onnxruntime-cpu")
 
 
 def test_a_new_target_is_a_class_and_a_line_in_the_table(zoo, tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ from specdec.export.graphs.weights import WeightFile
 from specdec.export.model.transformer import Activation, Attend, Attention, Linear, Table, Transformer
 
 _MAX_RESIDENT_ROWS = 64  # a table with more rows stays on disk
+HEAD_SIZE_MULTIPLE = 8  # GroupQueryAttention takes no other head sizes
 
 # An activation's output is barely negative, so most of uint8's levels go to the positive side.
 # activation -> (the zero point, how far below zero the output can be)
@@ -226,6 +227,12 @@ class _FusedAttention:
         for cache, value in zip(cached, updated, strict=True):
             g.update(cache, value)
         return context
+
+
+def takes_head_sizes(*models: nn.Module | None) -> bool:
+    """Tell whether ONNX Runtime's fused attention can run these models."""
+    modules = (module for model in models if model is not None for module in model.modules())
+    return all(module.head_size % HEAD_SIZE_MULTIPLE == 0 for module in modules if isinstance(module, Attention))
 
 
 class CpuTarget(Target):
