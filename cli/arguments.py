@@ -17,6 +17,7 @@ from specdec.engines.bundle.manifest import Manifest
 from specdec.runtime import Decoder, InputError
 from specdec.runtime.options import SPEECH_OPTIONS, Options, bundle_defaults, resolve_options
 from specdec.runtime.options.parsing import syntax_of
+from specdec.runtime.options.resolve import beams_for
 from specdec.runtime.options.schema import ALL_OPTIONS, Option, find_option
 from specdec.runtime.records.files import Format, list_recordings, read_lines
 from specdec.runtime.records.record import Record
@@ -166,9 +167,10 @@ def open_bundle(args: Namespace, bundle: str, **settings: Any) -> Decoder:
     slots = args.batch_size
     if slots is not None:  # each beam takes a slot, up to the bundle's limit
         manifest = Bundle.open(bundle).manifest
-        beams = getattr(args, "num_beams", bundle_defaults(manifest).get("num_beams"))
-        if isinstance(beams, int):  # any other value is refused when the options are checked
-            slots = max(slots, min(slots * beams, manifest.limits.batch_size))
+        beams = beams_for(manifest, bundle_defaults(manifest), given_options(args))
+        slots = max(slots, min(slots * beams, manifest.limits.batch_size))
+        if beams < manifest.default_beams:  # or the Decoder would add slots for beams that the flags switch off
+            settings["defaults"] = {"num_beams": beams, **settings.get("defaults", {})}
     return Decoder(bundle, args.device, args.threads, backend=args.backend, max_batch_size=slots, **settings)
 
 
@@ -208,6 +210,15 @@ def request_options(args: Namespace, manifest: Manifest) -> tuple[dict[str, Any]
     given = given_options(args)
     with usage_errors():
         return given, resolve_options(manifest, given)
+
+
+def refuse_splitting(given: Mapping[str, Any], other: str) -> None:
+    """A comparison switches `split` and `protect` off, so a flag that asks for one cannot be followed."""
+    if given.get("split") == "sentences" or given.get("protect") is True:
+        raise UsageError(
+            f"{other} does not split or protect a text. Leave out --split and --protect, "
+            "and put one sentence on each line"
+        )
 
 
 class _ProgressBar(tqdm):  # type: ignore[type-arg]

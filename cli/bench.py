@@ -11,7 +11,7 @@ from typing import Any, get_args
 from specdec.cli import arguments
 from specdec.cli.arguments import UsageError, positive
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import Precision
+from specdec.engines.bundle.manifest import Manifest, Precision
 from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
@@ -19,7 +19,7 @@ from specdec.runtime.options import Options
 from specdec.runtime.options.schema import ALL_OPTIONS
 from specdec.runtime.records.files import read_with_references
 from specdec.runtime.records.record import Record
-from specdec.tools.bench.timing import time_in_turns, ways_to_compare
+from specdec.tools.bench.timing import time_in_turns, ways_to_compare, without_beams
 from specdec.tools.tables import FigureTable
 
 EXAMPLE = "specdec bench t5 -i sentences.txt --against google-t5/t5-small"
@@ -47,6 +47,14 @@ _PEER_COLUMNS = {
     "peak MB": "{peak_mb:.0f}",
     "memory": "{memory:.2f}x",
 }
+_SEARCH_COLUMNS = {
+    "": "{system}",
+    "ms per text": "{ms:.1f}",
+    "speed": "{speed:.2f}x",
+    "BLEU": "{bleu:.1f}",
+    "ROUGE-L": "{rouge_l:.1f}",
+    "same text as beams": "{same}",
+}
 
 Figures = Mapping[str, Any]  # what was measured for one system, by name
 
@@ -64,7 +72,7 @@ def add_arguments(parser: arguments.Parser) -> None:
     add = parser.group("output")
     add("--json", "print the figures as JSON", action="store_true")
     add("--report FILE", "sweep the draft length, beta, tau and batch size, and plot them in this HTML file", type=Path)
-    add("--references FILE", "with --report, the correct output for each input line")
+    add("--references FILE", "the correct output for each input line, for --report and to compare beams with greedy")
     add("--budget BLEU", "with --report, the most BLEU that beta and tau may cost", type=float, default=0.5)
     arguments.add_device(parser, batch_size=1)
     arguments.add_request_options(parser, ALL_OPTIONS)
@@ -74,8 +82,8 @@ def run(args: Namespace) -> int:
     bundle = Bundle.open(args.bundle)
     options, resolved = arguments.request_options(args, bundle.manifest)
     is_speech = bundle.manifest.speech is not None
-    if resolved.split != "none":
-        raise UsageError("bench times texts in one piece. Pass --split none, and put one sentence on each line")
+    if args.against:
+        arguments.refuse_splitting(options, "a peer")
     usable_peers = _SPEECH_PEERS if is_speech else _TEXT_PEERS
     args.peers = args.peers or usable_peers
     if not set(args.peers) <= set(usable_peers):
@@ -86,35 +94,91 @@ def run(args: Namespace) -> int:
         raise UsageError("--peer-precisions is for --against")
     if set(args.peers) == {"transformers"} and set(args.peer_precisions or ()) == {"int8"}:
         raise UsageError("transformers has no int8. Add another of --peers, or another of --peer-precisions")
-    if args.references and not args.report:
-        raise UsageError("--references is for --report")
+    beams = _beams_to_compare(bundle.manifest, options, resolved)
+    if args.references and not (args.report or beams > 1):
+        raise UsageError("--references is for --report, and for comparing beams with greedy decoding")
 
-    ways = ways_to_compare(bundle.manifest, options) if resolved.num_beams == 1 else {"beams": options}
+    greedy = options if beams == 1 else without_beams(bundle.manifest, options)
+    ways = ways_to_compare(bundle.manifest, greedy)
     if args.report:
-        figures, text = _sweep(args, options, resolved)
+        figures, text = _sweep(args, _read_lines(args, bundle.manifest), greedy, resolved)
     elif args.against:
-        figures, text = _time_with_peers(args, bundle, arguments.read_input(args, bundle.manifest), options, ways)
-    elif resolved.num_beams > 1:
-        raise UsageError("beams run without speculation, so compare them with a peer: --against MODEL")
+        ways = ways if resolved.num_beams == 1 else {"beams": options, "speculative": greedy}
+        figures, text = _time_with_peers(args, bundle, _read_lines(args, bundle.manifest), options, ways)
     else:
-        figures, text = _time_alone(args, arguments.read_input(args, bundle.manifest), ways)
+        ways = ways if beams == 1 else {"beams": options | {"num_beams": beams}} | ways
+        figures, text = _time_alone(args, _read_lines(args, bundle.manifest), ways)
+    if "beams" in ways and not args.report:
+        is_default = resolved.num_beams > 1
+        text += "\nTo decode greedily, pass --num-beams 1." if is_default else f"\nFor beams, pass --num-beams {beams}."
+        text += f" To make that the default, export with --default num_beams={1 if is_default else beams}."
     print(json.dumps(figures, indent=2) if args.json else text)
     return 0
 
 
+def _beams_to_compare(manifest: Manifest, given: Mapping[str, Any], resolved: Options) -> int:
+    """A bundle that decodes greedily is compared with its checkpoint's beams, unless the flags choose the search."""
+    if resolved.num_beams > 1 or "num_beams" in given or resolved.do_sample or resolved.beta > 1:
+        return int(resolved.num_beams)
+    may_run = resolved.draft_length in ("auto", 0) and manifest.checkpoint_beams <= manifest.limits.batch_size
+    return manifest.checkpoint_beams if may_run else 1
+
+
+def _read_lines(args: Namespace, manifest: Manifest) -> list[Record]:
+    if manifest.speech is not None:
+        if args.references:
+            raise UsageError('for speech, give the references in the input: JSON Lines with "audio" and "reference"')
+        return arguments.read_input(args, manifest)
+    return read_with_references(args.input, args.format, args.limit, args.references, args.field)
+
+
 def _time_alone(args: Namespace, lines: list[Record], ways: dict[str, dict[str, Any]]) -> tuple[Figures, str]:
-    with arguments.open_decoder(args) as decoder, arguments.progress(args, "inputs", len(lines)) as bar:
-        runs = time_in_turns(decoder, lines, list(ways.values()), bar.update)
-    batch_size, precision = decoder.max_batch_size, decoder.manifest.precision
-    rows = {name: run.figures(batched=batch_size > 1) for name, run in zip(ways, runs, strict=True)}
-    same = sum(a.token_ids == b.token_ids for a, b in zip(runs[0].results, runs[-1].results, strict=True))
-    speedups, summary = _speedups(list(rows.values()))
+    with_room = Namespace(**vars(args) | ways.get("beams", {}))
+    with arguments.open_decoder(with_room) as decoder, arguments.progress(args, "inputs", len(lines)) as bar:
+        timed = time_in_turns(
+            decoder, lines, list(ways.values()), bar.update, args.batch_size if "beams" in ways else None
+        )
+    runs = dict(zip(ways, timed, strict=True))
+    batch_size, precision = args.batch_size, decoder.manifest.precision
+    rows = {name: run.figures(batched=batch_size > 1) for name, run in runs.items()}
+    pairs = zip(runs["plain"].results, runs["speculative"].results, strict=True)
+    same = sum(a.token_ids == b.token_ids for a, b in pairs)
+    speedups, summary = _speedups([row for name, row in rows.items() if name != "beams"])
     table = FigureTable.of([{"system": name} | _with_ms(row, len(lines)) for name, row in rows.items()], _COLUMNS)
     setup = {"device": decoder.device, "backend": decoder.backend, "precision": precision, "batch_size": batch_size}
-    return setup | {"texts": len(lines), "same_output": same} | speedups | {"copying": None} | rows, (
+    figures = setup | {"texts": len(lines), "same_output": same} | speedups | {"copying": None} | rows
+    text = (
         f"{len(lines)} texts, {precision}, {decoder.device} ({decoder.backend}), batch {batch_size}\n"
         f"{table.as_text()}\n{summary} Same ids on {same} of {len(lines)}."
     )
+    if "beams" not in ways:
+        return figures, text
+    searches = (runs["beams"], runs["speculative"])
+    choice, table_text = _beams_or_greedy(lines, [(run.seconds, [r.text for r in run.results]) for run in searches])
+    return figures | {"beams_or_greedy": choice}, f"{text}\n\n{table_text}"
+
+
+def _beams_or_greedy(lines: list[Record], runs: list[tuple[float, list[str]]]) -> tuple[list[Figures], str]:
+    """Compare the seconds and the outputs of beam search with those of speculative greedy decoding."""
+    beam_seconds, beam_texts = runs[0]
+    references = [line.reference for line in lines if line.reference is not None]
+    has_references = len(references) == len(lines)
+    note = "Quality is measured against the references."
+    if not has_references:
+        note = "Quality is measured against the beams' output. For your own references, pass --references."
+    rows: list[dict[str, Any]] = []
+    for name, (seconds, texts) in zip(("beam search", "speculative greedy"), runs, strict=True):
+        same = sum(a == b for a, b in zip(texts, beam_texts, strict=True))
+        rows.append({"system": name, "ms": 1000 * seconds / len(lines), "speed": beam_seconds / seconds, "same": same})
+    try:
+        from specdec.tools.bench.quality import quality
+    except ModuleNotFoundError:
+        note = str(MissingExtraError("Measuring quality", "bench"))
+        scores: list[Figures] = [{"bleu": None, "rouge_l": None}] * len(rows)
+    else:
+        scores = [quality(texts, references if has_references else beam_texts) for _, texts in runs]
+    figures: list[Figures] = [{**row, **score} for row, score in zip(rows, scores, strict=True)]
+    return figures, f"{FigureTable.of(figures, _SEARCH_COLUMNS).as_text()}\n{note}"
 
 
 def _time_with_peers(
@@ -143,7 +207,7 @@ def _time_with_peers(
 
     peers, ours = sorted(measured[: -len(ways)], key=lambda peer: peer.seconds), measured[-len(ways) :]
     baseline = peers[0]
-    same = sum(a == b for a, b in zip((baseline if "beams" in ways else ours[0]).texts, ours[-1].texts, strict=True))
+    same = sum(a == b for a, b in zip(ours[0].texts, (baseline if "beams" in ways else ours[-1]).texts, strict=True))
     rows = [{name: value for name, value in vars(each).items() if name != "texts"} for each in peers + ours]
     for row in rows:
         row["speed"] = baseline.seconds / row["seconds"]
@@ -154,13 +218,15 @@ def _time_with_peers(
         f"{count} texts, {bundle.manifest.precision}, {setup.device} ({setup.backend}), batch {setup.batch_size}, "
         f"{setup.threads} threads\n{FigureTable.of([_with_ms(row, count) for row in rows], _PEER_COLUMNS).as_text()}"
     )
+    figures = vars(setup) | {"texts": count, "same_output": same, "systems": rows}
     if "beams" not in ways:
-        text += f"\n{_speedups(rows[len(peers) :])[1]} Same text on {same} of {count}."
-    return vars(setup) | {"texts": count, "same_output": same, "systems": rows}, text
+        return figures, f"{text}\n{_speedups(rows[len(peers) :])[1]} Same text on {same} of {count}."
+    choice, table_text = _beams_or_greedy(lines, [(each.seconds, each.texts) for each in ours])
+    return figures | {"beams_or_greedy": choice}, f"{text}\n\n{table_text}"
 
 
-def _sweep(args: Namespace, options: dict[str, Any], resolved: Options) -> tuple[Figures, str]:
-    if args.against or resolved.num_beams > 1 or resolved.do_sample:
+def _sweep(args: Namespace, lines: list[Record], options: dict[str, Any], resolved: Options) -> tuple[Figures, str]:
+    if args.against or getattr(args, "num_beams", None) not in (None, 1) or resolved.do_sample:
         raise UsageError("--report sweeps greedy decoding. Leave out --against, beams and sampling")
     if args.report.suffix.lower() not in (".html", ".htm") or not args.report.parent.is_dir() or args.report.is_dir():
         raise UsageError(f"--report {args.report} must name an .html file in a folder that exists")
@@ -172,9 +238,8 @@ def _sweep(args: Namespace, options: dict[str, Any], resolved: Options) -> tuple
         raise MissingExtraError("The report", "bench") from error
 
     def open_decoder(batch_size: int | None) -> Decoder:
-        return arguments.open_decoder(Namespace(**vars(args) | {"batch_size": batch_size}))
+        return arguments.open_decoder(Namespace(**vars(args) | options | {"batch_size": batch_size}))
 
-    lines = read_with_references(args.input, args.format, args.limit, args.references, args.field)
     with arguments.progress(args, "inputs", 2 * len(lines)) as bar:
         study = sweeps.study(open_decoder, lines, args.budget, bar.update, **options)
     args.report.write_text(report.as_html(study), encoding="utf-8")

@@ -47,7 +47,8 @@ def _describe_bundle(bundle: Bundle) -> tuple[msgspec.Struct, dict[str, Any]]:
         bundle.checked(name)
     limits, model, neural = manifest.limits, manifest.model, manifest.neural_drafter
     defaults = bundle_defaults(manifest)
-    beams = f" (the checkpoint asks for {manifest.checkpoint_beams} beams)" if manifest.checkpoint_beams > 1 else ""
+    asked = manifest.checkpoint_beams
+    beams = "" if asked in (1, defaults.get("num_beams")) else f" (the checkpoint asks for {asked} beams)"
     drafter = f"{neural.design} and copy" if neural else manifest.drafter
     rows = {
         "Model": f"{model.name} ({model.family}, {model.parameters:,} parameters, {model.vocab_size:,} tokens)",

@@ -35,9 +35,8 @@ def add_arguments(parser: arguments.Parser) -> None:
 
 def run(args: Namespace) -> int:
     manifest = Bundle.open(args.bundle).manifest
-    options, resolved = arguments.request_options(args, manifest)
-    if resolved.split != "none":
-        raise arguments.UsageError("transformers does not split. Pass --split none, and put one sentence on each line")
+    options, _ = arguments.request_options(args, manifest)
+    arguments.refuse_splitting(options, "transformers")
     from specdec.tools.verify.compare import NEAR_TIE, compare
     from specdec.tools.verify.reference import Reference
 

@@ -27,9 +27,9 @@ from specdec.export.parity import check_parity
 from specdec.export.samples import sample_sources
 from specdec.export.write import write_graphs
 from specdec.runtime.options import Options, check_options, resolve_options
-from specdec.runtime.options.resolve import given_defaults
+from specdec.runtime.options.resolve import given_defaults, rules_out_beams
 from specdec.runtime.options.schema import SPEECH_ONLY, RequestOptions
-from specdec.runtime.text.sources import translates
+from specdec.runtime.text.instructions import names_another_task, translates
 
 log = logging.getLogger("specdec")
 
@@ -62,7 +62,8 @@ def export(
         model: A checkpoint's folder or file, its name on Hugging Face, or a file that `specdec train` wrote.
         output: The folder to write.
         drafter: "copy", "none", a trained drafter's file, or a smaller model with the same tokens. The default is
-            "copy", unless `model` is a trained drafter.
+            "copy", unless `model` is a trained drafter. With a neural drafter, the bundle decodes greedily even if the
+            checkpoint asks for beams.
         precision: "fp32", which gives the model's own output, or "int8", "fp16" or "bf16", which round it.
         engines: The TensorRT engines to build: "tensorrt", "tensorrt-rtx", "none", or "auto" for whichever is
             installed.
@@ -108,25 +109,21 @@ def export(
     if prefix and checkpoint.speech is not None:
         raise InputError("A speech model takes no prefix. For text that guides it, pass --default prompt=TEXT.")
     defaults = check_options(defaults, checkpoint.speech)
-    limits = choose_limits(checkpoint, max_source_length, max_target_length, max_batch_size, draft_lengths, defaults)
+    beams = _default_beams(checkpoint, neural, defaults)
+    batch_size = max(max_batch_size, beams)  # each beam takes a slot
+    limits = choose_limits(checkpoint, max_source_length, max_target_length, batch_size, draft_lengths, defaults)
     if max_source_length is None and checkpoint.speech is None:
         checkpoint = _with_tokenizer_truncation(checkpoint, limits)
     with staged(destination, force) as folder:
         manifest = write_bundle(
-            checkpoint, folder, precision, limits, prefix, neural, drafter != "none", defaults=defaults
+            checkpoint, folder, precision, limits, prefix, neural, drafter != "none", defaults=defaults, beams=beams
         )
         del checkpoint, neural  # the engine builder needs the memory
         if engine_target is not None:
             _add_engines(Bundle(folder, manifest), engine_target, required=engines != "auto")
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     log.info("Wrote %s (%.0f MB)", destination, size / 1e6)
-    if manifest.drafter == "copy" and manifest.speech is not None:
-        log.info("The copy drafter gains little on speech. To train a better drafter, specdec train needs only audio.")
-    elif manifest.drafter == "copy" and _may_translate(manifest, prefix):
-        log.info(
-            "The copy drafter gains little on translation. To train a better drafter, specdec train needs only source "
-            "text. Give it the same model flags, and the task's --prefix."
-        )
+    _log_advice(manifest)
     return destination
 
 
@@ -141,11 +138,12 @@ def write_bundle(
     targets: Sequence[Target] = TARGETS,
     defaults: Mapping[str, Any] | None = None,
     checked: Sequence[Target] | None = None,
+    beams: int = 1,
 ) -> Manifest:
     """Write a bundle into an empty folder. The manifest is written last, and only if the graphs agree with torch.
 
     `defaults` must have passed `check_options`. If `checked` is given, only those targets are compared with torch,
-    which saves time for a temporary bundle.
+    which saves time for a temporary bundle. `beams` counts as one of the checkpoint's generation settings.
     """
     manifest = Manifest(
         model=checkpoint.info,
@@ -153,7 +151,7 @@ def write_bundle(
         limits=limits,
         drafter=_drafter_kind(checkpoint, neural, copies),
         neural_drafter=None if neural is None else neural.describe(limits),
-        generation=_generation_settings(checkpoint, limits, prefix),
+        generation=_generation_settings(checkpoint, limits, prefix) | ({"num_beams": beams} if beams > 1 else {}),
         checkpoint_beams=checkpoint.generation.beams,
         tokenizer=checkpoint.tokenizer.write(folder) if checkpoint.tokenizer else None,
         languages=checkpoint.languages,
@@ -180,7 +178,7 @@ def write_bundle(
         log.warning(message, HEAD_SIZE_MULTIPLE)
         checked = [target for target in checked if target.name != CPU_TARGET]
     manifest = check_parity(checkpoint, neural, Bundle(folder, manifest), checked, sources)
-    manifest = _with_defaults(manifest, defaults)  # only now, because the check must not use beams or split its text
+    manifest = _with_defaults(manifest, defaults)  # only now, because the check follows only the checkpoint's rules
     write_manifest(folder, manifest)
     return manifest
 
@@ -256,9 +254,52 @@ def _drafter_kind(checkpoint: Checkpoint, neural: Design | None, copies: bool) -
     return "copy" if copies else "none"
 
 
-def _may_translate(manifest: Manifest, prefix: str) -> bool:
-    """A T5 bundle without a prefix counts too, because a request's own prefix may ask it to translate."""
-    return translates(manifest, prefix) or (manifest.model.family in ("t5", "mt5", "umt5") and not prefix)
+def _default_beams(checkpoint: Checkpoint, neural: Design | None, defaults: Mapping[str, Any]) -> int:
+    """Decide whether the bundle uses the beams that the checkpoint asks for, and say so."""
+    beams = checkpoint.generation.beams
+    if beams <= 1 or "num_beams" in defaults or rules_out_beams(defaults):
+        return 1
+    asks = f"The checkpoint asks for beam search (num_beams={beams})"
+    compare = "To compare the speed and quality of the two on your own text, run specdec bench."
+    if checkpoint.generation.defaults.get("do_sample"):
+        log.warning("%s together with sampling, which is not supported. This bundle samples without beams.", asks)
+        return 1
+    if neural is not None:
+        log.warning(
+            "%s, but this bundle decodes greedily by default, since the drafter takes the place of beams. For beams, "
+            "pass num_beams with a request, or export with --default num_beams=%d. %s",
+            *(asks, beams, compare),
+        )
+        return 1
+    log.info(
+        "%s, so this bundle uses it by default, as transformers does. Speculative greedy decoding is faster: pass "
+        "num_beams=1 (--num-beams 1) with a request, or export with --default num_beams=1. %s",
+        *(asks, compare),
+    )
+    return beams
+
+
+def _log_advice(manifest: Manifest) -> None:
+    """Say how a bundle could be faster, and how to mark it as a translator if that is not known."""
+    if manifest.speech is not None:
+        if manifest.drafter == "copy":
+            log.info("The copy drafter gains little on speech. To train a better one, specdec train needs only audio.")
+        return
+    options = resolve_options(manifest, {})
+    is_translator = translates(manifest, options)
+    may_be_asked_to = manifest.model.family in ("t5", "mt5", "umt5") and not options.prefix  # by a request's prefix
+    if manifest.drafter == "copy" and (is_translator or may_be_asked_to):
+        log.info(
+            "The copy drafter gains little on translation. To train a better drafter, specdec train needs only source "
+            "text. Give it the same model flags, and the task's --prefix."
+        )
+    if manifest.tokenizer and not is_translator and not names_another_task(options.prefix) and options.split == "auto":
+        log.warning(
+            "Nothing says whether this model translates, so each text is decoded in one piece%s. A translation model "
+            "then drops sentences and placeholders. If it translates, export with --default split=sentences "
+            "--default protect=true.",
+            ', unless its prefix is like "translate English to German: "' if may_be_asked_to else "",
+        )
 
 
 def _separate_prefix(prefix: str | None, defaults: Mapping[str, Any] | None) -> tuple[str | None, dict[str, Any]]:
@@ -278,14 +319,6 @@ def _check_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> None:
         if (beams := defaults.get("num_beams") or 1) > manifest.limits.batch_size:
             raise InputError(f"num_beams={beams} needs a slot for each beam. Lower it, or raise --max-batch-size.")
         log.info("Your defaults: %s", _format_options(defaults))
-    if (beams := manifest.checkpoint_beams) > 1 and "num_beams" not in defaults:
-        log.warning(
-            "The checkpoint asks for beam search (num_beams=%d), but this bundle decodes greedily by default, like "
-            "transformers with num_beams=1. Beam search runs without speculation. To use it, pass num_beams with a "
-            "request, or export with --default num_beams=%d.",
-            beams,
-            beams,
-        )
 
 
 def _with_defaults(manifest: Manifest, defaults: Mapping[str, Any]) -> Manifest:

@@ -6,6 +6,7 @@ unfinished requests however it ends.
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -23,12 +24,16 @@ P = TypeVar("P", covariant=True)  # a piece of it, in a stream
 class Task(Protocol[R]):
     """The work for one input. It hands out requests, and makes a result of their outputs.
 
-    A text has all its requests at once. A recording has one at a time, since each window depends on the last.
+    A text has all its requests at once, and more only if a sentence must be decoded again. A recording has one at a
+    time, since each window depends on the last.
     """
 
     started: float  # when its timeout began, by `time.monotonic`
     requests: list[Request]  # the requests that it is working on
     has_more: bool  # whether it may hand out more requests after these finish
+
+    def awaited(self) -> list[Request]:
+        """Get the requests that must finish before `next_requests` can have more."""
 
     def next_requests(self) -> list[Request]:
         """Get the requests that can start now. Each is returned only once."""
@@ -63,7 +68,7 @@ class Call:
         self.scheduler = scheduler
         self.caller = Caller()
         self._is_async = is_async
-        self._continuing: list[Task[Any]] = []  # the submitted tasks that have more requests to come
+        self._continuing: dict[Task[Any], None] = {}  # an ordered set of the submitted tasks that have more
 
     def run_one(self, new_task: NewTask[R]) -> R:
         try:
@@ -132,12 +137,8 @@ class Call:
                     raise task
                 tasks.append(task)
                 self.submit([task])
-                while len(self._continuing) >= max_open:
-                    self.scheduler.run_until(self._any_can_continue(), self.caller)
-                    for finished in self._continue():
-                        _outcome(finished, return_exceptions)  # raises at once if it has failed
-            for task in tasks:
-                self._wait_for(task)
+                self._run_until_fewer(max_open, return_exceptions)
+            self._run_until_fewer(1, return_exceptions)
             return [_outcome(task, return_exceptions) for task in tasks]
         finally:
             self.caller.cancelled = True
@@ -186,8 +187,10 @@ class Call:
                 if request.timeout is not None:
                     request.deadline = task.started + request.timeout
                 requests.append(request)
-            if task.has_more and task not in self._continuing:
-                self._continuing.append(task)
+            if task.has_more:
+                self._continuing[task] = None
+            else:
+                self._continuing.pop(task, None)
         if requests or self.caller.preparing:  # submit even an empty list, or the call would keep its place
             self.scheduler.submit(self.caller, requests, in_background=self._is_async)
         return len(requests)
@@ -220,24 +223,31 @@ class Call:
         """Yield the conditions to wait for, one after another, until the task has finished or failed."""
         if isinstance(task, InputError):
             return
-        while task.has_more:  # meanwhile, keep the call's other tasks supplied with requests too
-            yield self._any_can_continue()
-            self._continue()
+        while task.has_more:
+            yield partial(_are_done, task.awaited())
+            if self.submit([task]):  # so that the other tasks' further requests share a batch with these
+                self.submit(list(self._continuing))
         for request in task.requests:
             yield request.is_done
             if request.error is not None:
                 return
 
-    def _any_can_continue(self) -> Ready:
-        requests = [task.requests[-1] for task in self._continuing]
-        return lambda: any(request.is_done() for request in requests)
+    def _run_until_fewer(self, limit: int, return_exceptions: bool) -> None:
+        """Keep all the open tasks supplied with requests, until fewer than `limit` are left."""
+        while len(tasks := list(self._continuing)) >= limit:
+            self.scheduler.run_until(partial(_any_are_done, [task.awaited() for task in tasks]), self.caller)
+            self.submit(tasks)
+            for task in tasks:
+                if not task.has_more:
+                    _outcome(task, return_exceptions)  # raises at once if it has failed
 
-    def _continue(self) -> list[Task[Any]]:
-        """Submit the next requests of the tasks that have more, and return the tasks that have now ended."""
-        self.submit(self._continuing)
-        ended = [task for task in self._continuing if not task.has_more]
-        self._continuing = [task for task in self._continuing if task.has_more]
-        return ended
+
+def _are_done(requests: list[Request]) -> bool:
+    return all(request.is_done() for request in requests)
+
+
+def _any_are_done(groups: list[list[Request]]) -> bool:
+    return any(map(_are_done, groups))
 
 
 def _prepare(inputs: Inputs[R], skip_errors: bool, name: str | None = None) -> Iterator[Prepared[R]]:
@@ -308,7 +318,7 @@ class _BaseStream(Generic[R, P]):
     def _begin(self, task: StreamedTask[R, P]) -> None:
         self._task = task
         task.started = self._call.caller.arrived
-        if not task.has_more:  # a recording's windows are submitted only as the reader asks for segments
+        if task.requests or not task.has_more:  # a recording's windows wait until the reader asks for segments
             self._call.submit([task])
 
     def _waits(self) -> Iterator[Ready]:

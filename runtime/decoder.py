@@ -14,7 +14,7 @@ from specdec.engines.errors import InputError, NotPicklableError, SpecDecError
 from specdec.runtime.calls import AsyncSegmentStream, AsyncStream, Call, SegmentStream, Stream
 from specdec.runtime.opening import open_batch
 from specdec.runtime.options import bundle_defaults, check_options, merge_options, resolve_options
-from specdec.runtime.options.resolve import given_defaults
+from specdec.runtime.options.resolve import beams_for, given_defaults
 from specdec.runtime.options.schema import RequestOptions, ScoreOptions, TranscribeOptions
 from specdec.runtime.requests import TaskFactory
 from specdec.runtime.result import Result, Score, Transcript
@@ -42,7 +42,7 @@ class Decoder:
         threads: The number of CPU threads. The default is the physical cores that the process may use.
         backend: The back end's name, such as "native-cpu" or "tensorrt". "auto" takes the fastest that works.
         max_batch_size: The most requests that decode together. The default is the bundle's limit, and on a CPU at most
-            what fits in 1 GiB of KV cache.
+            what fits in 1 GiB of KV cache. Each beam counts as one, and the checkpoint's own beams always get room.
         max_queue: The most calls that may wait for a place in the batch. One more raises OverloadedError.
         warm_up: On a GPU, capture the usual CUDA graphs at load, so that no request waits. It takes up to a minute.
         defaults: Options that hold wherever a call does not give them.
@@ -78,6 +78,8 @@ class Decoder:
         resolve_options(manifest, own_defaults)  # so that bad defaults raise before the model is loaded
         all_defaults = merge_options(manifest, bundle_defaults(manifest), own_defaults)
         self.defaults: Mapping[str, Any] = MappingProxyType(all_defaults)
+        if type(max_batch_size) is int and 0 < max_batch_size < manifest.default_beams == all_defaults.get("num_beams"):
+            max_batch_size = manifest.default_beams  # each beam takes a slot
         open_on = partial(open_batch, opened, warm_up=warm_up)
         self._batch = first_working(opened, device, backend, threads, max_batch_size, open_on)
         running = self._batch.verifier.slots.backend
@@ -176,7 +178,8 @@ class Decoder:
 
         A source that fails raises in its turn. With `return_exceptions`, its error is yielded and decoding goes on.
         """
-        read_ahead = 0 if self.max_batch_size == 1 else _BATCHES_AHEAD * self.max_batch_size
+        is_one_at_a_time = self.max_batch_size <= beams_for(self.manifest, self.defaults, options)
+        read_ahead = 0 if is_one_at_a_time else _BATCHES_AHEAD * self.max_batch_size
         return Call(self._scheduler).run_in_order(
             self._tasks.text_tasks(sources, options), return_exceptions, read_ahead
         )

@@ -13,15 +13,11 @@ from specdec.runtime.options.schema import SCORE_OPTIONS
 from specdec.runtime.result import Result, Score, Transcript
 from specdec.runtime.speech.audio import Audio, is_one_recording
 from specdec.runtime.speech.transcription import Transcription
-from specdec.runtime.text.sentences import seems_wrapped
 from specdec.runtime.text.sources import Sources, TextOrIds, each_source, required, starts_with_prefix
+from specdec.runtime.text.splitting import SplitTask, text_task
 from specdec.runtime.text.tasks import OneTimeWarnings, ScoreTask, TextTask, TextTaskBuilder
 from specdec.runtime.text.tokenizer import Tokenizer
 
-_WRAPPED = (
-    "A text seems to be wrapped to a width. A line break ends a sentence, so its sentences are decoded in pieces. "
-    "Join the lines of each paragraph first."
-)
 _PREFIX_TWICE = (
     "A text already starts with the prefix, so the model reads it twice. "
     'Leave it out of your texts, or pass prefix="" (--prefix "").'
@@ -47,11 +43,11 @@ class TaskFactory:
                 f"num_beams={options.num_beams} needs a slot for each beam, and this Decoder has {self._slots}. "
                 "Lower it, or raise max_batch_size."
             )
-        if options.num_beams > 1:
+        if options.num_beams not in (1, self._manifest.default_beams):  # export has told of the checkpoint's own
             self._warnings.warn("Beam search runs without speculation, so it is slower than greedy decoding.")
         return options
 
-    def text_task(self, source: TextOrIds, given: Given) -> TextTask:
+    def text_task(self, source: TextOrIds, given: Given) -> TextTask | SplitTask:
         return self._text_task(self.builder(given), given, source)
 
     def text_tasks(self, sources: Sources, given: Given) -> Inputs[Result]:
@@ -99,15 +95,13 @@ class TaskFactory:
             self._default_builder = builder
         return builder
 
-    def _text_task(self, builder: TextTaskBuilder, given: Given, item: TextOrIds) -> TextTask:
+    def _text_task(self, builder: TextTaskBuilder, given: Given, item: TextOrIds) -> TextTask | SplitTask:
         source, own = self._split_off_options(item, given)
         if own is not None:
             builder = self.builder(own)
         if starts_with_prefix(source, builder.options.prefix):
             self._warnings.warn(_PREFIX_TWICE)
-        if builder.options.split != "none" and isinstance(source, str) and seems_wrapped(source):
-            self._warnings.warn(_WRAPPED)
-        return builder.task(source)
+        return text_task(builder, source)
 
     def _score_task(self, builder: TextTaskBuilder, given: Given, pair: tuple[TextOrIds, TextOrIds]) -> ScoreTask:
         item, target = pair

@@ -47,6 +47,7 @@ class Alternative:
         score: The beam's sequence score, or None for a sample.
         logprobs: If asked for, each token's log-probability.
         top_logprobs: If asked for, the likeliest `(id, logprob)` pairs at each position.
+        unknown_output_tokens: How many of its tokens are the unknown token.
     """
 
     text: str
@@ -55,6 +56,7 @@ class Alternative:
     score: float | None
     logprobs: list[float] | None = None
     top_logprobs: list[TopLogprobs] | None = None
+    unknown_output_tokens: int = 0
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Sentence:
     """One sentence of a text that was split.
 
     Attributes:
-        source: The sentence that the model read.
+        source: The sentence in the source text.
         text: Its output.
         start: The index at which `text` begins in the whole result's text.
         token_ids: The output's tokens, as in a `Result`.
@@ -92,6 +94,7 @@ class Result:
         unknown_tokens: How many parts of the source the model could not read, since its vocabulary lacks them.
         sentences: Each sentence, if the text was split.
         top_logprobs: If asked for, the likeliest `(id, logprob)` pairs at each position.
+        unknown_output_tokens: How many times the model wrote the unknown token. Each shows in the text as U+FFFD.
     """
 
     text: str
@@ -105,6 +108,7 @@ class Result:
     unknown_tokens: int = 0
     sentences: list[Sentence] = field(default_factory=list)
     top_logprobs: list[TopLogprobs] | None = None
+    unknown_output_tokens: int = 0
 
 
 @dataclass

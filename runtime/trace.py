@@ -1,5 +1,6 @@
 """Find each token's part of a result's text, and which parts were drafted."""
 
+from difflib import SequenceMatcher
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -35,11 +36,19 @@ def token_texts(tokenizer: Tokenizer, result: Result) -> list[str]:
 
 
 def _texts_by_token(tokenizer: Tokenizer, sentence: Sentence) -> list[str]:
-    """Split one sentence's text. Tokens after the place where `stop_before` cut it get no text."""
-    spelled_out = not tokenizer.decode(sentence.token_ids).startswith(sentence.text)  # skip_special_tokens was off
-    texts = (tokenizer.with_special_tokens if spelled_out else tokenizer).texts_by_token(sentence.token_ids)
-    bounds = accumulate(map(len, texts), initial=0)
-    return [sentence.text[start:end] for start, end in pairwise(bounds)]
+    """Split one sentence's text. A span goes to its stand-in's tokens, and tokens after `stop_before` get no text."""
+    ids, text = sentence.token_ids, sentence.text
+    plain, spelled_out = tokenizer.marking_unknown, tokenizer.with_special_tokens
+    keeps_special_tokens = not plain.decode(ids).startswith(text) and spelled_out.decode(ids).startswith(text)
+    texts = (spelled_out if keeps_special_tokens else plain).texts_by_token(ids)
+    decoded = "".join(texts)
+    bounds = list(accumulate(map(len, texts), initial=0))
+    if not decoded.startswith(text):
+        moved = [0] * (len(decoded) + 1)  # for each position in `decoded`, the position in `text`
+        for _, start, end, new_start, new_end in SequenceMatcher(None, decoded, text, autojunk=False).get_opcodes():
+            moved[start:end] = [min(new_start + offset, new_end) for offset in range(end - start)]
+        bounds = [0, *(moved[bound] if bound < len(decoded) else len(text) for bound in bounds[1:])]
+    return [text[start:end] for start, end in pairwise(bounds)]
 
 
 def trace(decoder: Decoder, result: Result) -> list[TracedText]:

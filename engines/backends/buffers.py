@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specdec.engines.backends.contract import Array
-from specdec.engines.bundle.manifest import GraphSpec, Limits, TensorSpec
+from specdec.engines.bundle.manifest import GraphSpec, Limits, Manifest, TensorSpec
 from specdec.engines.bundle.signatures import MAX_TOP
 
 # By default, a CPU gets only as many slots as fit in this many bytes of KV cache. Large models gain little from more.
@@ -38,8 +38,9 @@ def largest_axes(limits: Limits, slots: int) -> dict[str, int]:
     }
 
 
-def affordable_slots(limits: Limits, bytes_per_slot: int) -> int:
-    return max(1, min(limits.batch_size, _CACHE_BUDGET // max(bytes_per_slot, 1)))
+def affordable_slots(manifest: Manifest, bytes_per_slot: int) -> int:
+    """Count the slots that fit in the budget. There is always room for one request with the default beams."""
+    return max(manifest.default_beams, min(manifest.limits.batch_size, _CACHE_BUDGET // max(bytes_per_slot, 1)))
 
 
 def distinct_buffers(graphs: Iterable[GraphSpec], axes: Mapping[str, int]) -> dict[str, TensorSpec]:

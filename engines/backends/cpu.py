@@ -39,7 +39,7 @@ class CpuBackend:
 
         specs = buffers.distinct_buffers(self.graphs.values(), buffers.largest_axes(manifest.limits, 1))
         caches = {name: spec for name, spec in specs.items() if spec.role == "cache"}
-        self.slots = slots or buffers.affordable_slots(manifest.limits, sum(map(buffers.slot_bytes, caches.values())))
+        self.slots = slots or buffers.affordable_slots(manifest, sum(map(buffers.slot_bytes, caches.values())))
 
         largest = buffers.largest_axes(manifest.limits, self.slots)
         self._memory = {name: buffers.host_zeros(spec.nbytes(largest)) for name, spec in specs.items()}

@@ -256,7 +256,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     limits: Limits
     generation: dict[str, Any]  # request options: the checkpoint's settings, the prefix and the languages
     defaults: dict[str, Any] = {}  # request options that were given at export, and override `generation`
-    checkpoint_beams: int = 1
+    checkpoint_beams: int = 1  # what the checkpoint asks for; `generation` has them too if the bundle uses them
     tokenizer: TokenizerInfo | None
     languages: Languages | None = None
     speech: SpeechInfo | None = None
@@ -279,6 +279,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def copies(self) -> bool:
         """Whether the copy drafter runs. It runs beside a neural drafter too, but needs a shared vocabulary."""
         return self.drafter != "none" and self.model.source_vocab_size is None
+
+    @property
+    def default_beams(self) -> int:
+        """The checkpoint's beams if the bundle uses them by default, and otherwise 1."""
+        return int(self.generation.get("num_beams", 1))
 
     @property
     def is_for_gpus(self) -> bool:

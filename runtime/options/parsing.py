@@ -55,10 +55,10 @@ def syntax_of(option: Option) -> Syntax:
     described = inspect.type_info(option.type)
     assert isinstance(described, inspect.Metadata)
     kind = described.type
-    if isinstance(kind, inspect.BoolType):
-        return Syntax(None, _scalar)
     members = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
     by_class = {type(member): member for member in members}
+    if isinstance(kind, inspect.BoolType) or (inspect.BoolType in by_class and option.default == "auto"):
+        return Syntax(None, _scalar)
     sequence = by_class.get(inspect.VarTupleType)
     item = sequence.item_type if isinstance(sequence, inspect.VarTupleType) else None
     if inspect.StrType in by_class:

@@ -90,9 +90,22 @@ def merge_options(manifest: Manifest, earlier: Given, later: Given) -> dict[str,
         dropped.add("target_lang")
     if later.get("logprobs") is False:
         dropped.add("top_logprobs")
-    if later.get("do_sample") is True:
+    if rules_out_beams(later):
         dropped.add("num_beams")
     return {name: value for name, value in earlier.items() if name not in dropped} | dict(later)
+
+
+def beams_for(manifest: Manifest, defaults: Given, given: Given) -> int:
+    """Get the number of beams before the options are checked. A value that will be refused counts as 1."""
+    beams = merge_options(manifest, defaults, given).get("num_beams")
+    return beams if type(beams) is int and beams > 0 else 1
+
+
+def rules_out_beams(options: Given) -> bool:
+    """Check whether the options ask for sampling or for speculation. They may not have been checked yet."""
+    draft_length, beta = options.get("draft_length"), options.get("beta")
+    speculates = (isinstance(draft_length, int) and draft_length > 0) or (isinstance(beta, int) and beta > 1)
+    return speculates or options.get("do_sample") is True
 
 
 def given_defaults(defaults: object) -> Given:
@@ -171,8 +184,6 @@ def _check_search(options: Options) -> None:
             f"num_return_sequences={count} needs as many beams, and num_beams is {options.num_beams}. "
             "Raise it; for several samples, pass do_sample=True."
         )
-    if count > 1 and options.split != "none":
-        raise InputError('A text that is split has one result. Pass num_return_sequences=1, or split="none".')
     if options.num_beams > 1 and options.do_sample:
         raise InputError("Sampling with beams is not supported. Pass num_beams=1 or do_sample=False.")
     if options.num_beams > 1 and options.draft_length not in ("auto", 0):
@@ -221,7 +232,7 @@ def _warn_of_unused(options: Options, given: Given, is_speech: bool) -> None:
     if options.num_beams == 1:
         needs |= dict.fromkeys(("length_penalty", "early_stopping"), "num_beams above 1")
     if options.split == "none":
-        needs["split_lang"] = 'split="sentences"'
+        needs["split_lang"] = 'split="auto" or "sentences"'
     for name, needed in needs.items():
         if given.get(name) is not None:
             modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -169,15 +169,25 @@ class RequestOptions(ScoreOptions, _DecodingOptions, total=False):
     """
 
     split: Annotated[
-        Literal["none", "sentences"] | None,
+        Literal["auto", "sentences", "none"] | None,
         _input(
-            "none (default), or sentences: decode each sentence separately, and join the outputs",
-            "none",
-            expected='"none" or "sentences"',
+            "sentences decodes each sentence separately, auto (default) does so for a translation, and none never does",
+            "auto",
+            off="none",
+            expected='"auto", "sentences" or "none"',
         ),
     ]
     split_lang: Annotated[
         str | None, _input("split by the rules of this language, such as de (default: the source's, or English)")
+    ]
+    protect: Annotated[
+        bool | Literal["auto"] | None,
+        _input(
+            "keep placeholders, tags, code, paths, URLs and unknown characters unchanged (default: in a translation)",
+            "auto",
+            off=False,
+            expected='True, False or "auto"',
+        ),
     ]
 
     target_prefix: Annotated[str | _Ids | None, _output("begin each output with this", ())]
@@ -290,6 +300,8 @@ SPEECH_OPTIONS = _declared_in(TranscribeOptions)
 # These include temperature, which speech declares with another type and default.
 SPEECH_ONLY = [name for name, option in SPEECH_OPTIONS.items() if option is not TEXT_OPTIONS.get(name)]
 ALL_OPTIONS = SPEECH_OPTIONS | TEXT_OPTIONS  # with the temperature for text
+# With these, the model reads a text exactly as transformers would give it.
+AS_IN_TRANSFORMERS = {"split": "none", "protect": False}
 _DEFAULTS = {name: option.default for name, option in ALL_OPTIONS.items()}
 
 

@@ -62,6 +62,7 @@ def log_request(scope: Scope, record: RequestRecord) -> None:
             "truncated": sum(result.truncated for result in results),
             "source_tokens": sum(result.stats.source_tokens for result in results),
             "unknown_tokens": sum(result.unknown_tokens for result in results),
+            "unknown_output_tokens": sum(map(_unknown_output_tokens, results)),
             "output_tokens": sum(map(_output_tokens, results)),
             "queue_ms": _milliseconds(min(result.stats.queue_seconds for result in results)),
         }
@@ -77,6 +78,10 @@ def _milliseconds(seconds: float) -> float:
 
 def _output_tokens(result: Result) -> int:
     return len(result.token_ids) + sum(len(each.token_ids) for each in result.alternatives)
+
+
+def _unknown_output_tokens(result: Result) -> int:
+    return result.unknown_output_tokens + sum(each.unknown_output_tokens for each in result.alternatives)
 
 
 class Metrics:
@@ -96,6 +101,9 @@ class Metrics:
         self._tokens = add(Counter, "output_tokens", "Tokens in results")
         self._drafted = add(Counter, "drafted_tokens", "Tokens that were drafted and verified")
         self._accepted = add(Counter, "accepted_tokens", "Drafted tokens that were accepted")
+        self._truncated = add(Counter, "truncated", "Sources that were cut to the length limit")
+        self._unknown = add(Counter, "unknown_tokens", "Parts of sources that the model could not read")
+        self._unknown_output = add(Counter, "unknown_output_tokens", "Unknown tokens that the model wrote")
         self._requests = add(Counter, "requests", "Requests by how they ended", "finish_reason")
         self._active = add(Gauge, "active", "Slots in use")
         self._queued = add(Gauge, "queued", "Requests in the queue")
@@ -105,6 +113,8 @@ class Metrics:
     def _add_model(self, model: ServedModel) -> None:
         """Start every series at 0, because Prometheus's rate() would otherwise miss the first event."""
         for metric in (self._latency, self._queue, self._tokens_per_step, self._tokens, self._drafted, self._accepted):
+            metric.labels(model.name)
+        for metric in (self._truncated, self._unknown, self._unknown_output):
             metric.labels(model.name)
         for reason in ("eos", "length", "stop", *_FAILURES.values()):
             self._requests.labels(model.name, reason)
@@ -134,3 +144,6 @@ class Metrics:
             self._tokens.labels(model).inc(_output_tokens(result))
             self._drafted.labels(model).inc(result.stats.drafted)
             self._accepted.labels(model).inc(result.stats.accepted)
+            self._truncated.labels(model).inc(result.truncated)
+            self._unknown.labels(model).inc(result.unknown_tokens)
+            self._unknown_output.labels(model).inc(_unknown_output_tokens(result))

@@ -122,6 +122,10 @@ class Choice:
     finish_reason: EndReason | None = None
     logprobs: Logprobs | None = None
     token_ids: list[int] | None = None  # of the whole output, once it is finished
+    # These three are as in a Result. In a stream, only a choice's last event has them.
+    truncated: bool | None = None
+    unknown_tokens: int | None = None
+    unknown_output_tokens: int | None = None
 
 
 @dataclass
@@ -164,6 +168,9 @@ class ChatChoice:
     finish_reason: EndReason
     logprobs: ChatLogprobs | None
     token_ids: list[int]
+    truncated: bool
+    unknown_tokens: int
+    unknown_output_tokens: int
 
 
 @dataclass
@@ -214,7 +221,7 @@ class _OpenAiCall(TextCall):
 
     def _outputs(self, result: Result) -> list[Result]:
         """Get one output per choice. Greedy search and blank texts give only one, which is repeated."""
-        outputs = [result, *(replace(result, **vars(each)) for each in result.alternatives)]
+        outputs = [result, *(replace(result, **vars(each), sentences=[]) for each in result.alternatives)]
         return outputs + [result] * (self.n - len(outputs))
 
     def _token_logprobs(self, output: Result) -> list[TokenLogprob] | None:
@@ -244,7 +251,7 @@ class _CompletionCall(_OpenAiCall):
     def _chunk_choice(self, index: int, text: str, output: Result | None = None) -> Choice:
         if output is None:
             return Choice(index, text)
-        return Choice(index, text, _end_reason(output), self._logprobs(output), output.token_ids)
+        return Choice(index, text, _end_reason(output), self._logprobs(output), **_own_fields(output))
 
     def _logprobs(self, output: Result) -> Logprobs | None:
         if (tokens := self._token_logprobs(output)) is None:
@@ -262,7 +269,7 @@ class _ChatCall(_OpenAiCall):
 
     def _completion(self, outputs: list[Result], usage: Usage) -> ChatCompletion:
         choices = [
-            ChatChoice(index, Reply(each.text), _end_reason(each), self._logprobs(each), each.token_ids)
+            ChatChoice(index, Reply(each.text), _end_reason(each), self._logprobs(each), **_own_fields(each))
             for index, each in enumerate(outputs)
         ]
         return ChatCompletion(f"chatcmpl-{self.id}", self.created, self.model.name, choices, usage)
@@ -275,12 +282,18 @@ class _ChatCall(_OpenAiCall):
         choice: dict[str, Any] = {"index": index, "delta": {"content": text}, "finish_reason": None, "logprobs": None}
         if output is not None:
             choice |= {"finish_reason": _end_reason(output), "logprobs": self._logprobs(output)}
-            choice["token_ids"] = output.token_ids
+            choice |= _own_fields(output)
         return choice
 
     def _logprobs(self, output: Result) -> ChatLogprobs | None:
         tokens = self._token_logprobs(output)
         return None if tokens is None else ChatLogprobs(tokens)
+
+
+def _own_fields(output: Result) -> dict[str, Any]:
+    """Get the fields of a choice that OpenAI's API does not have."""
+    names = "token_ids", "truncated", "unknown_tokens", "unknown_output_tokens"
+    return {name: getattr(output, name) for name in names}
 
 
 def _end_reason(output: Result) -> EndReason:

@@ -54,6 +54,9 @@ class Transcription:
     def duration(self) -> float:
         return self._spectrogram.duration
 
+    def awaited(self) -> list[Request]:
+        return self.requests
+
     def next_requests(self) -> list[Request]:
         self._collect_window()
         if self.requests or not self.has_more:

@@ -1,28 +1,33 @@
-"""Split a text into sentences and the gaps between them. The sentencex library has each language's rules."""
+"""Split a text into sentences and the gaps between them, and a sentence into smaller parts.
+
+A gap is copied to the output as it is. The text may hold the marks of spans.py.
+"""
 
 import re
-import unicodedata
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
-from specdec.runtime.options import Options
-from specdec.runtime.options.resolve import splitting_language
+from specdec.runtime.text.boundaries import STOP, find_boundaries
 from specdec.runtime.text.sources import BLANK
-from specdec.runtime.text.tokenizer import checked_text
+from specdec.runtime.text.spans import ANY_MARK, Kind, kind_of, marks
 
 MAX_CHARACTERS = 1_000_000
 MAX_SENTENCES = 50_000
 
-# A line is split this many characters at a time, because sentencex takes quadratic time on Chinese.
-_WINDOW = 2048
-_CONTEXT = 256  # extra characters that sentencex sees on each side of a window
 _MIN_WRAP_WIDTH = 30  # characters; shorter lines are more likely items of a list
-# Footnote marks, quotation marks and brackets. An apostrophe inside a word does not count.
-_ENCLOSING = re.compile(r"""\[\d+\]|["“”„«»‹›「」『』()（）\[\]]|(?<!\w)['‘’]|['‘’](?!\w)""")
+_WRAP_SEARCH = 2048  # characters
+_LINE_BREAK = r"\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
+_LINE = re.compile(rf"[^{_LINE_BREAK}{marks(Kind.BLOCK)}]++")
+_PARAGRAPH = re.compile(r"(?:[^\S\n]*+\S[^\n]*+\n?)++")
+_ITEM = re.compile(r"\s*+(?:[-–—*•#>|]|\w{1,3}[.)]\s)")  # a line that starts like this continues no sentence
+_NOT_WORDS = Kind.SYMBOL, Kind.OPENING, Kind.CLOSING, Kind.BLOCK
+_ORNAMENTS = re.compile(rf"(?:{BLANK.pattern}[{marks(*_NOT_WORDS)}])*+{BLANK.pattern}")
+_TAG = re.compile(f"[{marks(Kind.OPENING, Kind.CLOSING)}]")
+_SPAN_AND_PUNCTUATION = re.compile(rf"{ANY_MARK.pattern}[\s.,;:!?)\]]*+")
+# Where to cut a sentence that is too long, from the best place to the worst.
+_CLAUSE_ENDS = [re.compile(each) for each in (r"[.?!…]\s", r"[;:]\s|[；：]|\s[—–-]\s|—", r",\s|[，、،]", r"\s")]
 
 
 class SplitText(NamedTuple):
@@ -30,103 +35,119 @@ class SplitText(NamedTuple):
     gaps: list[str]  # before each sentence, and after the last
 
 
-def language_to_split(manifest: Manifest, options: Options) -> str:
-    """Choose whose rules to use. The fallback is English, which suits most languages apart from abbreviations."""
-    code = options.split_lang or options.source_lang or (manifest.tokenizer and manifest.tokenizer.language)
-    with suppress(InputError):  # a model may have codes that are not standard
-        return splitting_language(code.removesuffix("_XX")) if code else "en"
-    return "en"
-
-
 def split_sentences(text: str, language: str) -> SplitText:
-    """A line break always ends a sentence. A piece without a letter, such as a list's "1.", is part of a gap."""
-    if len(text) > MAX_CHARACTERS:
-        raise _too_large(f"{len(text):,} characters, over the limit of {MAX_CHARACTERS:,}")
-    split = SplitText([], [])
-    gap: list[str] = []
-    for line in checked_text(text).splitlines(keepends=True):
-        for piece in _pieces(line, language) if _has_letters(line) else [line]:
-            if not _has_letters(piece):
-                gap.append(piece)
-                continue
-            if len(split.sentences) == MAX_SENTENCES:
-                raise _too_large(f"more sentences than the limit of {MAX_SENTENCES:,}")
-            start = _leading_blanks(piece)
-            end = len(piece) - _leading_blanks(piece[::-1])
-            split.gaps.append("".join(gap) + piece[:start])
-            split.sentences.append(piece[start:end])
-            gap = [piece[end:]]
-    split.gaps.append("".join(gap))
+    """Split at line breaks, at block tags, and where a sentence surely ends."""
+    cuts = []
+    for line in _LINE.finditer(text):
+        ends = [line.start() + each.position for each in find_boundaries(line[0], language) if each.is_sure]
+        cuts += [line.start(), *ends, line.end()]
+    split = cut_at(text, cuts)
+    if len(split.sentences) > MAX_SENTENCES:
+        raise too_large(f"more sentences than the limit of {MAX_SENTENCES:,}")
     return split
 
 
-def has_several_sentences(text: str) -> bool:
-    """Judge by the text's start, with English rules. A truncated source may still hold an unchecked surrogate."""
-    return len(split_sentences(text[:_WINDOW].encode(errors="replace").decode(), "en").sentences) > 1
+def split_where_doubtful(sentence: str, language: str) -> SplitText:
+    return cut_at(sentence, [each.position for each in find_boundaries(sentence, language)])
+
+
+def split_around_spans(sentence: str) -> SplitText:
+    return cut_at(sentence, [end for found in _SPAN_AND_PUNCTUATION.finditer(sentence) for end in found.span()])
+
+
+def split_into_clauses(sentence: str, fits: Callable[[str], bool]) -> SplitText:
+    """Halve a sentence at the best place near its middle, again and again until every part `fits`."""
+
+    def cuts(start: int, end: int) -> Iterator[int]:
+        if end - start < 2 or fits(sentence[start:end]):
+            return
+        middle = (start + end) // 2
+        margin = (end - start) // 5
+        for pattern in _CLAUSE_ENDS:
+            if found := [each.end() for each in pattern.finditer(sentence, start + margin, end - margin - 1)]:
+                middle = min(found, key=lambda position: abs(position - (start + end) // 2))
+                break
+        yield from cuts(start, middle)
+        yield middle
+        yield from cuts(middle, end)
+
+    return cut_at(sentence, cuts(0, len(sentence)))
+
+
+def cut_at(text: str, positions: Iterable[int]) -> SplitText:
+    """A piece without a letter, such as a list's "1." or a tag on its own, is no sentence, and joins a gap."""
+    split = SplitText([], [])
+    gap_start = 0
+    for start, end in pairwise([0, *positions, len(text)]):
+        piece = text[start:end]
+        if any(map(str.isalpha, piece)):
+            first, last = _without_ornaments(piece)
+            split.gaps.append(text[gap_start : start + first])
+            split.sentences.append(piece[first:last])
+            gap_start = start + last
+    split.gaps.append(text[gap_start:])
+    return split
+
+
+def _without_ornaments(piece: str) -> tuple[int, int]:
+    """Get the range without the blanks, symbols and tags at both ends. A tag whose partner is inside stays."""
+    leading, trailing = _ORNAMENTS.match(piece), _ORNAMENTS.match(piece[::-1])
+    assert leading is not None and trailing is not None
+    first, last = leading.end(), len(piece) - trailing.end()
+    start, end = first, last
+    for opening, closing in tag_pairs(piece)[0]:
+        if first <= opening < last or first <= closing < last:
+            start, end = min(start, opening), max(end, closing + 1)
+    return start, end
+
+
+def tag_pairs(marked: str) -> tuple[list[tuple[int, int]], list[int]]:
+    """Get the positions of the inline tags that form pairs, and of the others."""
+    pairs, unopened, unclosed = [], [], []
+    for tag in _TAG.finditer(marked):
+        if kind_of(tag[0]) is Kind.OPENING:
+            unclosed.append(tag.start())
+        elif unclosed:
+            pairs.append((unclosed.pop(), tag.start()))
+        else:
+            unopened.append(tag.start())
+    return pairs, unopened + unclosed
 
 
 def seems_wrapped(text: str) -> bool:
     """Look near the text's start for a long line that ends mid-sentence, followed by a line in lower case."""
-    lines = [line.strip() for line in text[:_WINDOW].splitlines()]
-    return any(
-        len(line) >= _MIN_WRAP_WIDTH and (line[-1].isalpha() or line[-1] == ",") and following[:1].islower()
-        for line, following in pairwise(lines)
-    )
+    lines = text[:_WRAP_SEARCH].splitlines()
+    return any(_may_go_on(line, following) and following.lstrip()[:1].islower() for line, following in pairwise(lines))
 
 
-def joint(before: str, gap: str) -> str:
-    """Get the separator after a sentence's output. A Chinese source has no space there, but English needs one."""
-    if gap or not before or before[-1].isspace() or unicodedata.east_asian_width(before[-1]) in "WF":
-        return gap
-    return " "
+def unwrapped(text: str) -> str:
+    """In each paragraph that seems wrapped, join the lines that break a sentence."""
+
+    def join_lines(paragraph: re.Match[str]) -> str:
+        if not seems_wrapped(paragraph[0]):
+            return paragraph[0]
+        lines = paragraph[0].split("\n")
+        width = max(map(len, lines))
+        parts = [lines[0]]
+        for line, following in pairwise(lines):
+            start = following.lstrip()
+            is_full = len(line) + len(start.partition(" ")[0]) >= 0.8 * width  # unlike a heading
+            if _may_go_on(line, following) and (start[0].islower() or is_full):
+                parts[-1] = parts[-1].rstrip()
+                parts.append(f" {start}")
+            else:
+                parts.append(f"\n{following}")
+        return "".join(parts)
+
+    return _PARAGRAPH.sub(join_lines, text) if "\n" in text else text
 
 
-def _pieces(line: str, language: str) -> Iterator[str]:
-    """Split a line into pieces that join back to it.
-
-    sentencex never splits inside quotes or brackets, and a model would drop all but the first sentence there. So
-    sentencex gets the line with spaces in place of those marks.
-    """
-    import sentencex  # 4 MB that other requests need not load
-
-    bare = _ENCLOSING.sub(lambda marks: " " * len(marks[0]), line)
-    start = 0  # of the current piece
-    for first in range(0, len(line), _WINDOW):
-        last = first + _WINDOW
-        shown_from = max(first - _CONTEXT, 0)
-        for found in sentencex.get_sentence_boundaries(language, bare[shown_from : last + _CONTEXT])[:-1]:
-            end = shown_from + found["end_index"]
-            cut = _cut_position(line, bare, end) if first <= end < last else None
-            if cut is not None and cut > start:
-                yield line[start:cut]
-                start = cut
-    yield line[start:]
+def _may_go_on(line: str, following: str) -> bool:
+    line = line.strip()
+    if len(line) < _MIN_WRAP_WIDTH or not following.strip() or _ITEM.match(following):
+        return False
+    return not STOP.match(line.rstrip("\"'”’»)")[-1:]) and not line.endswith((":", ";"))
 
 
-def _cut_position(line: str, bare: str, end: int) -> int | None:
-    """Find where to cut, so that closing marks stay with their sentence and opening marks go to the next."""
-    stop = end
-    while stop > 0 and bare[stop - 1].isspace():
-        stop -= 1
-    between = line[stop:end]
-    if between.strip() and line[end : end + 1].islower():  # as in: "Why?" she asked.
-        return None
-    closing = re.match(r"(?:\s»(?=\s)|\S)*", between)  # French puts a space before »
-    assert closing is not None
-    if closing.end() < len(between):
-        return stop + closing.end()
-    return stop + len(between.rstrip("“‘「『(（["))  # a script without spaces
-
-
-def _leading_blanks(text: str) -> int:
-    found = BLANK.match(text)
-    assert found is not None
-    return found.end()
-
-
-def _has_letters(text: str) -> bool:
-    return any(map(str.isalpha, text))
-
-
-def _too_large(size: str) -> InputError:
+def too_large(size: str) -> InputError:
     return InputError(f"The text has {size} for splitting. Send it in parts.")

@@ -15,6 +15,7 @@ from specdec.engines.errors import InputError
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.options import Options, token_ids
 from specdec.runtime.options.schema import Ids
+from specdec.runtime.text.instructions import translates
 from specdec.runtime.text.tokenizer import Tokenizer
 
 TextOrIds = str | Ids | Mapping[str, Any]  # a mapping is a tokenizer's output, or a "text" with options
@@ -27,6 +28,10 @@ _IGNORED_LABEL = -100  # transformers pads labels with this
 
 # Spaces, control characters, and marks that have no width.
 BLANK = re.compile(r"[\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]*+")
+
+
+class SourceTooLongError(InputError):
+    """A source is over the bundle's limit, and `truncate` is off."""
 
 
 class _Tokens(NamedTuple):
@@ -308,12 +313,6 @@ def start_token(manifest: Manifest, options: Options) -> int:
     return start
 
 
-def translates(manifest: Manifest, prefix: str) -> bool:
-    """Guess whether the model translates, from its family or the task prefix."""
-    by_family = manifest.model.family in ("marian", "m2m_100", "fairseq") or manifest.languages is not None
-    return by_family or "translat" in prefix.lower()
-
-
 def any_languages(manifest: Manifest) -> dict[str, str]:
     """Get language options that the bundle accepts, for checks in which the languages do not matter."""
     if manifest.languages is None or manifest.languages.source is None:
@@ -343,12 +342,12 @@ def required(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
-def _source_too_long(size: str, manifest: Manifest, options: Options) -> InputError:
+def _source_too_long(size: str, manifest: Manifest, options: Options) -> SourceTooLongError:
     fix = "Shorten it, or let it be cut with truncate=True (--truncate)."
-    if options.split == "none" and translates(manifest, options.prefix):
-        fix += ' To translate all of a long text, pass split="sentences" (--split sentences).'
+    if options.split == "none" and translates(manifest, options):
+        fix += ' To translate all of a long text, pass split="auto" (--split auto).'
     limit = manifest.limits.source_length
-    return InputError(f"The source has {size} over this bundle's limit of {limit} tokens. {fix}")
+    return SourceTooLongError(f"The source has {size} over this bundle's limit of {limit} tokens. {fix}")
 
 
 def _target_too_long(size: str, limit: int) -> InputError:

@@ -13,6 +13,7 @@ import tokenizers
 
 from specdec.engines.bundle.manifest import Scheme, TokenizerInfo
 from specdec.engines.errors import MissingExtraError
+from specdec.runtime.text.tokenizer import UNKNOWN_MARK
 
 
 class Added(msgspec.Struct, frozen=True, array_like=True):
@@ -137,7 +138,8 @@ class _Bytes(_Pieces):
         return list(text.encode().decode("latin-1"))
 
     def join(self, pieces: list[str], finished: bool) -> str:
-        encoded = (piece.encode("utf-8" if piece in self.vocabulary.added else "latin-1") for piece in pieces)
+        whole = {*self.vocabulary.added, UNKNOWN_MARK}  # every other piece stands for one byte
+        encoded = (piece.encode("utf-8" if piece in whole else "latin-1") for piece in pieces)
         return b"".join(encoded).decode(errors="ignore")
 
 
@@ -193,6 +195,11 @@ class Subwords:
         ids = [token for token in ids if ordinary[token] is not None or token in self._special]
         pieces = [ordinary[token] or self._special.get(token, "") for token in ids]
         return self._scheme.join_with_special(pieces, [token in self._special for token in ids], finished)
+
+    def decode_marking(self, ids: Sequence[int], finished: bool, unknown: int) -> str:
+        ordinary = self._vocabulary.pieces
+        pieces = (UNKNOWN_MARK if token == unknown else ordinary[token] for token in ids if token < len(ordinary))
+        return self._scheme.join([piece for piece in pieces if piece is not None], finished)
 
     @cached_property
     def _special(self) -> dict[int, str]:

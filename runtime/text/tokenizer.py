@@ -1,8 +1,9 @@
 """Convert text to token ids and back, exactly as the model's own tokenizer does."""
 
 import copy
+import unicodedata
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Protocol
@@ -20,6 +21,10 @@ _PARTIAL_CHARACTERS = frozenset(" 'nvr")
 _MAX_PARTIAL_LENGTH = 4
 
 _LONG_TEXT = 4096  # characters
+# Tokenizers normalize such characters to plain ones, which changes the meaning: 10² becomes 102.
+_MEANINGFUL_FORMS = ("<super>", "<sub>", "<fraction>", "<circle>")
+
+UNKNOWN_MARK = "\ufffd"
 
 
 class _Scheme(Protocol):
@@ -27,6 +32,9 @@ class _Scheme(Protocol):
         """Tokenize without adding special tokens."""
 
     def decode(self, ids: Sequence[int], finished: bool, special_tokens: bool) -> str: ...
+
+    def decode_marking(self, ids: Sequence[int], finished: bool, unknown: int) -> str:
+        """Decode without special tokens, but with UNKNOWN_MARK for each `unknown` token."""
 
     def id_of(self, piece: str) -> int | None: ...
 
@@ -45,6 +53,19 @@ class _HuggingFace:
 
     def decode(self, ids: Sequence[int], finished: bool, special_tokens: bool) -> str:
         return str(self._inner.decode(list(ids), skip_special_tokens=not special_tokens))
+
+    def decode_marking(self, ids: Sequence[int], finished: bool, unknown: int) -> str:
+        spelled = (
+            UNKNOWN_MARK if token == unknown else self._inner.id_to_token(token)
+            for token in ids
+            if token == unknown or token not in self._special
+        )
+        pieces = list(filter(None, spelled))
+        return " ".join(pieces) if self._inner.decoder is None else str(self._inner.decoder.decode(pieces))
+
+    @cached_property
+    def _special(self) -> set[int]:
+        return {token for token, added in self._inner.get_added_tokens_decoder().items() if added.special}
 
     def id_of(self, piece: str) -> int | None:
         token: int | None = self._inner.token_to_id(piece)
@@ -65,15 +86,19 @@ class Tokenizer:
         self._info = info
         self._scheme = scheme
         self._special_tokens = False
+        self._marked: int | None = None  # the token that `decode` shows as UNKNOWN_MARK
         self.leading = len(info.before)  # the numbers of special tokens before and after a source
         self.trailing = len(info.after)
         self.unknown = self.first_known("<unk>", "[UNK]") if info.unknown is None else info.unknown
+        self._unknown_output = None if self.unknown in info.after else self.unknown  # GPT-2's is also its end token
         self.prefix_length = lru_cache(maxsize=16)(lambda prefix: len(scheme.encode(prefix.rstrip(), target=False)))
         nothing = [scheme.encode(blank, target=False) for blank in ("", " ")]
         # Whether a character gives no token at all, not even the unknown token.
         self.drops = lru_cache(maxsize=1 << 14)(
             lambda character: scheme.encode(checked_text(character), False) in nothing
         )
+        # Whether the model would not get to see a character, or a cluster of them such as a letter with its accent.
+        self.lacks = lru_cache(maxsize=1 << 14)(partial(_lacks, scheme, self.unknown, nothing))
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Tokenizer | None":
@@ -93,6 +118,16 @@ class Tokenizer:
         other._special_tokens = True
         return other
 
+    @cached_property
+    def marking_unknown(self) -> "Tokenizer":
+        """A copy that shows the unknown token as U+FFFD when it decodes. transformers leaves that token out."""
+        other = copy.copy(self)
+        other._marked = self._unknown_output
+        return other
+
+    def count_unknown_output(self, ids: list[int]) -> int:
+        return 0 if self._unknown_output is None else ids.count(self._unknown_output)
+
     def first_known(self, *pieces: str) -> int | None:
         """Get the id of the first of `pieces` that is in the source vocabulary."""
         return next((token for piece in pieces if (token := self._scheme.id_of(piece)) is not None), None)
@@ -108,7 +143,10 @@ class Tokenizer:
         return self._scheme.encode(checked_text(text), target=True)
 
     def decode(self, ids: Sequence[int], finished: bool = True) -> str:
-        text = self._scheme.decode(ids, finished, self._special_tokens)
+        if self._marked is not None and self._marked in ids:
+            text = self._scheme.decode_marking(ids, finished, self._marked)
+        else:
+            text = self._scheme.decode(ids, finished, self._special_tokens)
         if self._info.clean_up_spaces:
             for spaced in _CLEAN_UP_PATTERNS:
                 text = text.replace(spaced, spaced.strip())
@@ -136,6 +174,15 @@ class Tokenizer:
             if space < 0 or not set(text[space:end]) <= _PARTIAL_CHARACTERS:
                 return text[:end]
             end = space
+
+
+def _lacks(scheme: _Scheme, unknown: int | None, nothing: list[list[int]], characters: str) -> bool:
+    ids = scheme.encode(characters, target=False)
+    if unknown in ids or ids in nothing:
+        return True
+    if characters.isalpha() or not unicodedata.decomposition(characters[0]).startswith(_MEANINGFUL_FORMS):
+        return False
+    return ids == scheme.encode(unicodedata.normalize("NFKC", characters), target=False)
 
 
 def checked_text(text: str) -> str:

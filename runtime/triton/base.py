@@ -134,6 +134,9 @@ def result_response(result: Result, unsent_text: str) -> Any:
             text_tensor("text_output", unsent_text.encode()),
             triton.Tensor("token_ids", np.array(result.token_ids, np.int32)),
             text_tensor("finish_reason", result.finish_reason.encode()),
+            triton.Tensor("truncated", np.array([result.truncated])),
+            triton.Tensor("unknown_tokens", np.array([result.unknown_tokens], np.int32)),
+            triton.Tensor("unknown_output_tokens", np.array([result.unknown_output_tokens], np.int32)),
             text_tensor("result", msgspec.json.encode(result)),
         ]
     )

@@ -21,9 +21,8 @@ Decode = Callable[[list[str]], list[dict[str, Any]]]
 def specdec(job: WorkerJob) -> Decode:
     from specdec import runtime
 
-    slots = job["batch_size"] * job["settings"]["num_beams"]
     decoder = runtime.Decoder(
-        job["bundle"], job["device"], job["threads"], backend=job["backend"], max_batch_size=slots, warm_up=True
+        job["bundle"], job["device"], job["threads"], backend=job["backend"], max_batch_size=job["slots"], warm_up=True
     )
 
     def decode(texts: list[str]) -> list[dict[str, Any]]:

@@ -28,6 +28,7 @@ from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import locate
 from specdec.export.drafters.file import follow_drafter
 from specdec.runtime.options import resolve_options
+from specdec.runtime.options.schema import AS_IN_TRANSFORMERS
 from specdec.tools.bench.peer_worker import WorkerJob
 from specdec.tools.bench.timing import rotated
 
@@ -224,15 +225,16 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
         if system.precision:
             raise InputError(f"The peers have no {precision} on a CPU. Time them in int8 or fp32.")
         precision = "fp32"
+    options = resolve_options(manifest, system.options)
     common = vars(setup) | {
         "system": system.library,
         "bundle": str(system.bundle or bundle.path),
-        "options": dict(system.options),
+        "options": dict(system.options) | ({} if manifest.speech else AS_IN_TRANSFORMERS),
+        "slots": max(setup.batch_size, min(setup.batch_size * options.num_beams, manifest.limits.batch_size)),
         "replicas": system.replicas,
         "window_batch": system.window_batch,
         "type": _TYPES[precision],
     }
-    options = resolve_options(manifest, system.options)
     if manifest.speech is not None:
         tokenizer = str(bundle.path / manifest.tokenizer.file)
         return common | {"speech": True, "settings": vars(options), "tokenizer": tokenizer}

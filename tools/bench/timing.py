@@ -46,11 +46,18 @@ def rotated(items: list[Item], turn: int) -> list[Item]:
 
 
 def time_in_turns(
-    decoder: Decoder, lines: Sequence[Record], ways: Sequence[Mapping[str, Any]], advance: Callable[[int], object]
+    decoder: Decoder,
+    lines: Sequence[Record],
+    ways: Sequence[Mapping[str, Any]],
+    advance: Callable[[int], object],
+    batch_size: int | None = None,
 ) -> list[TimedResults]:
-    """Time each set of options in `ways`. They take turns, so that drift in the machine's speed affects all alike."""
-    size = 1 if decoder.max_batch_size == 1 else 2 * decoder.max_batch_size
-    _decode(decoder, lines[: decoder.max_batch_size], ways[-1])  # warm up
+    """Time each set of options in `ways`. They take turns, so that drift in the machine's speed affects all alike.
+
+    `batch_size` is needed if the Decoder has more slots than that, to make room for beams.
+    """
+    size = batch_size or (1 if decoder.max_batch_size == 1 else 2 * decoder.max_batch_size)
+    _decode(decoder, lines[: batch_size or decoder.max_batch_size], ways[-1])  # warm up
     runs = [(way, TimedResults()) for way in ways]
     for turn, first in enumerate(range(0, len(lines), size)):
         group = lines[first : first + size]
@@ -71,6 +78,11 @@ def _decode(decoder: Decoder, lines: Sequence[Record], options: Mapping[str, Any
             raise outcome
         results.append(outcome.as_result())
     return results
+
+
+def without_beams(manifest: Manifest, options: dict[str, Any]) -> dict[str, Any]:
+    greedy = {name: value for name, value in options.items() if name not in ("length_penalty", "early_stopping")}
+    return greedy | {"num_beams": 1} | ({} if manifest.speech else {"num_return_sequences": 1})
 
 
 def ways_to_compare(manifest: Manifest, options: dict[str, Any]) -> dict[str, dict[str, Any]]:

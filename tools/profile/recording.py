@@ -142,10 +142,10 @@ def _decode(
 def _request(manifest: Manifest, tokenizer: Tokenizer | None, source: TextOrIds, draft_length: int) -> Request:
     """Make a request. For a speech model, a text is a recording's path, and only its first window is decoded."""
     if manifest.speech is None or not isinstance(source, str):
-        options = resolve_options(manifest, {"draft_length": draft_length, **any_languages(manifest)})
+        options = resolve_options(manifest, {"draft_length": draft_length, "num_beams": 1, **any_languages(manifest)})
         options = options.replace(truncate=True)
         return make_request(manifest, tokenizer, source, options)
-    settings = resolve_options(manifest, {"draft_length": draft_length, "temperature": 0})
+    settings = resolve_options(manifest, {"draft_length": draft_length, "num_beams": 1, "temperature": 0})
     if (request := first_request(manifest, required(tokenizer), settings, source)) is None:
         raise InputError(f"{source} is silent. Give recordings with speech.")
     return request

@@ -16,10 +16,13 @@ from specdec.export.checkpoints.generation import HONOURED
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.runtime import Decoder, Result, Transcript
 from specdec.runtime.options import Options, merge_options, resolve_options
+from specdec.runtime.options.schema import AS_IN_TRANSFORMERS
 from specdec.runtime.records.decoding import decode_lines
 from specdec.runtime.records.record import Record
 from specdec.runtime.speech.audio import read_samples
 from specdec.runtime.speech.features import HOP, SAMPLE_RATE
+from specdec.runtime.text.sources import required
+from specdec.runtime.text.tokenizer import Tokenizer
 from specdec.tools.verify.reference import Reference
 
 # The largest margin, in logits, that rounding in each precision explains.
@@ -51,9 +54,11 @@ def _compare_texts(
     decoder: Decoder, reference: Reference, lines: Iterable[Record], options: dict[str, Any]
 ) -> Iterator[Comparison]:
     manifest = decoder.manifest
+    options = options | AS_IN_TRANSFORMERS
     resolved = resolve_options(manifest, options)
     settings = merge_options(manifest, manifest.defaults, options)
     settings["max_new_tokens"] = resolved.max_tokens(manifest.limits.target_length)
+    settings["num_beams"] = resolved.num_beams
     languages = {"source_lang": resolved.source_lang, "target_lang": resolved.target_lang}
     settings |= languages | {"do_sample": resolved.do_sample, "skip_special_tokens": resolved.skip_special_tokens}
     length = manifest.truncation_length if resolved.truncate else manifest.limits.source_length
@@ -64,10 +69,12 @@ def _compare_texts(
             if source != decoder.tokenize(line.text, **options):
                 yield Comparison(line.place, "the tokenizers give different ids", math.inf)
             else:
-                yield _compare_ids(reference, source, settings, result, line.place)
+                yield _compare_ids(reference, decoder.tokenizer, source, settings, result, line.place)
 
 
-def _compare_ids(reference: Reference, source: list[int], settings: Any, ours: Result, place: str) -> Comparison:
+def _compare_ids(
+    reference: Reference, tokenizer: Tokenizer | None, source: list[int], settings: Any, ours: Result, place: str
+) -> Comparison:
     expected, scores, total = reference.generate(source, settings)
     if total is not None and ours.score is not None and ours.token_ids != expected:
         return Comparison(place, "beam search found another output", abs(total - ours.score))
@@ -77,7 +84,10 @@ def _compare_ids(reference: Reference, source: list[int], settings: Any, ours: R
             return Comparison(place, difference, float(scores[index][wanted] - scores[index][token]))
     if len(ours.token_ids) != len(expected):
         return Comparison(place, f"{len(ours.token_ids)} tokens, and transformers gives {len(expected)}", math.inf)
-    if ours.text != reference.tokenizer.decode(expected, skip_special_tokens=settings["skip_special_tokens"]):
+    skips_special = settings["skip_special_tokens"]
+    # transformers leaves out the unknown token, where our text has a mark.
+    text = required(tokenizer).decode(ours.token_ids) if ours.unknown_output_tokens and skips_special else ours.text
+    if text != reference.tokenizer.decode(expected, skip_special_tokens=skips_special):
         return Comparison(place, "the same ids decode to different text", math.inf)
     return Comparison(place)
 
@@ -102,8 +112,7 @@ def _compare_recordings(
         raise InputError("Sampling cannot be compared with transformers. Leave out the temperature.")
     speech = resolve_options(decoder.manifest, options)
     shared = {name: value for name, value in (decoder.manifest.defaults | options).items() if name in HONOURED}
-    beams = options.get("num_beams", decoder.manifest.defaults.get("num_beams")) or 1
-    theirs = _SpeechReference(reference, speech, shared | {"num_beams": beams})
+    theirs = _SpeechReference(reference, speech, shared | {"num_beams": speech.num_beams})
     for recording in recordings:
         samples = np.concatenate([np.zeros(0, np.float32), *read_samples(recording.text)])
         if len(samples):

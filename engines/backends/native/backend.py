@@ -74,7 +74,7 @@ class NativeBackend:
                 source_capacity=limits.source_length,
                 output_capacity=limits.target_length + limits.draft_length + 1,
             )
-            self.slots = slots or buffers.affordable_slots(limits, self._model.slot_bytes)
+            self.slots = slots or buffers.affordable_slots(bundle.manifest, self._model.slot_bytes)
             largest = buffers.largest_axes(limits, self.slots)
             specs = buffers.distinct_buffers(self.graphs.values(), largest)
             self._memory = {name: buffers.host_zeros(spec.nbytes(largest)) for name, spec in specs.items()}
