@@ -97,11 +97,14 @@ def add_bundle(parser: Parser) -> None:
 def add_input(parser: Parser, required: bool, speech_too: bool = True) -> Callable[..., None]:
     """Return the function that adds further flags to the group."""
     add = parser.group("input")
-    files = "one text per line, or CSV, TSV, JSON, JSON Lines or Parquet. It may be gzipped, and - is standard input"
+    files = (
+        "one text per line, or CSV, TSV, JSON, JSON Lines, Parquet, SRT or WebVTT. It may be gzipped, and - is stdin"
+    )
     if speech_too:
         files += '. For a speech model, give a folder of recordings, or JSON Lines with an "audio" field'
     add("-i --input FILE", files, required=required)
     add("--format", "the input's format (default: detect it)", choices=get_args(Format), default="auto")
+    add("--encoding NAME", "the input's encoding, such as cp1252 for Excel's plain CSV (default: UTF-8 or UTF-16)")
     add("--field NAME", "the column or key that holds the texts (default: text)")
     return add
 
@@ -109,8 +112,8 @@ def add_input(parser: Parser, required: bool, speech_too: bool = True) -> Callab
 def read_input(args: Namespace, manifest: Manifest) -> list[Record]:
     """Read the first `--limit` texts. For a speech model, each text is a recording's path."""
     if manifest.speech is not None:
-        return list_recordings(args.input, args.field)[: args.limit]
-    return read_lines(args.input, args.format, args.limit, args.field)
+        return list_recordings(args.input, args.field, args.encoding)[: args.limit]
+    return read_lines(args.input, args.format, args.limit, args.field, args.encoding)
 
 
 def add_model_files(parser: Parser) -> None:

@@ -129,7 +129,7 @@ def _read_lines(args: Namespace, manifest: Manifest) -> list[Record]:
         if args.references:
             raise UsageError('for speech, give the references in the input: JSON Lines with "audio" and "reference"')
         return arguments.read_input(args, manifest)
-    return read_with_references(args.input, args.format, args.limit, args.references, args.field)
+    return read_with_references(args.input, args.format, args.limit, args.references, args.field, args.encoding)
 
 
 def _time_alone(args: Namespace, lines: list[Record], ways: dict[str, dict[str, Any]]) -> tuple[Figures, str]:

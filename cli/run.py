@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import cache
 from pathlib import Path
@@ -16,25 +16,39 @@ from specdec.cli import arguments
 from specdec.cli.arguments import UsageError
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import MANIFEST, describe_file
+from specdec.engines.bundle.manifest import Manifest
 from specdec.runtime import Decoder, Result, SpecDecError
 from specdec.runtime.options import TEXT_OPTIONS, Options
 from specdec.runtime.options.schema import find_option
 from specdec.runtime.records.delimited import DELIMITERS, CellWriter
 from specdec.runtime.records.files import format_of_name, open_records, standard_input
-from specdec.runtime.records.record import Fields, RecordFile, RecordWriter, make_record
+from specdec.runtime.records.record import Fields, Record, RecordFile, RecordWriter, make_record
+from specdec.runtime.records.subtitles import SUBTITLES, SubtitleFile
+from specdec.runtime.text.instructions import plan_for
 from specdec.runtime.trace import TracedText, trace
 from specdec.tools.jobs.destination import Destination, to_file, to_standard_output
-from specdec.tools.jobs.job import LineWriter, count_gradually, decode_into
+from specdec.tools.jobs.job import LineWriter, count_gradually, decode_into, report_losses, warning_if_wrapped
 from specdec.tools.jobs.journal import Tally, identity_of
 
 log = logging.getLogger("specdec")
 
 EXAMPLE = """\
 specdec run t5 "Good morning."
-  specdec run t5 -i products.csv --field description --output-field german -o german.csv"""
+  specdec run t5 -i products.csv --field description --output-field german -o german.csv
+  specdec run t5 -i film.srt -o film.de.srt"""
 
 # The flags that change the output, besides the request options.
-_OUTPUT_FLAGS = ("format", "field", "output_field", "option_field", "on_error", "no_formula_guard", "json", "trace")
+_OUTPUT_FLAGS = (
+    "format",
+    "encoding",
+    "field",
+    "output_field",
+    "option_field",
+    "on_error",
+    "no_formula_guard",
+    "json",
+    "trace",
+)
 _SHARES_SUFFIX_WITH = {"jsonl": "json", "tsv-unquoted": "tsv"}
 
 
@@ -79,17 +93,20 @@ def run(args: Namespace) -> int:
         decoder_once = cache(lambda: stack.enter_context(arguments.open_decoder(args)))
         if args.input == "-":
             decoder_once()  # load the model while the user types. A file is checked before the model loads
-        file = None if args.texts else stack.enter_context(open_records(args.input, args.format, _fields(args)))
-        writer = _writer(args, resolved, file)
+        reading = args.input, args.format, _fields(args), args.encoding
+        file = None if args.texts else stack.enter_context(open_records(*reading))
+        writer = _writer(args, manifest, resolved, file)
+        if isinstance(file, SubtitleFile) and resolved.protect == "auto":
+            options["protect"] = True  # so that italics are kept, whatever the model does
         decoder = decoder_once()
         log.info("Decoding on %s with %s", decoder.device, decoder.backend)
         destination = stack.enter_context(_destination(args, resolved, decoder, writer))
         args.quiet |= _writes_to_terminal(args)  # the results themselves show the progress
         bar = stack.enter_context(arguments.progress(args, "rows", len(args.texts), initial=destination.tally.rows))
-        texts = [make_record(f"text {number}", text) for number, text in enumerate(args.texts, 1)]
+        records = _records(args, file)
         skip_errors = args.on_error == "skip"
-        rows = decode_into(destination, writer, decoder, file or texts, options, _presenter(args, decoder), skip_errors)
-        counter = stack.enter_context(closing(count_gradually(args.input, args.format, _fields(args))))
+        rows = decode_into(destination, writer, decoder, records, options, _presenter(args, decoder), skip_errors)
+        counter = stack.enter_context(closing(count_gradually(*reading)))
         is_countable = not bar.disable and _is_regular_file(args.input or "-")
         for _ in stack.enter_context(closing(rows)):
             if is_countable and not bar.total:
@@ -105,15 +122,24 @@ def _fields(args: Namespace) -> Fields:
     return Fields(args.field, dict(args.option_field), args.output_field, error_field)
 
 
-def _writer(args: Namespace, resolved: Options, file: RecordFile | None) -> RecordWriter:
+def _records(args: Namespace, file: RecordFile | None) -> Iterable[Record]:
+    if file is None:
+        return [make_record(f"text {number}", text) for number, text in enumerate(args.texts, 1)]
+    return warning_if_wrapped(file) if file.format == "text" else file
+
+
+def _writer(args: Namespace, manifest: Manifest, resolved: Options, file: RecordFile | None) -> RecordWriter:
     _check_output_format(args, "text" if file is None else file.format)
     guard_formulas = not args.no_formula_guard
     if file is not None and args.output_field is not None:
         return file.writer(guard_formulas)
     if (named := format_of_name(args.output)) in DELIMITERS:
         return LineWriter(args.json, cells=CellWriter(DELIMITERS[named][0], quoted=True, guard_formulas=guard_formulas))
-    # A text on the command line keeps its line breaks if it is split into sentences.
-    return LineWriter(args.json, keeps_breaks=file is None and resolved.split != "none")
+    if isinstance(file, SubtitleFile) and not args.json and named in ("auto", *SUBTITLES):
+        return file.cue_writer(file.format if named == "auto" else named)
+    # Texts on the command line keep their line breaks if they are split into sentences.
+    is_split = file is None and all(plan_for(manifest, resolved, text).splits for text in args.texts)
+    return LineWriter(args.json, keeps_breaks=is_split)
 
 
 def _destination(
@@ -161,16 +187,7 @@ def _marked(spans: list[TracedText], in_colour: bool) -> str:
 
 
 def _report(tally: Tally, decoder: Decoder) -> None:
-    if tally.cut:
-        log.warning("Inputs that were truncated to %d tokens: %d", decoder.manifest.truncation_length, tally.cut)
-    if tally.stopped:
-        log.warning("Outputs that stopped at the length limit: %d", tally.stopped)
-    if tally.with_unknown:
-        log.warning(
-            "%s characters that the model cannot read. The first is input %d. With --json, see unknown_tokens.",
-            "1 input contains" if tally.with_unknown == 1 else f"{tally.with_unknown} inputs contain",
-            tally.first_unknown,
-        )
+    report_losses(tally, decoder.manifest.truncation_length)
     if tally.skipped:
         log.warning("Rows that were skipped: %d of %d", tally.skipped, tally.rows)
         if not tally.decoded:

@@ -52,7 +52,9 @@ def run(args: Namespace) -> int:
     max_margin = NEAR_TIE[manifest.precision] if args.max_margin is None else args.max_margin
     files = {name: getattr(args, name) for name in ("tokenizer", "config", "base", "revision", "subfolder")}
     if manifest.speech is None:
-        inputs: AbstractContextManager[Iterable[Record]] = open_lines(args.input, args.format, args.field)
+        inputs: AbstractContextManager[Iterable[Record]] = open_lines(
+            args.input, args.format, args.field, args.encoding
+        )
     else:
         inputs = nullcontext(arguments.read_input(args, manifest))
     verdicts: Counter[str] = Counter()

@@ -138,7 +138,9 @@ class TextDistiller(Distiller):
     min_pairs = 200
     max_held_out = 100
 
-    def __init__(self, name: str, text_format: Format, field: str | None, stack: ExitStack) -> None:
+    def __init__(
+        self, name: str, text_format: Format, field: str | None, encoding: str | None, stack: ExitStack
+    ) -> None:
         """Read the whole input once, so that a bad line is found before any time is spent on the model."""
         self._stack = stack
         if name == "-" or Path(name).is_fifo():  # a pipe can be read only once, so it is copied to disk
@@ -146,7 +148,8 @@ class TextDistiller(Distiller):
                 shutil.copyfileobj(standard_input() if name == "-" else pipe.enter_context(Path(name).open("rb")), copy)
             name = copy.name
         distinct: set[int] = set()
-        with open_lines(name, text_format, field) as lines:
+        open_input = partial(open_lines, name, text_format, field, encoding)
+        with open_input() as lines:
             for line in lines:
                 if len(distinct) < self.min_pairs and any(character.isalnum() for character in line.text):
                     distinct.add(hash(line.text))
@@ -155,8 +158,8 @@ class TextDistiller(Distiller):
                 f"The input has {len(distinct)} distinct texts, and training needs at least {self.min_pairs}. "
                 "Give source texts like those that the model will see, one per line. 50,000 sentences are a good start."
             )
-        self.checksum = describe_file(Path(name)).xxh3 + ("" if field is None else f" {field}")
-        self._lines = (line for line in stack.enter_context(open_lines(name, text_format, field)) if line.text)
+        self.checksum = " ".join(each for each in (describe_file(Path(name)).xxh3, field, encoding) if each is not None)
+        self._lines = (line for line in stack.enter_context(open_input()) if line.text)
 
     def _load(self, bundle: Bundle, slots: int | None) -> None:
         decoder = Decoder(bundle.path, str(self._device), torch.get_num_threads(), max_batch_size=slots)
@@ -198,10 +201,10 @@ class SpeechDistiller(Distiller):
     min_pairs = 20
     max_held_out = 24  # each keeps its cross-attention keys and values in memory
 
-    def __init__(self, name: str, field: str | None, stack: ExitStack) -> None:
+    def __init__(self, name: str, field: str | None, encoding: str | None, stack: ExitStack) -> None:
         """List the recordings. Reading them all would take too long, so a bad one is skipped later, with a warning."""
         self._stack = stack
-        paths = [Path(recording.text) for recording in list_recordings(name, field)]
+        paths = [Path(recording.text) for recording in list_recordings(name, field, encoding)]
         self.checksum = xxhash.xxh3_128_hexdigest(repr([(path.name, path.stat().st_size) for path in paths]).encode())
         groups = [paths[start : start + _SHUFFLE_GROUP] for start in range(0, len(paths), _SHUFFLE_GROUP)]
         random.Random(0).shuffle(groups)  # time may run out long before the input ends

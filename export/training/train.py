@@ -57,6 +57,7 @@ def train(
     threads: int | None = None,
     text_format: Format = "auto",
     field: str | None = None,
+    encoding: str | None = None,
     force: bool = False,
     **load_options: Any,
 ) -> DrafterFile:
@@ -78,6 +79,7 @@ def train(
         threads: The number of CPU threads.
         text_format: The format of `texts`, if it should not be detected.
         field: The column or JSON key that holds the text, or the path of a recording.
+        encoding: The encoding of `texts`, if it is not UTF-8 or UTF-16.
         force: Start from scratch, and replace a drafter that is at `output`.
         **load_options: How to read the checkpoint, as for `specdec.export.export`.
     """
@@ -97,9 +99,9 @@ def train(
         distiller: Distiller
         if is_speech_model(name, options):
             _check_speech_settings(design, prefix)
-            distiller = SpeechDistiller(os.fspath(texts), field, stack)
+            distiller = SpeechDistiller(os.fspath(texts), field, encoding, stack)
         else:
-            distiller = TextDistiller(os.fspath(texts), text_format, field, stack)
+            distiller = TextDistiller(os.fspath(texts), text_format, field, encoding, stack)
         checkpoint = read_checkpoint(name, options)
         verifier = _describe_verifier(name, options, checkpoint, path.resolve().parent)
         data_identity = {  # the keys are stored in files, and the error for a mismatch quotes them

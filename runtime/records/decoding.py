@@ -47,5 +47,5 @@ def decode_lines(decoder: Decoder, lines: Iterable[Record], **options: Any) -> I
 
 def placed(record: Record, error: SpecDecError) -> SpecDecError:
     """Make an error whose message starts with the record's file and line."""
-    kind = InputError if isinstance(error, InputError) else SpecDecError
+    kind = type(error) if isinstance(error, InputError) else SpecDecError
     return kind(f"{record.place}: {error}")

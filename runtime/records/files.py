@@ -15,9 +15,10 @@ from specdec.runtime.records.delimited import DELIMITERS, DelimitedFile
 from specdec.runtime.records.json_files import JsonFile
 from specdec.runtime.records.lines import PlainLines, read_characters
 from specdec.runtime.records.record import Fields, Record, RecordFile
+from specdec.runtime.records.subtitles import SRT_START, SUBTITLES, VTT_START, SubtitleFile
 from specdec.runtime.text.sources import is_blank
 
-Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet"]
+Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet", "srt", "vtt"]
 
 _BY_SUFFIX: dict[str, Format] = {
     ".jsonl": "jsonl",
@@ -26,6 +27,8 @@ _BY_SUFFIX: dict[str, Format] = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
+    ".srt": "srt",
+    ".vtt": "vtt",
 }
 _AUDIO_SUFFIXES = {
     *(".wav", ".flac", ".mp3", ".m4a", ".m4b", ".aac", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".wma", ".amr"),
@@ -44,7 +47,7 @@ def format_of_name(path: str) -> Format:
 
 
 @contextmanager
-def open_records(path: str, kind: Format, fields: Fields) -> Iterator[RecordFile]:
+def open_records(path: str, kind: Format, fields: Fields, encoding: str | None = None) -> Iterator[RecordFile]:
     """Open a file, or standard input for "-". Read only enough to find the format and the columns."""
     if kind == "text" and fields.any_named:
         raise InputError("Plain text has no fields. Leave out --format text, or the flags that name fields.")
@@ -57,12 +60,16 @@ def open_records(path: str, kind: Format, fields: Fields) -> Iterator[RecordFile
 
             yield ParquetTable(buffered, name, fields)
             return
-        characters = read_characters(buffered, name, stack)
+        characters = read_characters(buffered, name, encoding, stack)
         opening = _up_to_the_first_text(characters.chunks)
         chunks = chain(opening, characters.chunks)
         if kind == "auto":
-            kind = _guess_format(format_of_name(path), opening[-1] if opening else "", fields)
-        if kind in DELIMITERS:
+            kind = _guess_format(format_of_name(path), opening[-1] if opening else "", characters.start, fields)
+        if kind in SUBTITLES:
+            if fields.any_named:
+                raise InputError("Subtitles have no fields. Leave out the flags that name fields.")
+            yield SubtitleFile(characters._replace(chunks=chunks), name, kind)
+        elif kind in DELIMITERS:
             yield DelimitedFile(characters._replace(chunks=chunks), name, fields, kind)
         elif kind in ("json", "jsonl"):
             yield JsonFile(chunks, name, fields, is_array=kind == "json")
@@ -104,7 +111,11 @@ def _up_to_the_first_text(chunks: Iterator[str]) -> list[str]:
     return opening
 
 
-def _guess_format(by_name: Format, first_line: str, fields: Fields) -> Format:
+def _guess_format(by_name: Format, first_line: str, start: str, fields: Fields) -> Format:
+    if by_name in ("auto", *SUBTITLES) and VTT_START.match(start):
+        return "vtt"
+    if by_name == "auto" and SRT_START.match(start):
+        return "srt"
     looks_like_json = by_name == "auto" and not is_blank(first_line) and _JSON_START.match(first_line)
     if by_name in ("json", "jsonl") or looks_like_json:
         return "json" if first_line.lstrip().startswith("[") else "jsonl"
@@ -114,9 +125,11 @@ def _guess_format(by_name: Format, first_line: str, fields: Fields) -> Format:
 
 
 @contextmanager
-def open_lines(path: str, kind: Format = "auto", field: str | None = None) -> Iterator[Iterator[Record]]:
+def open_lines(
+    path: str, kind: Format = "auto", field: str | None = None, encoding: str | None = None
+) -> Iterator[Iterator[Record]]:
     """Open a file for a command that writes no records. A bad record raises InputError when it is reached."""
-    with open_records(path, kind, Fields(field)) as records:
+    with open_records(path, kind, Fields(field), encoding) as records:
         yield _raise_problems(records)
 
 
@@ -127,9 +140,11 @@ def _raise_problems(records: Iterable[Record]) -> Iterator[Record]:
         yield record
 
 
-def read_lines(path: str, kind: Format = "auto", limit: int | None = None, field: str | None = None) -> list[Record]:
+def read_lines(
+    path: str, kind: Format = "auto", limit: int | None = None, field: str | None = None, encoding: str | None = None
+) -> list[Record]:
     """Read the first `limit` records that are not blank into a list. Raise InputError if there are none."""
-    with open_lines(path, kind, field) as lines:
+    with open_lines(path, kind, field, encoding) as lines:
         found = list(islice((line for line in lines if line.text), limit))
     if not found:
         raise InputError(f"{'Standard input' if path == '-' else path} holds no text. Put one text on each line.")
@@ -137,13 +152,18 @@ def read_lines(path: str, kind: Format = "auto", limit: int | None = None, field
 
 
 def read_with_references(
-    path: str, kind: Format, limit: int | None, references: str | None, field: str | None = None
+    path: str,
+    kind: Format,
+    limit: int | None,
+    references: str | None,
+    field: str | None = None,
+    encoding: str | None = None,
 ) -> list[Record]:
     """Like `read_lines`, but take each text's reference from the same line of another file."""
     if references is None:
-        return read_lines(path, kind, limit, field)
+        return read_lines(path, kind, limit, field, encoding)
     found: list[Record] = []
-    with open_lines(path, kind, field) as lines, open_lines(references) as wanted:
+    with open_lines(path, kind, field, encoding) as lines, open_lines(references, encoding=encoding) as wanted:
         for line, reference in zip_longest(lines, wanted):
             if line is None or reference is None:
                 if (line or reference).text:
@@ -155,7 +175,7 @@ def read_with_references(
     return found
 
 
-def list_recordings(name: str, field: str | None = None) -> list[Record]:
+def list_recordings(name: str, field: str | None = None, encoding: str | None = None) -> list[Record]:
     """List the recordings in a folder at any depth, or in a file of paths, or just one. A record's text is its path.
 
     The paths in a file are relative to that file's folder.
@@ -167,7 +187,7 @@ def list_recordings(name: str, field: str | None = None) -> list[Record]:
     elif path.suffix.lower() in _AUDIO_SUFFIXES:
         recordings = [Record(name, name)]
     else:
-        with open_lines(name, "auto", field or "audio") as lines:
+        with open_lines(name, "auto", field or "audio", encoding) as lines:
             recordings = [line._replace(text=str(path.parent / line.text)) for line in lines if line.text]
     if not recordings:
         raise InputError(f'{name} holds no recordings. Give a folder of audio files, or JSON Lines with "audio".')

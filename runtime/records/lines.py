@@ -16,7 +16,10 @@ from specdec.runtime.records.record import Record, RecordWriter, make_record
 
 MAX_LINE_LENGTH = 1 << 24  # characters; far beyond any model's limit, but an endless line must not fill memory
 CHUNK = 1 << 16  # characters
-NOT_UNICODE = "this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
+NOT_UNICODE = (
+    "this is not UTF-8 or UTF-16 text, nor text in an encoding that --encoding names. Save the file as UTF-8, or name "
+    "its encoding, such as --encoding cp1252 for Excel's plain CSV in a Western European language."
+)
 
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 _GZIP = b"\x1f\x8b"
@@ -38,10 +41,11 @@ codecs.register_error("specdec-mark", lambda error: ("\udc80", cast(UnicodeDecod
 class Characters(NamedTuple):
     chunks: Iterator[str]  # a line feed can only be a chunk's last character
     is_utf8: bool  # UTF-8 without a byte-order mark
+    start: str  # as much of the beginning as could be read without waiting
 
 
-def read_characters(buffered: io.BufferedReader, name: str, stack: ExitStack) -> Characters:
-    """Detect gzip and the encoding. `stack` closes what this opens, but not `buffered`."""
+def read_characters(buffered: io.BufferedReader, name: str, encoding: str | None, stack: ExitStack) -> Characters:
+    """Detect gzip, and without an `encoding`, tell UTF-8 from UTF-16. `stack` closes what this opens."""
     binary: io.BufferedReader | gzip.GzipFile = buffered
     start = buffered.peek()  # only once, because at a terminal each peek would wait for its own Ctrl-D
     if start.startswith(_GZIP):
@@ -51,16 +55,23 @@ def read_characters(buffered: io.BufferedReader, name: str, stack: ExitStack) ->
     for pattern, problem in _NOT_TEXT.items():
         if re.match(pattern, start):
             raise InputError(f"{name} is {problem}.")
-    encoding = json.detect_encoding(start)
-    text = io.TextIOWrapper(binary, encoding, "specdec-mark", newline="\n")
+    detected = json.detect_encoding(start)
+    try:
+        text = io.TextIOWrapper(binary, encoding or detected, "specdec-mark", newline="\n")
+    except (LookupError, ValueError):
+        raise InputError(f"Unknown encoding {encoding!r:.40}. Give a name such as cp1252 or shift_jis.") from None
     stack.callback(text.detach)
-    return Characters(_chunks(text, name), encoding == "utf-8")
+    is_utf8 = detected == codecs.lookup(text.encoding).name == "utf-8"
+    return Characters(_chunks(text, name), is_utf8, start[:256].decode(detected, "replace"))
 
 
 def _chunks(text: TextIO, name: str) -> Iterator[str]:
-    with _gzip_errors(name):
-        while chunk := text.readline(CHUNK):
-            yield chunk
+    try:
+        with _gzip_errors(name):
+            while chunk := text.readline(CHUNK):
+                yield chunk
+    except UnicodeError as error:  # as for UTF-16 without its byte-order mark
+        raise InputError(f"{name} cannot be read as {text.encoding} ({error}). Check --encoding.") from None
 
 
 @contextmanager

@@ -29,8 +29,11 @@ def lines_of(segments: Iterable[Segment], kind: TextFormat) -> Iterator[str]:
         elif kind == "vtt":
             yield f"{_span(segment, '.')}\n{html.escape(text, quote=False)}\n\n"
         else:
-            inert = _SRT_MARKUP.sub(lambda found: found[0] + _WORD_JOINER, text)
-            yield f"{number}\n{_span(segment, ',')}\n{inert}\n\n"
+            yield f"{number}\n{_span(segment, ',')}\n{inert_in_srt(text)}\n\n"
+
+
+def inert_in_srt(text: str) -> str:
+    return _SRT_MARKUP.sub(lambda found: found[0] + _WORD_JOINER, text)
 
 
 def as_plain_values(transcript: Transcript) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
@@ -15,8 +16,8 @@ _TRANSLATE = re.compile(
     re.IGNORECASE,
 )
 # People also write the prefix into the text itself.
-_USUAL_INSTRUCTION = re.compile(rf"\s*+(?:translate \w+ to \w+: ?)?(?:(?:{_TARGET_CODE}) ?)?", re.IGNORECASE)
-_FREE_INSTRUCTION = re.compile(
+_CODE_AT_START = re.compile(rf"\s*+(?:{_TARGET_CODE}) ?")
+_INSTRUCTION = re.compile(
     r"\s*+(?:please )?translate\b[\w ,()-]{0,80}\b(?:to|into|from|in) [\w ()-]{1,40}:\s*", re.IGNORECASE
 )
 
@@ -50,6 +51,29 @@ _LANGUAGE_CODES = {
 _NAMED_SOURCE = re.compile(rf"(?<!to )\b({'|'.join(_LANGUAGE_CODES)})\b")
 
 
+class Plan(NamedTuple):
+    """What `split` and `protect` mean for one text."""
+
+    instruction: str  # the start of the text, if it asks for a translation; it goes before every sentence
+    splits: bool
+    protects: bool
+
+
+def plan_for(manifest: Manifest, options: Options, text: str) -> Plan:
+    is_translation = translates(manifest, options)
+    # If the task is known already, "Translate this into German:" is a part of the text like any other.
+    found = _CODE_AT_START.match(text) or (None if is_translation or options.prefix else _INSTRUCTION.match(text))
+    instruction = "" if found is None else found[0]
+    is_translation |= bool(instruction) and not options.prefix
+    # Such a bundle's texts are already tokenized, so a placeholder or an entity in them is an ordinary token.
+    takes_pieces = manifest.tokenizer is not None and manifest.tokenizer.scheme == "pieces"
+    return Plan(
+        instruction,
+        splits=options.split == "sentences" or (options.split == "auto" and is_translation),
+        protects=options.protect is True or (options.protect == "auto" and is_translation and not takes_pieces),
+    )
+
+
 def translates(manifest: Manifest, options: Options) -> bool:
     """Tell whether every text is translated, by the model's family, its language codes or the prefix."""
     if names_another_task(options.prefix):
@@ -68,15 +92,6 @@ def translates(manifest: Manifest, options: Options) -> bool:
 
 def names_another_task(prefix: str) -> bool:
     return re.search(r"summar|tl;?dr", prefix, re.IGNORECASE) is not None
-
-
-def instruction_in(text: str, has_task: bool) -> str:
-    """Get the start of a text that asks for a translation, or "". With `has_task`, only the usual forms count."""
-    usual = _USUAL_INSTRUCTION.match(text)
-    if usual is not None and usual[0].strip():
-        return usual[0]
-    free = None if has_task else _FREE_INSTRUCTION.match(text)
-    return "" if free is None else free[0]
 
 
 def source_language(manifest: Manifest, options: Options, instruction: str) -> str:

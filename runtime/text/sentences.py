@@ -24,6 +24,8 @@ _PARAGRAPH = re.compile(r"(?:[^\S\n]*+\S[^\n]*+\n?)++")
 _ITEM = re.compile(r"\s*+(?:[-–—*•#>|]|\w{1,3}[.)]\s)")  # a line that starts like this continues no sentence
 _NOT_WORDS = Kind.SYMBOL, Kind.OPENING, Kind.CLOSING, Kind.BLOCK
 _ORNAMENTS = re.compile(rf"(?:{BLANK.pattern}[{marks(*_NOT_WORDS)}])*+{BLANK.pattern}")
+# A list's bullet, a Markdown heading or quotation, or the dash before a speaker. A model would often drop it.
+_LINE_MARKER = re.compile(rf"[\s{marks(Kind.OPENING)}]*+(?:(?:(?:[-–—*+•]|#++|>++|\d{{1,3}}\))\s++)++|[-–—](?=[A-Z]))")
 _TAG = re.compile(f"[{marks(Kind.OPENING, Kind.CLOSING)}]")
 _SPAN_AND_PUNCTUATION = re.compile(rf"{ANY_MARK.pattern}[\s.,;:!?)\]]*+")
 # Where to cut a sentence that is too long, from the best place to the worst.
@@ -40,7 +42,8 @@ def split_sentences(text: str, language: str) -> SplitText:
     cuts = []
     for line in _LINE.finditer(text):
         ends = [line.start() + each.position for each in find_boundaries(line[0], language) if each.is_sure]
-        cuts += [line.start(), *ends, line.end()]
+        marker = _LINE_MARKER.match(text, line.start(), line.end())
+        cuts += [line.start(), *([marker.end()] if marker else []), *ends, line.end()]
     split = cut_at(text, cuts)
     if len(split.sentences) > MAX_SENTENCES:
         raise too_large(f"more sentences than the limit of {MAX_SENTENCES:,}")

@@ -11,7 +11,7 @@ from specdec.runtime.loop.request import Request
 from specdec.runtime.result import Result
 from specdec.runtime.text import sentences
 from specdec.runtime.text.attempts import Attempts, SentenceDecoder
-from specdec.runtime.text.instructions import instruction_in, source_language
+from specdec.runtime.text.instructions import plan_for, source_language
 from specdec.runtime.text.joining import gap_after, join_results, stops_as_a_whole
 from specdec.runtime.text.sentences import SplitText, seems_wrapped, split_sentences, too_large, unwrapped
 from specdec.runtime.text.sources import TextOrIds, is_blank, required
@@ -34,10 +34,7 @@ def text_task(builder: TextTaskBuilder, given: TextOrIds) -> "TextTask | SplitTa
             raise InputError('Only a text can be split into sentences. With token ids, pass split="none".')
         return builder.task(given)
 
-    instruction = instruction_in(given, has_task=builder.translates or bool(options.prefix))
-    translates = builder.translates or (bool(instruction) and not options.prefix)
-    splits = options.split == "sentences" or (options.split == "auto" and translates)
-    protects = options.protect is True or (options.protect == "auto" and translates and not builder.takes_pieces)
+    instruction, splits, protects = plan_for(builder.manifest, options, given)
     text = given[len(instruction) :]
     truncated = len(text) > sentences.MAX_CHARACTERS
     if not splits and (truncated or not protects):

@@ -19,7 +19,6 @@ from specdec.runtime.search.beams import BeamSearch
 from specdec.runtime.search.greedy import GreedySearch
 from specdec.runtime.search.sampling import SamplingSearch
 from specdec.runtime.search.scoring import ScoringSearch
-from specdec.runtime.text.instructions import translates
 from specdec.runtime.text.sources import (
     ReadSource,
     TextOrIds,
@@ -58,9 +57,6 @@ class TextTaskBuilder:
         self.warnings = warnings
         self.manifest = manifest
         self.tokenizer = tokenizer
-        self.translates = translates(manifest, options)
-        # Such a bundle's texts are already tokenized, so a placeholder or an entity in them is an ordinary token.
-        self.takes_pieces = manifest.tokenizer is not None and manifest.tokenizer.scheme == "pieces"
         self._detokenizer = tokenizer and (
             tokenizer.marking_unknown if options.skip_special_tokens else tokenizer.with_special_tokens
         )

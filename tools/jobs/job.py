@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from itertools import islice
 from time import monotonic
@@ -16,12 +16,14 @@ from specdec.runtime.records.decoding import decode_records, placed
 from specdec.runtime.records.delimited import CellWriter
 from specdec.runtime.records.files import Format, open_records
 from specdec.runtime.records.record import Fields, Record, RecordWriter
+from specdec.runtime.text.sentences import seems_wrapped
 from specdec.tools.jobs.destination import Destination
 from specdec.tools.jobs.journal import Tally
 
 log = logging.getLogger("specdec")
 
 _BLANK = Result("", [], "eos", False, Stats())
+_NAMED_ROWS = 20  # for each kind of loss
 _COUNTING_SHARE = 0.1  # of a job's time, until its rows are counted
 
 
@@ -49,11 +51,13 @@ def decode_into(
                 row = writer.row(number, record, None, str(outcome))
             else:
                 raise placed(record, outcome)
-            destination.add(row, _counted(destination.tally, outcome))
+            destination.add(row, _counted(destination.tally, record, outcome))
             yield
 
 
-def count_gradually(path: str, kind: Format, fields: Fields) -> Generator[int | None, None, None]:
+def count_gradually(
+    path: str, kind: Format, fields: Fields, encoding: str | None = None
+) -> Generator[int | None, None, None]:
     """Count a file's records a little at a time, so that a huge file does not delay the job.
 
     Each `next` counts for a small share of the time since the last one. It gives None until the total is known. A
@@ -67,7 +71,7 @@ def count_gradually(path: str, kind: Format, fields: Fields) -> Generator[int | 
     total, deadline = 0, monotonic() + 0.05
     log.addFilter(from_other_thread)  # the job's own reader reports the file's warnings and errors
     try:
-        with suppress(SpecDecError, OSError), open_records(path, kind, fields) as records:
+        with suppress(SpecDecError, OSError), open_records(path, kind, fields, encoding) as records:
             for _ in records:
                 total += 1
                 if (paused_at := monotonic()) > deadline:
@@ -80,19 +84,50 @@ def count_gradually(path: str, kind: Format, fields: Fields) -> Generator[int | 
     yield total
 
 
-def _counted(tally: Tally, outcome: Result | SpecDecError | None) -> Tally:
-    rows = tally.rows + 1
+def _counted(tally: Tally, record: Record, outcome: Result | SpecDecError | None) -> Tally:
     if not isinstance(outcome, Result):
-        return replace(tally, rows=rows, skipped=tally.skipped + (outcome is not None))
-    return replace(
-        tally,
-        rows=rows,
-        decoded=tally.decoded + 1,
-        cut=tally.cut + outcome.truncated,
-        stopped=tally.stopped + (outcome.finish_reason == "length"),
-        with_unknown=tally.with_unknown + bool(outcome.unknown_tokens),
-        first_unknown=tally.first_unknown or (rows if outcome.unknown_tokens else 0),
-    )
+        return replace(tally, rows=tally.rows + 1, skipped=tally.skipped + (outcome is not None))
+    losses = {
+        "cut": outcome.truncated,
+        "stopped": outcome.finish_reason == "length",
+        "with_unknown": outcome.unknown_tokens,
+        "with_unknown_output": outcome.unknown_output_tokens,
+    }
+    counts = {name: getattr(tally, name) + 1 for name, happened in losses.items() if happened}
+    place = record.place.rpartition(", ")[2]  # without the file's name
+    places = {name: (*tally.places.get(name, ()), place)[:_NAMED_ROWS] for name in counts}
+    return replace(tally, rows=tally.rows + 1, decoded=tally.decoded + 1, places=tally.places | places, **counts)
+
+
+def report_losses(tally: Tally, source_limit: int) -> None:
+    """Warn of each kind of loss, and name the rows."""
+    headings = {
+        "cut": f"Inputs that were truncated to {source_limit} tokens",
+        "stopped": "Outputs that stopped at the length limit",
+        "with_unknown": "Inputs with characters that the model cannot read",
+        "with_unknown_output": "Outputs with a character that the model cannot write, shown as U+FFFD",
+    }
+    for name, heading in headings.items():
+        if count := getattr(tally, name):
+            places = tally.places.get(name, ())
+            rest = [] if len(places) == count else [f"and {count - len(places)} more; --json shows all"]
+            log.warning("%s: %d%s", heading, count, f" ({', '.join([*places, *rest])})" if places else "")
+
+
+def warning_if_wrapped(records: Iterable[Record]) -> Iterator[Record]:
+    """Pass a plain file's lines on, and warn once if a sentence seems to go on in the next line."""
+    previous: Record | None = None
+    has_warned = False
+    for record in records:
+        if previous is not None and not has_warned and seems_wrapped(f"{previous.text}\n{record.text}"):
+            has_warned = True
+            log.warning(
+                "%s: the text seems to be wrapped to a width. Each line is decoded on its own, so its sentences are "
+                "decoded in pieces. Join the lines of each paragraph first.",
+                previous.place,
+            )
+        previous = record
+        yield record
 
 
 class LineWriter:

@@ -8,12 +8,13 @@ from typing import Any
 
 import msgspec
 import xxhash
+from msgspec.structs import replace
 
 from specdec.engines.bundle.manifest import FileInfo
 from specdec.engines.errors import InputError
 from specdec.engines.storage import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 START_AGAIN = "To start again, leave out --resume."
 
 
@@ -26,7 +27,8 @@ class Tally(msgspec.Struct, frozen=True):
     cut: int = 0  # inputs that were truncated
     stopped: int = 0  # outputs that reached the length limit
     with_unknown: int = 0  # inputs with characters that the model cannot read
-    first_unknown: int = 0  # the first of those rows, counting from 1
+    with_unknown_output: int = 0  # outputs with the unknown token
+    places: dict[str, tuple[str, ...]] = {}  # the first rows of each of those four counts, such as "line 7"
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -46,6 +48,21 @@ def identity_of(parts: dict[str, Any]) -> dict[str, str]:
     return {name: xxhash.xxh3_128_hexdigest(msgspec.json.encode(value)) for name, value in parts.items()}
 
 
+def _flags_that_may_be_added(entry: _Entry) -> set[str]:
+    """List the flags that a job may gain when it is resumed."""
+    # A job that stopped at a source over the limit has cut none of its earlier rows.
+    flags = {"--truncate"} if entry.progress.tally.skipped == 0 and entry.finished is None else set()
+    # Version 1 does not record that these were off, because that was the default.
+    return flags | ({"--split", "--protect"} if entry.format_version == 1 else set())
+
+
+def _from_version_1(progress: Progress, content: bytes) -> Progress:
+    """Version 1 names only one row: the first with characters that the model cannot read."""
+    first = msgspec.json.decode(content)["progress"]["tally"].get("first_unknown")
+    places: dict[str, tuple[str, ...]] = {"with_unknown": (f"input {first}",)} if first else {}
+    return replace(progress, tally=replace(progress.tally, places=places))
+
+
 class Journal:
     def __init__(self, folder: Path, identity: dict[str, str]) -> None:
         self.folder = folder
@@ -58,19 +75,24 @@ class Journal:
 
     def read(self) -> tuple[Progress, FileInfo | None]:
         """Return the progress, and the output's checksum if the job has finished. Refuse another job's journal."""
+        content = self._file.read_bytes()
         try:
-            entry = msgspec.json.decode(self._file.read_bytes(), type=_Entry)
+            entry = msgspec.json.decode(content, type=_Entry)
         except msgspec.DecodeError:
             entry = None
-        if entry is None or entry.format_version != FORMAT_VERSION:
+        if entry is None or entry.format_version not in (1, FORMAT_VERSION):
             raise InputError(f"Cannot resume: {self._file} is damaged, or from a later release. {START_AGAIN}")
         names = entry.identity | self._identity
-        if changed := [name for name in names if entry.identity.get(name) != self._identity.get(name)]:
+        may_be_added = _flags_that_may_be_added(entry) - entry.identity.keys()
+        if changed := [
+            name for name in names if entry.identity.get(name) != self._identity.get(name) and name not in may_be_added
+        ]:
             raise InputError(
                 f"Cannot resume, since these have changed after the job began: {', '.join(changed)}. "
                 f"Put them back as they were. {START_AGAIN}"
             )
-        return entry.progress, entry.finished
+        progress = _from_version_1(entry.progress, content) if entry.format_version == 1 else entry.progress
+        return progress, entry.finished
 
     def write(self, progress: Progress, finished: FileInfo | None = None) -> None:
         with replacing(self._file) as file:
