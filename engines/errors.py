@@ -17,7 +17,13 @@ class SpecDecError(Exception):
 
 
 class InputError(SpecDecError, ValueError):
-    """A source, an input file or an option cannot be used. Trying again with the same input fails again."""
+    """A source, an input file or an option cannot be used. Trying again with the same input fails again.
+
+    Attributes:
+        is_too_long: True if a source is over the bundle's limit, so that `truncate` would let it through.
+    """
+
+    is_too_long = False
 
 
 class BundleError(SpecDecError):

@@ -6,7 +6,7 @@ from typing import Any
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
-from specdec.runtime.calls import Inputs, R, Task
+from specdec.runtime.calls import Inputs, R, StreamedTask, Task
 from specdec.runtime.options import TEXT_OPTIONS, Options, merge_options, resolve_options
 from specdec.runtime.options.resolve import Given
 from specdec.runtime.options.schema import SCORE_OPTIONS
@@ -14,8 +14,8 @@ from specdec.runtime.result import Result, Score, Transcript
 from specdec.runtime.speech.audio import Audio, is_one_recording
 from specdec.runtime.speech.transcription import Transcription
 from specdec.runtime.text.sources import Sources, TextOrIds, each_source, required, starts_with_prefix
-from specdec.runtime.text.splitting import SplitTask, text_task
-from specdec.runtime.text.tasks import OneTimeWarnings, ScoreTask, TextTask, TextTaskBuilder
+from specdec.runtime.text.splitting import text_task
+from specdec.runtime.text.tasks import OneTimeWarnings, ScoreTask, TextTaskBuilder
 from specdec.runtime.text.tokenizer import Tokenizer
 
 _PREFIX_TWICE = (
@@ -43,11 +43,13 @@ class TaskFactory:
                 f"num_beams={options.num_beams} needs a slot for each beam, and this Decoder has {self._slots}. "
                 "Lower it, or raise max_batch_size."
             )
-        if options.num_beams not in (1, self._manifest.default_beams):  # export has told of the checkpoint's own
-            self._warnings.warn("Beam search runs without speculation, so it is slower than greedy decoding.")
+        if options.num_beams > 1:
+            self._warnings.warn(
+                "Beam search runs without speculation, so it is slower than greedy decoding (num_beams=1)."
+            )
         return options
 
-    def text_task(self, source: TextOrIds, given: Given) -> TextTask | SplitTask:
+    def text_task(self, source: TextOrIds, given: Given) -> StreamedTask[Result, str]:
         return self._text_task(self.builder(given), given, source)
 
     def text_tasks(self, sources: Sources, given: Given) -> Inputs[Result]:
@@ -95,7 +97,7 @@ class TaskFactory:
             self._default_builder = builder
         return builder
 
-    def _text_task(self, builder: TextTaskBuilder, given: Given, item: TextOrIds) -> TextTask | SplitTask:
+    def _text_task(self, builder: TextTaskBuilder, given: Given, item: TextOrIds) -> StreamedTask[Result, str]:
         source, own = self._split_off_options(item, given)
         if own is not None:
             builder = self.builder(own)

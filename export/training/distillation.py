@@ -139,7 +139,7 @@ class TextDistiller(Distiller):
     max_held_out = 100
 
     def __init__(
-        self, name: str, text_format: Format, field: str | None, encoding: str | None, stack: ExitStack
+        self, name: str, text_format: Format, field: str | None, stack: ExitStack, encoding: str | None = None
     ) -> None:
         """Read the whole input once, so that a bad line is found before any time is spent on the model."""
         self._stack = stack
@@ -201,7 +201,7 @@ class SpeechDistiller(Distiller):
     min_pairs = 20
     max_held_out = 24  # each keeps its cross-attention keys and values in memory
 
-    def __init__(self, name: str, field: str | None, encoding: str | None, stack: ExitStack) -> None:
+    def __init__(self, name: str, field: str | None, stack: ExitStack, encoding: str | None = None) -> None:
         """List the recordings. Reading them all would take too long, so a bad one is skipped later, with a warning."""
         self._stack = stack
         paths = [Path(recording.text) for recording in list_recordings(name, field, encoding)]

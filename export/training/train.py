@@ -99,9 +99,9 @@ def train(
         distiller: Distiller
         if is_speech_model(name, options):
             _check_speech_settings(design, prefix)
-            distiller = SpeechDistiller(os.fspath(texts), field, encoding, stack)
+            distiller = SpeechDistiller(os.fspath(texts), field, stack, encoding)
         else:
-            distiller = TextDistiller(os.fspath(texts), text_format, field, encoding, stack)
+            distiller = TextDistiller(os.fspath(texts), text_format, field, stack, encoding)
         checkpoint = read_checkpoint(name, options)
         verifier = _describe_verifier(name, options, checkpoint, path.resolve().parent)
         data_identity = {  # the keys are stored in files, and the error for a mismatch quotes them

@@ -301,7 +301,7 @@ SPEECH_OPTIONS = _declared_in(TranscribeOptions)
 SPEECH_ONLY = [name for name, option in SPEECH_OPTIONS.items() if option is not TEXT_OPTIONS.get(name)]
 ALL_OPTIONS = SPEECH_OPTIONS | TEXT_OPTIONS  # with the temperature for text
 # With these, the model reads a text exactly as transformers would give it.
-AS_IN_TRANSFORMERS = {"split": "none", "protect": False}
+AS_IN_TRANSFORMERS: Mapping[str, Any] = {"split": "none", "protect": False}
 _DEFAULTS = {name: option.default for name, option in ALL_OPTIONS.items()}
 
 

@@ -47,5 +47,8 @@ def decode_lines(decoder: Decoder, lines: Iterable[Record], **options: Any) -> I
 
 def placed(record: Record, error: SpecDecError) -> SpecDecError:
     """Make an error whose message starts with the record's file and line."""
-    kind = type(error) if isinstance(error, InputError) else SpecDecError
-    return kind(f"{record.place}: {error}")
+    if not isinstance(error, InputError):
+        return SpecDecError(f"{record.place}: {error}")
+    named = InputError(f"{record.place}: {error}")
+    named.is_too_long = error.is_too_long
+    return named

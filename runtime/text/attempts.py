@@ -8,6 +8,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
+from specdec.engines.errors import InputError
 from specdec.runtime.loop.request import Request
 from specdec.runtime.result import Result, Stats
 from specdec.runtime.text.boundaries import STOP
@@ -19,7 +20,7 @@ from specdec.runtime.text.sentences import (
     split_into_clauses,
     split_where_doubtful,
 )
-from specdec.runtime.text.sources import SourceTooLongError, required
+from specdec.runtime.text.sources import required
 from specdec.runtime.text.spans import Spans
 from specdec.runtime.text.stand_ins import STYLES, StandIns
 from specdec.runtime.text.tasks import TextTask, TextTaskBuilder
@@ -91,13 +92,13 @@ class SentenceDecoder:
 
     def _protected(self, sentence: str) -> Attempts:
         """Decode a sentence so that its spans are kept. Those at its ends need not go through the model."""
-        marked, unread_words = self.spans.mark_unknown(sentence)
+        marked, unknown = self.spans.mark_unknown(sentence)
         if not self.spans.are_in(marked):
             return (yield from self._plain(marked))
         split = cut_at(marked, [])
         results = [(yield from self._with_stand_ins(split.sentences[0]))] if split.sentences else []
         result = self._join(split, results)
-        result.unknown_tokens += unread_words
+        result.unknown_tokens += unknown
         return result
 
     def _with_stand_ins(self, sentence: str) -> Attempts:
@@ -112,8 +113,10 @@ class SentenceDecoder:
                 continue
             try:
                 result = yield from self._plain(stand_ins.source)
-            except SourceTooLongError:  # this style takes more tokens than the first
-                continue
+            except InputError as error:
+                if error.is_too_long and style is not STYLES[0]:  # this style takes more tokens than the first
+                    continue
+                raise
             if (restored := _with_spans(result, stand_ins)) is not None:
                 return _keep(restored, *failed.values())
             failed[stand_ins.source] = result
@@ -159,8 +162,10 @@ class SentenceDecoder:
         source = StandIns(marked, self.spans, STYLES[0]).source if self.spans.are_in(marked) else marked
         try:
             read = self.builder.read(self.instruction + source)
-        except SourceTooLongError:
-            return None
+        except InputError as error:
+            if error.is_too_long:
+                return None
+            raise
         return None if read.truncated else read.source.encoded_length
 
 

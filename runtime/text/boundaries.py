@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import regex
 
-from specdec.runtime.text.spans import UNSPACED, Kind, marks
+from specdec.runtime.text.spans import ANY_MARK, UNSPACED, Kind, marks
 
 
 class Verdict(Enum):
@@ -166,13 +166,15 @@ def _judge_full_stop(found: regex.Match[str], before: str, starts_sentence: bool
         return Verdict.DOUBTFUL if before.isalpha() or after[:1].islower() else Verdict.SURE
     if lower in words.titles and (not before.islower() or "." in before):  # in lower case, "pen" is a plain word
         return Verdict.DOUBTFUL if starts_sentence else Verdict.NEVER
-    if lower in words.references and len(after) == 1 and not starts_sentence:
-        return Verdict.NEVER
-    is_short = before.isalpha() and len(before) <= _MAX_UNLISTED
-    is_abbreviation |= is_short and (len(after) == 1 or (not words.is_own and _has_capital(after)))
-    if starts_sentence or not is_abbreviation:
+    if starts_sentence:
         return Verdict.SURE
-    return Verdict.DOUBTFUL if _has_clause_on_each_side(found) else Verdict.NEVER
+    is_short = before.isalpha() and len(before) <= _MAX_UNLISTED
+    is_label = len(after) == 1 and after.isupper()  # as in "Dept. B"
+    if is_abbreviation or (is_short and is_label):
+        return Verdict.DOUBTFUL if _has_clause_on_each_side(found) else Verdict.NEVER
+    if lower in words.references and ANY_MARK.match(after):  # "No. {number}"
+        return Verdict.DOUBTFUL
+    return Verdict.DOUBTFUL if is_short and not words.is_own and _has_capital(after) else Verdict.SURE
 
 
 def _has_clause_on_each_side(found: regex.Match[str]) -> bool:

@@ -21,7 +21,7 @@ _WRAP_SEARCH = 2048  # characters
 _LINE_BREAK = r"\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
 _LINE = re.compile(rf"[^{_LINE_BREAK}{marks(Kind.BLOCK)}]++")
 _PARAGRAPH = re.compile(r"(?:[^\S\n]*+\S[^\n]*+\n?)++")
-_ITEM = re.compile(r"\s*+(?:[-–—*•#>|]|\w{1,3}[.)]\s)")  # a line that starts like this continues no sentence
+_ITEM = re.compile(r"\s*+(?:[-–—*•#>|]|(?:\d{1,3}|[a-z])[.)]\s)")  # a line that starts like this continues no sentence
 _NOT_WORDS = Kind.SYMBOL, Kind.OPENING, Kind.CLOSING, Kind.BLOCK
 _ORNAMENTS = re.compile(rf"(?:{BLANK.pattern}[{marks(*_NOT_WORDS)}])*+{BLANK.pattern}")
 # A list's bullet, a Markdown heading or quotation, or the dash before a speaker. A model would often drop it.

@@ -30,10 +30,6 @@ _IGNORED_LABEL = -100  # transformers pads labels with this
 BLANK = re.compile(r"[\s\x00-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]*+")
 
 
-class SourceTooLongError(InputError):
-    """A source is over the bundle's limit, and `truncate` is off."""
-
-
 class _Tokens(NamedTuple):
     ids: list[int]
     leading: int  # the number of special tokens and language codes before the text; truncation keeps them
@@ -342,12 +338,14 @@ def required(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
-def _source_too_long(size: str, manifest: Manifest, options: Options) -> SourceTooLongError:
+def _source_too_long(size: str, manifest: Manifest, options: Options) -> InputError:
     fix = "Shorten it, or let it be cut with truncate=True (--truncate)."
     if options.split == "none" and translates(manifest, options):
         fix += ' To translate all of a long text, pass split="auto" (--split auto).'
     limit = manifest.limits.source_length
-    return SourceTooLongError(f"The source has {size} over this bundle's limit of {limit} tokens. {fix}")
+    error = InputError(f"The source has {size} over this bundle's limit of {limit} tokens. {fix}")
+    error.is_too_long = True
+    return error
 
 
 def _target_too_long(size: str, limit: int) -> InputError:

@@ -155,25 +155,25 @@ class Spans:
         return _MARKUP.sub(mark, text)
 
     def mark_unknown(self, sentence: str) -> tuple[str, int]:
-        """Mark what the vocabulary lacks, and count the words that so stay untranslated.
+        """Mark what the vocabulary lacks, and count those words and symbols.
 
         This comes after splitting, which needs the real letters and punctuation.
         """
         tokenizer = self._tokenizer
         if tokenizer is None:
             return sentence, 0
-        words = 0
+        count = 0
 
         def is_lacking(characters: str) -> bool:
             return not ANY_MARK.match(characters) and not is_blank(characters) and tokenizer.lacks(characters)
 
         def mark(unit: regex.Match[str]) -> str:
-            nonlocal words
+            nonlocal count
             graphemes = _GRAPHEME.findall(unit["word"]) if unit["word"] else [unit["grapheme"]]
             lacking = "".join(filter(is_lacking, graphemes))
             if not lacking:
                 return unit[0]
-            words += any(map(str.isalpha, lacking))
+            count += 1
             is_symbol = unit[0] == unit["grapheme"] and _IS_SYMBOL.match(lacking)
             return self._mark(Kind.SYMBOL if is_symbol else Kind.WORD, unit[0])
 
@@ -182,7 +182,7 @@ class Spans:
         if tokenizer.lacks("’"):  # a stand-in would tear a word apart at its apostrophe
             sentence = _APOSTROPHE.sub("'", sentence)
         marked = _UNIT.sub(mark, sentence)
-        return marked, words
+        return marked, count
 
 
 def _is_part_of_a_word(entity: re.Match[str]) -> bool:
@@ -193,11 +193,11 @@ def _is_part_of_a_word(entity: re.Match[str]) -> bool:
 
 
 def _kind_of_markup(found: re.Match[str], paired: set[str]) -> Kind:
-    """`paired` holds the names of the tags that enclose text. Any other, such as <name> or <img>, acts as a word."""
+    """`paired` holds the names of the tags that enclose text. Any other, such as <name>, acts as a word."""
     name = (found["name"] or "").lower()
     if found["block"] or name in _BLOCK_TAGS:
         return Kind.BLOCK
-    if found["symbol"]:
+    if found["symbol"] or name == "img":
         return Kind.SYMBOL
     if found["slash"] or found["link_end"]:
         return Kind.CLOSING

@@ -127,13 +127,10 @@ class SplitTask:
         self._truncated = truncated
         self._submitted = 0  # of `requests`
         self._unchecked = deque(part for part in parts if isinstance(part, _CheckedPart) and part.outcome is None)
+        self.has_more = bool(self._unchecked)
         self._error: BaseException | None = None
         self._streaming = 0  # the part whose text a stream gives next
         self._sent_characters = 0
-
-    @property
-    def has_more(self) -> bool:
-        return bool(self._unchecked)
 
     def awaited(self) -> list[Request]:
         return self._unchecked[0].requests if self._unchecked else []
@@ -141,6 +138,7 @@ class SplitTask:
     def next_requests(self) -> list[Request]:
         while self._unchecked and all(request.is_done() for request in self.awaited()):
             self._advance(self._unchecked.popleft())
+        self.has_more = bool(self._unchecked)
         new = self.requests[self._submitted :]
         self._submitted = len(self.requests)
         return new

@@ -13,7 +13,6 @@ import tokenizers
 
 from specdec.engines.bundle.manifest import Scheme, TokenizerInfo
 from specdec.engines.errors import MissingExtraError
-from specdec.runtime.text.tokenizer import UNKNOWN_MARK
 
 
 class Added(msgspec.Struct, frozen=True, array_like=True):
@@ -138,7 +137,7 @@ class _Bytes(_Pieces):
         return list(text.encode().decode("latin-1"))
 
     def join(self, pieces: list[str], finished: bool) -> str:
-        whole = {*self.vocabulary.added, UNKNOWN_MARK}  # every other piece stands for one byte
+        whole = {*self.vocabulary.added, "\ufffd"}  # every other piece stands for one byte
         encoded = (piece.encode("utf-8" if piece in whole else "latin-1") for piece in pieces)
         return b"".join(encoded).decode(errors="ignore")
 
@@ -198,7 +197,7 @@ class Subwords:
 
     def decode_marking(self, ids: Sequence[int], finished: bool, unknown: int) -> str:
         ordinary = self._vocabulary.pieces
-        pieces = (UNKNOWN_MARK if token == unknown else ordinary[token] for token in ids if token < len(ordinary))
+        pieces = ("\ufffd" if token == unknown else ordinary[token] for token in ids if token < len(ordinary))
         return self._scheme.join([piece for piece in pieces if piece is not None], finished)
 
     @cached_property

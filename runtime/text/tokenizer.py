@@ -24,8 +24,6 @@ _LONG_TEXT = 4096  # characters
 # Tokenizers normalize such characters to plain ones, which changes the meaning: 10² becomes 102.
 _MEANINGFUL_FORMS = ("<super>", "<sub>", "<fraction>", "<circle>")
 
-UNKNOWN_MARK = "\ufffd"
-
 
 class _Scheme(Protocol):
     def encode(self, text: str, target: bool) -> list[int]:
@@ -34,7 +32,7 @@ class _Scheme(Protocol):
     def decode(self, ids: Sequence[int], finished: bool, special_tokens: bool) -> str: ...
 
     def decode_marking(self, ids: Sequence[int], finished: bool, unknown: int) -> str:
-        """Decode without special tokens, but with UNKNOWN_MARK for each `unknown` token."""
+        """Decode without special tokens, but with U+FFFD for each `unknown` token."""
 
     def id_of(self, piece: str) -> int | None: ...
 
@@ -56,7 +54,7 @@ class _HuggingFace:
 
     def decode_marking(self, ids: Sequence[int], finished: bool, unknown: int) -> str:
         spelled = (
-            UNKNOWN_MARK if token == unknown else self._inner.id_to_token(token)
+            "\ufffd" if token == unknown else self._inner.id_to_token(token)
             for token in ids
             if token == unknown or token not in self._special
         )
@@ -86,7 +84,7 @@ class Tokenizer:
         self._info = info
         self._scheme = scheme
         self._special_tokens = False
-        self._marked: int | None = None  # the token that `decode` shows as UNKNOWN_MARK
+        self._marked: int | None = None  # the token that `decode` shows as U+FFFD
         self.leading = len(info.before)  # the numbers of special tokens before and after a source
         self.trailing = len(info.after)
         self.unknown = self.first_known("<unk>", "[UNK]") if info.unknown is None else info.unknown

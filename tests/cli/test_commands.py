@@ -174,7 +174,7 @@ def test_a_timeout_names_its_line(bundle, cli):
 def test_characters_that_the_vocabulary_lacks_are_reported(bundle, cli):
     done = cli("run", bundle, "--json", "-q", *SHORT, stdin="fine\n\nЖ a Ж\n🙂\n".encode())
     assert [json.loads(line)["unknown_tokens"] for line in done.out.splitlines()] == [0, 0, 2, 1]
-    assert "2 inputs contain characters that the model cannot read. The first is input 3." in done.err
+    assert "Inputs with characters that the model cannot read: 2 (line 3, line 4)" in done.err
 
 
 @pytest.mark.parametrize(

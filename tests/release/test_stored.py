@@ -200,13 +200,14 @@ def test_a_stopped_training_run_resumes_on_its_data(stored, cli, release):
     assert cli("export", "stopped.pt", "-o", "new").status == 0
 
 
+@pytest.mark.parametrize("flags", [(), ("--no-protect",)], ids=["as it was", "with the upgrade step"])
 @pytest.mark.parametrize("job", RECORDED[7]["jobs"], ids=lambda job: job["output"])
-def test_a_stopped_job_resumes_to_the_output_of_an_unbroken_run(stored, cli, job):
+def test_a_stopped_job_resumes_to_the_output_of_an_unbroken_run(stored, cli, job, flags):
     """The journal has a checksum of each option's value as JSON, so a change to an option's name or type fails this."""
     stored(7)
     if "native-cpu" in job["command"]:
         native.need_kernels()
-    done = cli(*job["command"], "-o", job["output"], "--resume")
+    done = cli(*job["command"], "-o", job["output"], "--resume", *flags)
     assert done.status == 0 and "Resuming after 5" in done.err, done.err
     written = Path(job["output"]).read_bytes()
     assert (gzip.decompress(written) if job["output"].endswith(".gz") else written).decode() == job["text"]

@@ -114,7 +114,7 @@ def test_an_exports_defaults_reach_python_http_and_the_commands(zoo, cli, tmp_pa
     assert json.loads(cli("run", bundle, TOO_LONG, "--json", "--batch-size", 1).out)["token_ids"] == expected
     texts.write_text(f"{TOO_LONG}\nthe rain\n")
     assert "2 of 2 identical" in cli("verify", bundle, "--against", folder, "-i", texts).out
-    assert "compare them with a peer" in cli("bench", bundle, "-i", texts).err
+    assert "To decode greedily, pass --num-beams 1." in cli("bench", bundle, "-i", texts).out
     assert "3 beams by default" in cli("info", bundle).out
 
 

@@ -168,6 +168,13 @@ def make_tokenizer(kind):
     return transformers.BartTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=merges)
 
 
+def text_of(kind, ids):
+    """Decode as transformers does, but with U+FFFD for the unknown token, which transformers leaves out."""
+    tokenizer = make_tokenizer(kind)
+    hidden = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+    return tokenizer.decode([token for token in ids if token not in hidden]).replace(tokenizer.unk_token, "\ufffd")
+
+
 def save(model, kind, folder, **options):
     model.save_pretrained(folder, **options)
     make_tokenizer(kind).save_pretrained(folder)

@@ -9,6 +9,7 @@ from support import tiny
 from support.drafting import scripted
 
 from specdec.cli.run import _marked
+from specdec.engines.bundle import Bundle
 from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.trace import trace
 from specdec.tools.bench import peers, timing
@@ -158,3 +159,34 @@ def test_a_trace_tells_accepted_drafts_from_the_verifiers_tokens(zoo, cli):
     assert _marked(spans[:2], in_colour=True) == "\x1b[32mab\x1b[0m\x1b[1;35mc\x1b[0m"
     flags = "--target-prefix", "abcdef", "--max-new-tokens", 7, "--draft-length", 2, "--trace"
     assert cli("run", zoo.bundle("bart"), "some text", *flags).out == "[ab]c[de]f\n"
+
+
+def test_bench_shows_a_checkpoints_beams_beside_speculative_greedy_decoding(cli, tmp_path):
+    model = tiny.make_model("t5-v1.1")
+    model.generation_config.update(num_beams=3)
+    folder = tiny.save(model, "t5-v1.1", tmp_path / "model")
+    sources = [tiny.make_tokenizer("t5-v1.1")(text)["input_ids"] for text in TEXTS]
+    beams, greedy = (
+        [tiny.text_of("t5-v1.1", tiny.greedy(model, ids, num_beams=count, max_new_tokens=12)) for ids in sources]
+        for count in (3, 1)
+    )
+    (tmp_path / "in").write_text("\n".join(TEXTS))
+    (tmp_path / "wanted").write_text("\n".join(greedy))
+    for flags, advice in [((), "pass --num-beams 1."), (("--drafter", folder), "For beams, pass --num-beams 3.")]:
+        assert cli("export", folder, "-o", tmp_path / "bundle", "--force", *flags).status == 0
+        command = "bench", tmp_path / "bundle", "-i", tmp_path / "in", *SHORT
+        shown = cli(*command).out
+        assert advice in shown and "speculative greedy" in shown and "against the beams' output" in shown
+        first, second = json.loads(cli(*command, "--references", tmp_path / "wanted", "--json").out)["beams_or_greedy"]
+        assert first["rouge_l"] < second["rouge_l"] == 100
+        assert (first["same"], second["same"]) == (4, sum(a == b for a, b in zip(beams, greedy, strict=True)))
+    assert "beam" not in cli(*command, "--num-beams", 1).out
+
+
+def test_the_peers_are_compared_without_splitting_or_protection(zoo, cli):
+    bundle = Bundle.open(zoo.bundle("marian"))
+    job = peers.worker_job(bundle, peers.System("ours", "specdec", {}), peers.Setup("cpu", 1))
+    assert job["options"] == {"split": "none", "protect": False}
+    for command in ("bench", "verify"):
+        refused = cli(command, bundle.path, "-i", "-", "--against", "model", "--split", "sentences")
+        assert refused.status == 2 and "Leave out --split" in refused.err

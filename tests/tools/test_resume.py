@@ -20,7 +20,7 @@ from specdec.tools.jobs import destination
 
 _draw = random.Random(0)
 TEXTS = [" ".join(_draw.choices(["the", "rain", "é,", '"a"', "Is it?"], k=_draw.randint(0, 6))) for _ in range(60)]
-TEXTS[7] = TEXTS[41] = "a " * 400  # too long
+TEXTS[7] = TEXTS[41] = "a" * 1_000_001  # too long, even to be split
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 FORMATS = WRITE | {"txt": lambda rows: "".join(row["text"] + "\n" for row in rows).encode()}
 FLAGS = ["--max-new-tokens=6", "--do-sample", "--seed=1", "--split=sentences", "--on-error=skip", "--threads=1"]
@@ -225,3 +225,13 @@ def test_a_back_end_that_fails_is_no_rows_fault(job, cli, tmp_path, monkeypatch)
         assert cli(*job("jsonl")).status == 1
     assert cli(*job("jsonl"), "--resume").status == 0
     assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+
+
+def test_a_job_that_stops_at_a_long_article_goes_on_with_truncate(zoo, cli, tmp_path):
+    (tmp_path / "in").write_text("the rain\nis near\n" + "a " * 400 + "\nthe end\n")
+    command = "run", zoo.bundle("t5-v1.1"), "-i", tmp_path / "in", "--max-new-tokens", 4
+    stopped = cli(*command, "-o", tmp_path / "out")
+    assert stopped.status == 1 and "after 2 rows. To continue, run it again with --resume --truncate" in stopped.err
+    resumed = cli(*command, "-o", tmp_path / "out", "--resume", "--truncate")
+    assert "Resuming after 2 rows" in resumed.err
+    assert (tmp_path / "out").read_text() == cli(*command, "--truncate").out

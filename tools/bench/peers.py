@@ -229,7 +229,7 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
     common = vars(setup) | {
         "system": system.library,
         "bundle": str(system.bundle or bundle.path),
-        "options": dict(system.options) | ({} if manifest.speech else AS_IN_TRANSFORMERS),
+        "options": {**system.options, **({} if manifest.speech else AS_IN_TRANSFORMERS)},
         "slots": max(setup.batch_size, min(setup.batch_size * options.num_beams, manifest.limits.batch_size)),
         "replicas": system.replicas,
         "window_batch": system.window_batch,

@@ -24,7 +24,6 @@ from specdec.engines.bundle.manifest import FileInfo
 from specdec.engines.errors import InputError, SpecDecError
 from specdec.engines.storage import replacing, scratch_folder
 from specdec.runtime.records.record import Convert, RecordWriter
-from specdec.runtime.text.sources import SourceTooLongError
 from specdec.tools.jobs.journal import START_AGAIN, Journal, Progress, Tally, open_journal
 
 log = logging.getLogger("specdec")
@@ -65,7 +64,7 @@ def to_file(path: Path, writer: RecordWriter, identity: dict[str, str] | None, r
             yield file
         except BaseException as error:
             file.stop(make_output=isinstance(error, SpecDecError))
-            is_too_long = isinstance(error, SourceTooLongError)
+            is_too_long = isinstance(error, InputError) and error.is_too_long
             if journal is not None and file.tally.rows and (is_too_long or not isinstance(error, InputError)):
                 flags = "--resume --truncate" if is_too_long else "--resume"
                 log.warning("Stopped after %s rows. To continue, run it again with %s.", f"{file.tally.rows:,}", flags)

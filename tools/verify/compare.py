@@ -54,7 +54,7 @@ def _compare_texts(
     decoder: Decoder, reference: Reference, lines: Iterable[Record], options: dict[str, Any]
 ) -> Iterator[Comparison]:
     manifest = decoder.manifest
-    options = options | AS_IN_TRANSFORMERS
+    options = {**options, **AS_IN_TRANSFORMERS}
     resolved = resolve_options(manifest, options)
     settings = merge_options(manifest, manifest.defaults, options)
     settings["max_new_tokens"] = resolved.max_tokens(manifest.limits.target_length)

@@ -141,7 +141,7 @@ def outcome_of(folder, changes):
         expected, length = transformers_outputs(folder, decoder.manifest.limits.source_length)
         if expected is None:
             return "not comparable"
-        options = {"truncate": True, "num_beams": decoder.manifest.checkpoint_beams, **length}
+        options = {"truncate": True, "split": "none", "protect": False, **length}
         for text, outputs in zip(TEXTS, expected, strict=True):
             result = decoder.generate(text, **options)
             assert (decoder.tokenize(text, **options), result.token_ids, result.text) == outputs, changes

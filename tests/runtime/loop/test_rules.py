@@ -132,4 +132,4 @@ def test_export_lists_the_settings_and_says_when_the_checkpoint_wants_beams(zoo,
     done = cli("export", folder, "-o", tmp_path / "bundle")
     assert done.status == 0
     assert "min_length=5" in done.err
-    assert "num_beams=4" in done.err and "greedily" in done.err
+    assert "num_beams=4" in done.err and "uses it by default" in done.err and "--num-beams 1" in done.err

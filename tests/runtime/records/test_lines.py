@@ -63,3 +63,27 @@ def test_the_end_of_input_is_not_asked_for_again_and_again(monkeypatch):
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=io.BufferedReader(Pipe([b"", b"", b"typed later\n"]))))
     with files.open_lines("-") as lines:
         assert list(lines) == []
+
+
+def test_a_named_encoding_gives_the_result_of_the_same_table_in_utf_8(zoo, cli):
+    table = "name,text\r\nCafé – €9,the café\r\n"
+    command = "run", zoo.bundle("bart"), "--output-field", "de", "--max-new-tokens", 4
+    expected = cli(*command, stdin=table.encode("utf-8-sig")).out
+    assert expected.startswith("\ufeffname,text,de\r\nCafé – €9,the café,")
+    for encoding in ("cp1252", "utf-8-sig", "utf-16-be"):
+        assert cli(*command, "--encoding", encoding, stdin=table.encode(encoding)).out == expected
+    for flags, message in [
+        ((), "such as --encoding cp1252"),
+        (("--encoding", "ansi-ish"), "Unknown encoding 'ansi-ish'"),
+        (("--encoding", "hex"), "Unknown encoding 'hex'"),
+        (("--encoding", "utf-16"), "Check --encoding"),
+    ]:
+        refused = cli(*command, *flags, stdin=table.encode("cp1252"))
+        assert refused.status == 1 and message in refused.err
+
+
+def test_a_file_with_wrapped_lines_gets_one_warning(zoo, cli):
+    wrapped = b"A title\nThe committee has decided that the new\nbridge will be built, and that it will be\nred.\n"
+    command = "run", zoo.bundle("t5"), "--max-new-tokens", 1
+    assert cli(*command, stdin=wrapped).err.count("line 2: the text seems to be wrapped") == 1
+    assert "wrapped" not in cli(*command, stdin=wrapped.replace(b"\n", b".\n")).err

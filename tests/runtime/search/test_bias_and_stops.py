@@ -67,7 +67,7 @@ def test_an_output_stops_at_the_token_where_transformers_does(zoo, kind, source,
         stream = decoder.stream(
             source, stop_strings=stops, **({"num_beams": beams} if beams > 1 else {"draft_length": 8}), **VARIED
         )
-        assert "".join(stream) == tokenizer.decode(expected, skip_special_tokens=True)
+        assert "".join(stream) == tiny.text_of(kind, expected)
     assert stream.result.token_ids == expected
     assert beams > 1 or len(expected) == len(free) or stream.result.finish_reason == "stop"
 
@@ -75,7 +75,7 @@ def test_an_output_stops_at_the_token_where_transformers_does(zoo, kind, source,
 @given(kind=KINDS, source=st.sampled_from(SOURCES), data=st.data())
 def test_stop_before_cuts_transformers_text_where_the_first_begins_whole_or_streamed(zoo, kind, source, data):
     decoder, free = zoo.decoder(kind), tiny.greedy(zoo.model(kind), source, **VARIED)
-    text = tiny.make_tokenizer(kind).decode(free, skip_special_tokens=True)
+    text = tiny.text_of(kind, free)
     pieces = [text[at : at + size] for at in range(len(text)) for size in (1, 2, 7)]
     almost = [piece + "\0" for piece in pieces]
     usable = [each for each in (*pieces, *almost, "<", "s>", " " + text[:2]) if "\ufffd" not in each]

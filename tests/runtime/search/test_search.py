@@ -65,17 +65,23 @@ def test_beams_give_the_same_alone_and_among_other_requests(zoo, precision):
     assert [(each.result.token_ids, each.result.score) for each in streams] == [(r.token_ids, r.score) for r in alone]
 
 
-def test_a_checkpoints_beam_settings_apply_only_when_beams_are_asked_for(zoo, tmp_path, caplog):
+def test_a_checkpoints_beams_are_the_default_until_a_request_sets_them_aside(zoo, tmp_path, caplog):
     model = tiny.make_model("bart")
     model.generation_config.update(
         num_beams=4, length_penalty=2.0, early_stopping=True, eos_token_id=ENDS, max_length=15
     )
-    with runtime.Decoder(export(tiny.save(model, "bart", tmp_path / "model"), tmp_path / "bundle"), "cpu") as decoder:
-        assert "num_beams=4" in caplog.text and "greedily" in caplog.text
-        assert [r.token_ids for r in decoder.generate_batch(SOURCES)] == [tiny.greedy(model, s) for s in SOURCES]
-        caplog.clear()
-        found = [result.token_ids for result in decoder.generate_batch(SOURCES, num_beams=4)]
-    assert found == [transformers_beams(model, source)[0][0] for source in SOURCES]
+    beams = [transformers_beams(model, source)[0][0] for source in SOURCES]
+    greedy = [tiny.greedy(model, source) for source in SOURCES]
+    assert beams != greedy
+    caplog.set_level("INFO", "specdec")
+    bundle = export(tiny.save(model, "bart", tmp_path / "model"), tmp_path / "bundle", max_batch_size=2)
+    assert "num_beams=4" in caplog.text and "uses it by default" in caplog.text
+    with runtime.Decoder(bundle, "cpu", max_batch_size=1) as decoder:
+        assert [result.token_ids for result in decoder.generate_batch(SOURCES)] == beams
+        assert decoder.generate(SOURCES[0], draft_length=0).token_ids == beams[0]
+        for options in ({"num_beams": 1}, {"draft_length": 4}, {"beta": 2, "tau": 0}, {"do_sample": True, "top_k": 1}):
+            assert [result.token_ids for result in decoder.generate_batch(SOURCES, **options)] == greedy
+        assert decoder.generate({"text": SOURCES[0], "draft_length": 4}).score is None
     assert "without speculation" in caplog.text
 
 
@@ -206,3 +212,14 @@ def test_a_checkpoints_sampling_settings_are_the_defaults(zoo, tmp_path):
         assert sample() == sample(**settings)
         for other in ({"do_sample": False}, {"temperature": 0.1}, {"top_k": 50}, {"top_p": 1.0}):
             assert sample(**other) != sample()
+
+
+def test_a_neural_drafter_or_a_default_takes_the_place_of_a_checkpoints_beams(tmp_path, caplog):
+    model = tiny.make_model("bart")
+    model.generation_config.update(num_beams=4, eos_token_id=ENDS, max_length=15)
+    folder = tiny.save(model, "bart", tmp_path / "model")
+    for number, settings in enumerate([{"drafter": folder}, {"defaults": {"draft_length": 4}}]):
+        with runtime.Decoder(export(folder, tmp_path / str(number), **settings), "cpu") as decoder:
+            assert decoder.generate(SOURCES[0]).token_ids == tiny.greedy(model, SOURCES[0])
+            assert decoder.generate(SOURCES[0]).score is None
+    assert caplog.text.count("decodes greedily by default, since the drafter takes the place of beams") == 1

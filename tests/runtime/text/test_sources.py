@@ -117,7 +117,8 @@ def test_the_ids_of_an_empty_text_give_an_empty_result(zoo, kind):
 def test_characters_that_the_tokenizer_drops_are_counted_too(zoo):
     """SentencePiece's normalizer removes the mark that stands for badly decoded bytes."""
     assert tiny.make_tokenizer("marian")("a \ufffd b").input_ids == tiny.make_tokenizer("marian")("a b").input_ids
-    some, only = zoo.decoder("marian").generate_batch(["é \ufffd b\ufffd\u200b", " \ufffd"], prefix="a ", **SHORT)
+    options = SHORT | {"prefix": "a ", "split": "none", "protect": False}
+    some, only = zoo.decoder("marian").generate_batch(["é \ufffd b\ufffd\u200b", " \ufffd"], **options)
     assert (some.unknown_tokens, only.unknown_tokens) == (2, 1)
     assert some.token_ids and not only.token_ids
 

@@ -256,3 +256,13 @@ def test_under_numpy_2_it_refuses_to_load_where_it_would_abort_later(installed, 
     assert not np.__version__.startswith("1.")
     with triton.running(installed / "triton", Path(sys.prefix), installed / "t5/models", tmp_path / "log") as running:
         assert running.process.poll() and "pip install -r requirements-triton.txt" in running.log.read_text()
+
+
+def test_a_translation_is_split_and_protected_and_its_losses_are_counted(zoo, infer):
+    options = {"prefix": "translate English to German: ", "max_new_tokens": 3}
+    text = "Go to {place} now. We stay."
+    expected = zoo.decoder(KIND, "int8").generate(text, **options).text
+    assert "{place}" in expected and infer(text, **options).as_numpy("text_output").item().decode() == expected
+    answer = infer("Ж a Ж " + "a " * 400, truncate=True, protect="false", forced_bos_token_id=2, max_new_tokens=1)
+    counts = [answer.as_numpy(name).item() for name in ("truncated", "unknown_tokens", "unknown_output_tokens")]
+    assert counts == [True, 2, 1]
