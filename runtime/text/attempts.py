@@ -28,6 +28,7 @@ from specdec.runtime.text.tasks import TextTask, TextTaskBuilder
 Attempts = Generator[list[Request], None, Result]
 
 _CLAUSE_TOKENS = 100  # a sentence that must be cut is cut to this length, since models drop clauses of longer ones
+_CLAUSE_CHARACTERS = 600  # a longer part is cut without counting its tokens
 # A part is missing from a translation that has less than this share of the letter triples in the part's own.
 _MIN_OVERLAP = 0.4
 
@@ -62,7 +63,7 @@ class SentenceDecoder:
 
     def clauses(self, sentence: str) -> SplitText:
         def is_short(clause: str) -> bool:
-            count = self._count_tokens(clause)
+            count = self._count_tokens(clause) if len(clause) <= _CLAUSE_CHARACTERS else None
             return count is not None and count <= limit
 
         overhead = self._count_tokens("a")

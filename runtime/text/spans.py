@@ -49,9 +49,9 @@ _FOLDER = r"""[^\s\\:<>"]++(?:\ [^\s\\:<>",]++(?<!\.)){0,3}\\"""  # of a Windows
 _NAME = r"[A-Za-z0-9_.@+-]"
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\})*+\}"  # nested up to four deep
 
-# No part of this pattern scans past the next place where it could start, so its time is linear.
-_MARKUP = re.compile(
-    rf"""
+# No part of this pattern scans past the next place where it could start, so its time is linear. It is compiled on
+# first use, which takes 10 ms.
+_MARKUP = rf"""(?xm)
     (?P<block>
         ^[ ]{{0,3}}(?P<fence>```|~~~)[^`\n]*+\n (?s:.*?) ^[ ]{{0,3}}(?P=fence)
       | <(?P<raw>pre|script|style)\b (?s:(?!<(?P=raw)\b).)*? </(?P=raw)>
@@ -83,9 +83,7 @@ _MARKUP = re.compile(
   | (?<![\w./-]) (?:[A-Za-z0-9_.-]++/)++ [\w-]*+(?:\.[A-Za-z][A-Za-z0-9]*+)++
   | \\[nrt] | (?<![\w.-]) [\w.-]*+ (?:\\[^\Wnrt][\w-]*+(?:\.\w++)*+)++
   | [\U000f0000-\U0010ffff]                                                            # would be taken for a mark
-    """,
-    re.VERBOSE | re.MULTILINE,
-)
+"""
 _MAY_HAVE_MARKUP = re.compile(r"[`<{%$&/\\@\U000f0000-\U0010ffff]|\]\(|\[\[|www\.|~~~")
 _BLOCK_TAGS = {
     *("address", "article", "aside", "blockquote", "body", "br", "caption", "dd", "details", "div", "dl", "dt"),
@@ -95,15 +93,16 @@ _BLOCK_TAGS = {
 }
 _SUBTITLE_TAGS = {"b", "c", "font", "i", "u", "v"}  # a cue may leave these open
 
+_GRAPHEME = regex.compile(r"\p{Regional_Indicator}{1,2}|\X")  # on a run of flags, \X alone takes quadratic time
 # Of a script with capitals, a whole word is kept. Of any other, and of symbols, one grapheme with its digits is.
 _UNIT = regex.compile(
     rf"""
       (?P<word> (?:\d[.,](?=\d)|[\p{{Cased}}\p{{N}}]\p{{M}}*+)++ )
-    | (?P<grapheme> (?![{marks(*Kind)}])\X ) (?: (?<![\s\p{{P}}]) \d++(?:[.,]\d++)*+ (?![\p{{L}}\p{{N}}]) )?
+    | (?P<grapheme> (?![{marks(*Kind)}])(?:{_GRAPHEME.pattern}) )
+      (?: (?<![\s\p{{P}}]) \d++(?:[.,]\d++)*+ (?![\p{{L}}\p{{N}}]) )?
     """,
     regex.VERBOSE,
 )
-_GRAPHEME = regex.compile(r"\X")
 _IS_SYMBOL = regex.compile(r"[\p{So}\p{Extended_Pictographic}•‣]")
 _APOSTROPHE = re.compile(r"(?<=\w)’(?=\w)")
 
@@ -152,7 +151,7 @@ class Spans:
                 return html.unescape(found[0])
             return self._mark(_kind_of_markup(found, paired), found[0])
 
-        return _MARKUP.sub(mark, text)
+        return re.sub(_MARKUP, mark, text)
 
     def mark_unknown(self, sentence: str) -> tuple[str, int]:
         """Mark what the vocabulary lacks, and count those words and symbols.
