@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec import runtime
+from specdec.runtime.options.schema import AS_IN_TRANSFORMERS
 from specdec.runtime.records.files import read_lines
 
 
@@ -60,9 +61,10 @@ def main() -> int:
         metric = "ROUGE-L"
     some = texts[: args.compare]
     first: list[runtime.Result] = []
+    common = {"truncate": True, "num_beams": args.beams, **AS_IN_TRANSFORMERS}
     for bundle in args.bundles:
         with runtime.Decoder(bundle) as decoder:
-            results = decoder.generate_batch(texts, truncate=True, num_beams=args.beams)
+            results = decoder.generate_batch(texts, **common)
             first = first or results
             same = sum(a.token_ids == b.token_ids for a, b in zip(first, results, strict=True))
             score = quality([result.text for result in results], references, metric)
@@ -72,7 +74,7 @@ def main() -> int:
             for way, lengths in (("alone", args.alone), ("batched", args.batched)):
                 groups = [[text] for text in some] if way == "alone" else [some[::-1]]
                 for length in filter(None, lengths.split(",") if args.beams == 1 else ()):
-                    options = {"truncate": True, "draft_length": length if length == "auto" else int(length)}
+                    options = common | {"draft_length": length if length == "auto" else int(length)}
                     found = [
                         result.token_ids for group in groups for result in decoder.generate_batch(group, **options)
                     ]

@@ -13,8 +13,11 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.threads import default_threads
 from specdec.export.checkpoints.load_options import LoadOptions
 from specdec.export.checkpoints.locate import locate
+from specdec.runtime.options.schema import AS_IN_TRANSFORMERS
 from specdec.runtime.records.files import read_lines
 from specdec.tools.bench import peer_worker, peers
+
+OPTIONS = {"truncate": True, "num_beams": 1, **AS_IN_TRANSFORMERS}
 
 Complete = Callable[[str, list[int]], list[int]]  # a text and the start of its output -> the whole output
 
@@ -24,13 +27,15 @@ def ours(decoder: runtime.Decoder) -> Complete:
 
     def complete(text: str, start: list[int]) -> list[int]:
         given = {"target_prefix": start[opening:]} if start[opening:] else {}
-        return decoder.generate(text, truncate=True, **given).token_ids[:-1]
+        return decoder.generate(text, **OPTIONS, **given).token_ids[:-1]
 
     return complete
 
 
 def ctranslate2(bundle: Bundle, model: str, scratch: Path) -> Complete:
-    job = peers.worker_job(bundle, peers.System("", "ctranslate2", {}), peers.Setup("cpu", default_threads()))
+    job = peers.worker_job(
+        bundle, peers.System("", "ctranslate2", {"num_beams": 1}), peers.Setup("cpu", default_threads())
+    )
     folder = locate(model, LoadOptions()).folder
     job |= {"model": str(peers.convert(folder, job["type"], scratch / "model")), "original": str(folder)}
     decode = peer_worker.ctranslate2(job)
@@ -57,7 +62,7 @@ def main() -> None:
     args = parser.parse_args()
     texts = [line.text for line in read_lines(args.input, limit=args.limit)]
     with runtime.Decoder(args.fp32, "cpu") as decoder:
-        wanted = [result.token_ids[:-1] for result in decoder.generate_batch(texts, truncate=True)]
+        wanted = [result.token_ids[:-1] for result in decoder.generate_batch(texts, **OPTIONS)]
 
     def report(name: str, complete: Complete, count: int | None = None) -> None:
         counts = [misses(complete, *each) for each in zip(texts[:count], wanted[:count], strict=True)]

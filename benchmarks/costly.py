@@ -43,6 +43,7 @@ def costliest_loads(decoder: runtime.Decoder, texts: list[str]) -> list[Load]:
     beams = {"num_beams": slots - 1}
     ends = {"eos_token_id": list(range(3, 3 + TEXT_OPTIONS["eos_token_id"].max_items))}
     sampling = {"temperature": 1.0, "top_p": 0.999, "logprobs": 0}
+    megabyte = {"text": "word " * 200_000}
 
     def many(name: str, body: dict[str, Any]) -> Load:
         return Load(f"{PROMPTS} {name}", "/v1/completions", {"prompt": [long] * PROMPTS} | to_the_end | body)
@@ -63,5 +64,6 @@ def costliest_loads(decoder: runtime.Decoder, texts: list[str]) -> list[Load]:
             {"text": long} | to_the_end,
             slots - 1,
         ),
-        Load("4 clients, 1 MB of text to cut", "/generate", {"text": "word " * 200_000, "truncate": True}, 4),
+        Load("4 clients, 1 MB of text to cut", "/generate", megabyte | {"split": "none", "truncate": True}, 4),
+        Load("4 clients, 1 MB of text to split", "/generate", megabyte | {"split": "sentences"}, 4),
     ]

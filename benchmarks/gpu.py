@@ -142,8 +142,9 @@ def main() -> None:
     parser.add_argument("--drafter", required=True)
     args = parser.parse_args()
     models = {"bart": "facebook/bart-large-cnn", "t5": "google-t5/t5-small", "drafted": args.drafter}
+    greedy = {"num_beams": 1}
     bart, t5, drafted = (
-        export(model, args.work.absolute() / name, precision="fp16", engines="none", force=True)
+        export(model, args.work.absolute() / name, precision="fp16", engines="none", force=True, defaults=greedy)
         for name, model in models.items()
     )
     shutil.rmtree(args.work / "null", ignore_errors=True)

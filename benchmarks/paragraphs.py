@@ -42,9 +42,9 @@ def main() -> None:
     with runtime.Decoder(args.bundle, "cpu", 2) as decoder:
         ways: dict[str, Callable[[], list[str]]] = {
             "The lines": lambda: as_paragraphs(texts(decoder.generate_batch(lines))),
-            "Paragraphs, split": lambda: texts(decoder.generate_batch(paragraphs, split="sentences")),
-            "One document, split": lambda: decoder.generate("\n".join(paragraphs), split="sentences").text.split("\n"),
-            "A call for each paragraph": lambda: [decoder.generate(p, split="sentences").text for p in paragraphs],
+            "Paragraphs, split": lambda: texts(decoder.generate_batch(paragraphs)),
+            "One document, split": lambda: decoder.generate("\n".join(paragraphs)).text.split("\n"),
+            "A call for each paragraph": lambda: [decoder.generate(p).text for p in paragraphs],
         }
         outputs = {name: way() for name, way in ways.items()}  # which also warms up
         seconds: dict[str, list[float]] = {name: [] for name in ways}
@@ -53,7 +53,7 @@ def main() -> None:
                 start = perf_counter()
                 ways[name]()
                 seconds[name].append(perf_counter() - start)
-        outputs["Paragraphs, not split"] = texts(decoder.generate_batch(paragraphs, truncate=True))
+        outputs["Paragraphs, not split"] = texts(decoder.generate_batch(paragraphs, split="none", truncate=True))
 
     rows = []
     for name, output in outputs.items():
