@@ -21,6 +21,7 @@ from specdec.tools.bench.timing import rotated
 from specdec.tools.tables import FigureTable
 
 WAYS: dict[str, Mapping[str, Any]] = {"Off": AS_IN_TRANSFORMERS, "Default": {}}
+METRICS = {"BLEU": sacrebleu.corpus_bleu, "chrF": sacrebleu.corpus_chrf}
 PARAGRAPHS = 50
 STRINGS = 500
 
@@ -174,11 +175,12 @@ def main() -> None:
         for name, options in WAYS.items():
             results = decoder.generate_batch(lines, **options)
             ids[name] = [result.token_ids for result in results]
-            bleu = sacrebleu.corpus_bleu([result.text for result in results], [references]).score
+            texts = [result.text for result in results]
+            scores = [f"{metric(texts, [references]).score:.2f}" for metric in METRICS.values()]
             kept = count_kept(decoder, options, args.show and name == "Default")
-            rows.append([name, count_short_paragraphs(decoder, lines, options), *kept, f"{bleu:.2f}"])
-        heads = ["", f"Short, of {PARAGRAPHS} paragraphs", f"Kept, of {STRINGS} strings", "In a whole sentence", "BLEU"]
-        print(FigureTable(heads, rows).as_markdown())
+            rows.append([name, count_short_paragraphs(decoder, lines, options), *kept, *scores])
+        heads = ["", f"Short, of {PARAGRAPHS} paragraphs", f"Kept, of {STRINGS} strings", "In a whole sentence"]
+        print(FigureTable([*heads, *METRICS], rows).as_markdown())
         print(f"Same ids on {sum(a == b for a, b in zip(*ids.values(), strict=True))} of {len(lines)} lines.")
         for batch_size in (1, 256) if args.rounds else ():
             print(f"Time with {batch_size} in a call: {time_ratio(decoder, lines, batch_size, args.rounds)}")

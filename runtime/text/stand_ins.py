@@ -32,6 +32,8 @@ class _Run(NamedTuple):
     # Whether the model gets a space on that side, which must be taken out of its output again.
     joins_left: bool
     joins_right: bool
+    # A German model reads "X1 password" as one noun, and writes "X1-Passwort". A tag takes no such hyphen.
+    drops_hyphen: bool
 
 
 class StandIns:
@@ -83,9 +85,10 @@ class StandIns:
             is_ordered=any(map(_FILLED_IN_ORDER.fullmatch, texts)),
             joins_left=hugs_left or (_is_spaced_word(before) and first is not Kind.OPENING),
             joins_right=hugs_right or (_is_spaced_word(after) and last is not Kind.CLOSING),
+            drops_hyphen=hugs_right and after != "-",
         )
-        if run in self._brackets:
-            return stand_in
+        if run in self._brackets:  # without the space, a tokenizer cuts the next word into meaningless pieces
+            return f"{stand_in} " if hugs_right else stand_in
         # A stand-in must be a word of its own, or "<b>Save" would become "X1Save".
         left = " " if hugs_left or before.isalnum() else ""
         right = " " if hugs_right or after.isalnum() else ""
@@ -93,9 +96,8 @@ class StandIns:
 
     def _marks_for(self, found: re.Match[str]) -> str:
         run = self._runs[found["stand_in"]]
-        # A German model reads "X1 password" as one noun, and writes "X1-Passwort". A tag takes no such hyphen.
-        is_hyphen_kept = found["right"] == "-" and kind_of(run.marks[-1]) is not Kind.OPENING
-        right = found["right"] if is_hyphen_kept or not run.joins_right else ""
+        is_added = run.drops_hyphen if found["right"] == "-" else run.joins_right
+        right = "" if is_added else found["right"]
         return ("" if run.joins_left else found["left"]) + run.marks + right
 
     def _ordered(self, stand_ins: list[str]) -> list[str]:
