@@ -15,11 +15,11 @@ from specdec.engines.bundle.manifest import Manifest, Precision
 from specdec.engines.errors import MissingExtraError
 from specdec.engines.threads import default_threads
 from specdec.runtime import Decoder
-from specdec.runtime.options import Options
+from specdec.runtime.options import Options, bundle_defaults
 from specdec.runtime.options.schema import ALL_OPTIONS
 from specdec.runtime.records.files import read_with_references
 from specdec.runtime.records.record import Record
-from specdec.tools.bench.timing import time_in_turns, ways_to_compare, without_beams
+from specdec.tools.bench.timing import time_in_turns, ways_to_compare, with_beams, without_beams
 from specdec.tools.tables import FigureTable
 
 EXAMPLE = "specdec bench t5 -i sentences.txt --against google-t5/t5-small"
@@ -94,34 +94,38 @@ def run(args: Namespace) -> int:
         raise UsageError("--peer-precisions is for --against")
     if set(args.peers) == {"transformers"} and set(args.peer_precisions or ()) == {"int8"}:
         raise UsageError("transformers has no int8. Add another of --peers, or another of --peer-precisions")
-    beams = _beams_to_compare(bundle.manifest, options, resolved)
+    beams = resolved.num_beams if args.against else _beams_to_compare(bundle.manifest, options, resolved)
     if args.references and not (args.report or beams > 1):
         raise UsageError("--references is for --report, and for comparing beams with greedy decoding")
 
     greedy = options if beams == 1 else without_beams(bundle.manifest, options)
     ways = ways_to_compare(bundle.manifest, greedy)
+    if beams > 1:
+        others = {"speculative": greedy} if args.against else ways
+        ways = {"beams": with_beams(options, beams), **others}
     if args.report:
         figures, text = _sweep(args, _read_lines(args, bundle.manifest), greedy, resolved)
     elif args.against:
-        ways = ways if resolved.num_beams == 1 else {"beams": options, "speculative": greedy}
         figures, text = _time_with_peers(args, bundle, _read_lines(args, bundle.manifest), options, ways)
     else:
-        ways = ways if beams == 1 else {"beams": options | {"num_beams": beams}} | ways
         figures, text = _time_alone(args, _read_lines(args, bundle.manifest), ways)
-    if "beams" in ways and not args.report:
-        is_default = resolved.num_beams > 1
-        text += "\nTo decode greedily, pass --num-beams 1." if is_default else f"\nFor beams, pass --num-beams {beams}."
-        text += f" To make that the default, export with --default num_beams={1 if is_default else beams}."
+    if beams > 1 and not args.report:
+        text += f"\n{_how_to_switch(bundle.manifest, beams)}"
     print(json.dumps(figures, indent=2) if args.json else text)
     return 0
 
 
 def _beams_to_compare(manifest: Manifest, given: Mapping[str, Any], resolved: Options) -> int:
-    """A bundle that decodes greedily is compared with its checkpoint's beams, unless the flags choose the search."""
-    if resolved.num_beams > 1 or "num_beams" in given or resolved.do_sample or resolved.beta > 1:
+    """Greedy decoding is compared with the checkpoint's beams, unless the flags choose another search."""
+    if resolved.num_beams > 1 or "num_beams" in given or resolved.do_sample:
         return int(resolved.num_beams)
-    may_run = resolved.draft_length in ("auto", 0) and manifest.checkpoint_beams <= manifest.limits.batch_size
-    return manifest.checkpoint_beams if may_run else 1
+    return manifest.checkpoint_beams if manifest.checkpoint_beams <= manifest.limits.batch_size else 1
+
+
+def _how_to_switch(manifest: Manifest, beams: int) -> str:
+    uses_beams = (bundle_defaults(manifest).get("num_beams") or 1) > 1
+    goal, count = ("To decode greedily", 1) if uses_beams else ("For beams", beams)
+    return f"{goal}, pass --num-beams {count}. To make that the default, export with --default num_beams={count}."
 
 
 def _read_lines(args: Namespace, manifest: Manifest) -> list[Record]:
@@ -133,8 +137,8 @@ def _read_lines(args: Namespace, manifest: Manifest) -> list[Record]:
 
 
 def _time_alone(args: Namespace, lines: list[Record], ways: dict[str, dict[str, Any]]) -> tuple[Figures, str]:
-    with_room = Namespace(**vars(args) | ways.get("beams", {}))
-    with arguments.open_decoder(with_room) as decoder, arguments.progress(args, "inputs", len(lines)) as bar:
+    flags = Namespace(**vars(args) | ways.get("beams", {}))  # so that the Decoder has a slot for each beam
+    with arguments.open_decoder(flags) as decoder, arguments.progress(args, "inputs", len(lines)) as bar:
         timed = time_in_turns(
             decoder, lines, list(ways.values()), bar.update, args.batch_size if "beams" in ways else None
         )

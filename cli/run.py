@@ -100,7 +100,7 @@ def run(args: Namespace) -> int:
             options["protect"] = True  # so that italics are kept, whatever the model does
         decoder = decoder_once()
         log.info("Decoding on %s with %s", decoder.device, decoder.backend)
-        destination = stack.enter_context(_destination(args, resolved, decoder, writer))
+        destination = stack.enter_context(_destination(args, resolved, decoder, writer, isinstance(file, SubtitleFile)))
         args.quiet |= _writes_to_terminal(args)  # the results themselves show the progress
         bar = stack.enter_context(arguments.progress(args, "rows", len(args.texts), initial=destination.tally.rows))
         records = _records(args, file)
@@ -143,15 +143,15 @@ def _writer(args: Namespace, manifest: Manifest, resolved: Options, file: Record
 
 
 def _destination(
-    args: Namespace, resolved: Options, decoder: Decoder, writer: RecordWriter
+    args: Namespace, resolved: Options, decoder: Decoder, writer: RecordWriter, by_cue: bool
 ) -> AbstractContextManager[Destination]:
     if args.output == "-":
         return to_standard_output(writer)
-    identity = _identity(args, resolved, decoder) if _can_resume(args) else None
+    identity = _identity(args, resolved, decoder, by_cue) if _can_resume(args) else None
     return to_file(Path(args.output), writer, identity, args.resume)
 
 
-def _identity(args: Namespace, resolved: Options, decoder: Decoder) -> dict[str, str]:
+def _identity(args: Namespace, resolved: Options, decoder: Decoder, by_cue: bool) -> dict[str, str]:
     """Hash everything that the output depends on. Threads and the batch size do not change the output.
 
     Only flags that are set are included, so that a release with new flags can resume an earlier release's job.
@@ -164,6 +164,8 @@ def _identity(args: Namespace, resolved: Options, decoder: Decoder) -> dict[str,
     defaults = vars(Options())
     flags = {name: value for name, value in vars(resolved).items() if value != defaults[name]}
     flags |= {name: getattr(args, name) for name in _OUTPUT_FLAGS if getattr(args, name)}
+    if by_cue or format_of_name(args.input) in SUBTITLES:  # journal format 1 counted their lines, and called it "auto"
+        flags["format"] = "cues" if by_cue else "auto"
     return identity_of(parts | {arguments.as_flag(name): value for name, value in flags.items()})
 
 

@@ -293,11 +293,13 @@ def _log_advice(manifest: Manifest) -> None:
             "The copy drafter gains little on translation. To train a better drafter, specdec train needs only source "
             "text. Give it the same model flags, and the task's --prefix."
         )
-    if manifest.tokenizer and not is_translator and not names_another_task(options.prefix) and options.split == "auto":
+    # No model that translates sentences has a minimum length of ten tokens, but summarizers do.
+    is_known = is_translator or names_another_task(options.prefix) or options.min_tokens >= 10
+    if manifest.tokenizer and not is_known and options.split == "auto":
         log.warning(
             "Nothing says whether this model translates, so each text is decoded in one piece%s. A translation model "
             "then drops sentences and placeholders. If it translates, export with --default split=sentences "
-            "--default protect=true.",
+            "--default protect=true. If it does not, there is nothing to do.",
             ', unless its prefix is like "translate English to German: "' if may_be_asked_to else "",
         )
 

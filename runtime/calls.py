@@ -182,7 +182,7 @@ class Call:
             if isinstance(task, InputError):
                 continue
             for request in task.next_requests():
-                if not task.has_more:  # a text's queue time starts with its call, and a window's starts now
+                if not task.has_more:  # otherwise its queue time starts when it is made, as a later window's must
                     request.arrived = task.started
                 if request.timeout is not None:
                     request.deadline = task.started + request.timeout

@@ -78,8 +78,9 @@ class Decoder:
         resolve_options(manifest, own_defaults)  # so that bad defaults raise before the model is loaded
         all_defaults = merge_options(manifest, bundle_defaults(manifest), own_defaults)
         self.defaults: Mapping[str, Any] = MappingProxyType(all_defaults)
-        if type(max_batch_size) is int and 0 < max_batch_size < manifest.default_beams == all_defaults.get("num_beams"):
-            max_batch_size = manifest.default_beams  # each beam takes a slot
+        uses_checkpoint_beams = all_defaults.get("num_beams") == manifest.default_beams
+        if uses_checkpoint_beams and type(max_batch_size) is int and max_batch_size > 0:
+            max_batch_size = max(max_batch_size, manifest.default_beams)  # each beam takes a slot
         open_on = partial(open_batch, opened, warm_up=warm_up)
         self._batch = first_working(opened, device, backend, threads, max_batch_size, open_on)
         running = self._batch.verifier.slots.backend

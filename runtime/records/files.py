@@ -163,7 +163,7 @@ def read_with_references(
     if references is None:
         return read_lines(path, kind, limit, field, encoding)
     found: list[Record] = []
-    with open_lines(path, kind, field, encoding) as lines, open_lines(references, encoding=encoding) as wanted:
+    with open_lines(path, kind, field, encoding) as lines, open_lines(references) as wanted:
         for line, reference in zip_longest(lines, wanted):
             if line is None or reference is None:
                 if (line or reference).text:

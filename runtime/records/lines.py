@@ -17,8 +17,8 @@ from specdec.runtime.records.record import Record, RecordWriter, make_record
 MAX_LINE_LENGTH = 1 << 24  # characters; far beyond any model's limit, but an endless line must not fill memory
 CHUNK = 1 << 16  # characters
 NOT_UNICODE = (
-    "this is not UTF-8 or UTF-16 text, nor text in an encoding that --encoding names. Save the file as UTF-8, or name "
-    "its encoding, such as --encoding cp1252 for Excel's plain CSV in a Western European language."
+    "this is not UTF-8 or UTF-16 text, or --encoding is wrong. Save the file as UTF-8, or name the input's encoding, "
+    "such as --encoding cp1252 for Excel's plain CSV in a Western European language."
 )
 
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
@@ -56,6 +56,8 @@ def read_characters(buffered: io.BufferedReader, name: str, encoding: str | None
         if re.match(pattern, start):
             raise InputError(f"{name} is {problem}.")
     detected = json.detect_encoding(start)
+    if detected in ("utf-8-sig", "utf-16", "utf-32"):  # a byte-order mark leaves no doubt
+        encoding = detected
     try:
         text = io.TextIOWrapper(binary, encoding or detected, "specdec-mark", newline="\n")
     except (LookupError, ValueError):

@@ -20,10 +20,11 @@ _TIME = r"(?:(\d+):)?(\d\d?):(\d\d?)(?:[,.](\d{1,3}))?"
 _TIMING = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}(?!\S)")
 SRT_START = re.compile(rf"\ufeff?\s*\d+\s*[\r\n]{_TIMING.pattern}")
 VTT_START = re.compile(r"\ufeff?WEBVTT(?!\S)")
-_BROKEN_TIMING = re.compile(r"\s*\d+:\d.*>.*\d:\d")
+_BROKEN_TIMING = re.compile(r"\s*\d+:\s?\d+[:.,;]\s?\d[^<>]*>.*\d:")
 _OTHER_BLOCK = re.compile(r"(?:NOTE|STYLE|REGION)(?!\S)")
 _MARKUP = r"<[^<>]*>|\{\\[^{}]*\}"
-_NEW_SPEAKER = re.compile(rf"(?:{_MARKUP})*(?:[-–—]|<v[ .]|&gt;&gt;|>>)")
+_NEW_SPEAKER = re.compile(rf"(?:{_MARKUP})*(?:[-–—♪♫]|<v[ .]|&gt;&gt;|>>|[A-Z][A-Z\d .'-]+:)")  # or a new lyric
+_SOUND = re.compile(rf"(?:{_MARKUP}|[- ])*(?:\[[^\[\]]*\]|\([^()]*\))(?:{_MARKUP})*")  # such as [door slams]
 _ENCLOSED = re.compile(r"(<([ibu])>)((?:(?!</?\2>).)*)(</\2>)")
 _WORD = re.compile(rf"(?:{_MARKUP}|[^ ])+")
 _SHARED_TAG = re.compile(r"</?[ibu]>")  # what both formats understand
@@ -67,7 +68,8 @@ class SubtitleFile:
             times = _TIMING.match(self._lines[timing])
             assert times is not None
             cue = _Cue("".join(self._lines[start : timing + 1]), times, lines, tags, "".join(self._lines[text_end:end]))
-            yield make_record(f"{self._name}, line {timing + 2}", _joined(inner), original=cue)
+            text = "\n".join(map(_joined, _utterances(inner)))
+            yield make_record(f"{self._name}, line {timing + 2}", text, original=cue)
 
     def writer(self, guard_formulas: bool) -> RecordWriter:
         raise InputError("Subtitles have no fields, so no output field can be added. Leave out --output-field.")
@@ -115,12 +117,21 @@ def _without_shared_tags(lines: list[str]) -> tuple[list[str], tuple[str, str]]:
     return lines, ("", "")
 
 
+def _utterances(lines: list[str]) -> list[list[str]]:
+    """Group a cue's lines. Each speaker, lyric or sound has a group of its own."""
+    groups: list[list[str]] = []
+    for line in lines:
+        if not groups or _NEW_SPEAKER.match(line) or _SOUND.fullmatch(line) or _SOUND.fullmatch(groups[-1][-1]):
+            groups.append([])
+        groups[-1].append(line)
+    return groups
+
+
 def _joined(lines: list[str]) -> str:
-    """Join a cue's lines into one text, which keeps a line break only before another speaker."""
-    text = "".join(lines[:1])
+    text = lines[0]
     for line in lines[1:]:
         is_unspaced = UNSPACED.match(text[-1:]) and UNSPACED.match(line)
-        text += ("\n" if _NEW_SPEAKER.match(line) else "" if is_unspaced else " ") + line
+        text += line if is_unspaced else f" {line}"
     return text
 
 
@@ -129,8 +140,9 @@ def _output_lines(cue: _Cue, output: str | None) -> list[str]:
     if output is None:
         return cue.lines
     lines = [line.strip() for line in re.sub("-+->", "->", output).splitlines() if line.strip()]  # or the cue would end
-    if len(lines) == 1:
-        lines = _balanced(lines[0], len(cue.lines))
+    counts = [len(cue.lines)] if len(lines) == 1 else list(map(len, _utterances(cue.lines)))
+    if len(lines) == len(counts):
+        lines = [part for line, count in zip(lines, counts, strict=True) for part in _balanced(line, count)]
     return [line.join(cue.tags) for line in lines]
 
 

@@ -10,15 +10,17 @@ from itertools import cycle, islice
 
 from specdec.engines.errors import InputError
 from specdec.runtime.loop.request import Request
-from specdec.runtime.result import Result, Stats
+from specdec.runtime.result import Result
 from specdec.runtime.text.boundaries import STOP
 from specdec.runtime.text.joining import join_results, outputs_of
 from specdec.runtime.text.sentences import (
     SplitText,
     cut_at,
     split_around_spans,
+    split_further,
     split_into_clauses,
     split_where_doubtful,
+    unsplit,
 )
 from specdec.runtime.text.sources import required
 from specdec.runtime.text.spans import Spans
@@ -27,10 +29,11 @@ from specdec.runtime.text.tasks import TextTask, TextTaskBuilder
 
 Attempts = Generator[list[Request], None, Result]
 
-_CLAUSE_TOKENS = 100  # a sentence that must be cut is cut to this length, since models drop clauses of longer ones
+_CLAUSE_TOKENS = 100  # models drop clauses of a longer sentence, so it is checked, and may be cut to this length
 _CLAUSE_CHARACTERS = 600  # a longer part is cut without counting its tokens
 # A part is missing from a translation that has less than this share of the letter triples in the part's own.
 _MIN_OVERLAP = 0.4
+_MIN_LENGTH = 0.85  # a long sentence has lost a clause if its translation has less than this share of its parts' length
 
 
 @dataclass(frozen=True)
@@ -50,14 +53,18 @@ class SentenceDecoder:
     def start(self, sentence: str) -> TextTask | Attempts:
         """Get a plain task if the output needs no check, so that it can be streamed as it is decoded."""
         marked, _ = self.spans.mark_unknown(sentence)
-        if marked == sentence and not self.spans.are_in(marked) and self._doubtful_parts(sentence) is None:
+        if marked == sentence and not self.spans.are_in(marked) and len(self._at_doubts(sentence).sentences) < 2:
             task = self.builder.task(self.instruction + sentence)
-            if not self._may_run_out(task.requests[0].stats):
+            if not self._is_long(task.requests[0].stats.source_tokens):
                 return task
-        return self._checked(sentence)
+        return self._decode_and_compare(sentence)
 
     def fits(self, sentence: str) -> bool:
-        """Check the source limit. A short sentence needs no tokenizing, since a token holds at least one byte."""
+        """Check the source limit.
+
+        A short sentence needs no tokenizing. A token holds at least one byte, and twice the bytes leave room for the
+        special tokens and the stand-ins.
+        """
         size = len((self.builder.options.prefix + self.instruction + sentence).encode())
         return 2 * size < self.builder.manifest.truncation_length or self._count_tokens(sentence) is not None
 
@@ -68,44 +75,43 @@ class SentenceDecoder:
 
         overhead = self._count_tokens("a")
         if overhead is None:  # the prefix alone is too long, so no cut would help
-            return SplitText([sentence], ["", ""])
+            return unsplit(sentence)
         limit = overhead + _CLAUSE_TOKENS
         return split_into_clauses(sentence, is_short)
 
     def restored(self, split: SplitText) -> SplitText:
         return SplitText(*([self.spans.restore(each) for each in texts] for texts in split))
 
-    def _checked(self, sentence: str) -> Attempts:
+    def _decode_and_compare(self, sentence: str) -> Attempts:
         """Decode the sentence whole. If that may have lost a part, decode the parts too, and compare."""
-        whole = yield from self._protected(sentence)
-        if whole.finish_reason == "length" and self._may_run_out(whole.stats):
-            split = self.clauses(sentence)
-            if len(split.sentences) > 1:
-                joined = self._join(split, (yield from self._each(split)))
-                return _keep(joined, whole) if joined.finish_reason != "length" else _keep(whole, joined)
-        doubtful = self._doubtful_parts(sentence)
-        if doubtful is None or whole.finish_reason != "eos":
+        whole = yield from self._decode_protected(sentence)
+        is_long = self._is_long(whole.stats.source_tokens)
+        split = split_further(self._at_doubts(sentence), self.clauses) if is_long else self._at_doubts(sentence)
+        ran_out = whole.finish_reason == "length"
+        if len(split.sentences) < 2 or whole.finish_reason == "stop" or (ran_out and not is_long):
             return whole
-        parts = yield from self._each(doubtful)
-        joined = self._join(doubtful, parts)
-        is_better = joined.finish_reason == "eos" and _lacks_a_part(whole.text, joined.text, parts)
-        return _keep(joined, whole) if is_better else _keep(whole, joined)
+        parts = yield from self._decode_parts(split)
+        joined = self._join(split, parts)
+        is_short = is_long and len(whole.text) < _MIN_LENGTH * len(joined.text)
+        is_lacking = ran_out or is_short or _lacks_a_part(whole.text, joined.text, parts)
+        return _keep(joined, whole) if is_lacking and joined.finish_reason != "length" else _keep(whole, joined)
 
-    def _protected(self, sentence: str) -> Attempts:
-        """Decode a sentence so that its spans are kept. Those at its ends need not go through the model."""
+    def _decode_protected(self, sentence: str) -> Attempts:
+        """Decode a sentence so that its spans are kept."""
         marked, unknown = self.spans.mark_unknown(sentence)
         if not self.spans.are_in(marked):
-            return (yield from self._plain(marked))
-        split = cut_at(marked, [])
-        results = [(yield from self._with_stand_ins(split.sentences[0]))] if split.sentences else []
+            return (yield from self._decode_as_is(marked))
+        split = cut_at(marked, [])  # this moves the symbols and tags at both ends into the gaps
+        unstopped = replace(self, builder=self.builder.without_stops)  # stops apply once the spans are back
+        results = [(yield from unstopped._decode_with_stand_ins(split.sentences[0]))] if split.sentences else []
         result = self._join(split, results)
         result.unknown_tokens += unknown
         return result
 
-    def _with_stand_ins(self, sentence: str) -> Attempts:
+    def _decode_with_stand_ins(self, sentence: str) -> Attempts:
         """Try each style of stand-in. If the model copies none, decode the text around the spans."""
         if not self.spans.are_in(sentence):
-            return (yield from self._plain(sentence))
+            return (yield from self._decode_as_is(sentence))
         failed: dict[str, Result] = {}  # by source, which two styles may share
         for style in STYLES:
             stand_ins = StandIns(sentence, self.spans, style)
@@ -113,7 +119,7 @@ class SentenceDecoder:
             if stand_ins.source in failed or not stand_ins.is_usable or not is_readable:
                 continue
             try:
-                result = yield from self._plain(stand_ins.source)
+                result = yield from self._with_prefix_for(stand_ins)._decode_as_is(stand_ins.source)
             except InputError as error:
                 if error.is_too_long and style is not STYLES[0]:  # this style takes more tokens than the first
                     continue
@@ -122,17 +128,23 @@ class SentenceDecoder:
                 return _keep(restored, *failed.values())
             failed[stand_ins.source] = result
         split = split_around_spans(sentence)
-        parts = yield from self._each(split)
+        parts = yield from self._decode_parts(split)
         return _keep(self._join(split, list(map(_as_fragment, split.sentences, parts))), *failed.values())
 
-    def _plain(self, source: str) -> Attempts:
+    def _with_prefix_for(self, stand_ins: StandIns) -> "SentenceDecoder":
+        prefix = self.builder.options.target_prefix
+        if not isinstance(prefix, str):
+            return self
+        return replace(self, builder=self.builder.with_options(target_prefix=stand_ins.hide(prefix)))
+
+    def _decode_as_is(self, source: str) -> Attempts:
         task = self.builder.task(self.instruction + source)
         yield task.requests
         return task.result()
 
-    def _each(self, split: SplitText) -> Generator[list[Request], None, list[Result]]:
+    def _decode_parts(self, split: SplitText) -> Generator[list[Request], None, list[Result]]:
         """Decode the parts side by side."""
-        running = {index: self.for_part(index)._protected(part) for index, part in enumerate(split.sentences)}
+        running = {index: self.for_part(index)._decode_protected(part) for index, part in enumerate(split.sentences)}
         results = {}
         while running:
             requests = []
@@ -146,16 +158,13 @@ class SentenceDecoder:
         return [results[index] for index in sorted(results)]
 
     def _join(self, split: SplitText, results: Sequence[Result]) -> Result:
-        return join_results(self.builder, self.restored(split), results)
+        return join_results(self.builder.options, self.restored(split), results, ends_at_stop=True)
 
-    def _doubtful_parts(self, sentence: str) -> SplitText | None:
-        split = None if self.language is None else split_where_doubtful(sentence, self.language)
-        return split if split is not None and len(split.sentences) > 1 else None
+    def _at_doubts(self, sentence: str) -> SplitText:
+        return unsplit(sentence) if self.language is None else split_where_doubtful(sentence, self.language)
 
-    def _may_run_out(self, stats: Stats) -> bool:
-        """Check whether a sentence is so long that its output may reach the length limit."""
-        max_tokens = self.builder.options.max_tokens(self.builder.manifest.limits.target_length)
-        return self.language is not None and stats.source_tokens > max(_CLAUSE_TOKENS, max_tokens // 2)
+    def _is_long(self, source_tokens: int) -> bool:
+        return self.language is not None and source_tokens > _CLAUSE_TOKENS
 
     def _count_tokens(self, sentence: str) -> int | None:
         """Count what the encoder would read, or return None if that is over the limit."""
@@ -175,7 +184,7 @@ def _with_spans(result: Result, stand_ins: StandIns) -> Result | None:
     outputs = outputs_of(result)
     kept = []
     for output in outputs:
-        text = stand_ins.restore(output.text, may_be_partial=output.finish_reason == "stop")
+        text = stand_ins.restore(output.text)
         if text is not None:
             kept.append(replace(output, text=text))
     if not kept:

@@ -43,7 +43,13 @@ _CANDIDATE = regex.compile(
 )
 _WORD_BEFORE = regex.compile(r"(?r)(?:\w[\w.]{0,20})?")  # matched backwards from the stop
 _LIST_NUMBER = re.compile(r"\s++\d{1,3}[.)]\s")
-_ORDINAL = re.compile(r"\d{1,3}|[IVXL]+|\d\d?\.\d\d?")
+_ORDINAL = re.compile(r"\d{1,3}|\d+000|[IVXL]+|\d\d?\.\d\d?")
+_LABEL = re.compile(r"[A-Z]\d*|[IVXL]+")  # as in "Dept. B" and "Vol. II"
+# People also end a sentence with an emoji, an emoticon or a tab, and no stop.
+_PAUSE = regex.compile(
+    r"(?: \p{Emoji_Presentation} | \ufe0f | (?<=\s)[:;]-?[()DP] ) (?=\ ++\p{Lu}) | (?<=\S) (?=\t++\p{Lu})",
+    regex.VERBOSE,
+)
 # Abbreviations that need no list: single letters as in "U.S.", words without a vowel as in "Mgr.", Spanish "EE. UU."
 _LOOKS_ABBREVIATED = regex.compile(
     r"""(?![\p{Han}\p{Hangul}\p{Hiragana}\p{Katakana}])
@@ -78,15 +84,15 @@ class _Words(NamedTuple):
     references: frozenset[str]  # these come before a number: Fig., No., Jan.
     abbreviations: frozenset[str]  # all that may come before a capital inside a sentence
     starters: frozenset[str]  # words that have a capital only at the start of a sentence: The, However
-    is_own: bool  # False if the language has no lists, and these are the English ones
+    has_lists: bool  # False if the language has no lists, and these are the English ones
 
 
 @cache
 def _words_of(language: str) -> _Words:
     from yasbd.rules import get_supported_langs, load_rule  # takes 50 ms, and most single sentences never need it
 
-    is_own = language in get_supported_langs()
-    rules = load_rule(language if is_own else "en", ext_registry={})
+    has_lists = language in get_supported_langs()
+    rules = load_rule(language if has_lists else "en", ext_registry={})
 
     def lower(*lists: set[str]) -> frozenset[str]:
         return frozenset(word.lower().rstrip(".") for words in lists for word in words)
@@ -97,12 +103,15 @@ def _words_of(language: str) -> _Words:
     # Many of the references are also English words: "Open the app. Click Save."
     abbreviations = titles | others | (frozenset() if language == "en" else references)
     starters = rules.COMMON_SENT_STARTERS | (_MORE_ENGLISH_STARTERS if language == "en" else set())
-    return _Words(titles, references, abbreviations, frozenset(starters), is_own)
+    return _Words(titles, references, abbreviations, frozenset(starters), has_lists)
 
 
 def find_boundaries(line: str, language: str) -> list[Boundary]:
     """Find the boundaries inside a line, in order. Closing quotes and tags stay with the sentence that they end."""
     boundaries = list(_after_stops(line, language))
+    for found in _PAUSE.finditer(line):
+        may_be_a_verb = any(map(_has_capital, _words_before(found)[-2:]))  # as in "We ❤️ New York"
+        boundaries.append(Boundary(found.end(), _has_clause_on_each_side(found) and not may_be_a_verb))
     if not line.isascii():
         spaces = (found.start() for found in _THAI_SPACE.finditer(line))
         boundaries += [Boundary(at, _THAI_CLAUSE.match(line, at) is not None) for at in spaces]
@@ -119,15 +128,17 @@ def _judge(found: regex.Match[str], language: str) -> Verdict:
     stop, opening, after = found["stop"], found["opening"], found["word"]
     word_before = _WORD_BEFORE.match(found.string, 0, found.start())
     before = word_before[0] if word_before else ""
-    if opening.startswith((*",;:、，", *".?!")) or "។ល។" in found.string[max(found.start() - 2, 0) : found.end() + 2]:
-        return Verdict.NEVER  # the sentence goes on; ។ល។ is Khmer for "etc."
+    if opening.startswith((*",;:、，", *".?!")) and not opening.startswith("..."):  # the sentence goes on
+        return Verdict.NEVER
+    if "។ល។" in found.string[max(found.start() - 2, 0) : found.end() + 2]:  # Khmer for "etc."
+        return Verdict.NEVER
     words = _words_of(language)
     is_initial = len(after) == 1 and found.string.startswith(".", found.end("word"))
     starts_sentence = after in words.starters and not is_initial
 
     if stop.isascii() and not _is_separated(found):  # a URL, a dotted name, a number, or a forgotten space
         return Verdict.DOUBTFUL if starts_sentence and before.isalpha() and before.islower() else Verdict.NEVER
-    if stop == "．" and after[:1].isdigit() and before[-1:].isdigit():
+    if stop == "．" and after[:1].isdigit() and before[-1:].isdigit():  # a decimal point of full width
         return Verdict.NEVER
     if any(quote in _QUOTES for quote in found["closing"]) and not any(quote in _QUOTES for quote in opening):
         # The verb that reports the quotation may follow: "Why?" she asked. "Stop!" Tom shouted. 「はい。」と言った。
@@ -151,7 +162,7 @@ def _judge_full_stop(found: regex.Match[str], before: str, starts_sentence: bool
     lower = before.lower()
     if "\u0e00" <= before[-1:] <= "\u0eff":  # Thai and Lao use it only to abbreviate
         return Verdict.NEVER
-    if language in _DOTTED_ORDINALS and _ORDINAL.fullmatch(before):
+    if language in _DOTTED_ORDINALS and _ORDINAL.fullmatch(before):  # "im 19. Jahrhundert", or "Es waren 25. Das ist"
         if starts_sentence:
             return Verdict.SURE
         return Verdict.DOUBTFUL if _has_capital(after) else Verdict.NEVER
@@ -161,32 +172,39 @@ def _judge_full_stop(found: regex.Match[str], before: str, starts_sentence: bool
         or _LOOKS_ABBREVIATED.fullmatch(before) is not None
     )
     if after.islower() or (after[:1].isdigit() and not _LIST_NUMBER.match(found.string, found.end())):
-        if is_abbreviation or lower in words.references:
+        if is_abbreviation or lower in words.references:  # "e.g. this", "Fig. 3"
             return Verdict.NEVER
-        return Verdict.DOUBTFUL if before.isalpha() or after[:1].islower() else Verdict.SURE
+        return Verdict.DOUBTFUL if before.isalpha() or after[:1].islower() else Verdict.SURE  # "max. 5", "2013. 25"
     if lower in words.titles and (not before.islower() or "." in before):  # in lower case, "pen" is a plain word
-        return Verdict.DOUBTFUL if starts_sentence else Verdict.NEVER
+        ends_a_name = _has_capital("".join(_words_before(found)[-2:-1]))  # "Main St. Keep", unlike "in St. Louis"
+        may_end = starts_sentence or (ends_a_name and _has_clause_on_each_side(found))
+        return Verdict.DOUBTFUL if may_end else Verdict.NEVER
+    is_label = _LABEL.fullmatch(after) is not None
+    if lower in words.references and (ANY_MARK.match(after) or (is_label and _has_capital(before))):
+        return Verdict.DOUBTFUL  # "No. {number}", "Fig. A"
     if starts_sentence:
         return Verdict.SURE
     is_short = before.isalpha() and len(before) <= _MAX_UNLISTED
-    is_label = len(after) == 1 and after.isupper()  # as in "Dept. B"
     if is_abbreviation or (is_short and is_label):
         return Verdict.DOUBTFUL if _has_clause_on_each_side(found) else Verdict.NEVER
-    if lower in words.references and ANY_MARK.match(after):  # "No. {number}"
+    if lower in words.references and _has_capital(before):  # "Univ. Hospital"
         return Verdict.DOUBTFUL
-    return Verdict.DOUBTFUL if is_short and not words.is_own and _has_capital(after) else Verdict.SURE
+    return Verdict.DOUBTFUL if is_short and not words.has_lists and _has_capital(after) else Verdict.SURE
+
+
+def _words_before(found: regex.Match[str]) -> list[str]:
+    return found.string[max(found.start() - _CONTEXT, 0) : found.start()].split()
 
 
 def _has_clause_on_each_side(found: regex.Match[str]) -> bool:
     """Tell "made in the U.S. Prices are high" from "U.S. Steel is hiring" and "at 6 a.m. Tuesday"."""
-    before = found.string[max(found.start() - _CONTEXT, 0) : found.start()].split()
     after = found.string[found.end() : found.end() + _CONTEXT].split()
-    return len(before) >= 3 and sum(not _has_capital(word) for word in after) >= 2
+    return len(_words_before(found)) >= 3 and sum(not _has_capital(word) for word in after) >= 2
 
 
 def _is_separated(found: regex.Match[str]) -> bool:
     """Check for a space or a tag after a stop, or for a script on both sides that needs neither."""
-    if found["space"] or found["opening"][:1] >= chr(Kind.SYMBOL):
+    if found["space"] or ANY_MARK.match(found["opening"]):
         return True
     return bool(UNSPACED.match(found["word"]) and UNSPACED.match(found.string, found.start() - 1))
 

@@ -91,7 +91,9 @@ def translates(manifest: Manifest, options: Options) -> bool:
 
 
 def names_another_task(prefix: str) -> bool:
-    return re.search(r"summar|tl;?dr", prefix, re.IGNORECASE) is not None
+    """The noun counts only if nothing asks for a translation, as "Translate this summary: " does."""
+    words = r"summari[sz]|tl;?dr" if _TRANSLATE.search(prefix) else r"summar|tl;?dr"
+    return re.search(words, prefix, re.IGNORECASE) is not None
 
 
 def source_language(manifest: Manifest, options: Options, instruction: str) -> str:

@@ -23,7 +23,8 @@ _LINE = re.compile(rf"[^{_LINE_BREAK}{marks(Kind.BLOCK)}]++")
 _PARAGRAPH = re.compile(r"(?:[^\S\n]*+\S[^\n]*+\n?)++")
 _ITEM = re.compile(r"\s*+(?:[-–—*•#>|]|(?:\d{1,3}|[a-z])[.)]\s)")  # a line that starts like this continues no sentence
 _NOT_WORDS = Kind.SYMBOL, Kind.OPENING, Kind.CLOSING, Kind.BLOCK
-_ORNAMENTS = re.compile(rf"(?:{BLANK.pattern}[{marks(*_NOT_WORDS)}])*+{BLANK.pattern}")
+# Blanks, symbols and tags. At the ends of a sentence they need no translation.
+_DECORATION = re.compile(rf"(?:{BLANK.pattern}[{marks(*_NOT_WORDS)}])*+{BLANK.pattern}")
 # A list's bullet, a Markdown heading or quotation, or the dash before a speaker. A model would often drop it.
 _LINE_MARKER = re.compile(rf"[\s{marks(Kind.OPENING)}]*+(?:(?:(?:[-–—*+•]|#++|>++|\d{{1,3}}\))\s++)++|[-–—](?=[A-Z]))")
 _TAG = re.compile(f"[{marks(Kind.OPENING, Kind.CLOSING)}]")
@@ -77,6 +78,22 @@ def split_into_clauses(sentence: str, fits: Callable[[str], bool]) -> SplitText:
     return cut_at(sentence, cuts(0, len(sentence)))
 
 
+def split_further(split: SplitText, split_one: Callable[[str], SplitText]) -> SplitText:
+    """Replace each sentence with its parts."""
+    finer = SplitText([], split.gaps[:1])
+    for sentence, gap in zip(split.sentences, split.gaps[1:], strict=True):
+        parts = split_one(sentence)
+        finer.gaps[-1] += parts.gaps[0]
+        finer.sentences.extend(parts.sentences)
+        finer.gaps.extend(parts.gaps[1:])
+        finer.gaps[-1] += gap
+    return finer
+
+
+def unsplit(text: str) -> SplitText:
+    return SplitText([text], ["", ""])
+
+
 def cut_at(text: str, positions: Iterable[int]) -> SplitText:
     """A piece without a letter, such as a list's "1." or a tag on its own, is no sentence, and joins a gap."""
     split = SplitText([], [])
@@ -84,7 +101,7 @@ def cut_at(text: str, positions: Iterable[int]) -> SplitText:
     for start, end in pairwise([0, *positions, len(text)]):
         piece = text[start:end]
         if any(map(str.isalpha, piece)):
-            first, last = _without_ornaments(piece)
+            first, last = _without_decoration(piece)
             split.gaps.append(text[gap_start : start + first])
             split.sentences.append(piece[first:last])
             gap_start = start + last
@@ -92,9 +109,9 @@ def cut_at(text: str, positions: Iterable[int]) -> SplitText:
     return split
 
 
-def _without_ornaments(piece: str) -> tuple[int, int]:
+def _without_decoration(piece: str) -> tuple[int, int]:
     """Get the range without the blanks, symbols and tags at both ends. A tag whose partner is inside stays."""
-    leading, trailing = _ORNAMENTS.match(piece), _ORNAMENTS.match(piece[::-1])
+    leading, trailing = _DECORATION.match(piece), _DECORATION.match(piece[::-1])  # reversed, to match at the end
     assert leading is not None and trailing is not None
     first, last = leading.end(), len(piece) - trailing.end()
     start, end = first, last
@@ -124,28 +141,31 @@ def seems_wrapped(text: str) -> bool:
 
 
 def unwrapped(text: str) -> str:
-    """In each paragraph that seems wrapped, join the lines that break a sentence."""
+    """In each paragraph that seems wrapped, join the lines that break a sentence.
+
+    Lines of a log or a chat also lack their stops, so a sentence must come to its stop before its lines are joined.
+    """
 
     def join_lines(paragraph: re.Match[str]) -> str:
         if not seems_wrapped(paragraph[0]):
             return paragraph[0]
         lines = paragraph[0].split("\n")
         width = max(map(len, lines))
-        parts = [lines[0]]
-        for line, following in pairwise(lines):
-            start = following.lstrip()
-            is_full = len(line) + len(start.partition(" ")[0]) >= 0.8 * width  # unlike a heading
-            if _may_go_on(line, following) and (start[0].islower() or is_full):
-                parts[-1] = parts[-1].rstrip()
-                parts.append(f" {start}")
+        joined = lines[-1:]  # from the last line to the first
+        for following, line in pairwise(reversed(lines)):
+            is_full = len(line) + len(following.lstrip().partition(" ")[0]) >= 0.8 * width  # unlike a heading
+            if is_full and _may_go_on(line, following) and STOP.search(joined[-1]):
+                joined[-1] = f"{line.rstrip()} {joined[-1].lstrip()}"
             else:
-                parts.append(f"\n{following}")
-        return "".join(parts)
+                joined.append(line)
+        return "\n".join(reversed(joined))
 
     return _PARAGRAPH.sub(join_lines, text) if "\n" in text else text
 
 
 def _may_go_on(line: str, following: str) -> bool:
+    if line.rstrip("\r").endswith(("  ", "\\")):  # a line break in Markdown
+        return False
     line = line.strip()
     if len(line) < _MIN_WRAP_WIDTH or not following.strip() or _ITEM.match(following):
         return False

@@ -6,6 +6,7 @@ cutting a span, and a mark's code point tells what kind of span it stands for.
 
 import html
 import re
+import unicodedata
 from collections import Counter
 from enum import IntEnum
 
@@ -48,18 +49,22 @@ _IN_ADDRESS = rf"(?:{_PLAIN}|(?<=[/=\\])\w++|\([^\s()<>]*+\)|\[\w*+\]|[.,;:!?'*]
 _FOLDER = r"""[^\s\\:<>"]++(?:\ [^\s\\:<>",]++(?<!\.)){0,3}\\"""  # of a Windows path, whose names may hold spaces
 _NAME = r"[A-Za-z0-9_.@+-]"
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\})*+\}"  # nested up to four deep
+# The commonest endings of host names and file names. None is a word, which could follow a stop without its space.
+_SUFFIX = "com|org|net|edu|gov|io|eu|fr|uk|ch|txt|pdf|csv|json|ya?ml|xml|html?|py|js|md|exe|zip|docx?|xlsx?|png|jpe?g"
 
 # No part of this pattern scans past the next place where it could start, so its time is linear. It is compiled on
-# first use, which takes 10 ms.
+# first use, which takes 10 ms. A brace is doubled in it, since it is an f-string.
 _MARKUP = rf"""(?xm)
     (?P<block>
-        ^[ ]{{0,3}}(?P<fence>```|~~~)[^`\n]*+\n (?s:.*?) ^[ ]{{0,3}}(?P=fence)
+        ^[ \t]*+(?P<fence>```|~~~)[^`\n]*+\n (?s:.*?) ^[ \t]*+(?P=fence)
       | <(?P<raw>pre|script|style)\b (?s:(?!<(?P=raw)\b).)*? </(?P=raw)>
       | <![A-Za-z][^<>]*+> | <\?[^<>]*+>
     )
-  | (?P<symbol>  <!--(?s:(?!<!--).)*?--> | \{{\\[^{{}}]*+\}} | <\d[\d:.]*\.\d+> )      # comments, subtitles' codes
+  | (?P<symbol>  <!--(?s:(?!<!--).)*?--> | \{{\\[^{{}}]*+\}} | <\d[\d:.]*\.\d+>        # comments, subtitles' codes
+      | \\[nrt]                                                                        # an escaped line break or tab
+    )
   | <(?P<code>code|kbd|samp|var|tt)\b (?s:(?!<(?P=code)\b).)*? </(?P=code)>
-  | (?<![\w`]) (?P<ticks>`{{1,3}}) (?:[^`\n]|(?!(?P=ticks))`)++ (?P=ticks)
+  | (?<![\w`]) (?!`\ ) (?P<ticks>`{{1,3}}) (?:[^`\n]|(?!(?P=ticks))`)++ (?P=ticks)
   | (?P<tag>
         <(?P<slash>/?) (?P<name>[A-Za-z][\w:-]*+|\d{{1,3}}(?=/?>)) (?:\.[\w.-]++)?
         (?: [\s/] (?:"[^"<]*+"|[^<>])*+ )? >
@@ -68,23 +73,29 @@ _MARKUP = rf"""(?xm)
   | (?P<link_end> \]\( (?:[^\s()]|\([^\s()]*+\))++ (?:\ "[^"\n]*+")? \) )
   | (?P<entity> &(?:[A-Za-z][A-Za-z0-9]{{1,31}}|\#\d{{1,7}}|\#x[0-9A-Fa-f]{{1,6}}); )
 
-  | \{{\{{\{{?[^{{}}]*+\}}\}}\}}? | \{{%[^{{}}]*+\}} | <%[^<>]*+> | \[\[\w++\]\]       # placeholders
+  | \{{\{{\{{?[^{{}}]*+\}}\}}\}}? | \{{%[^{{}}]*+\}} | <%[^<>]*+> | \[\[\w++\]\]       # templates' placeholders
   | (?=\{{\s*+\w++\s*+,) {_BRACES}                                                     # ICU's plural and select
-  | [$%\#]? \{{ \ ?[^\s{{}}]*+\ ? \}}
-  | (?<![\d%]) %(?:\d++\$|\([\w.]++\))? [-+\#0]?\d*+(?:\.\d++)? (?:l{{0,2}}[diu]|[sfxXegcrv@]) (?![A-Za-z])
-  | (?<![\d%]) (?: %[A-Za-z_]\w*+% | %\d\b ) | %%
-  | (?<![\w$]) \$[A-Za-z_]\w++\$?
+  | [$%\#]? \{{ [^\s{{}}]*+ (?:\ [^\s{{}}]*+){{0,4}}+ \}}                              # up to five words in braces
+  | (?<![\d%]) %(?:\d++\$|\([\w.]++\))? [-+\#0]?\d*+(?:\.\d++)?                        # %s, %1$d, %(name).2f
+    (?: (?:ll?|hh?|z)?[diu] | [sfxXegcrv@] | (?<=\$)t[A-Za-z] ) (?![A-Za-z])
+  | (?<![\d%]) (?: %[A-Za-z_]\w*+% | %\d\b ) | %%                                      # %NAME%, %1
+  | (?<![\w$]) \$[A-Za-z_]\w++\$?                                                      # $name
 
-  | (?<![A-Za-z0-9+.-]) (?:[A-Za-z][A-Za-z0-9+.-]*+://|mailto:|www\.) {_IN_ADDRESS}++  # URLs and e-mail addresses
-  | (?<!{_NAME}) [A-Za-z0-9_.+-]++@[A-Za-z0-9-]++(?:\.[A-Za-z0-9-]++)++
-  | (?<![\w.-]) (?:[A-Za-z0-9-]++\.)++ (?<=[A-Za-z0-9]{{2}}\.) [a-z]{{2,}}(?::\d++)?/ {_IN_ADDRESS}++
-  | (?<![A-Za-z0-9\\]) (?:[A-Za-z]:\\|\\\\) (?:{_FOLDER})*+ {_IN_ADDRESS}*+            # paths
-  | (?<![A-Za-z0-9/.)\]]) (?:~|\.{{1,2}}|[A-Za-z]:)?/(?=[A-Za-z_.{{$]) {_IN_ADDRESS}++
-  | (?<![\w./-]) (?:[A-Za-z0-9_.-]++/)++ [\w-]*+(?:\.[A-Za-z][A-Za-z0-9]*+)++
-  | \\[nrt] | (?<![\w.-]) [\w.-]*+ (?:\\[^\Wnrt][\w-]*+(?:\.\w++)*+)++
+  | (?<![A-Za-z0-9+.-]) (?:[A-Za-z][A-Za-z0-9+.-]*+://|mailto:|www\.) {_IN_ADDRESS}++  # https://example.org
+  | (?<!{_NAME}) [A-Za-z0-9_.+-]++@[A-Za-z0-9-]++(?:\.[A-Za-z0-9-]++)++                # help@example.org
+  | (?<![\w.-]) (?:[A-Za-z0-9-]++\.)++ (?<=[A-Za-z0-9]{{2}}\.)                         # example.de/help
+    [a-z]{{2,}}(?::\d++)?/ {_IN_ADDRESS}++
+  | (?<![A-Za-z0-9\\]) (?:[A-Za-z]:\\|\\\\) (?:{_FOLDER})*+ {_IN_ADDRESS}*+            # C:\Users
+  | (?<![A-Za-z0-9/.)\]]) (?:~|\.{{1,2}}|[A-Za-z]:)?/(?=[A-Za-z_.{{$]) {_IN_ADDRESS}++ # /etc, ~/notes
+  | (?<![\w./-]) (?:[A-Za-z0-9_.-]++/)++ [\w-]*+(?:\.[A-Za-z][A-Za-z0-9]*+)++          # src/main.py
+  | (?<![\w./-]) (?=[A-Za-z][A-Za-z/]*?(?:[A-Za-z]{{6}}|[0-9_]))                       # home/documents/2024,
+    (?:[A-Za-z0-9_-]++/){{2,}}+ [\w-]*+                                                # but not yes/no/maybe
+  | (?<![\w.-]) [\w.-]*+ (?:\\[^\Wnrt][\w-]*+(?:\.\w++)*+)++                           # docs\index
+  | (?<![A-Za-z0-9_.-]) (?:[A-Za-z0-9_-]++\.)+ (?:{_SUFFIX}) (?![A-Za-z0-9_-])         # example.com, notes.txt
   | [\U000f0000-\U0010ffff]                                                            # would be taken for a mark
 """
-_MAY_HAVE_MARKUP = re.compile(r"[`<{%$&/\\@\U000f0000-\U0010ffff]|\]\(|\[\[|www\.|~~~")
+# Every match of _MARKUP has a match of this pattern, which is much quicker to rule out.
+_MAY_HAVE_MARKUP = re.compile(r"[`<{%$&/\\@\U000f0000-\U0010ffff]|\]\(|\[\[|www\.|\.[a-z]{2}|~~~")
 _BLOCK_TAGS = {
     *("address", "article", "aside", "blockquote", "body", "br", "caption", "dd", "details", "div", "dl", "dt"),
     *("fieldset", "figcaption", "figure", "footer", "form", "h1", "h2", "h3", "h4", "h5", "h6", "head", "header"),
@@ -149,6 +160,8 @@ class Spans:
         def mark(found: re.Match[str]) -> str:
             if found["entity"] and _is_part_of_a_word(found):  # a stand-in would tear "don&#39;t" apart
                 return html.unescape(found[0])
+            if found["tag"] and _is_prose(found, paired):
+                return "<" + re.sub(_MARKUP, mark, found[0][1:])
             return self._mark(_kind_of_markup(found, paired), found[0])
 
         return re.sub(_MARKUP, mark, text)
@@ -191,6 +204,13 @@ def _is_part_of_a_word(entity: re.Match[str]) -> bool:
     return (before or after) if character.isalpha() else (before and after and character in "'’")
 
 
+def _is_prose(tag: re.Match[str], paired: set[str]) -> bool:
+    """Tell "x<y is small. Check that a>b" from a tag, which is short, closed later, or has an attribute's value."""
+    name = tag["name"].lower()
+    is_known = name in paired or name in _BLOCK_TAGS
+    return not is_known and len(tag[0].split()) > 4 and not re.search(r"\s[\w:-]++=", tag[0])
+
+
 def _kind_of_markup(found: re.Match[str], paired: set[str]) -> Kind:
     """`paired` holds the names of the tags that enclose text. Any other, such as <name>, acts as a word."""
     name = (found["name"] or "").lower()
@@ -198,6 +218,8 @@ def _kind_of_markup(found: re.Match[str], paired: set[str]) -> Kind:
         return Kind.BLOCK
     if found["symbol"] or name == "img":
         return Kind.SYMBOL
+    if found["entity"] and unicodedata.category(html.unescape(found[0])[0]).startswith(("P", "Z")):
+        return Kind.SYMBOL  # punctuation or a space, which may stand between two sentences
     if found["slash"] or found["link_end"]:
         return Kind.CLOSING
     if found["link_start"] or (name in paired and not found[0].endswith("/>")):

@@ -12,18 +12,27 @@ from specdec.runtime.result import Result
 from specdec.runtime.text import sentences
 from specdec.runtime.text.attempts import Attempts, SentenceDecoder
 from specdec.runtime.text.instructions import plan_for, source_language
-from specdec.runtime.text.joining import gap_after, join_results, stops_as_a_whole
-from specdec.runtime.text.sentences import SplitText, seems_wrapped, split_sentences, too_large, unwrapped
+from specdec.runtime.text.joining import gap_after, join_results
+from specdec.runtime.text.sentences import (
+    SplitText,
+    seems_wrapped,
+    split_further,
+    split_sentences,
+    too_large,
+    unsplit,
+    unwrapped,
+)
 from specdec.runtime.text.sources import TextOrIds, is_blank, required
 from specdec.runtime.text.spans import Spans
+from specdec.runtime.text.stops import safe_to_stream
 from specdec.runtime.text.tasks import TextTask, TextTaskBuilder
 from specdec.runtime.text.tokenizer import checked_text
 
-_WRAPPED = (
+_LINES_KEPT = (
     "A text seems to be wrapped to a width. A line break ends a sentence, so its sentences are decoded in pieces. "
     "Join the lines of each paragraph first."
 )
-_UNWRAPPED = "A text seems to be wrapped to a width, so the lines of each of its sentences are joined."
+_LINES_JOINED = "A text seems to be wrapped to a width, so the lines of each of its sentences are joined."
 
 
 def text_task(builder: TextTaskBuilder, given: TextOrIds) -> "TextTask | SplitTask":
@@ -50,7 +59,7 @@ def text_task(builder: TextTaskBuilder, given: TextOrIds) -> "TextTask | SplitTa
     split = _split(decoder)
     is_whole = options.split != "sentences" and len(split.sentences) == 1 and all(map(is_blank, split.gaps))
     if is_whole:  # the model reads even the spaces around it, as it would without splitting
-        split = SplitText([split.sentences[0].join(split.gaps)], ["", ""])
+        split = unsplit(split.sentences[0].join(split.gaps))
     elif options.split == "auto" and len(split.sentences) > 1:
         decoder = replace(decoder, builder=builder.without_minimum_length)  # it would pad every short sentence
     parts = [_start(decoder, split, index) for index in range(len(split.sentences))]
@@ -64,19 +73,12 @@ def _split(decoder: SentenceDecoder) -> SplitText:
     """Split the text into sentences, and any sentence that is over the source limit into clauses."""
     text = decoder.spans.marked
     if decoder.language is None:
-        return SplitText([text], ["", ""])
-    joins_lines = decoder.builder.options.split == "auto"
-    if seems_wrapped(text):
-        decoder.builder.warnings.warn(_UNWRAPPED if joins_lines else _WRAPPED)
-    found = split_sentences(unwrapped(text) if joins_lines else text, decoder.language)
-    split = SplitText([], found.gaps[:1])
-    for sentence, gap in zip(found.sentences, found.gaps[1:], strict=True):
-        clauses = SplitText([sentence], ["", ""]) if decoder.fits(sentence) else decoder.clauses(sentence)
-        split.gaps[-1] += clauses.gaps[0]
-        split.sentences.extend(clauses.sentences)
-        split.gaps.extend(clauses.gaps[1:])
-        split.gaps[-1] += gap
-    return split
+        return unsplit(text)
+    joined = unwrapped(text) if decoder.builder.options.split == "auto" else text
+    if joined != text or seems_wrapped(text):
+        decoder.builder.warnings.warn(_LINES_KEPT if joined == text else _LINES_JOINED)
+    split = split_sentences(joined, decoder.language)
+    return split_further(split, lambda each: unsplit(each) if decoder.fits(each) else decoder.clauses(each))
 
 
 def _start(decoder: SentenceDecoder, split: SplitText, index: int) -> "TextTask | _CheckedPart":
@@ -120,7 +122,8 @@ class SplitTask:
     ) -> None:
         self.started = monotonic()
         self.requests = [request for part in parts for request in part.requests]
-        self._builder = decoder.builder
+        self._options = decoder.builder.options
+        self._ends_at_stop = self._options.split != "sentences"
         self._split = decoder.restored(split)
         self._parts = parts
         self._lists_sentences = lists_sentences
@@ -131,6 +134,8 @@ class SplitTask:
         self._error: BaseException | None = None
         self._streaming = 0  # the part whose text a stream gives next
         self._sent_characters = 0
+        self._held = self._split.gaps[0]  # text that is not sent yet, since a stop may start in it
+        self._has_stopped = False
 
     def awaited(self) -> list[Request]:
         return self._unchecked[0].requests if self._unchecked else []
@@ -168,7 +173,7 @@ class SplitTask:
         if error is not None:
             self._fail(error)
             raise copy.copy(error)  # a traceback on the stored one would keep this task alive
-        result = join_results(self._builder, self._split, list(map(_result_of, self._parts)))
+        result = join_results(self._options, self._split, list(map(_result_of, self._parts)), self._ends_at_stop)
         result.truncated |= self._truncated
         if not self._lists_sentences:
             result.sentences = []
@@ -196,15 +201,21 @@ class SplitTask:
         else:
             pieces, finished = [part.outcome.text] if part.outcome else [], part.outcome
         text = "".join(pieces)
-        if self._streaming == 0 and self._sent_characters == 0:
-            text = self._split.gaps[0] + text
+        ends_here = finished is not None and finished.finish_reason == "stop" and self._ends_at_stop
         if finished is not None:
-            text += gap_after(self._split, self._streaming, finished.text)
+            text += "" if ends_here else gap_after(self._split, self._streaming, finished.text)
             self._streaming += 1
-        if not text or stops_as_a_whole(self._builder):  # where the text ends is then known only at the end
-            return [], None
-        self._sent_characters += len(text)
-        return [text], None
+        piece = "" if self._has_stopped else self._release(text)
+        self._has_stopped |= ends_here
+        return [piece] if piece else [], None
+
+    def _release(self, text: str) -> str:
+        """Add a text to the stream, and get what can be sent now."""
+        self._held += text
+        piece = safe_to_stream(self._held, self._options) if self._ends_at_stop else self._held
+        self._held = self._held[len(piece) :]
+        self._sent_characters += len(piece)
+        return piece
 
 
 def _result_of(part: TextTask | _CheckedPart) -> Result:

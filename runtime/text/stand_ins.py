@@ -16,17 +16,20 @@ class Style(NamedTuple):
     brackets: str = ""  # for the tags of a sentence that has one pair of them
 
 
-# In the order in which they are tried, which is that of their BLEU with t5-small.
+# In the order in which they are tried, which is that of their BLEU with t5-small. The first gives X1, X2 and so on, and
+# 731, 732 for numbers. Those digits are arbitrary: they make a number that a text is unlikely to have itself.
 STYLES = (Style("X", "73", "[]"), Style("X", "X", "()"), Style("X", "X"), Style("ZQ", "ZQ"), Style("739", "739"))
 
 _RUN = re.compile(rf"{ANY_MARK.pattern}(?:\s*+{ANY_MARK.pattern})*+")  # neighbouring spans share a stand-in
 _FILLED_IN_ORDER = re.compile(r"%[^$(%]*[a-z@]|\{(?:[:!].*)?\}")  # such as %s and {}
-_NUMBER = re.compile(
+_NUMBER = re.compile(  # such as %d, {count} and ≥10
     r"%.*[diuf]|[$%#]?\{+ ?(?:n|\w*(?:count|num|total|amount)\w*) ?\}+|[^\w%$]?[\d.,½¼¾]+", re.IGNORECASE
 )
 
 
 class _Run(NamedTuple):
+    """The spans behind one stand-in. In "a <b>key</b>", the model gets "a X1 key X2", so X1 joins to its right."""
+
     marks: str
     is_ordered: bool
     # Whether the model gets a space on that side, which must be taken out of its output again.
@@ -59,16 +62,19 @@ class StandIns:
         self._pattern = re.compile(rf"(?P<left> ?)(?P<stand_in>{'|'.join(forms)})(?P<right>[ -]?)")
         self.is_usable = self._pattern.search(sentence) is None
 
-    def restore(self, output: str, may_be_partial: bool = False) -> str | None:
+    def hide(self, text: str) -> str:
+        """Put the stand-ins into another text with some of these spans, such as the given start of the output."""
+        for stand_in, run in self._runs.items():
+            text = text.replace(self._spans.restore(run.marks), stand_in + " " * run.joins_right, 1)
+        return text
+
+    def restore(self, output: str) -> str | None:
         """Get the output with the spans back in it, or None if one is missing, repeated or out of place."""
         written = [found["stand_in"] for found in self._pattern.finditer(output)]
-        if Counter(written) - Counter(self.spellings):
+        if Counter(written) != Counter(self.spellings) or self._ordered(written) != self._ordered(self.spellings):
             return None
         marked = self._pattern.sub(self._marks_for, output)
-        is_complete = len(written) == len(self.spellings) and self._ordered(written) == self._ordered(self.spellings)
-        if may_be_partial or (is_complete and _structure(marked) == _structure(self._sentence)):
-            return self._spans.restore(marked)
-        return None
+        return self._spans.restore(marked) if _structure(marked) == _structure(self._sentence) else None
 
     def _stand_in(self, found: re.Match[str]) -> str:
         run = found[0]

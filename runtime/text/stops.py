@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from specdec.runtime.options import Options
 from specdec.runtime.text.tokenizer import Tokenizer
 
 
@@ -10,7 +11,7 @@ class StopStrings:
 
     def __init__(self, tokenizer: Tokenizer, strings: str | Sequence[str]) -> None:
         self._tokenizer = tokenizer
-        self._strings = [strings] if isinstance(strings, str) else strings
+        self._strings = _listed(strings)
         # A token spells at least one byte. Look back one token more, since a text's first token loses its space.
         self._lookback = max(len(string.encode(errors="replace")) for string in self._strings) + 1
 
@@ -30,8 +31,7 @@ class StopBefore:
 
     def __init__(self, tokenizer: Tokenizer, strings: str | Sequence[str]) -> None:
         self._tokenizer = tokenizer
-        self._strings = [strings] if isinstance(strings, str) else strings
-        self._longest = max(map(len, self._strings))
+        self._strings = _listed(strings)
 
     def __call__(self, history: list[int]) -> bool:
         """Check whether the output contains a stop string that no later token can change."""
@@ -45,9 +45,29 @@ class StopBefore:
 
     def cut(self, text: str, finished: bool) -> str:
         """Cut before the first stop string. If the text is not `finished`, also hold back the possible start of one."""
-        end = min((text.find(string) for string in self._strings if string in text), default=len(text))
-        if not finished:
-            for start in range(max(len(text) - self._longest + 1, 0), end):
-                if any(string.startswith(text[start:]) for string in self._strings):
-                    return text[:start]
-        return text[:end]
+        return _before_stops(text, self._strings, finished)
+
+
+def cut_joined(text: str, options: Options) -> str | None:
+    """Apply both kinds of stop to a text that was put together from parts. Return None if none matches."""
+    ends = [text.find(string) for string in _listed(options.stop_before) if string in text]
+    ends += [text.find(string) + len(string) for string in _listed(options.stop_strings) if string in text]
+    return text[: min(ends)] if ends else None
+
+
+def safe_to_stream(text: str, options: Options) -> str:
+    """Get the start of such a text that `cut_joined` will keep, whatever follows."""
+    return _before_stops(text, _listed(options.stop_before) + _listed(options.stop_strings), finished=False)
+
+
+def _before_stops(text: str, strings: list[str], finished: bool) -> str:
+    end = min((text.find(string) for string in strings if string in text), default=len(text))
+    if strings and not finished:
+        for start in range(max(len(text) - max(map(len, strings)) + 1, 0), end):
+            if any(string.startswith(text[start:]) for string in strings):
+                return text[:start]
+    return text[:end]
+
+
+def _listed(strings: str | Sequence[str]) -> list[str]:
+    return [strings] if isinstance(strings, str) else list(strings)

@@ -64,13 +64,17 @@ class TextTaskBuilder:
 
     @cached_property
     def without_target_prefix(self) -> "TextTaskBuilder":
-        return self._with(target_prefix=())
+        return self.with_options(target_prefix=())
 
     @cached_property
     def without_minimum_length(self) -> "TextTaskBuilder":
-        return self._with(min_new_tokens=0)
+        return self.with_options(min_new_tokens=0)
 
-    def _with(self, **changes: object) -> "TextTaskBuilder":
+    @cached_property
+    def without_stops(self) -> "TextTaskBuilder":
+        return self.with_options(stop_before=(), stop_strings=())
+
+    def with_options(self, **changes: object) -> "TextTaskBuilder":
         return TextTaskBuilder(self.manifest, self.tokenizer, self.options.replace(**changes), self.warnings)
 
     def task(self, given: TextOrIds) -> "TextTask":

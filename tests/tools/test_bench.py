@@ -180,6 +180,7 @@ def test_bench_shows_a_checkpoints_beams_beside_speculative_greedy_decoding(cli,
         first, second = json.loads(cli(*command, "--references", tmp_path / "wanted", "--json").out)["beams_or_greedy"]
         assert first["rouge_l"] < second["rouge_l"] == 100
         assert (first["same"], second["same"]) == (4, sum(a == b for a, b in zip(beams, greedy, strict=True)))
+    assert "speculative greedy" in cli(*command, "--beta", 3, "--tau", 1, "--draft-length", 2).out
     assert "beam" not in cli(*command, "--num-beams", 1).out
 
 

@@ -80,6 +80,12 @@ def _decode(decoder: Decoder, lines: Sequence[Record], options: Mapping[str, Any
     return results
 
 
+def with_beams(options: dict[str, Any], beams: int) -> dict[str, Any]:
+    """Leave speculation's own options out, so that beams can be timed beside relaxed acceptance too."""
+    others = {name: value for name, value in options.items() if name not in ("tau", "copy_only")}
+    return others | {"num_beams": beams, "draft_length": 0, "beta": 1}
+
+
 def without_beams(manifest: Manifest, options: dict[str, Any]) -> dict[str, Any]:
     greedy = {name: value for name, value in options.items() if name not in ("length_penalty", "early_stopping")}
     return greedy | {"num_beams": 1} | ({} if manifest.speech else {"num_return_sequences": 1})

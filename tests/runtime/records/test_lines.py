@@ -72,6 +72,7 @@ def test_a_named_encoding_gives_the_result_of_the_same_table_in_utf_8(zoo, cli):
     assert expected.startswith("\ufeffname,text,de\r\nCafé – €9,the café,")
     for encoding in ("cp1252", "utf-8-sig", "utf-16-be"):
         assert cli(*command, "--encoding", encoding, stdin=table.encode(encoding)).out == expected
+    assert cli(*command, "--encoding", "cp1252", stdin=table.encode("utf-8-sig")).out == expected
     for flags, message in [
         ((), "such as --encoding cp1252"),
         (("--encoding", "ansi-ish"), "Unknown encoding 'ansi-ish'"),

@@ -95,6 +95,31 @@ def test_a_cue_is_one_text_with_a_line_for_each_speaker(tmp_path):
     assert (first.text, last.text) == ("If you cannot sign in, reset your password.", "- Who is it?\n<i>- Me.</i>")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "JOHN: Where is it?\nMARY: Here.",
+        "♪ We stay ♪\n♪ We go ♪",
+        "[door slams]\nWho is it?",
+        "8:15 <i>go</i> 8:30",
+    ],
+)
+def test_names_lyrics_and_sounds_keep_their_own_lines(tmp_path, text):
+    (tmp_path / "in.srt").write_text(f"1\n00:00:01,000 --> 00:00:02,000\n{text}\n", encoding="utf-8")
+    assert [cue.text for cue in read_lines(str(tmp_path / "in.srt"))] == [text]
+
+
+def test_each_speaker_gets_as_many_lines_as_before(translate):
+    cue = "1\n00:00:01,000 --> 00:00:02,000\n- Who is\nit?\n- Me.\n"
+    assert [line[:2] == "- " for line in translate(cue).splitlines()[2:]] == [True, False, True]
+
+
+def test_a_job_that_counted_lines_does_not_resume_by_cue(translate):
+    """The identity of a job with --format text is the one that journal format 1 has for subtitles."""
+    assert translate(SRT, "in.srt", "out.srt", "--resume", "--format", "text").startswith("7\n")
+    assert "have changed after the job began: --format" in translate(SRT, "in.srt", "out.srt", "--resume")
+
+
 def test_a_webvtt_file_keeps_its_header_styles_notes_and_settings(translate):
     head, _, last = translate(VTT, "in.vtt", "out.vtt").rstrip().rpartition("\n")
     assert head == VTT.rstrip().rpartition("\n")[0].replace("Good morning.", "ab cd")

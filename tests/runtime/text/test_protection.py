@@ -22,6 +22,7 @@ SPANS = [
     *("`git push. Now`", "<code>a. B</code>", "<!-- Note. Two -->", "C:\\Program Files\\App\\run.exe", "\\\\host\\d"),
     *("/etc/app.d/x.conf", "~/notes", "../up.txt", "src/main.py", "https://example.org/a_(b)?Q=1&r=2#Top"),
     *("www.example.org", "example.org/a/b", "a.B@example.org", "\U000f0001"),
+    *("{user name}", "%zu", "%1$tY", "example.com", "notes.txt", "Documents/Reports/2024"),
 ]
 UNKNOWN = ["µm", "±2", "≤", "Österreich", "🙂", "👩‍👩‍👧", "m²", "1½"]
 
@@ -45,7 +46,17 @@ def test_a_span_is_found_whole_and_without_the_punctuation_around_it(tokenizer, 
 
 
 @pytest.mark.parametrize(
-    "text", ["It is 50% sure, or 5%e.", "Yes and/or no at 5 km/h on 1/2/2020.", "If a < b and c > d.", "$5 at AT&T, é."]
+    "text",
+    [
+        "It is 50% sure, or 5%e.",
+        "Yes and/or no at 5 km/h on 1/2/2020.",
+        "If a < b and c > d.",
+        "$5 at AT&T, é.",
+        "Say yes/no/maybe.",
+        "Set x<y in it. Then check that a>b.",
+        "Press ` now. Press ` again.",
+        "It rains.it snows.",
+    ],
 )
 def test_ordinary_text_has_no_span(tokenizer, text):
     assert found_in(text, tokenizer) == []
@@ -126,11 +137,13 @@ def test_a_protected_text_that_times_out_fails_alone(zoo):
 
 def test_markup_on_its_own_is_no_sentence(zoo):
     decoder = zoo.decoder("t5-v1.1")
-    layout = '<ul class="a. B">\n<li>{}</li><li><i>{}</i> <img src="x"></li>\n</ul>\n```\nrun it. Now\n```\n'
+    layout = '<ul class="a. B">\n<li>{}</li><li><i>{}</i> <img src="x"></li>\n</ul>\n    ```\n    run. Now\n    ```\n'
     parts = ["The rain is near", "We stay."]
     result = decoder.generate(layout.format(*parts), **OPTIONS)
     assert result.text == layout.format(*(each.text for each in decoder.generate_batch(parts, **OPTIONS)))
     assert [sentence.source for sentence in result.sentences] == parts
+    for gap in ("&nbsp;", "\\n", "&quot; "):
+        assert decoder.generate(f"We stay.{gap}We stay.", **OPTIONS).text == gap.join([result.sentences[1].text] * 2)
     assert decoder.generate("<br>{a}", **OPTIONS).text == "<br>{a}"
 
 
@@ -173,3 +186,17 @@ def test_t5_small_keeps_a_span_inside_its_sentence(t5_small, source, expected):
         beams = decoder.generate(source, num_beams=3, num_return_sequences=3)
         kept = re.findall(r"\{name\}|%d|</?\w|µm|²|`git push`", source)
         assert [all(span in each.text for span in kept) for each in beams.alternatives] == [True, True]
+
+
+@pytest.mark.hub
+def test_stops_and_a_target_prefix_see_the_spans_and_not_their_stand_ins(t5_small):
+    text = "Hello {name}, how are you?"
+    with runtime.Decoder(t5_small, "cpu") as decoder:
+        whole = decoder.generate(text).text
+        for split in ("auto", "sentences"):
+            assert decoder.generate(text, stop_before=["X", "1"], split=split).text == whole
+            before = decoder.generate(text, stop_before="{name}", split=split)
+            assert (before.text, before.finish_reason) == ("Hallo ", "stop")
+            assert decoder.generate(text, stop_strings="{name}", split=split).text == "Hallo {name}"
+        started = decoder.generate(text, target_prefix="Guten Tag {name},").text
+        assert started.startswith("Guten Tag {name}, ") and started.count("name") == 1

@@ -41,8 +41,14 @@ def expected(zoo):
         ("en", "Ms. Lee met Gov. Brown, Mx. Kay and J. K. Rowling at the U.S. Senate.| It suits me.| It was May.| Go."),
         ("en", 'He lives in the U.S.| They do not.| "Stop!" Tom shouted.| "Is it late?" I asked.| "No!"| The end.'),
         ("en", "It ended in 2013.| 25 people came.| iPhones were new.| Open the app.| Click Save."),
-        ("en", "Go to Dept. B now.| Thanks."),
-        ("de", "Sie wurde im 19. Jahrhundert gebaut.| Es waren 25.| Das kostet z. B. 5 Euro inkl. Versand."),
+        ("en", "Go to Dept. B now.| See Fig. A and Vol. II for more.| Thanks."),
+        ("en", "It has been shipped 🎉| Track it in the app :)| We ❤️ New York.| ...Keep it safe."),
+        ("en", "Welcome to our help\t|Keep your password safe.| It is\there."),
+        ("de", "Er ist der 1000. Besucher."),
+        (
+            "de",
+            "Sie wurde im 19. Jahrhundert gebaut.| Es waren 25.| Das kostet z. B. 5 Euro inkl. Versand.",
+        ),
         ("es", "La Dra. López vive en EE. UU. desde 2010.| ¿Vienes?| ¡Sí!"),
         ("fi", "Se on esim. Helsinki ja Tampere.| Hän syntyi 5. toukokuuta."),
         ("ru", "А. С. Пушкин жил на ул. Ленина, т. е. рядом.| «Кто там?» — спросил он.| Да."),
@@ -197,6 +203,7 @@ def test_what_cannot_be_split_is_refused_by_name(zoo, monkeypatch):
         ("t5", "translate English to German: ", {}, True),
         ("t5", "Please translate the following text into French:\n", {}, True),
         ("t5", "<2de> ", {}, True),
+        ("t5", "", {"prefix": "Translate this summary: "}, True),
         ("t5", "", {}, False),
         ("t5", "", {"prefix": "summarize the translation: "}, False),
         ("t5", "translate English to German: ", {"prefix": "summarize: "}, False),
@@ -231,6 +238,7 @@ def test_export_says_how_to_mark_a_model_whose_task_is_unknown(zoo, tmp_path, ca
     caplog.clear()
     export(zoo.folder("bart"), tmp_path / "marked", defaults={"split": "sentences", "protect": True})
     export(zoo.folder("t5"), tmp_path / "summaries", prefix="summarize: ")
+    export(zoo.folder("bart"), tmp_path / "long", defaults={"min_length": 12})
     assert "whether this model translates" not in caplog.text
 
 
@@ -250,6 +258,9 @@ def test_a_stop_ends_the_whole_text_and_a_minimum_length_pads_no_sentence(zoo):
     for stop in (whole.sentences[1].text[1:-1], "---"):  # one that the model writes, and one that is copied
         stream = decoder.stream(DOCUMENT, stop_before=stop, **options)
         assert "".join(stream) == stream.result.text == whole.text.partition(stop)[0]
+    stream = decoder.stream(DOCUMENT, stop_strings="\n", **options)
+    pieces = list(stream)
+    assert "".join(pieces) == stream.result.text == whole.text.splitlines(keepends=True)[0] and len(pieces) > 2
     early = options | {"eos_token_id": [sentence.token_ids[1] for sentence in whole.sentences]}
     assert decoder.generate(DOCUMENT, min_new_tokens=6, **early).text == decoder.generate(DOCUMENT, **early).text
 
@@ -271,6 +282,18 @@ def test_a_wrapped_translation_is_joined_into_its_sentences(zoo):
     whole = "The committee has decided that the new bridge will be built, and so has Mayor Lee."
     assert [sentence.source for sentence in result.sentences] == ["A heading", whole, "Good.", "One"]
     assert f"\n- {result.sentences[-1].text}" in result.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Error: could not connect to the server\nwarning: the disk is almost full\ninfo: the backup has finished",
+        "The committee has decided that the new  \nbridge will be built next year.",
+    ],
+)
+def test_lines_that_are_not_one_sentence_keep_their_breaks(zoo, text):
+    result = zoo.decoder("t5").generate(text, prefix=TRANSLATE, **SHORT)
+    assert [sentence.source for sentence in result.sentences] == [line.strip() for line in text.splitlines()]
 
 
 def test_wrapped_text_is_pointed_out_and_a_list_is_not(zoo, caplog):
@@ -305,21 +328,23 @@ def test_a_doubtful_boundary_is_cut_only_if_the_translation_lacks_one_side(t5_sm
         assert "ank" not in decoder.generate(lost, split="none").text
         stream = decoder.stream(lost)
         assert "".join(stream) == stream.result.text and "ank" in stream.result.text
+        assert "Passwort" in decoder.generate("Our office is at 12 Main St. Keep your password safe.").text
         assert decoder.generate(kept).token_ids == decoder.generate(kept, split="none").token_ids
 
 
-def test_a_long_sentence_that_runs_out_of_tokens_is_decoded_again_by_clauses(zoo, monkeypatch):
-    """A scripted model, whose output is as long as its source."""
+@pytest.mark.parametrize("reason", ["length", "eos"])
+def test_a_long_sentence_that_ends_early_is_decoded_again_by_clauses(zoo, monkeypatch, reason):
+    """A scripted model, which copies at most 150 tokens of its source."""
     decoder = zoo.decoder("t5")
     text = ", ".join(["the rain is near"] * 20) + "."
 
     def copy_source(search, rows, verdicts):
         (hypothesis,) = search.hypotheses
         ids = list(hypothesis.source.inputs[hypothesis.source.copy_start :])
-        search.outputs = [Output(ids[:150], "length" if len(ids) > 150 else "eos", None)]
+        search.outputs = [Output(ids[:150], reason if len(ids) > 150 else "eos", None)]
         return ()
 
     monkeypatch.setattr(GreedySearch, "accept", copy_source)
-    assert decoder.generate(text, prefix=TRANSLATE, max_new_tokens=150, split="none").finish_reason == "length"
+    assert decoder.generate(text, prefix=TRANSLATE, max_new_tokens=150, split="none").text != text
     result = decoder.generate(text, prefix=TRANSLATE, max_new_tokens=150)
     assert (result.text, result.finish_reason) == (text, "eos")
