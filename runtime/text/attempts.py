@@ -23,7 +23,7 @@ from specdec.runtime.text.sentences import (
     unsplit,
 )
 from specdec.runtime.text.sources import required
-from specdec.runtime.text.spans import Spans
+from specdec.runtime.text.spans import ANY_MARK, BARE_NAME, Spans
 from specdec.runtime.text.stand_ins import STYLES, StandIns
 from specdec.runtime.text.tasks import TextTask, TextTaskBuilder
 
@@ -113,6 +113,13 @@ class SentenceDecoder:
         if not self.spans.are_in(sentence):
             return (yield from self._decode_as_is(sentence))
         failed: dict[str, Result] = {}  # by source, which two styles may share
+        names = sorted(map(self.spans.restore, ANY_MARK.findall(sentence)))
+        if all(map(BARE_NAME.fullmatch, names)):  # "Amazon.com" is usually copied, so it needs no stand-in
+            source = self.spans.restore(sentence)
+            result = yield from self._decode_as_is(source)
+            if all(sorted(BARE_NAME.findall(output.text)) == names for output in outputs_of(result)):
+                return result
+            failed[source] = result
         for style in STYLES:
             stand_ins = StandIns(sentence, self.spans, style)
             is_readable = not any(map(required(self.builder.tokenizer).lacks, stand_ins.spellings))

@@ -137,7 +137,9 @@ def _judge(found: regex.Match[str], language: str) -> Verdict:
     starts_sentence = after in words.starters and not is_initial
 
     if stop.isascii() and not _is_separated(found):  # a URL, a dotted name, a number, or a forgotten space
-        return Verdict.DOUBTFUL if starts_sentence and before.isalpha() and before.islower() else Verdict.NEVER
+        follows_word = before.isalpha() and before.islower()
+        may_start = starts_sentence or (after.istitle() and _words_before(found)[-1:] == [before])
+        return Verdict.DOUBTFUL if follows_word and may_start else Verdict.NEVER
     if stop == "．" and after[:1].isdigit() and before[-1:].isdigit():  # a decimal point of full width
         return Verdict.NEVER
     if any(quote in _QUOTES for quote in found["closing"]) and not any(quote in _QUOTES for quote in opening):

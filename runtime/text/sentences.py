@@ -25,6 +25,7 @@ _ITEM = re.compile(r"\s*+(?:[-–—*•#>|]|(?:\d{1,3}|[a-z])[.)]\s)")  # a lin
 _NOT_WORDS = Kind.SYMBOL, Kind.OPENING, Kind.CLOSING, Kind.BLOCK
 # Blanks, symbols and tags. At the ends of a sentence they need no translation.
 _DECORATION = re.compile(rf"(?:{BLANK.pattern}[{marks(*_NOT_WORDS)}])*+{BLANK.pattern}")
+_ELLIPSIS = re.compile(r"(?:\.\.\.|…)(?=\w)")  # a model may copy "...Keep going", and not translate it
 # A list's bullet, a Markdown heading or quotation, or the dash before a speaker. A model would often drop it.
 _LINE_MARKER = re.compile(rf"[\s{marks(Kind.OPENING)}]*+(?:(?:(?:[-–—*+•]|#++|>++|\d{{1,3}}\))\s++)++|[-–—](?=[A-Z]))")
 _TAG = re.compile(f"[{marks(Kind.OPENING, Kind.CLOSING)}]")
@@ -113,7 +114,8 @@ def _without_decoration(piece: str) -> tuple[int, int]:
     """Get the range without the blanks, symbols and tags at both ends. A tag whose partner is inside stays."""
     leading, trailing = _DECORATION.match(piece), _DECORATION.match(piece[::-1])  # reversed, to match at the end
     assert leading is not None and trailing is not None
-    first, last = leading.end(), len(piece) - trailing.end()
+    ellipsis = _ELLIPSIS.match(piece, leading.end())
+    first, last = (ellipsis or leading).end(), len(piece) - trailing.end()
     start, end = first, last
     for opening, closing in tag_pairs(piece)[0]:
         if first <= opening < last or first <= closing < last:

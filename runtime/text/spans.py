@@ -51,6 +51,7 @@ _NAME = r"[A-Za-z0-9_.@+-]"
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\})*+\}"  # nested up to four deep
 # The commonest endings of host names and file names. None is a word, which could follow a stop without its space.
 _SUFFIX = "com|org|net|edu|gov|io|eu|fr|uk|ch|txt|pdf|csv|json|ya?ml|xml|html?|py|js|md|exe|zip|docx?|xlsx?|png|jpe?g"
+BARE_NAME = re.compile(rf"(?<![A-Za-z0-9_.-])(?:[A-Za-z0-9_-]++\.)+(?:{_SUFFIX})(?![A-Za-z0-9_])")
 
 # No part of this pattern scans past the next place where it could start, so its time is linear. It is compiled on
 # first use, which takes 10 ms. A brace is doubled in it, since it is an f-string.
@@ -91,7 +92,7 @@ _MARKUP = rf"""(?xm)
   | (?<![\w./-]) (?=[A-Za-z][A-Za-z/]*?(?:[A-Za-z]{{6}}|[0-9_]))                       # home/documents/2024,
     (?:[A-Za-z0-9_-]++/){{2,}}+ [\w-]*+                                                # but not yes/no/maybe
   | (?<![\w.-]) [\w.-]*+ (?:\\[^\Wnrt][\w-]*+(?:\.\w++)*+)++                           # docs\index
-  | (?<![A-Za-z0-9_.-]) (?:[A-Za-z0-9_-]++\.)+ (?:{_SUFFIX}) (?![A-Za-z0-9_-])         # example.com, notes.txt
+  | {BARE_NAME.pattern}                                                                # example.com, notes.txt
   | [\U000f0000-\U0010ffff]                                                            # would be taken for a mark
 """
 # Every match of _MARKUP has a match of this pattern, which is much quicker to rule out.

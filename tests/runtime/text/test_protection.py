@@ -200,3 +200,12 @@ def test_stops_and_a_target_prefix_see_the_spans_and_not_their_stand_ins(t5_smal
             assert decoder.generate(text, stop_strings="{name}", split=split).text == "Hallo {name}"
         started = decoder.generate(text, target_prefix="Guten Tag {name},").text
         assert started.startswith("Guten Tag {name}, ") and started.count("name") == 1
+
+
+@pytest.mark.hub
+def test_a_bare_name_gets_a_stand_in_only_if_the_model_changes_it(t5_small):
+    copied, changed = "She works for Amazon.com.", "Visit example.com for more information."
+    with runtime.Decoder(t5_small, "cpu") as decoder:
+        assert decoder.generate(copied).token_ids == decoder.generate(copied, protect=False).token_ids
+        assert "example.com" not in decoder.generate(changed, protect=False).text
+        assert "example.com" in decoder.generate(changed).text

@@ -42,7 +42,7 @@ def expected(zoo):
         ("en", 'He lives in the U.S.| They do not.| "Stop!" Tom shouted.| "Is it late?" I asked.| "No!"| The end.'),
         ("en", "It ended in 2013.| 25 people came.| iPhones were new.| Open the app.| Click Save."),
         ("en", "Go to Dept. B now.| See Fig. A and Vol. II for more.| Thanks."),
-        ("en", "It has been shipped 🎉| Track it in the app :)| We ❤️ New York.| ...Keep it safe."),
+        ("en", "It has been shipped 🎉| Track it in the app :)| We ❤️ New York in spring."),
         ("en", "Welcome to our help\t|Keep your password safe.| It is\there."),
         ("de", "Er ist der 1000. Besucher."),
         (
@@ -329,6 +329,8 @@ def test_a_doubtful_boundary_is_cut_only_if_the_translation_lacks_one_side(t5_sm
         stream = decoder.stream(lost)
         assert "".join(stream) == stream.result.text and "ank" in stream.result.text
         assert "Passwort" in decoder.generate("Our office is at 12 Main St. Keep your password safe.").text
+        assert "Passwort" in decoder.generate("Thank you for your order.Never share your password with anyone.").text
+        assert " ...Halten Sie" in decoder.generate("Change it every month. ...Keep your password safe.").text
         assert decoder.generate(kept).token_ids == decoder.generate(kept, split="none").token_ids
 
 
