@@ -14,7 +14,7 @@ from specdec.export import export
 from specdec.runtime.loop.request import Output
 from specdec.runtime.search.greedy import GreedySearch
 from specdec.runtime.text import sentences
-from specdec.runtime.text.sentences import split_sentences
+from specdec.runtime.text.sentences import split_sentences, split_where_doubtful
 
 SHORT = {"max_new_tokens": 6, "no_repeat_ngram_size": 1}
 TRANSLATE = "translate English to German: "
@@ -73,6 +73,16 @@ def test_no_character_is_lost_or_repeated(parts):
     found, gaps = split_sentences(text, "en")
     assert "".join(gap + sentence for gap, sentence in zip(gaps, [*found, ""], strict=True)) == text
     assert not any(map(str.isalpha, "".join(gaps))) and all(len(each.splitlines()) == 1 for each in found)
+
+
+@pytest.mark.parametrize(
+    "marked",
+    ["Thanks for your order.|Never share it.", "It is at 12 Main St.| Keep it safe.", "See a.org/find?Name=Tea now."],
+)
+def test_a_doubtful_boundary_is_found_but_not_cut(marked):
+    text = marked.replace("|", "")
+    assert split_sentences(text, "en").sentences == [text]
+    assert split_where_doubtful(text, "en").sentences == [each.strip() for each in marked.split("|")]
 
 
 def test_a_long_line_is_split_like_a_short_one():
@@ -329,7 +339,6 @@ def test_a_doubtful_boundary_is_cut_only_if_the_translation_lacks_one_side(t5_sm
         stream = decoder.stream(lost)
         assert "".join(stream) == stream.result.text and "ank" in stream.result.text
         assert "Passwort" in decoder.generate("Our office is at 12 Main St. Keep your password safe.").text
-        assert "Passwort" in decoder.generate("Thank you for your order.Never share your password with anyone.").text
         assert " ...Halten Sie" in decoder.generate("Change it every month. ...Keep your password safe.").text
         assert decoder.generate(kept).token_ids == decoder.generate(kept, split="none").token_ids
 
