@@ -91,7 +91,7 @@ def translates(manifest: Manifest, options: Options) -> bool:
 
 
 def names_another_task(prefix: str) -> bool:
-    """The noun counts only if nothing asks for a translation, as "Translate this summary: " does."""
+    """Check whether a prefix asks for a summary. "Translate this summary: " does not, although it has the word."""
     words = r"summari[sz]|tl;?dr" if _TRANSLATE.search(prefix) else r"summar|tl;?dr"
     return re.search(words, prefix, re.IGNORECASE) is not None
 

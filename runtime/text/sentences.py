@@ -153,14 +153,17 @@ def unwrapped(text: str) -> str:
             return paragraph[0]
         lines = paragraph[0].split("\n")
         width = max(map(len, lines))
-        joined = lines[-1:]  # from the last line to the first
+        pieces = lines[-1:]  # from the last line to the first
+        has_stop = STOP.search(lines[-1]) is not None  # in `following`, or in the lines that are joined to it
         for following, line in pairwise(reversed(lines)):
             is_full = len(line) + len(following.lstrip().partition(" ")[0]) >= 0.8 * width  # unlike a heading
-            if is_full and _may_go_on(line, following) and STOP.search(joined[-1]):
-                joined[-1] = f"{line.rstrip()} {joined[-1].lstrip()}"
+            if has_stop and is_full and _may_go_on(line, following):
+                pieces[-1] = pieces[-1].lstrip()
+                pieces.append(f"{line.rstrip()} ")
             else:
-                joined.append(line)
-        return "\n".join(reversed(joined))
+                pieces.append(f"{line}\n")
+                has_stop = STOP.search(line) is not None
+        return "".join(reversed(pieces))
 
     return _PARAGRAPH.sub(join_lines, text) if "\n" in text else text
 

@@ -28,7 +28,10 @@ _NUMBER = re.compile(  # such as %d, {count} and ≥10
 
 
 class _Run(NamedTuple):
-    """The spans behind one stand-in. In "a <b>key</b>", the model gets "a X1 key X2", so X1 joins to its right."""
+    """The spans behind one stand-in.
+
+    For "a <b>key</b>" the model gets "a X1 key X2". We added the space after X1, so its run has `joins_right`.
+    """
 
     marks: str
     is_ordered: bool

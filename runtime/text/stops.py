@@ -56,7 +56,7 @@ def cut_joined(text: str, options: Options) -> str | None:
 
 
 def safe_to_stream(text: str, options: Options) -> str:
-    """Get the start of such a text that `cut_joined` will keep, whatever follows."""
+    """Get the start of an unfinished text that no stop string can remove, whatever text follows."""
     return _before_stops(text, _listed(options.stop_before) + _listed(options.stop_strings), finished=False)
 
 
