@@ -16,6 +16,7 @@ from specdec.engines.bundle.files import read_manifest
 from specdec.engines.bundle.manifest import EngineSet, Limits, Manifest, SpeechInfo
 from specdec.engines.verifier.slots import FRAMES_PER_POSITION
 from specdec.runtime.options import bundle_defaults
+from specdec.runtime.options.resolve import HOW_TO_GAIN_A_DETECTOR
 from specdec.runtime.speech.audio import LONGEST_HOURS
 from specdec.runtime.speech.features import FRAMES_PER_SECOND
 
@@ -77,6 +78,7 @@ def _speech_rows(speech: SpeechInfo, limits: Limits) -> dict[str, str]:
         "Limits": f"{LONGEST_HOURS} hours, {limits.target_length} tokens per window, batch {limits.batch_size}",
         "Input": f"audio, in windows of {seconds:g} s with {speech.bins} mel bins",
         "Languages": " ".join(speech.languages) or "en",
+        "Voice detector": "Silero VAD" if speech.voice_detector else f"none. {HOW_TO_GAIN_A_DETECTOR}",
     }
 
 

@@ -21,13 +21,18 @@ from specdec.runtime import InputError, RequestTimeoutError, Segment, SpecDecErr
 from specdec.runtime.calls import SegmentStream
 from specdec.runtime.options import SPEECH_OPTIONS
 from specdec.runtime.records.files import standard_input
-from specdec.runtime.speech.formats import TextFormat, as_plain_values, lines_of
+from specdec.runtime.speech.formats import TextFormat, as_plain_values, describe_stretches, lines_of
 
 log = logging.getLogger("specdec")
 
 EXAMPLE = "specdec transcribe whisper talk.mp3 -o talk.srt"
 
 _FORMATS = (*get_args(TextFormat), "json")
+# Damage is not among these, because the Decoder warns of it as it reads.
+_SKIPPED = {
+    "no_speech": "%s: sound that does not seem to be speech was skipped: %s. For singing, try --no-vad-filter.",
+    "no_text": "%s: a voice was detected, but the model wrote nothing for it: %s.",
+}
 
 
 def add_arguments(parser: arguments.Parser) -> None:
@@ -103,7 +108,7 @@ def _write(file: BinaryIO, name: str, segments: SegmentStream, kind: Any, bar: "
 
     def with_progress() -> Iterator[Segment]:
         for segment in segments:
-            bar.update(start + min(segment.end, segments.duration) - bar.n)
+            bar.update(start + segment.end - bar.n)
             yield segment
         bar.update(start + segments.duration - bar.n)
 
@@ -122,6 +127,9 @@ def _report(name: str, transcript: Transcript, is_language_detected: bool) -> No
         log.warning("%s: no speech was found.", name)
     elif is_language_detected and transcript.language_probability < 1:
         log.info("Detected the language %s (%.0f%%)", transcript.language, 100 * transcript.language_probability)
+    for reason, message in _SKIPPED.items():
+        if stretches := [each for each in transcript.skipped if each.reason == reason]:
+            log.warning(message, name, describe_stretches(stretches))
     for segment in transcript.segments:
         if segment.finish_reason == "length":
             log.warning("%s: the token limit cut off the text after %.1f s.", name, segment.start)

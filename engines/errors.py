@@ -67,6 +67,13 @@ class NotPicklableError(SpecDecError, TypeError):
     """A Decoder cannot be pickled, because no other process can use its threads and device memory."""
 
 
+def temporary_folder_error(error: OSError) -> SpecDecError:
+    return SpecDecError(
+        f"Cannot write to the temporary folder: {error.strerror or error}. "
+        "Free some space on its disk, or set TMPDIR to another folder."
+    )
+
+
 def install_command(*extras: str, on_another_machine: bool = False) -> str:
     """Return a shell command that installs the dependencies of these extras.
 

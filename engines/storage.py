@@ -1,4 +1,4 @@
-"""Write to disk safely: replace a file atomically, work in scratch folders, and keep the user's cache.
+"""Write to disk safely: replace a file atomically, use scratch folders and temporary files, and keep a cache.
 
 A scratch folder is locked while its process lives. If the process is killed, the next one removes the folder.
 """
@@ -6,32 +6,78 @@ A scratch folder is locked while its process lives. If the process is killed, th
 import os
 import re
 import shutil
+import stat
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 import platformdirs
+
+from specdec.engines.errors import temporary_folder_error
 
 _LOCK = "specdec.lock"
 _STARTED = "specdec.started"  # made once the lock is taken; it stays when the work has been moved away
 _SECONDS_TO_LOCK = 60  # a younger folder that has not started may be about to take its lock
 _DISCARDED = "specdec-discarded"  # the label of a folder that is being removed
+_KEPT_IN_MEMORY = 2 << 20  # bytes of a SpillFile
 _NAME = re.compile(r"\.(.*)\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` if the block succeeds. A reader, or a crash, never finds half a file."""
+    """Yield a file that replaces `path` if the block succeeds. A reader, or a crash, never finds half a file.
+
+    The new file gets the old one's owner and permissions, so that a private file stays private.
+    """
     with scratch_folder(path.parent) as scratch:
         partial = scratch / path.name
         with partial.open("wb") as file:
             yield file
         sync(partial)
+        _copy_access(path, partial)
         partial.replace(path)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    if not old.is_file():
+        return
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    if hasattr(os, "chown"):
+        for owner in (status.st_uid, -1):  # only root may give a file away, but its owner may choose its group
+            with suppress(OSError):
+                os.chown(new, owner, status.st_gid)
+    if new.stat().st_gid != status.st_gid:
+        mode &= ~stat.S_IRWXG  # these permissions were meant for another group
+    with suppress(OSError):  # a file system without permissions
+        new.chmod(mode)
+
+
+class SpillFile:
+    """Bytes that are written and then read. They stay in memory while they are few, and otherwise go to the disk."""
+
+    def __init__(self) -> None:
+        self._spooled = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
+
+    def write(self, content: bytes) -> None:
+        try:
+            self._spooled.write(content)
+            self._spooled.flush()
+        except OSError as error:
+            raise temporary_folder_error(error) from error
+
+    def rewound(self) -> IO[bytes]:
+        """Get the underlying file, at its start."""
+        self._spooled.seek(0)
+        return self._spooled._file
+
+    def close(self) -> None:
+        with suppress(OSError):  # after a failed write, closing tries to write again
+            self._spooled.close()
 
 
 def sync(path: Path) -> None:

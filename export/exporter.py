@@ -25,6 +25,7 @@ from specdec.export.graphs.targets.cpu import HEAD_SIZE_MULTIPLE, takes_head_siz
 from specdec.export.graphs.weights import WEIGHTS
 from specdec.export.parity import check_parity
 from specdec.export.samples import sample_sources
+from specdec.export.voice_detector import copy_voice_detector
 from specdec.export.write import write_graphs
 from specdec.runtime.options import Options, check_options, resolve_options
 from specdec.runtime.options.resolve import given_defaults, rules_out_beams
@@ -162,6 +163,8 @@ def write_bundle(
     )
     defaults = defaults or {}
     _check_defaults(manifest, defaults)  # before the slow part
+    if manifest.speech is not None and manifest.speech.voice_detector:
+        copy_voice_detector(folder)
     log.info("Writing %s graphs for %s parameters", precision, f"{checkpoint.info.parameters:,}")
     sources = sample_sources(checkpoint, limits, prefix)
     written = write_graphs(checkpoint, neural, precision, limits, targets, sources, folder)

@@ -26,7 +26,7 @@ def sample_output(checkpoint: Checkpoint, source: Inputs) -> list[int]:
         return [token % checkpoint.info.vocab_size for token in source]
     assert checkpoint.tokenizer is not None
     output = [*list(speech.languages.values())[:1], *list(speech.tasks.values())[-1:]]
-    times = list(range(speech.first_timestamp, checkpoint.info.vocab_size))
+    times = [token for token in speech.timestamps if token < checkpoint.info.vocab_size]
     sentences = _TEXTS[-1].removeprefix("summarize: ").removesuffix(".").split(". ")
     for index, sentence in enumerate(sentences):
         start, end = (times[(len(times) - 1) * edge // len(sentences)] for edge in (index, index + 1))

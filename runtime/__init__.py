@@ -11,7 +11,7 @@ from specdec.engines.errors import (
 )
 from specdec.runtime.decoder import Decoder
 from specdec.runtime.options.schema import RequestOptions, ScoreOptions, TranscribeOptions
-from specdec.runtime.result import Alternative, Result, Score, Segment, Sentence, Stats, Transcript
+from specdec.runtime.result import Alternative, Result, Score, Segment, Sentence, Skipped, Stats, Transcript
 from specdec.runtime.scheduling.cores import SharedCores
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "Segment",
     "Sentence",
     "SharedCores",
+    "Skipped",
     "SpecDecError",
     "Stats",
     "TranscribeOptions",

@@ -10,11 +10,11 @@ from functools import partial
 from time import monotonic
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from specdec.engines.errors import InputError, SpecDecError
-from specdec.runtime.loop.request import Caller, Request, closed_error
+from specdec.engines.errors import InputError, RequestTimeoutError, SpecDecError
+from specdec.runtime.loop.request import Caller, Request, closed_error, timeout_error
 from specdec.runtime.result import Segment, Transcript
 from specdec.runtime.scheduling.scheduler import Scheduler
-from specdec.runtime.scheduling.threads import Ready
+from specdec.runtime.scheduling.threads import Ready, run_in_slices
 from specdec.runtime.speech.transcription import Transcription
 
 R = TypeVar("R", covariant=True)  # a task's result
@@ -55,7 +55,7 @@ class StreamedTask(Task[R], Protocol[R, P]):
 
 NewTask = Callable[[], Task[R]]  # makes one input's task, and raises InputError for a bad input
 Inputs = Iterator[NewTask[R]]  # a call's inputs, read lazily
-Prepared = Task[R] | InputError  # an input's task, or the reason why it has none
+Prepared = Task[R] | SpecDecError  # an input's task, or the reason why it has none
 
 
 class Call:
@@ -133,7 +133,7 @@ class Call:
         try:
             self.scheduler.reserve(self.caller)
             for task in _prepare(inputs, return_exceptions, "Recording"):
-                if isinstance(task, InputError) and not return_exceptions:
+                if isinstance(task, SpecDecError) and not return_exceptions:
                     raise task
                 tasks.append(task)
                 self.submit([task])
@@ -179,7 +179,7 @@ class Call:
         """Put the tasks' next requests in the queue, and return how many there are."""
         requests = []
         for task in tasks:
-            if isinstance(task, InputError):
+            if isinstance(task, SpecDecError):
                 continue
             for request in task.next_requests():
                 if not task.has_more:  # otherwise its queue time starts when it is made, as a later window's must
@@ -205,14 +205,14 @@ class Call:
             if self.caller.cancelled:  # a coroutine was cancelled while this thread worked for it
                 break
             tasks.append(task)
-            if isinstance(task, InputError):
+            if isinstance(task, SpecDecError):
                 if not return_exceptions:
                     raise task
                 continue
             task.started = self.caller.arrived
             for request in task.requests:
                 if request.timeout and task.started + request.timeout <= monotonic() and not return_exceptions:
-                    raise request.timeout_error()
+                    raise timeout_error(request.timeout)
         return tasks
 
     def _wait_for(self, task: Prepared[Any]) -> None:
@@ -221,7 +221,7 @@ class Call:
 
     def _waits(self, task: Prepared[Any]) -> Iterator[Ready]:
         """Yield the conditions to wait for, one after another, until the task has finished or failed."""
-        if isinstance(task, InputError):
+        if isinstance(task, SpecDecError):
             return
         while task.has_more:
             yield partial(_are_done, task.awaited())
@@ -261,9 +261,9 @@ def _prepare(inputs: Inputs[R], skip_errors: bool, name: str | None = None) -> I
             if (new_task := next(inputs, None)) is None:
                 return
             yield new_task()
-        except InputError as error:
+        except (InputError, RequestTimeoutError) as error:  # a recording's timeout may pass while it is read
             if not skip_errors:
-                yield InputError(f"{name} {index}: {error}") if name else error
+                yield type(error)(f"{name} {index}: {error}") if name else error
                 return
             yield error
         index += 1
@@ -271,7 +271,7 @@ def _prepare(inputs: Inputs[R], skip_errors: bool, name: str | None = None) -> I
 
 def _outcome(task: Prepared[R], return_exceptions: bool) -> R | SpecDecError:
     try:
-        if isinstance(task, InputError):
+        if isinstance(task, SpecDecError):
             raise task
         return task.result()
     except SpecDecError as error:
@@ -379,15 +379,18 @@ class AsyncStream(_BaseStream[R, P]):
 
     async def astart(self) -> Self:
         """Like `start`, but read the input in a thread. Entering the stream or asking for a piece does this too."""
-        from asyncio import to_thread
-
         try:
             if self._reserve():
-                self._begin(await to_thread(self._new_task))
+                self._begin(await self._prepare())
         except BaseException:
             self.close()
             raise
         return self
+
+    async def _prepare(self) -> StreamedTask[R, P]:
+        from asyncio import to_thread
+
+        return await to_thread(self._new_task)
 
     def __aiter__(self) -> Self:
         return self
@@ -446,3 +449,9 @@ class SegmentStream(_TranscriptionInfo, Stream[Transcript, Segment]):
 
 class AsyncSegmentStream(_TranscriptionInfo, AsyncStream[Transcript, Segment]):
     """A `SegmentStream` for `async for`."""
+
+    async def _prepare(self) -> Transcription:
+        task = self._new_task()
+        assert isinstance(task, Transcription)
+        await run_in_slices(task.reading(), lambda: self._call.caller.cancelled)
+        return task

@@ -89,7 +89,7 @@ class Decoder:
         self.max_batch_size = running.slots
         try:
             self.tokenizer = Tokenizer.of(opened)  # after the graphs, whose loading is the peak in memory
-            self._tasks = TaskFactory(manifest, self.tokenizer, all_defaults, self.max_batch_size)
+            self._tasks = TaskFactory(opened, self.tokenizer, all_defaults, self.max_batch_size)
             if own_defaults:
                 self._tasks.options({})  # checks that the default beams fit in the batch
         except BaseException:
@@ -222,7 +222,7 @@ class Decoder:
 
     def transcribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
         """Transcribe one recording. Pass a path, a binary file, bytes, or float samples at 16 kHz."""
-        return Call(self._scheduler).run_one(partial(self._tasks.transcriber(options), audio))
+        return Call(self._scheduler).run_one(self._tasks.transcriber(options)(audio).read)
 
     @overload
     def transcribe_batch(
@@ -250,14 +250,13 @@ class Decoder:
         return Call(self._scheduler).run_rolling(inputs, return_exceptions, self.max_batch_size)
 
     async def atranscribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
-        """Like `transcribe`, without blocking the event loop. Cancelling the coroutine stops the decoding."""
-        return await Call(self._scheduler, is_async=True).run_one_async(
-            partial(self._tasks.transcriber(options), audio)
-        )
+        """Like `transcribe`, without blocking the event loop. Cancelling the coroutine stops the work."""
+        async with self.atranscribe_iter(audio, **options) as segments:
+            return await segments.finish()
 
     def transcribe_iter(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> SegmentStream:
         """Yield a recording's segments as each window is finished. After the last, the stream has the `transcript`."""
-        return SegmentStream(self._scheduler, partial(self._tasks.transcriber(options), audio)).start()
+        return SegmentStream(self._scheduler, self._tasks.transcriber(options)(audio).read).start()
 
     def atranscribe_iter(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> AsyncSegmentStream:
         """Like `transcribe_iter`, for `async for`. The recording is read in a thread, when the stream is first used."""

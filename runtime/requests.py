@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
 from specdec.runtime.calls import Inputs, R, StreamedTask, Task
 from specdec.runtime.options import TEXT_OPTIONS, Options, merge_options, resolve_options
-from specdec.runtime.options.resolve import Given
+from specdec.runtime.options.resolve import HOW_TO_GAIN_A_DETECTOR, Given
 from specdec.runtime.options.schema import SCORE_OPTIONS
 from specdec.runtime.result import Result, Score, Transcript
 from specdec.runtime.speech.audio import Audio, is_one_recording
+from specdec.runtime.speech.detector import VoiceDetector
 from specdec.runtime.speech.transcription import Transcription
 from specdec.runtime.text.sources import Sources, TextOrIds, each_source, required, starts_with_prefix
 from specdec.runtime.text.splitting import text_task
@@ -22,13 +24,24 @@ _PREFIX_TWICE = (
     "A text already starts with the prefix, so the model reads it twice. "
     'Leave it out of your texts, or pass prefix="" (--prefix "").'
 )
+_NO_DETECTOR = (
+    "This bundle has no voice detector, so the model may invent text for silence and music. "
+    f"{HOW_TO_GAIN_A_DETECTOR}. To go on without one, pass vad_filter=False (--no-vad-filter)."
+)
+_TURBO_CANNOT_TRANSLATE = (
+    "Whisper's turbo model was not trained to translate, and would write the spoken language. Use another, such as "
+    "openai/whisper-large-v3. If yours was fine-tuned to translate, export it with --default task=translate."
+)
+_TURBO_PARAMETERS = range(800_000_000, 820_000_000)
 
 
 class TaskFactory:
     """Makes one Decoder's tasks. A call's options are checked immediately, and each input when it is read."""
 
-    def __init__(self, manifest: Manifest, tokenizer: Tokenizer | None, defaults: Given, slots: int) -> None:
-        self._manifest = manifest
+    def __init__(self, bundle: Bundle, tokenizer: Tokenizer | None, defaults: Given, slots: int) -> None:
+        self._manifest = manifest = bundle.manifest
+        detector_file = manifest.speech.voice_detector if manifest.speech else None
+        self._detector = VoiceDetector(bundle.checked(detector_file)) if detector_file else None
         self._tokenizer = tokenizer
         self._defaults = defaults
         self._slots = slots
@@ -67,17 +80,23 @@ class TaskFactory:
         return _one_by_one(new_task, zip(all_sources, all_targets, strict=True))
 
     def transcriber(self, given: Given) -> Callable[[Audio], Transcription]:
-        """Check the options now. The function that is returned reads a recording."""
-        if self._manifest.speech is None:
-            raise InputError(f"{self._manifest.model.name} reads text. To transcribe, export a Whisper model.")
-        return partial(Transcription, self._manifest, required(self._tokenizer), self.options(given))
+        """Check the options now. The function that is returned makes a recording's task, without reading it."""
+        manifest = self._manifest
+        if manifest.speech is None:
+            raise InputError(f"{manifest.model.name} reads text. To transcribe, export a Whisper model.")
+        options = self.options(given)
+        if options.task == "translate" and _is_turbo(manifest) and manifest.speech.defaults.get("task") != "translate":
+            raise InputError(_TURBO_CANNOT_TRANSLATE)
+        if options.vad_filter and self._detector is None:
+            self._warnings.warn(_NO_DETECTOR)
+        return partial(Transcription, manifest, required(self._tokenizer), self._detector, options)
 
     def transcription_tasks(self, recordings: Iterable[Audio], given: Given) -> Inputs[Transcript]:
         transcriber = self.transcriber(given)
         if is_one_recording(recordings):
             kind = type(recordings).__name__
             raise InputError(f"Expected a list of recordings, not a {kind}. For one recording, use transcribe.")
-        return _one_by_one(transcriber, recordings)
+        return _one_by_one(lambda audio: transcriber(audio).read(), recordings)
 
     def tokenize(self, item: TextOrIds, given: Given) -> list[int]:
         source, own = self._split_off_options(item, given)
@@ -127,6 +146,11 @@ class TaskFactory:
             return item, None
         own = {name: value for name, value in item.items() if name != "text"}
         return item["text"], merge_options(self._manifest, given, own) if own else None
+
+
+def _is_turbo(manifest: Manifest) -> bool:
+    """Know large-v3-turbo by its name or, under another name, by its size. No other Whisper is near that size."""
+    return "turbo" in manifest.model.name.lower() or manifest.model.parameters in _TURBO_PARAMETERS
 
 
 def _one_by_one(new_task: Callable[[Any], Task[R]], items: Iterable[Any]) -> Inputs[R]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["eos", "length", "stop"]
+SkipReason = Literal["damaged", "no_speech", "no_text"]
 TopLogprobs = list[tuple[int, float]]  # at one position: token ids and their log-probabilities, the likeliest first
 
 
@@ -165,6 +166,22 @@ class Segment(Confidence):
     finish_reason: FinishReason = "eos"
 
 
+@dataclass(frozen=True)
+class Skipped:
+    """A stretch of a recording that has no text in the `Transcript`, and that may have held speech.
+
+    Attributes:
+        start: When it starts, in seconds.
+        end: When it ends, in seconds.
+        reason: "damaged" if the file has no usable sound there. "no_speech" if there is sound, such as music, that was
+            not taken for speech. "no_text" if a voice was detected, and the model wrote nothing for it.
+    """
+
+    start: float
+    end: float
+    reason: SkipReason
+
+
 @dataclass
 class Transcript:
     """The output of `Decoder.transcribe` for one recording.
@@ -176,6 +193,7 @@ class Transcript:
         duration: The recording's length in seconds.
         segments: The timed stretches of speech.
         stats: Counts and times, summed over the windows.
+        skipped: The stretches that were damaged, or were heard and not transcribed. Silence is not listed.
     """
 
     text: str
@@ -184,6 +202,7 @@ class Transcript:
     duration: float
     segments: list[Segment]
     stats: Stats
+    skipped: list[Skipped] = field(default_factory=list)
 
     @property
     def token_ids(self) -> list[int]:

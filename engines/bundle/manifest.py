@@ -161,13 +161,15 @@ class SpeechInfo(Struct, frozen=True):
     tasks: dict[str, int]
     previous: int  # the token that starts earlier text
     no_speech: int
-    no_timestamps: int  # the timestamp tokens follow this one, up to the end of the vocabulary
+    no_timestamps: int  # the timestamp tokens follow this one
     latest_start: int | None  # the highest timestamp that may open a window, counted from the first
     defaults: dict[str, Any] = {}  # options that only a transcription has
+    timestamp_count: Positive = 1501  # any tokens after the timestamps are words that a fine-tune added
+    voice_detector: str | None = None  # Silero VAD's file; a bundle of format 7 has none
 
     @property
-    def first_timestamp(self) -> int:
-        return self.no_timestamps + 1
+    def timestamps(self) -> range:
+        return range(self.no_timestamps + 1, self.no_timestamps + 1 + self.timestamp_count)
 
 
 # The ways to call a drafter's graph, each named after the first design that uses it. signatures.py declares them.

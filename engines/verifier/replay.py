@@ -67,7 +67,7 @@ def _errors(verifier: Verifier, manifest: Manifest) -> Iterator[float]:
 
 def _keeps_its_bounds(verifier: Verifier, speech: SpeechInfo) -> bool:
     """Check that bounds which allow one token give it probability 1. This uses the source that slot 0 holds."""
-    only = speech.first_timestamp
+    only = speech.timestamps.start
     edits = BoundedEdits()
     edits.bounds = Bounds(first_text=only, end_text=only, first_timestamp=only, end_timestamp=only + 1)
     (verdict,) = verifier.verify([Row([speech.previous], 0, [edits])])

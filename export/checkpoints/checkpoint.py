@@ -15,7 +15,7 @@ from specdec.export.checkpoints.adapters import merged_model
 from specdec.export.checkpoints.fairseq.models import END, FairseqFile, build_verifier, read_fairseq_file
 from specdec.export.checkpoints.fairseq.text import fairseq_tokenizer
 from specdec.export.checkpoints.families import family_of
-from specdec.export.checkpoints.families.whisper import WHISPER
+from specdec.export.checkpoints.families.whisper import WHISPER, from_openai
 from specdec.export.checkpoints.generation import Generation, read_generation
 from specdec.export.checkpoints.libraries import brief, quiet_transformers
 from specdec.export.checkpoints.load_options import FAIRSEQ_ONLY, LoadOptions
@@ -70,7 +70,7 @@ def read_checkpoint(name: str, options: LoadOptions | None = None, with_generati
         family_settings = SPEECH_SETTINGS if family is WHISPER else frozenset()
         generation = read_generation(location.folder, saved, config, frozenset(options.drop_settings), family_settings)
     if location.adapter is None:
-        tensors = Tensors(read_tensors(location.weights))
+        tensors = Tensors(from_openai(read_tensors(location.weights)))
     else:
         config, merged = merged_model(location, config)
         tensors = Tensors(merged)

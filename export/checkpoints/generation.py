@@ -84,7 +84,7 @@ def read_generation(
 ) -> Generation:
     """Read the settings. transformers' `config` supplies special tokens only if the settings have no start token."""
     file = folder / "generation_config.json"
-    settings = _read_settings(file, saved_config, dropped)
+    settings = _read_settings(file, saved_config, dropped, family_names)
     family_settings = {name: settings.pop(name) for name in sorted(family_names & settings.keys())}
     _refuse_unsupported(settings)
 
@@ -104,12 +104,18 @@ def read_generation(
     return Generation(start, _request_options(settings), beams if type(beams) is int else 1, family_settings)
 
 
-def _read_settings(file: Path, saved_config: Mapping[str, Any], dropped: frozenset[str]) -> dict[str, Any]:
+def _read_settings(
+    file: Path, saved_config: Mapping[str, Any], dropped: frozenset[str], family_names: frozenset[str]
+) -> dict[str, Any]:
     """Read generation_config.json. As in transformers, config.json is used only if that file is missing."""
     saved = read_json(file) if file.is_file() else saved_config
     kept = {name: value for name, value in saved.items() if name not in dropped}
     with quiet_transformers() as transformers:
         kind = transformers.GenerationConfig
+        known = {*kind().to_dict(), *HONOURED, *_INERT, *_NEUTRAL, *family_names}
+        if file.is_file() and (spare := sorted(kept.keys() - known)):
+            log.warning("These keys of %s are ignored, as transformers ignores them: %s", file.name, ", ".join(spare))
+            kept = {name: value for name, value in kept.items() if name in known}
         try:
             resolved = (kind.from_dict(kept) if file.is_file() else kind.from_model_config(kept)).to_dict()
         except Exception as error:
@@ -118,6 +124,9 @@ def _read_settings(file: Path, saved_config: Mapping[str, Any], dropped: frozens
             named = next((name for name in kept if f"`{name}`" in str(error)), "NAME")
             raise _invalid_error(f"{brief(error)}.", named) from error
     settings = {name: value for name, value in resolved.items() if value is not None}
+    # Whisper takes its language and task from config.json, if its generation settings force none.
+    if "forced_decoder_ids" in family_names and (forced := saved_config.get("forced_decoder_ids")) is not None:
+        settings.setdefault("forced_decoder_ids", forced)
     if absent := sorted(dropped - saved.keys() - settings.keys() - {"eos_token_id"}):
         raise ExportError(f"--drop-setting names {', '.join(absent)}, which this checkpoint does not set.")
     return {name: value for name, value in settings.items() if name not in dropped}

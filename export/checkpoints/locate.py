@@ -40,7 +40,8 @@ class Location:
     def read_config(self) -> dict[str, Any]:
         if self.config is None:
             raise ExportError(
-                f"There is no config.json beside {self.weights}. Name the model's own with --config NAME."
+                f"There is no config.json beside {self.weights}. Name the model's own with --config NAME. For a "
+                "Whisper in OpenAI's own format, name the model of its size, as in --config openai/whisper-base."
             )
         return read_json(self.config)
 

@@ -1,5 +1,6 @@
 """Read a Whisper checkpoint's speech settings: its special tokens, its prompt and its audio features."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -12,6 +13,7 @@ from specdec.export.checkpoints.generation import Generation
 from specdec.export.checkpoints.locate import read_json
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer
 from specdec.export.model.transformer import SpeechEncoder
+from specdec.export.voice_detector import VOICE_DETECTOR
 from specdec.runtime.options import check_options
 from specdec.runtime.options.schema import SpeechTask
 from specdec.runtime.speech.features import FRAME_LENGTH, HOP, SAMPLE_RATE
@@ -24,10 +26,12 @@ SPEECH_SETTINGS = frozenset(
         *("forced_decoder_ids", "is_multilingual", "lang_to_id", "task_to_id"),
         *("max_initial_timestamp_index", "no_timestamps_token_id", "prev_sot_token_id"),
         *("alignment_heads", "return_timestamps"),  # accepted and ignored
+        "compression_ratio_threshold",  # refused
     }
 )
 _ONLY_FOR_TEXT = ("forced_bos_token_id", "min_new_tokens", "sequence_bias", "stop_strings")
 _MIN_MULTILINGUAL_VOCAB_SIZE = 51865
+_TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 
 
 def read_speech(
@@ -36,12 +40,17 @@ def read_speech(
     """Read the speech settings. Older fine-tunes lack some special tokens, which then come from the tokenizer."""
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-    _check_features(folder / "preprocessor_config.json", encoder.bins)
+    _check_features(folder, encoder.bins)
     if tokenizer is None:
         raise ExportError("This speech model has no tokenizer. Name one, as in --tokenizer openai/whisper-base.")
     if name := next((name for name in _ONLY_FOR_TEXT if generation.defaults.get(name) not in (None, [])), None):
         raise ExportError(f"The checkpoint sets {name}, which is only for text. Pass --drop-setting {name}.")
     settings = generation.family_settings
+    if "compression_ratio_threshold" in settings:
+        raise ExportError(
+            "The checkpoint sets compression_ratio_threshold, which transformers measures on token ids, and the bundle "
+            "on text. Pass --drop-setting compression_ratio_threshold, and set your own with --default if you need it."
+        )
     tokens = tokenizer.tokens
     no_timestamps = tokens.get("<|notimestamps|>")
     if no_timestamps is None or no_timestamps != settings.get("no_timestamps_token_id", no_timestamps):
@@ -64,8 +73,11 @@ def read_speech(
         no_speech=no_timestamps - 1,
         no_timestamps=no_timestamps,
         latest_start=latest_start,
+        voice_detector=VOICE_DETECTOR,
     )
-    ids = [speech.previous, speech.first_timestamp, latest_start or 0, *languages.values(), *tasks.values()]
+    if count := sum(bool(_TIMESTAMP.fullmatch(piece)) for piece in tokens):  # older tokenizers do not spell them
+        speech = replace(speech, timestamp_count=count)
+    ids = [speech.previous, speech.timestamps.start, latest_start or 0, *languages.values(), *tasks.values()]
     if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
         raise ExportError("The checkpoint's special tokens are outside its vocabulary. Correct generation_config.json.")
     try:
@@ -102,9 +114,16 @@ def _options(settings: Mapping[str, Any], speech: SpeechInfo) -> dict[str, Any]:
     return options
 
 
-def _check_features(file: Path, bins: int) -> None:
-    saved = read_json(file) if file.is_file() else {}
-    ours = {"feature_size": bins, "sampling_rate": SAMPLE_RATE, "n_fft": FRAME_LENGTH, "hop_length": HOP, "dither": 0}
+def _check_features(folder: Path, bins: int) -> None:
+    """As in transformers, a feature extractor in processor_config.json comes before preprocessor_config.json."""
+    file = folder / "processor_config.json"
+    processor = read_json(file) if file.is_file() else {}
+    saved = processor.get("feature_extractor", processor.get("audio_processor"))
+    if not isinstance(saved, dict):
+        file = folder / "preprocessor_config.json"
+        saved = read_json(file) if file.is_file() else {}
+    ours = {"feature_size": bins, "sampling_rate": SAMPLE_RATE, "n_fft": FRAME_LENGTH, "hop_length": HOP}
+    ours |= {"dither": 0, "padding_value": 0}
     for name, value in ours.items():
         if saved.get(name, value) != value:
             raise ExportError(

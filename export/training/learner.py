@@ -183,7 +183,7 @@ def _choose_speech_shortlist(checkpoint: Checkpoint, corpus: Corpus, earlier: li
     text = range(checkpoint.info.start_token)
     script = {character for token in counts if token in text for character in pieces.get(token, "")}
     by_priority = chain(
-        range(checkpoint.speech.first_timestamp, checkpoint.info.vocab_size),
+        range(checkpoint.speech.timestamps.start, checkpoint.info.vocab_size),
         (token for token, _ in counts.most_common()),
         earlier,
         (token for token in text if script.issuperset(pieces.get(token, ""))),

@@ -167,8 +167,9 @@ class Request:
         """Get the error to raise. It is a copy, since a traceback on the stored one would keep this request alive."""
         return closed_error() if self.error is None else copy.copy(self.error)
 
-    def timeout_error(self) -> RequestTimeoutError:
-        return RequestTimeoutError(f"The request exceeded its timeout of {self.timeout} s. Raise it, or try again.")
+
+def timeout_error(timeout: float | None) -> RequestTimeoutError:
+    return RequestTimeoutError(f"The request exceeded its timeout of {timeout} s. Raise it, or try again.")
 
 
 def closed_error() -> SpecDecError:

@@ -56,10 +56,7 @@ _ELSEWHERE_IN_SPEECH = {
     **dict.fromkeys(
         ("word_timestamps", "return_token_timestamps"), _UNSUPPORTED.format("Timing each word", "segments have times")
     ),
-    **dict.fromkeys(
-        ("vad_filter", "vad_parameters"),
-        _UNSUPPORTED.format("Voice detection", "windows without speech are skipped by no_speech_threshold"),
-    ),
+    "vad_parameters": "Leave it out: voice detection has no settings. vad_filter=False switches it off.",
     **dict.fromkeys(("without_timestamps", "return_timestamps"), "Use timestamps."),
     **dict.fromkeys(("initial_prompt", "hotwords", "prompt_ids", "prefix"), "Use prompt, which takes text."),
     **dict.fromkeys(("source_lang", "target_lang"), 'Use language, and task="translate" for English.'),

@@ -22,6 +22,7 @@ from specdec.engines.errors import InputError
 from specdec.runtime.options.schema import SPEECH_OPTIONS, TEXT_OPTIONS, Option, Options, find_option, token_ids
 
 MAX_WORD_LENGTH = 64  # ids in a bad word or a biased sequence
+HOW_TO_GAIN_A_DETECTOR = "To add one, export the model again: specdec-export MODEL -o BUNDLE --force"
 _MAX_SAMPLES = 256
 _MAX_BITS = 64  # in a whole number
 _MAX_SEED_BITS = 256
@@ -124,6 +125,8 @@ def check_options(given: Given, speech: SpeechInfo | None = None) -> dict[str, A
     if speech is not None:
         if (task := checked.get("task")) and task not in (speech.tasks or ["transcribe"]):
             raise InputError(f"This model cannot {task}. Use a multilingual one, such as openai/whisper-base.")
+        if checked.get("vad_filter") and speech.voice_detector is None:
+            raise InputError(f"This bundle has no voice detector. {HOW_TO_GAIN_A_DETECTOR}")
         if (language := checked.get("language")) is not None:
             checked["language"] = _spoken_language(speech, language)
     return checked
@@ -287,9 +290,24 @@ def _spoken_language(speech: SpeechInfo, language: str) -> str:
     known = speech.languages or ["en"]
     written = language.strip().strip("<|>")
     lower = written.lower()
-    for code in (written, speech.language_names.get(lower), lower.replace("_", "-").partition("-")[0]):
+    for code in (written, speech.language_names.get(lower)):
         if code is not None and code in known:
             return code
+    by_standard_code = {_standard_code(code): code for code in known}
+    for tag in (lower, lower.replace("_", "-").partition("-")[0]):
+        if (standard := _standard_code(tag)) and standard in by_standard_code:
+            return by_standard_code[standard]
     raise InputError(
         f"This model does not know the language {language!r}. Leave it out, or give one of: {', '.join(known)}."
     )
+
+
+@lru_cache(maxsize=256)
+def _standard_code(tag: str) -> str | None:
+    """Get today's ISO 639 code for a tag's language. Whisper has some older codes, such as jw for jv."""
+    import langcodes
+
+    if not langcodes.tag_is_valid(tag):
+        return None
+    code = langcodes.Language.get(tag).prefer_macrolanguage().language
+    return "no" if code == "nb" else code  # Whisper's Norwegian is Bokmål

@@ -252,6 +252,10 @@ class TranscribeOptions(_DecodingOptions, total=False):
         SpeechTask | None,
         _speech("transcribe (default), or translate into English", "transcribe", expected="transcribe or translate"),
     ]
+    vad_filter: Annotated[
+        bool | None, _speech("detect voice activity, and decode only the stretches with speech (default)", True)
+    ]
+    audio_track: Annotated[Count | None, _speech("the sound track to read, counted from 0 (default: the first)")]
     timestamps: Annotated[bool | None, _speech("time each segment (default), or give one segment per window", True)]
     prompt: Annotated[
         str | None, _speech("text that came before the recording, to guide spelling", "", max_length=16_384)
@@ -273,7 +277,7 @@ class TranscribeOptions(_DecodingOptions, total=False):
     no_speech_threshold: Annotated[
         float | None,
         _speech(
-            "skip a window below logprob_threshold if its no-speech probability is above this (default 0.6)",
+            "skip a window that fails a threshold if its no-speech probability is above this (default 0.6)",
             0.6,
             off=None,
         ),

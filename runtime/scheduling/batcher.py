@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic, perf_counter
 
 from specdec.engines.errors import DeviceError, OverloadedError, SpecDecError
-from specdec.runtime.loop.request import Caller, Request
+from specdec.runtime.loop.request import Caller, Request, timeout_error
 from specdec.runtime.scheduling.admission import Admission, RequestQueue
 from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.scheduling.threads import Waiters
@@ -201,7 +201,7 @@ class Batcher:
             next_deadline = math.inf
             for request in self._unfinished():
                 if request.deadline <= now:
-                    request.fail(request.timeout_error())
+                    request.fail(timeout_error(request.timeout))
                 else:
                     next_deadline = min(next_deadline, request.deadline)
             self._next_deadline = next_deadline

@@ -7,20 +7,24 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from asyncio import Future
+    from concurrent.futures import ThreadPoolExecutor
 
 Ready = Callable[[], bool]
 Alarm = Callable[[], object]
 
 _MAX_SLEEP = 0.25  # seconds; Ctrl-C may have stopped the thread that was about to wake this one
+_SLICE = 0.05  # seconds
+_SLICE_THREADS = 2  # more would take the GIL and the cores from the thread that runs the steps
 
 
 class Waiters:
@@ -138,6 +142,33 @@ class BackgroundThread:
         while (ready := self._goals.get()) is not None:
             self._run_until(ready)
         self.stop()  # in case a second thread was started
+
+
+async def run_in_slices(steps: Generator[None, None, None], is_cancelled: Ready) -> None:
+    """Run long work, such as reading a recording, a slice at a time on threads that only such work uses.
+
+    A short job then never waits for a long one to end, and asyncio's own threads stay free for other requests.
+    """
+    from asyncio import wrap_future
+
+    def run_slice() -> bool:
+        deadline = monotonic() + _SLICE
+        return any(monotonic() > deadline for _ in steps)
+
+    running = _slice_threads(os.getpid()).submit(run_slice)
+    try:
+        while await wrap_future(running) and not is_cancelled():
+            running = _slice_threads(os.getpid()).submit(run_slice)
+    finally:
+        running.add_done_callback(lambda _: steps.close())  # a generator cannot be closed while a thread runs it
+
+
+@cache
+def _slice_threads(process: int) -> "ThreadPoolExecutor":
+    """Get a process's own threads, since a forked child lacks its parent's."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(_SLICE_THREADS, "specdec-reader")
 
 
 _alive: weakref.WeakSet[object] = weakref.WeakSet()

@@ -20,7 +20,6 @@ from specdec.runtime.speech.formats import TextFormat, lines_of
 
 _TEXT_FORMATS: dict[str, tuple[TextFormat, str]] = {"srt": ("srt", "text/plain"), "vtt": ("vtt", "text/vtt")}
 _UNSUPPORTED = {
-    "chunking_strategy": "Voice detection is not supported",
     "include": "Log-probabilities per token are not supported, but verbose_json has their mean",
     **dict.fromkeys(("known_speaker_names", "known_speaker_references"), "Telling speakers apart is not supported"),
 }
@@ -65,12 +64,17 @@ class AudioCall(ApiCall[Transcript]):
         return {"type": "transcript.text.delta", "delta": piece.text}
 
     def last_events(self, result: Transcript) -> list[Any]:
-        return [{"type": "transcript.text.done", "text": result.text, "finish_reason": result.finish_reason}]
+        done = {"type": "transcript.text.done", "text": result.text, "finish_reason": result.finish_reason}
+        return [done | _skipped_field(result)]
 
     def response(self, results: list[Transcript]) -> Response:
         (transcript,) = results
-        # OpenAI's formats have no field to say that text was cut off, so a header says it.
-        headers = {"X-Finish-Reason": transcript.finish_reason, "X-Content-Type-Options": "nosniff"}
+        # OpenAI's formats have no field to say that text was cut off or sound was skipped, so headers say it.
+        headers = {
+            "X-Finish-Reason": transcript.finish_reason,
+            "X-Skipped-Seconds": f"{sum(each.end - each.start for each in transcript.skipped):g}",
+            "X-Content-Type-Options": "nosniff",
+        }
         text = transcript.text.strip()
         wanted = self.response_format
         if wanted == "text":
@@ -78,19 +82,24 @@ class AudioCall(ApiCall[Transcript]):
         if wanted in _TEXT_FORMATS:
             kind, media_type = _TEXT_FORMATS[wanted]
             return Response("".join(lines_of(transcript.segments, kind)), 200, headers, media_type)
-        content = vars(TranscribedText(text, AudioUsage(math.ceil(transcript.duration))))
+        content = vars(TranscribedText(text, AudioUsage(math.ceil(transcript.duration)))) | _skipped_field(transcript)
         return json_response(content | self._details(transcript) if wanted == "verbose_json" else content, 200, headers)
 
     def _details(self, transcript: Transcript) -> dict[str, Any]:
         speech = self.model.decoder.manifest.speech
         assert speech is not None
-        names = (name for name, code in speech.language_names.items() if code == transcript.language)
+        language = "en" if self.options["task"] == "translate" else transcript.language  # OpenAI gives the output's
+        names = (name for name, code in speech.language_names.items() if code == language)
         return {
             "task": self.options["task"],
-            "language": next(names, transcript.language),
+            "language": next(names, language),
             "duration": transcript.duration,
             "segments": [_segment(number, each) for number, each in enumerate(transcript.segments)],
         }
+
+
+def _skipped_field(transcript: Transcript) -> dict[str, Any]:
+    return {"skipped": transcript.skipped} if transcript.skipped else {}
 
 
 def _segment(number: int, segment: Segment) -> dict[str, Any]:
@@ -106,7 +115,11 @@ def _text_fields(form: FormData) -> Iterator[tuple[str, str]]:
         values = [value for value in form.getlist(key) if isinstance(value, str) and value]
         if name in _UNSUPPORTED:
             raise InputError(f"{_UNSUPPORTED[name]}. Leave out {name}.")
-        if key != f"{name}[]" and (key != name or len(values) > 1):
+        if name == "chunking_strategy":
+            if key != name or values != ["auto"]:
+                raise InputError('Voice detection has no settings. Leave out chunking_strategy, or send "auto".')
+            name, values = "vad_filter", ["true"]
+        elif key != f"{name}[]" and (key != name or len(values) > 1):
             raise InputError(f"{name:.80} is nested, or given twice. Send it once, and a list of lists as JSON text.")
         if values:
             yield name, ",".join(values)
@@ -126,6 +139,9 @@ def parse_audio(form: FormData, model: ServedModel, task: str) -> AudioCall:
             own[name] = value
         else:
             options |= parse_options({name: value}, for_speech=True)
+    # At OpenAI, a temperature of 0 is the start of the usual fallback. Only the list [0] means that there is none.
+    if options.get("temperature") == [0] and "[" not in str(form.get("temperature", "[]")):
+        options["temperature"] = None
     try:
         fields = msgspec.convert(own, AudioRequest, strict=False)
     except msgspec.ValidationError as error:

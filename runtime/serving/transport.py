@@ -6,7 +6,7 @@ import re
 import secrets
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Annotated, Any, TypeVar
@@ -23,6 +23,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from specdec.engines.errors import temporary_folder_error
 from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, SpecDecError
 from specdec.runtime.serving.models import UnknownModelError
 from specdec.runtime.serving.monitoring import RequestRecord, log_request
@@ -151,10 +152,13 @@ async def read_form(request: Request, max_bytes: int) -> AsyncIterator[FormData]
         form = await MultiPartParser(request.headers, _chunks(request, max_bytes), max_files=1, max_fields=64).parse()
     except (MultiPartException, ValueError) as error:
         raise InputError(f"{expected} ({error!s:.100}).") from None
+    except OSError as error:
+        raise temporary_folder_error(error) from error
     try:
         yield form
     finally:
-        await form.close()
+        with suppress(OSError):  # closing writes what is left in the buffer, to a disk that may be full
+            await form.close()
 
 
 async def _chunks(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:

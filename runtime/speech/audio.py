@@ -1,10 +1,15 @@
-"""Read a recording as mono samples at 16 kHz, a piece at a time."""
+"""Read a recording as mono samples at 16 kHz, a piece at a time.
+
+No step of the reading takes long. While there is no sound to give, it yields empty pieces, so that a caller can stop.
+"""
 
 import io
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+import select
+import stat
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,21 +17,23 @@ import numpy as np
 
 from specdec.engines.backends.contract import Array
 from specdec.engines.errors import InputError, MissingExtraError
-from specdec.runtime.speech.features import SAMPLE_RATE
-from specdec.runtime.speech.truncation import Extent, ends_within_its_container
+from specdec.engines.storage import SpillFile
+from specdec.runtime.result import Skipped
+from specdec.runtime.speech import layout
+from specdec.runtime.speech.features import NO_SAMPLES, PIECE_LENGTH, SAMPLE_RATE
+from specdec.runtime.speech.formats import describe_stretches
 
 log = logging.getLogger("specdec")
 
 Audio = str | os.PathLike[str] | IO[bytes] | bytes | Array | Sequence[float]
 
 LONGEST_HOURS = 12
+_LARGEST_COPY_GB = 10  # of a pipe; 12 hours of stereo at 48 kHz fit
 _MAX_AMPLITUDE = 64.0  # a float file may pass 1, but 16-bit values that were never scaled pass this
-_MAX_BAD_PACKETS = 16
 _MAX_CHANNELS = 8  # an array with rows this short is [samples, channels], and not a batch
-_SAMPLES_AT_ONCE = 1 << 16  # the resampler gets large pieces, since its calls cost more than its work
-# A playlist names other files and URLs, which FFmpeg would go and read.
-_ONLY_THIS_FILE = {"protocol_whitelist": "none"}
-_COPY_AGAIN = "Copy it again, or keep what there is with: ffmpeg -i FILE whole.wav"
+_COPIED_AT_ONCE = 1 << 20  # bytes
+_PIPE_WAIT = 0.05  # seconds
+_LARGEST_SMALL_TAG = 8192  # bytes; ID3v1 and lyrics may be left between the seams of an MP3
 
 
 def is_one_recording(given: object) -> bool:
@@ -40,28 +47,167 @@ def is_one_recording(given: object) -> bool:
 
 
 def read_samples(audio: Audio) -> Iterator[Array]:
-    name, pieces = _open(audio)
-    count = 0
-    for piece in pieces:
-        count += len(piece)
-        _require_length(name, count / SAMPLE_RATE)
-        if len(piece) and not -_MAX_AMPLITUDE <= piece.min() <= piece.max() <= _MAX_AMPLITUDE:
-            raise InputError(f"{name} holds samples that are NaN or far outside -1 to 1. Divide 16-bit ones by 32768.")
-        yield piece
+    return Recording(audio).samples()
 
 
-def _open(audio: Any) -> tuple[str, Iterator[Array]]:
-    """Return the recording's name for messages, and its samples."""
-    if isinstance(audio, str | os.PathLike):
-        name = f"{os.fsdecode(audio):.300}"
-        return name, _from_path(Path(audio), name)
-    if isinstance(audio, bytes):
-        audio = io.BytesIO(audio)
-    if not hasattr(audio, "read"):
-        return "The audio", iter([_as_samples(audio)])
-    if isinstance(audio, io.TextIOBase) or getattr(audio, "closed", False):
-        raise InputError('The audio file is closed, or open as text. Open it with mode "rb".')
-    return "The file", _decode(audio, "The file")
+class Recording:
+    """A path, a file or samples, to be read once.
+
+    Attributes:
+        damaged: The stretches that were read as silence so far, because the file has no usable sound for them.
+    """
+
+    def __init__(self, audio: Audio, track: int | None = None) -> None:
+        self.damaged: list[Skipped] = []
+        self._audio = audio
+        self._track = track
+        self._count = 0  # samples so far
+        self._name = "The file" if isinstance(audio, bytes) or hasattr(audio, "read") else "The audio"
+        if isinstance(audio, str | os.PathLike):
+            self._name = f"{os.fsdecode(audio):.300}"
+
+    def samples(self) -> Generator[Array, None, None]:
+        with closing(self._from_any(self._audio)) as pieces:
+            for piece in pieces:
+                self._count += len(piece)
+                self._require_length(self._count / SAMPLE_RATE)
+                if len(piece) and not -_MAX_AMPLITUDE <= piece.min() <= piece.max() <= _MAX_AMPLITUDE:
+                    raise InputError(
+                        f"{self._name} holds samples that are NaN or far outside -1 to 1. Divide 16-bit ones by 32768."
+                    )
+                yield piece
+        if self.damaged:
+            where = describe_stretches(self.damaged)
+            log.warning("%s has damaged or missing sound, which is read as silence: %s.", self._name, where)
+
+    def _from_any(self, audio: Any) -> Generator[Array, None, None]:
+        if isinstance(audio, str | os.PathLike):
+            with self._open(Path(audio)) as file:
+                yield from self._from_file(file)
+        elif isinstance(audio, bytes):
+            yield from self._from_file(io.BytesIO(audio))
+        elif isinstance(audio, io.TextIOBase) or getattr(audio, "closed", False):
+            raise InputError('The audio file is closed, or open as text. Open it with mode "rb".')
+        elif hasattr(audio, "read"):
+            yield from self._from_file(audio)
+        else:
+            samples = _as_samples(audio)
+            self._choose_track(1)
+            self._require_length(len(samples) / SAMPLE_RATE)
+            for start in range(0, len(samples), PIECE_LENGTH):
+                yield samples[start : start + PIECE_LENGTH]
+
+    def _open(self, path: Path) -> IO[bytes]:
+        """Open the file in Python, so that FFmpeg never takes its name for a URL."""
+        try:
+            return path.open("rb")
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"Cannot read {self._name}: {getattr(error, 'strerror', error)}. Give an audio file's path."
+            ) from None
+
+    def _from_file(self, file: IO[bytes]) -> Iterator[Array]:
+        """Copy anything but a plain file first.
+
+        FFmpeg must be able to seek. It must also never call Python code, since PyAV takes Ctrl-C there for the end.
+        """
+        try:
+            if type(getattr(file, "raw", file)) in (io.FileIO, io.BytesIO) and file.seekable() and file.tell() == 0:
+                yield from self._from_parts(file)
+                return
+            with closing(SpillFile()) as copy:
+                yield from self._copy(_blocks_of(file), copy)
+                yield from self._from_parts(copy.rewound())
+        except OSError as error:
+            raise InputError(f"Cannot read {self._name}: {error.strerror or error}. Try again.") from error
+
+    def _copy(self, blocks: Iterable[bytes], copy: SpillFile) -> Iterator[Array]:
+        size = 0
+        for block in blocks:
+            size += len(block)
+            if size > _LARGEST_COPY_GB * 10**9:
+                raise InputError(f"{self._name} is over the limit of {_LARGEST_COPY_GB} GB for a pipe. Give its path.")
+            copy.write(block)
+            yield NO_SAMPLES
+
+    def _from_parts(self, file: IO[bytes]) -> Iterator[Array]:
+        """Read a file, which may be several files joined end to end."""
+        try:
+            from specdec.runtime.speech.track import format_of, open_container
+        except ModuleNotFoundError as error:
+            raise MissingExtraError("Reading audio files", "speech") from error
+
+        if (container := open_container(file)) is None:
+            raise InputError(
+                f"{self._name} is not audio, or is cut short or empty. "
+                "Give a whole file in a format such as WAV, MP3 or M4A."
+            )
+        with container:
+            kind = format_of(container)
+            self._track = self._choose_track(len(container.streams.audio))
+            seams = []
+            for found in layout.find_seams(file, kind):
+                seams += found
+                yield NO_SAMPLES
+            if not seams:
+                yield from self._from_track(file, container)
+                return
+        for part in layout.parts_between(seams, layout.size_of(file)):
+            with closing(SpillFile()) as copy:
+                offsets = part[::_COPIED_AT_ONCE]
+                blocks = (layout.read_at(file, at, min(_COPIED_AT_ONCE, part.stop - at)) for at in offsets)
+                yield from self._copy(blocks, copy)
+                if container := open_container(copied := copy.rewound(), kind):
+                    with container:
+                        yield from self._from_track(copied, container)
+                elif kind != "mp3" or len(part) > _LARGEST_SMALL_TAG:
+                    raise InputError(
+                        f"{self._name} is made of joined files, and the one at {self._count / SAMPLE_RATE:.1f} s is "
+                        "damaged. Copy it again, or transcribe the files one by one."
+                    )
+
+    def _from_track(self, file: IO[bytes], container: Any) -> Iterator[Array]:
+        from specdec.runtime.speech.track import Track
+
+        start = self._count / SAMPLE_RATE
+        track = Track(file, container, self._choose_track(len(container.streams.audio)), self._name, start)
+        self._require_length(start + track.expected_seconds)
+        yield from track.samples()
+        self.damaged += [Skipped(round(first, 3), round(last, 3), "damaged") for first, last in track.damaged]
+
+    def _choose_track(self, count: int) -> int:
+        if count == 0:
+            raise InputError(f"{self._name} holds no audio. Give a recording, or a video with sound.")
+        if self._track is None and count > 1:
+            message = "%s has %d sound tracks, and only the first is read. Choose one with audio_track (--audio-track)."
+            log.warning(message, self._name, count)
+        if self._track is not None and self._track >= count:
+            raise InputError(
+                f"{self._name} has no audio_track {self._track}. The first is 0, and the last {count - 1}."
+            )
+        return self._track or 0
+
+    def _require_length(self, seconds: float) -> None:
+        if seconds > LONGEST_HOURS * 3600:
+            raise InputError(f"{self._name} is over the limit of {LONGEST_HOURS} hours. Split it into parts.")
+
+
+def _blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+    """Read a file to its end. While a pipe has nothing to give, yield empty blocks."""
+    is_pipe = False
+    with suppress(AttributeError, OSError):  # it has no descriptor
+        is_pipe = os.name == "posix" and not file.seekable() and stat.S_ISFIFO(os.fstat(file.fileno()).st_mode)
+    if is_pipe:
+        poller = select.poll()
+        poller.register(file, select.POLLIN)
+    read = getattr(file, "read1", file.read) if is_pipe else file.read  # read1 does not wait for a full block
+    while True:
+        if is_pipe and not poller.poll(1000 * _PIPE_WAIT):
+            yield b""
+        elif block := read(_COPIED_AT_ONCE):
+            yield block
+        else:
+            return
 
 
 def _as_samples(audio: Any) -> Array:
@@ -76,91 +222,3 @@ def _as_samples(audio: Any) -> Array:
             "Average several channels, and divide 16-bit samples by 32768."
         )
     return samples
-
-
-def _from_path(path: Path, name: str) -> Iterator[Array]:
-    """Open the file in Python, so that FFmpeg never takes its name for a URL."""
-    try:
-        file = path.open("rb")
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot read {name}: {getattr(error, 'strerror', error)}. Give an audio file's path."
-        ) from None
-    with file:
-        yield from _decode(file, name)
-
-
-def _decode(file: IO[bytes], name: str) -> Iterator[Array]:
-    try:
-        import av
-    except ModuleNotFoundError as error:
-        raise MissingExtraError("Reading audio files", "speech") from error
-
-    if ends_within_its_container(file):
-        raise InputError(f"{name} is cut short: it ends before its own header says. {_COPY_AGAIN}")
-    try:
-        container = av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="ignore")
-    except (av.FFmpegError, OSError):
-        raise InputError(
-            f"{name} is not audio, or is cut short or empty. Give a whole file in a format such as WAV, MP3 or M4A."
-        ) from None
-    with container:
-        if not container.streams.audio:
-            raise InputError(f"{name} holds no audio. Give a recording, or a video with sound.")
-        stream = container.streams.best("audio") or container.streams.audio[0]
-        extent = Extent(container, stream)
-        _require_length(name, extent.declared)
-
-        try:
-            yield from _resampled(_frames(container, stream, extent))
-        except av.FFmpegError:
-            raise InputError(f"{name} is damaged or cut short at {extent.reached:.1f} s. {_COPY_AGAIN}") from None
-        if extent.falls_short:
-            raise InputError(
-                f"{name} is cut short: it has {extent.reached:.1f} s of {extent.declared:.1f}. {_COPY_AGAIN}"
-            )
-
-
-def _frames(container: Any, stream: Any, extent: Extent) -> Iterator[Any]:
-    """Decode the packets. A few may not be audio, such as an MP3's padding or the tag between two joined MP3s."""
-    import av
-
-    bad_packets = 0
-    for packet in container.demux():
-        extent.add(packet)
-        if packet.stream_index != stream.index:
-            continue
-        try:
-            yield from packet.decode()
-        except av.InvalidDataError:
-            bad_packets += 1
-            if bad_packets > _MAX_BAD_PACKETS:
-                raise
-            log.warning("At %.1f s a recording has a packet that is not audio, which is skipped.", extent.reached)
-
-
-def _resampled(frames: Iterator[Any]) -> Iterator[Array]:
-    """Resample, and average the channels. FFmpeg's own downmix would make stereo louder than the same sound in mono."""
-    import av
-
-    def mono(converted: list[Any]) -> Iterator[Array]:
-        for frame in converted:
-            yield frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
-
-    # A stream may change its rate or its channels on the way, and a resampler cannot.
-    for _, alike in groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name)):
-        resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
-        waiting = av.AudioFifo()
-        for frame in alike:
-            frame.pts = None
-            waiting.write(frame)
-            if waiting.samples >= _SAMPLES_AT_ONCE:
-                yield from mono(resampler.resample(waiting.read()))
-        if waiting.samples:
-            yield from mono(resampler.resample(waiting.read()))
-        yield from mono(resampler.resample(None))
-
-
-def _require_length(name: str, seconds: float) -> None:
-    if seconds > LONGEST_HOURS * 3600:
-        raise InputError(f"{name} is over the limit of {LONGEST_HOURS} hours. Split it into parts.")

@@ -1,7 +1,5 @@
 """Whisper's log-mel features, as transformers computes them."""
 
-import tempfile
-from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -9,100 +7,115 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from specdec.engines.backends.contract import Array
-from specdec.engines.errors import DISK_FULL, SpecDecError
+from specdec.engines.storage import SpillFile
 
 SAMPLE_RATE = 16_000
 FRAME_LENGTH = 400  # samples
 HOP = 160
 FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 
+PIECE_LENGTH = 1 << 16  # samples that are read at once
+NO_SAMPLES = np.zeros(0, np.float32)
+
 _FLOOR = 1e-10  # of a bin's power
+_LOG_FLOOR = np.log10(np.float32(_FLOOR))
 _RANGE = 8.0  # powers of ten below the recording's peak, at which the features are cut off
+_SILENT = -7.0  # no feature is higher than this while only the lowest of 16 bits flickers
 _BLOCK = 100 * HOP  # samples that are transformed at once; more would fall out of the CPU's cache
-_KEPT_IN_MEMORY = 2 << 20  # bytes; about a minute
+_MARGIN = FRAME_LENGTH // 2
 
 
 class Window(NamedTuple):
     features: Array  # [frames, bins]
-    frames: int  # how many are from the recording; the rest are zeros
-    is_silent: bool  # it holds no sound at all, not even noise
+    frames: int  # how many are from the recording; the rest are padding
+    is_silent: bool  # it holds nothing but digital silence, or the dither of a muted input
 
 
 class Spectrogram:
     """The features of a whole recording. They depend on its loudest moment, so it is read to its end first.
 
-    Beyond the first minute, the features are kept in a temporary file, so that memory does not grow with the recording.
+    Frames are centred `HOP` samples apart, and the signal is mirrored at its ends. Beyond the first minute, the
+    features are kept in a temporary file, so that memory does not grow with the recording.
     """
 
-    def __init__(self, samples: Iterable[Array], bins: int, window: int) -> None:
-        """`samples` are the recording's, in pieces of any length. `window` is the frames that the encoder reads."""
+    def __init__(self, bins: int, window: int) -> None:
+        """`window` is the number of frames that the encoder reads."""
         self.frames = 0
         self._samples = 0
         self._bins = bins
         self._window = window
-        self._peak = np.float32(np.log10(_FLOOR))
-        self._file = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
-        try:
-            for block in log_mel(self._filling_a_window(samples), bins):
-                self._file.write(block.tobytes())
-                self._peak = max(self._peak, block.max())
-                self.frames += len(block)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, OSError) and error.errno in DISK_FULL:
-                raise SpecDecError(
-                    "The disk is too full for the recording's features. Free some space, or set TMPDIR to another."
-                ) from error
-            raise
+        self._peak = _LOG_FLOOR
+        self._pending = NO_SAMPLES
+        self._is_mirrored = False
+        self._file = SpillFile()
 
     @property
     def duration(self) -> float:
         return self._samples / SAMPLE_RATE
 
+    @property
+    def own_frames(self) -> int:
+        """The number of frames without a short recording's padding."""
+        return self._samples // HOP
+
+    def add(self, samples: Array) -> None:
+        """Take the recording's next samples, however many they are."""
+        self._samples += len(samples)
+        self._transform(samples)
+
+    def finish(self) -> None:
+        """Pad a short recording with silent samples. A long one's last window is padded with zero features instead."""
+        self._transform(np.zeros(max(self._window * HOP - self._samples, 0), np.float32))
+        # The frame that is centred on the very end is left out.
+        self._store(_transformed(np.pad(self._pending, (0, _MARGIN), "reflect"), self._bins)[:-1])
+
     def window(self, first_frame: int) -> Window:
-        count = min(self._window, self.frames - first_frame)
-        features = np.zeros((self._window, self._bins), np.float32)
-        filled = features[:count]
-        self._file.seek(first_frame * features[0].nbytes)
-        self._file.readinto(filled.data.cast("B"))
-        is_silent = bool(filled.max() <= np.log10(np.float32(_FLOOR)))
-        np.maximum(filled, self._peak - _RANGE, out=filled)
-        filled += 4
-        filled /= 4
+        """Get the window that starts at a frame, as transformers does."""
+        window = self.joined([range(first_frame, self.frames)])
+        window.features[window.frames :] = 0
+        return window
+
+    def joined(self, stretches: list[range]) -> Window:
+        """Make a window of as much of these frames as fits. Silence follows them, as it follows a short recording."""
+        features = np.full((self._window, self._bins), _LOG_FLOOR, np.float32)
+        file = self._file.rewound()
+        count = 0
+        for stretch in stretches:
+            part = features[count : count + len(stretch)]
+            file.seek(stretch.start * features[0].nbytes)
+            part[:] = np.frombuffer(file.read(part.nbytes), np.float32).reshape(part.shape)
+            count += len(part)
+        is_silent = bool(features.max() <= _SILENT)
+        np.maximum(features, self._peak - _RANGE, out=features)
+        features += 4
+        features /= 4
         return Window(features, count, is_silent)
 
     def close(self) -> None:
         self._file.close()
 
-    def _filling_a_window(self, samples: Iterable[Array]) -> Iterator[Array]:
-        """Pad a short recording with silent samples. A long one's last window is padded with zero features instead."""
-        for piece in samples:
-            self._samples += len(piece)
-            yield piece
-        yield np.zeros(max(self._window * HOP - self._samples, 0), np.float32)
-
-
-def log_mel(samples: Iterable[Array], bins: int) -> Iterator[Array]:
-    """Yield [frames, bins] blocks. Frames are centred `HOP` samples apart, and the signal is mirrored at its ends."""
-    margin = FRAME_LENGTH // 2
-    pending = np.zeros(0, np.float32)
-    is_first = True
-    for piece in samples:
-        for start in range(0, len(piece), _BLOCK):
-            pending = np.concatenate([pending, piece[start : start + _BLOCK]], dtype=np.float32)
-            if is_first and len(pending) > margin:
-                pending = np.pad(pending, (margin, 0), "reflect")
-                is_first = False
+    def _transform(self, samples: Array) -> None:
+        for start in range(0, len(samples), _BLOCK):
+            pending = np.concatenate([self._pending, samples[start : start + _BLOCK]], dtype=np.float32)
+            if not self._is_mirrored and len(pending) > _MARGIN:
+                pending = np.pad(pending, (_MARGIN, 0), "reflect")
+                self._is_mirrored = True
             if len(pending) >= _BLOCK:
-                block = _transformed(pending[:-HOP], bins)  # the last frame waits, since it may be the very last
+                block = _transformed(pending[:-HOP], self._bins)  # the last frame waits, since it may be the very last
+                self._store(block)
                 pending = pending[len(block) * HOP :]
-                yield block
-    # The frame that is centred on the very end is left out.
-    yield _transformed(np.pad(pending, (0, margin), "reflect"), bins)[:-1]
+            self._pending = pending
+
+    def _store(self, block: Array) -> None:
+        self._file.write(block.tobytes())
+        self._peak = max(self._peak, block.max())
+        self.frames += len(block)
 
 
 def _transformed(samples: Array, bins: int) -> Array:
     frames = sliding_window_view(samples, FRAME_LENGTH)[::HOP]
+    if not samples.any():
+        return np.full((len(frames), bins), _LOG_FLOOR, np.float32)
     # Without a norm, NumPy would convert to float64 and take ten times as long.
     spectrum = np.fft.rfft(frames * _hann_window(), norm="forward") * np.float32(FRAME_LENGTH)
     power = (spectrum.real**2 + spectrum.imag**2).astype(np.float32, copy=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from specdec.engines.bundle.manifest import SpeechInfo
+from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.verifier.logits import NO_BOUNDS, PAST_THE_END, BoundedEdits, Bounds, Edits
 from specdec.runtime.loop.rules import Rules
 from specdec.runtime.options import Options
@@ -14,13 +14,13 @@ class SpeechRules(Rules):
     With timestamps, every segment of text starts and ends with one, and they never decrease.
     """
 
-    def __init__(
-        self, options: Options, target_limit: int, prompt: Sequence[int], speech: SpeechInfo, timestamps: bool
-    ) -> None:
-        super().__init__(options, target_limit, target_prefix=prompt[1:])
+    def __init__(self, options: Options, manifest: Manifest, prompt: Sequence[int], timestamps: bool) -> None:
+        assert manifest.speech is not None
+        super().__init__(options, manifest.limits.target_length, target_prefix=prompt[1:])
         self._start = len(prompt)
-        self._speech = speech
+        self._speech = manifest.speech
         self._timestamps = timestamps
+        self._has_added_words = manifest.model.vocab_size > self._speech.timestamps.stop
         self._end_of_text = min(self.end_tokens, default=0)
 
     def edits(self, history: list[int]) -> Edits:
@@ -41,13 +41,15 @@ class SpeechRules(Rules):
         if not self._timestamps:
             return NO_BOUNDS
         speech = self._speech
-        first = speech.first_timestamp
+        times = speech.timestamps
         output = history[self._start :]
         if not output:
-            return Bounds(0, 0, first, PAST_THE_END if speech.latest_start is None else first + speech.latest_start + 1)
-        if output[-1] < first:  # within a segment, which must end later than it began
-            began = next((token for token in reversed(output) if token >= first), first - 1)
+            latest = times[-1] if speech.latest_start is None else times.start + speech.latest_start
+            return Bounds(0, 0, times.start, latest + 1)
+        # Words that a fine-tune added come after the timestamps, so the second range of the bounds holds them too.
+        if output[-1] not in times:  # within a segment, which must end later than it began
+            began = next((token for token in reversed(output) if token in times), times.start - 1)
             return Bounds(0, speech.no_timestamps, began + 1)
-        if len(output) == 1 or output[-2] >= first:  # a segment has just begun
-            return Bounds(0, speech.no_timestamps)
-        return Bounds(self._end_of_text, speech.no_timestamps, output[-1])  # a segment has just ended
+        if len(output) == 1 or output[-2] in times:  # a segment has just begun
+            return Bounds(0, speech.no_timestamps, times.stop if self._has_added_words else PAST_THE_END)
+        return Bounds(self._end_of_text, speech.no_timestamps, output[-1], times.stop)  # a segment has just ended

@@ -1,30 +1,38 @@
-"""The task for a recording: a request for each window, which starts where the segments of the last one ended."""
+"""The task for a recording: a request for each window, which starts where the segments of the last one ended.
+
+With voice detection, windows hold only the passages that have speech.
+"""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
-from itertools import pairwise
 from time import monotonic
-from typing import NamedTuple
 
-from specdec.engines.bundle.manifest import Manifest
+from specdec.engines.bundle.manifest import Manifest, SpeechInfo
 from specdec.engines.verifier.slots import FRAMES_PER_POSITION, Source
-from specdec.runtime.loop.request import Request, closed_error
+from specdec.runtime.loop.request import Request, closed_error, timeout_error
 from specdec.runtime.options import Options
-from specdec.runtime.result import Segment, Stats, Transcript, combined_stats
-from specdec.runtime.speech.audio import Audio, read_samples
-from specdec.runtime.speech.features import FRAMES_PER_SECOND, Spectrogram
+from specdec.runtime.result import Segment, Skipped, SkipReason, Stats, Transcript, combined_stats
+from specdec.runtime.speech.audio import Audio, Recording
+from specdec.runtime.speech.detector import Detection, VoiceDetector
+from specdec.runtime.speech.features import FRAMES_PER_SECOND, Spectrogram, Window
+from specdec.runtime.speech.timestamps import Cut, cut_window
+from specdec.runtime.speech.voice import Voice
 from specdec.runtime.speech.window import Language, WindowPlan, WindowSearch
 from specdec.runtime.text.tokenizer import Tokenizer
 
-_MAX_CONTEXT_TEMPERATURE = 0.5  # text that was sampled at this temperature or above is not given to the next window
+_MAX_CONTEXT_TEMPERATURE = 0.5  # after sampling at this temperature or above, the next window gets no earlier text
+_SPEECH_FOR_LANGUAGE = 10 * FRAMES_PER_SECOND  # a word or two is too little to tell the language by
+_LEFT_OUT = 150  # frames of speech; if so many follow a segment and have no text, they are decoded again
 
 
 class Transcription:
-    """Implements `Task` in calls.py. Making one reads the whole recording."""
+    """Implements `Task` in calls.py. The recording must be read, with `read` or `reading`, before anything else."""
 
-    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, options: Options, audio: Audio) -> None:
+    def __init__(
+        self, manifest: Manifest, tokenizer: Tokenizer, detector: VoiceDetector | None, options: Options, audio: Audio
+    ) -> None:
         assert manifest.speech is not None
         self.started = monotonic()
         self.requests: list[Request] = []  # the current window's, until its segments are taken
@@ -34,25 +42,57 @@ class Transcription:
         self._manifest = manifest
         self._speech = manifest.speech
         self._tokenizer = tokenizer
+        self._detector = detector if options.vad_filter else None
         self._options = options
         # Not a method, since a request that refers to this task would keep it alive in a cycle.
-        self._text = partial(_text_without_timestamps, tokenizer, manifest.speech.no_timestamps)
+        self._text = partial(_text_without_timestamps, tokenizer, manifest.speech)
         self._max_context = max(manifest.limits.target_length // 2 - 1, 1)  # tokens
         self._prompt = self._read_prompt(options.prompt)
         self._context = self._prompt  # the end of the text so far
         self._uses_context = options.condition_on_prev_tokens
         self._segments: list[Segment] = []
         self._streamed_segments = 0
+        self._skipped: list[Skipped] = []
         self._stats: list[Stats] = []
         self._reached_end = False
-        self._frame = 0  # where the current window starts
-        self._window_frames = 0  # how many frames of the recording that window holds
-        window = FRAMES_PER_POSITION * manifest.limits.source_length
-        self._spectrogram = Spectrogram(read_samples(audio), manifest.speech.bins, window)
+        self._frame = 0  # everything before it is done
+        self._window: range | None = None  # the current request's frames; None if it only detects the language
+        self._window_length = FRAMES_PER_POSITION * manifest.limits.source_length
+        self._recording: Recording | None = Recording(audio, options.audio_track)
+        self._spectrogram = Spectrogram(manifest.speech.bins, self._window_length)
+        self._voice: Voice | None = None
 
     @property
     def duration(self) -> float:
         return self._spectrogram.duration
+
+    def read(self) -> "Transcription":
+        with closing(self.reading()) as steps:
+            for _ in steps:
+                pass
+        return self
+
+    def reading(self) -> Generator[None, None, None]:
+        """Read the whole recording in short steps, between which the caller may stop or do other work."""
+        recording, self._recording = self._recording, None  # the caller's samples are not kept
+        assert recording is not None
+        timeout = self._options.timeout
+        with ExitStack() as reading, ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            detection = self._detector and reading.enter_context(closing(Detection(self._detector)))
+            for samples in reading.enter_context(closing(recording.samples())):
+                if timeout is not None and monotonic() > self.started + timeout:
+                    raise timeout_error(timeout)
+                if detection:
+                    detection.add(samples)
+                self._spectrogram.add(samples)
+                yield
+            self._spectrogram.finish()
+            self._skipped += recording.damaged
+            if detection:
+                self._voice = Voice(*detection.finish(), self._spectrogram.own_frames)
+                self._skipped += [self._as_skipped(sound, "no_speech") for sound in self._voice.other_sounds()]
+            on_failure.pop_all()
 
     def awaited(self) -> list[Request]:
         return self.requests
@@ -61,20 +101,13 @@ class Transcription:
         self._collect_window()
         if self.requests or not self.has_more:
             return []
-        while self._frame < self._spectrogram.frames and self.duration:
-            window = self._spectrogram.window(self._frame)
-            self._window_frames = window.frames
-            if window.is_silent and self._options.no_speech_threshold is not None:
-                self._frame += window.frames  # a model would invent a word for pure silence
-                continue
-            source = Source.of_features(window.features, self._context)
-            context = self._context if self._uses_context else self._prompt
-            plan = WindowPlan(self._manifest, self._options, self._text, source, self.language, context, self._frame)
-            self.requests = [Request(source, partial(WindowSearch, plan), timeout=self._options.timeout)]
-            return self.requests
-        self._reached_end = True
-        self.close()
-        return []
+        request = self._next_window() if self._voice is None else self._next_window_with_speech(self._voice)
+        if request is None:
+            self._reached_end = True
+            self.close()
+        else:
+            self.requests = [request]
+        return self.requests
 
     def result(self) -> Transcript:
         if not self._reached_end:
@@ -82,7 +115,8 @@ class Transcription:
         code, probability = self.language or Language("", 0.0)
         text = "".join(segment.text for segment in self._segments)
         stats = combined_stats(self._stats)
-        return Transcript(text, code, probability, self.duration, self._segments.copy(), stats)
+        skipped = sorted(self._skipped, key=lambda each: each.start)
+        return Transcript(text, code, probability, self.duration, self._segments.copy(), stats, skipped)
 
     def ready_check(self) -> Callable[[], bool]:
         requests = self.requests
@@ -98,42 +132,106 @@ class Transcription:
         self.has_more = False
         self._spectrogram.close()
 
+    def _next_window(self) -> Request | None:
+        while self._frame < self._spectrogram.frames and self.duration:
+            window = self._spectrogram.window(self._frame)
+            self._window = range(self._frame, self._frame + window.frames)
+            if not window.is_silent or self._options.no_speech_threshold is None:
+                return self._request(window, self._options)
+            self._frame = self._window.stop  # a model would invent a word for silence
+        return None
+
+    def _next_window_with_speech(self, voice: Voice) -> Request | None:
+        if (passage := voice.rest_of_passage(self._frame)) is None:
+            return None
+        frames = passage.frames[: self._window_length]
+        if frames != passage.frames and not self._options.timestamps:  # nothing could tell where to resume in a word
+            frames = range(frames.start, voice.last_pause(frames))
+        if self.language is None and (speech := _speech_for_language(voice, frames)):
+            self._window = None
+            options = self._options.replace(max_new_tokens=1, num_beams=1, temperature=0)
+            return self._request(self._spectrogram.joined(speech), options)
+
+        self._frame = frames.start
+        self._window = frames
+        options = self._options
+        if passage.is_doubtful:  # the model's no-speech probability decides alone, however likely its text is
+            options = options.replace(logprob_threshold=None)
+        if frames.stop == voice.frames:  # the recording's end is padded as it is without voice detection
+            return self._request(self._spectrogram.window(frames.start), options)
+        return self._request(self._spectrogram.joined([frames]), options)
+
+    def _request(self, window: Window, options: Options) -> Request:
+        source = Source.of_features(window.features, self._context)
+        context = self._context if self._uses_context else self._prompt
+        plan = WindowPlan(self._manifest, options, self._text, source, self.language, context, self._frame)
+        return Request(source, partial(WindowSearch, plan), timeout=options.timeout)
+
     def _collect_window(self) -> None:
         """If the current window is finished, take its segments and move on. If it has failed, stop."""
         if not self.requests or not self.requests[0].is_done():  # another thread may finish it at any moment
             return
         (request,) = self.requests
-        if request.error is None and request.search.outputs:
-            self.requests = []
-            self._add_segments(request)
-        else:
+        if request.error is not None or not request.search.outputs:
             self.close()
-
-    def _add_segments(self, request: Request) -> None:
-        search = request.search
-        assert isinstance(search, WindowSearch)
+            return
+        self.requests = []
         self._stats.append(request.stats)
-        is_reliable = search.confidence.temperature < _MAX_CONTEXT_TEMPERATURE
-        self._uses_context = self._options.condition_on_prev_tokens and is_reliable
+        assert isinstance(request.search, WindowSearch)
+        if self._window is None:
+            self.language = request.search.language
+        else:
+            self._add_segments(request.search, self._window)
+
+    def _add_segments(self, search: WindowSearch, window: range) -> None:
+        self._frame = window.stop
+        self._uses_context = self._options.condition_on_prev_tokens and search.hottest < _MAX_CONTEXT_TEMPERATURE
         if not search.is_speech:
-            self._frame += self._window_frames
+            self._skip(window, "no_speech")
             return
 
         self.language = search.language  # only from speech, since the language detected in music means nothing
         (output,) = search.outputs
         tokens = output.token_ids[:-1] if output.finish_reason == "eos" else output.token_ids
-        pieces, resume_at = cut_window(tokens, self._speech.first_timestamp)
-        window_end = min((self._frame + self._window_frames) / FRAMES_PER_SECOND, self.duration)
+        pieces, resume_at = self._up_to_left_out_speech(cut_window(tokens, self._speech.timestamps), window)
+        if resume_at is not None:
+            self._frame = min(window.start + resume_at, window.stop)
         for piece in pieces:
-            start = (self._frame + piece.start) / FRAMES_PER_SECOND
-            end = max(window_end, start) if piece.end is None else (self._frame + piece.end) / FRAMES_PER_SECOND
+            frames = window[piece.start : piece.end]
+            start, end = self._seconds(frames if self._voice is None else self._voice.fitted(frames))
             text = self._text(piece.tokens)
-            segment = Segment(start, end, text, piece.tokens, self._frame, **vars(search.confidence))
+            segment = Segment(start, end, text, piece.tokens, window.start, **vars(search.confidence))
             if output.finish_reason == "length" and resume_at is None and piece is pieces[-1]:
                 segment = dataclasses.replace(segment, text=text.rstrip("\ufffd"), finish_reason="length")
             self._segments.append(segment)
             self._add_to_context(piece.tokens)
-        self._frame += resume_at or self._window_frames
+        if self._voice is not None and not any(self._text(piece.tokens).strip() for piece in pieces):
+            self._skip(range(window.start, self._frame), "no_text")
+
+    def _up_to_left_out_speech(self, cut: Cut, window: range) -> Cut:
+        """Whisper sometimes stops early, or jumps over a sentence. Keep the segments before that, and resume there."""
+        if self._voice is None:
+            return cut
+        next_starts = [piece.start for piece in cut.pieces[1:]] + [cut.resume_at]
+        for count, (piece, next_start) in enumerate(zip(cut.pieces, next_starts, strict=False), 1):
+            if piece.end and self._voice.speech_in(window[piece.end : next_start]) >= _LEFT_OUT:
+                return Cut(cut.pieces[:count], piece.end)
+        return cut
+
+    def _skip(self, frames: range, reason: SkipReason) -> None:
+        stretch = self._as_skipped(frames if self._voice is None else self._voice.fitted(frames), reason)
+        if self._skipped and (last := self._skipped[-1]).reason == reason and last.end == stretch.start:
+            self._skipped[-1] = dataclasses.replace(last, end=stretch.end)
+        elif stretch.start < stretch.end:
+            self._skipped.append(stretch)
+
+    def _as_skipped(self, frames: range, reason: SkipReason) -> Skipped:
+        return Skipped(*self._seconds(frames), reason)
+
+    def _seconds(self, frames: range) -> tuple[float, float]:
+        """Convert frames to a start and an end within the recording. A short recording's frames include padding."""
+        start = min(frames.start / FRAMES_PER_SECOND, self.duration)
+        return start, max(min(frames.stop / FRAMES_PER_SECOND, self.duration), start)
 
     def _read_prompt(self, prompt: str) -> list[int]:
         """Tokenize the prompt, and keep its end if it is too long. The spelling of a special token is ordinary text."""
@@ -143,53 +241,24 @@ class Transcription:
         return [token for part in parts for token in self._tokenizer.encode_target(part)][-self._max_context :]
 
     def _add_to_context(self, tokens: list[int]) -> None:
-        ends_in_two_timestamps = len(tokens) > 2 and tokens[-2] >= self._speech.first_timestamp
+        ends_in_two_timestamps = len(tokens) > 2 and tokens[-2] in self._speech.timestamps
         self._context = [*self._context, *(tokens[:-1] if ends_in_two_timestamps else tokens)][-self._max_context :]
 
 
-def _text_without_timestamps(tokenizer: Tokenizer, no_timestamps: int, tokens: Sequence[int]) -> str:
-    return tokenizer.decode([token for token in tokens if token < no_timestamps])
+def _speech_for_language(voice: Voice, window: range) -> list[range]:
+    """Get the passages to detect the language in, if a window has too little speech for that and more follows."""
+    if voice.speech_in(window) >= _SPEECH_FOR_LANGUAGE:
+        return []
+    sure = [passage.frames for passage in voice.passages if not passage.is_doubtful]
+    return sure if sure and sure[-1].start >= window.stop else []
+
+
+def _text_without_timestamps(tokenizer: Tokenizer, speech: SpeechInfo, tokens: Sequence[int]) -> str:
+    times = range(speech.no_timestamps, speech.timestamps.stop)
+    return tokenizer.decode([token for token in tokens if token not in times])
 
 
 def first_request(manifest: Manifest, tokenizer: Tokenizer, options: Options, audio: Audio) -> Request | None:
     """Make the request for a recording's first window with any sound, for a batch that runs without a Decoder."""
-    with closing(Transcription(manifest, tokenizer, options, audio)) as transcription:
+    with closing(Transcription(manifest, tokenizer, None, options, audio).read()) as transcription:
         return next(iter(transcription.next_requests()), None)
-
-
-class Piece(NamedTuple):
-    """A segment's tokens, with its times in frames from the start of the window."""
-
-    start: int
-    end: int | None  # None if it lasts as long as the window
-    tokens: list[int]
-
-
-class Cut(NamedTuple):
-    pieces: list[Piece]
-    resume_at: int | None  # the frame from which the rest of the window must be decoded again, if any
-
-
-def cut_window(tokens: list[int], first_timestamp: int) -> Cut:
-    """Cut a window's output between adjacent timestamps. Text after the last such pair is incomplete, and dropped."""
-
-    def frame(token: int) -> int:
-        return max(token - first_timestamp, 0) * FRAMES_PER_POSITION
-
-    is_time = [token >= first_timestamp for token in tokens]
-    ends = [index for index in range(1, len(tokens)) if is_time[index - 1] and is_time[index]]
-    is_whole = is_time[-2:] == [False, True]
-    # Resuming at frame 0 would decode the same window for ever.
-    if not ends or not (is_whole or frame(tokens[ends[-1] - 1])):
-        times = [frame(token) for token in tokens if token >= first_timestamp]
-        return Cut([Piece(0, times[-1] if times and times[-1] else None, tokens)] if tokens else [], None)
-
-    if is_whole:
-        ends.append(len(tokens))
-    pieces = [
-        Piece(frame(tokens[start]), frame(tokens[end - 1]), tokens[start:end]) for start, end in pairwise([0, *ends])
-    ]
-    if is_whole:
-        return Cut(pieces, None)
-    pieces[-1].tokens.append(tokens[ends[-1]])  # as transformers does
-    return Cut(pieces, pieces[-1].end)

@@ -2,6 +2,7 @@
 
 It detects the language if necessary, feeds the prompt in wide passes, and then lets an ordinary search decode. If the
 output fails its checks, it falls back to a higher temperature. All attempts share one run of the encoder.
+The checks are OpenAI's.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ import numpy as np
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.logits import log_softmax
+from specdec.engines.verifier.logits import TopToken, log_softmax
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.loop.request import NO_DRAFTS, DraftPolicy, Fork, Hypothesis, Output, Search
 from specdec.runtime.loop.rules import Rules
@@ -53,6 +54,7 @@ class WindowSearch:
         self.prompt: list[int] = []
         self.confidence = Confidence()
         self.is_speech = True
+        self.hottest = 0.0  # the highest temperature that was tried
         self._plan = plan
         self._speech = plan.manifest.speech
         self._stats = stats
@@ -64,6 +66,7 @@ class WindowSearch:
         temperature = plan.options.temperature
         self._temperatures = list(temperature) if isinstance(temperature, tuple) else [temperature]  # not yet tried
         self._attempt: Search | None = None
+        self._failed: list[tuple[Confidence, Output]] = []
         self._logprob = 0.0  # of the attempt's tokens so far
         self._preparation = self._prepare()
         self._preparing_row = next(self._preparation)
@@ -143,8 +146,8 @@ class WindowSearch:
         if temperature > 0:
             seed = random.Random(f"{options.seed or 0} {plan.first_frame} {len(self._temperatures)}").getrandbits(64)
             options = options.replace(do_sample=True, temperature=max(temperature, 1e-6), num_beams=1, seed=seed)
-        limit = plan.manifest.limits.target_length
-        rules = SpeechRules(options, limit, self.prompt, self._speech, plan.options.timestamps)
+        self.hottest = max(self.hottest, temperature)
+        rules = SpeechRules(options, plan.manifest, self.prompt, plan.options.timestamps)
         for hypothesis in self.hypotheses:
             hypothesis.history = self.prompt.copy()
             hypothesis.logprobs = []
@@ -156,7 +159,7 @@ class WindowSearch:
         self.confidence = dataclasses.replace(self.confidence, temperature=temperature)
         self._logprob = 0.0
         if options.num_beams > 1:
-            self._attempt = BeamSearch(self._first, options, self._stats, self.hypotheses)
+            self._attempt = _WindowBeams(self._first, options, self._stats, self.hypotheses)
             return [Fork(self._first, beam) for beam in self.hypotheses[1:]]
         self._attempt = (SamplingSearch if options.do_sample else GreedySearch)(self._first, options, self._stats)
         return []
@@ -181,20 +184,52 @@ class WindowSearch:
         tokens = output.token_ids[len(self.prompt) - 1 :]
         if output.score is not None:  # from beam search, whose statistics would count the prompt
             self._stats.tokens_by_step = [1] * len(tokens) + [0] * (self._stats.steps - len(tokens))
-            self._logprob = output.score * len(tokens) ** self._plan.options.length_penalty
+            self._logprob = sum(output.logprobs or ())
         text = self._plan.text_of(tokens).strip().encode()
         found = self.confidence = dataclasses.replace(
             self.confidence,
             avg_logprob=self._logprob / len(tokens),
             compression_ratio=len(text) / len(zlib.compress(text)),
         )
+        output = Output(tokens, output.finish_reason, logprobs=None)
         is_unlikely = _exceeds(options.logprob_threshold, found.avg_logprob)
-        is_repetitive = _exceeds(found.compression_ratio, options.compression_ratio_threshold)
-        self.is_speech = not (is_unlikely and _exceeds(found.no_speech_prob, options.no_speech_threshold))
-        if self.is_speech and (is_unlikely or is_repetitive) and self._temperatures:
-            return self._start_attempt()
-        self.outputs = [Output(tokens, output.finish_reason, logprobs=None)]
+        seems_silent = _exceeds(found.no_speech_prob, options.no_speech_threshold)
+        if seems_silent and (is_unlikely or options.logprob_threshold is None):
+            self.is_speech = False
+        elif is_unlikely or self._is_repetitive(found):
+            self._failed.append((found, output))
+            if self._temperatures:
+                return self._start_attempt()
+            self.is_speech = not seems_silent
+            self.confidence, output = max(
+                self._failed, key=lambda failed: (not self._is_repetitive(failed[0]), failed[0].avg_logprob)
+            )
+        self.outputs = [output]
         return []
+
+    def _is_repetitive(self, found: Confidence) -> bool:
+        return _exceeds(found.compression_ratio, self._plan.options.compression_ratio_threshold)
+
+
+class _WindowBeams(BeamSearch):
+    """Chooses the beams that transformers chooses, and gives their log-probabilities as OpenAI does.
+
+    Those are normalized over the allowed tokens, as in greedy search, and so the same thresholds hold for both.
+    """
+
+    def __init__(self, first: Hypothesis, options: Options, stats: Stats, beams: list[Hypothesis]) -> None:
+        super().__init__(first, options.replace(renormalize_logits=True, logprobs=True), stats, beams)
+        self._ranks_normalized = options.renormalize_logits
+
+    def _next_tokens(self, beam: Hypothesis, verdict: Verdict) -> Sequence[TopToken]:
+        is_forced = self._rules.forced(beam.position) is not None
+        penalties = self._rules.edits(beam.history) if self._options.repetition_penalty != 1 else {}
+        tokens = []
+        for token, normalized, raw in super()._next_tokens(beam, verdict):
+            if normalized > -math.inf:
+                gain = normalized if self._ranks_normalized or is_forced else raw * penalties.get(token, 1)
+                tokens.append((token, gain, normalized))
+        return tokens
 
 
 def _exceeds(value: float | None, other: float | None) -> bool:

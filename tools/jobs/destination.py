@@ -196,8 +196,6 @@ class _RowFile:
         self._progress = before_closing
         if self._convert is not None:
             with replacing(self._output.resolve()) as file:  # through a symbolic link
-                if self._output.exists():
-                    shutil.copymode(self._output, file.name)
                 self._convert(self._rows, file)
 
 

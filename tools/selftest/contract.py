@@ -35,7 +35,12 @@ _TIMED_BATCHES = (1, 8, 32)
 _TIMED_SOURCE = 48
 _TIMED_POSITION = 30
 _TIMED_STEPS = 7
-_ONE_ATTEMPT: dict[str, Any] = {"temperature": 0, "no_speech_threshold": None, "max_new_tokens": 12}
+_ONE_ATTEMPT: dict[str, Any] = {
+    "temperature": 0,
+    "no_speech_threshold": None,
+    "vad_filter": False,
+    "max_new_tokens": 12,
+}
 _WINDOWS = 5  # more than a small bundle's slots
 
 
@@ -169,6 +174,5 @@ def _logprob_error(model: Transformer, search: WindowSearch) -> float:
     for length in range(len(search.prompt), len(history)):
         row = log_softmax(logits[length - 1].numpy())
         apply_edits(row, hypothesis.rules.edits(history[:length]))
-        is_beam = len(search.hypotheses) > 1  # beams normalize over all tokens, and other searches over allowed ones
-        logprobs.append(float(row[history[length]]) - (0.0 if is_beam else log_sum_exp(row)))
+        logprobs.append(float(row[history[length]]) - log_sum_exp(row))
     return abs(sum(logprobs) / len(logprobs) - search.confidence.avg_logprob) / eager.spread(logits)

@@ -28,7 +28,7 @@ from specdec.tools.verify.reference import Reference
 # The largest margin, in logits, that rounding in each precision explains.
 NEAR_TIE: dict[Precision, float] = {"fp32": 0.001, "fp16": 0.1, "bf16": 0.5, "int8": 1.0}
 # Temperature fallback is random, so it is off on both sides. So are the checks that skip a window.
-_ONE_ATTEMPT: dict[str, Any] = {"temperature": 0, "no_speech_threshold": None}
+_ONE_ATTEMPT: dict[str, Any] = {"temperature": 0, "no_speech_threshold": None, "vad_filter": False}
 
 
 @dataclass(frozen=True)

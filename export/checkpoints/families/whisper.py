@@ -1,9 +1,11 @@
 """Whisper: mBART's layers, after two convolutions over log-mel features."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from specdec.engines.bundle.manifest import Positive
 from specdec.export.checkpoints.families.bart import Architecture, LayersConfig, build_stack
@@ -18,6 +20,36 @@ _ARCHITECTURE = Architecture(
     last_norm=True,
     key_bias=False,
 )
+
+# The parts of tensors' names in OpenAI's own .pt files, and transformers' names for them.
+_FROM_OPENAI = {
+    "blocks": "layers",
+    "attn": "self_attn",
+    "attn_ln": "self_attn_layer_norm",
+    "cross_attn": "encoder_attn",
+    "cross_attn_ln": "encoder_attn_layer_norm",
+    "query": "q_proj",
+    "key": "k_proj",
+    "value": "v_proj",
+    "out": "out_proj",
+    "mlp.0": "fc1",
+    "mlp.2": "fc2",
+    "mlp_ln": "final_layer_norm",
+    "ln": "layer_norm",
+    "ln_post": "layer_norm",
+    "token_embedding": "embed_tokens",
+    "positional_embedding": "embed_positions.weight",
+}
+
+
+def from_openai(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename the tensors of OpenAI's own format. Those of any other format are returned as they are."""
+    if not any(name.endswith("encoder.blocks.0.attn_ln.weight") for name in tensors):
+        return tensors
+    return {
+        re.sub(r"mlp\.\d|\w+", lambda part: _FROM_OPENAI.get(part[0], part[0]), name): tensor
+        for name, tensor in tensors.items()
+    }
 
 
 class WhisperConfig(LayersConfig):
