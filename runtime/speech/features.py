@@ -1,5 +1,6 @@
 """Whisper's log-mel features, as transformers computes them."""
 
+from bisect import bisect_right
 from functools import cache
 from typing import NamedTuple
 
@@ -44,7 +45,8 @@ class Spectrogram:
         self._samples = 0
         self._bins = bins
         self._window = window
-        self._peak = _LOG_FLOOR
+        self._block_starts: list[int] = []  # the first frame of each block, which is about a second long
+        self._block_peaks: list[float] = []
         self._pending = NO_SAMPLES
         self._is_mirrored = False
         self._file = SpillFile()
@@ -69,13 +71,16 @@ class Spectrogram:
         # The frame that is centred on the very end is left out.
         self._store(_transformed(np.pad(self._pending, (0, _MARGIN), "reflect"), self._bins)[:-1])
 
-    def window(self, first_frame: int) -> Window:
-        """Get the window that starts at a frame, as transformers does."""
-        window = self.joined([range(first_frame, self.frames)])
+    def window(self, first_frame: int, passage: range | None = None) -> Window:
+        """Get the window that starts at a frame, as transformers does.
+
+        With a `passage`, only its own loudest moment counts. A loud voice would otherwise blot out a faint one.
+        """
+        window = self.joined([range(first_frame, self.frames)], passage)
         window.features[window.frames :] = 0
         return window
 
-    def joined(self, stretches: list[range]) -> Window:
+    def joined(self, stretches: list[range], passage: range | None = None) -> Window:
         """Make a window of as much of these frames as fits. Silence follows them, as it follows a short recording."""
         features = np.full((self._window, self._bins), _LOG_FLOOR, np.float32)
         file = self._file.rewound()
@@ -86,13 +91,17 @@ class Spectrogram:
             part[:] = np.frombuffer(file.read(part.nbytes), np.float32).reshape(part.shape)
             count += len(part)
         is_silent = bool(features.max() <= _SILENT)
-        np.maximum(features, self._peak - _RANGE, out=features)
+        np.maximum(features, self._peak_in(passage or range(self.frames)) - _RANGE, out=features)
         features += 4
         features /= 4
         return Window(features, count, is_silent)
 
     def close(self) -> None:
         self._file.close()
+
+    def _peak_in(self, frames: range) -> np.float32:
+        first = bisect_right(self._block_starts, frames.start) - 1
+        return np.float32(max(self._block_peaks[first : bisect_right(self._block_starts, frames.stop)]))
 
     def _transform(self, samples: Array) -> None:
         for start in range(0, len(samples), _BLOCK):
@@ -108,7 +117,8 @@ class Spectrogram:
 
     def _store(self, block: Array) -> None:
         self._file.write(block.tobytes())
-        self._peak = max(self._peak, block.max())
+        self._block_starts.append(self.frames)
+        self._block_peaks.append(float(block.max()))
         self.frames += len(block)
 
 

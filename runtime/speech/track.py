@@ -115,9 +115,8 @@ class Track:
             return float((self._stream.duration or 0) * self._units[self._stream.index])
         if self._kind == "mp3":
             rate: int = self._stream.codec_context.sample_rate or SAMPLE_RATE
-            return (
-                layout.counted_mp3_frames(self._file) * (1152 if rate >= 32_000 else 576) / rate
-            )  # samples in a frame
+            samples_per_frame = 1152 if rate >= 32_000 else 576
+            return layout.counted_mp3_frames(self._file) * samples_per_frame / rate
         if self._kind in (*_MEASURED_FORMATS, *_BROADCAST_FORMATS):
             return 0.0
         with self._as_stream() as header:  # FFmpeg would otherwise guess a duration from the file's size

@@ -142,10 +142,10 @@ class Transcription:
         return None
 
     def _next_window_with_speech(self, voice: Voice) -> Request | None:
-        if (passage := voice.rest_of_passage(self._frame)) is None:
+        if (passage := voice.next_passage(self._frame)) is None:
             return None
-        frames = passage.frames[: self._window_length]
-        if frames != passage.frames and not self._options.timestamps:  # nothing could tell where to resume in a word
+        frames = range(max(self._frame, passage.frames.start), passage.frames.stop)[: self._window_length]
+        if frames.stop < passage.frames.stop and not self._options.timestamps:  # nothing could tell where to resume in a word
             frames = range(frames.start, voice.last_pause(frames))
         if self.language is None and (speech := _speech_for_language(voice, frames)):
             self._window = None
@@ -158,8 +158,8 @@ class Transcription:
         if passage.is_doubtful:  # the model's no-speech probability decides alone, however likely its text is
             options = options.replace(logprob_threshold=None)
         if frames.stop == voice.frames:  # the recording's end is padded as it is without voice detection
-            return self._request(self._spectrogram.window(frames.start), options)
-        return self._request(self._spectrogram.joined([frames]), options)
+            return self._request(self._spectrogram.window(frames.start, passage.frames), options)
+        return self._request(self._spectrogram.joined([frames], passage.frames), options)
 
     def _request(self, window: Window, options: Options) -> Request:
         source = Source.of_features(window.features, self._context)

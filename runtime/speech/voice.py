@@ -26,7 +26,6 @@ _MIN_CERTAIN_STEPS = 8
 _SHORT_PAUSE = 30  # anything shorter is part of a run
 _LONG_PAUSE = 300
 _PADDING = 40  # before and after a passage, since the detector is late for soft sounds
-_KEPT_EDGE = 200  # this much silence at the recording's start or end is not cut off, so a plain clip stays as it is
 _SLIVER = 30  # less of a run than this holds no word, and Whisper's times are no more exact
 _SEGMENT_MARGIN = 20
 
@@ -56,20 +55,18 @@ class Voice:
                 continue
             self.runs += map(_span, _grouped(group, _SHORT_PAUSE))
             start, stop = group[0].start, group[-1].stop
-            start = 0 if start < _KEPT_EDGE else start - _PADDING
-            stop = frames if frames - stop < _KEPT_EDGE else stop + _PADDING
+            # A short pause at the recording's start or end stays too, so that a plain clip is decoded just as it is.
+            start = 0 if start < _LONG_PAUSE else start - _PADDING
+            stop = frames if frames - stop < _LONG_PAUSE else stop + _PADDING
             is_doubtful = np.count_nonzero(within >= _CERTAIN) < _MIN_CERTAIN_STEPS
             self.passages.append(Passage(range(start, stop), bool(is_doubtful)))
 
-    def rest_of_passage(self, frame: int) -> Passage | None:
-        """Get what is left to decode of the passage at `frame`, or else the next passage."""
+    def next_passage(self, frame: int) -> Passage | None:
+        """Get the passage at `frame` if it has more speech, or else the next one."""
         first = bisect_right(self.passages, frame, key=lambda passage: passage.frames.stop)
         for passage in self.passages[first : first + 2]:
-            if frame <= passage.frames.start:
+            if frame <= passage.frames.start or self.speech_in(range(frame, passage.frames.stop)) >= _SLIVER:
                 return passage
-            rest = range(frame, passage.frames.stop)
-            if self.speech_in(rest) >= _SLIVER:
-                return passage._replace(frames=rest)
         return None
 
     def runs_in(self, frames: range) -> list[range]:
