@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -116,7 +117,10 @@ def lab(made_once):
 
 @pytest.fixture(scope="session")
 def whisper(made_once):
-    """Like `zoo`, for tiny random Whisper models. The kind "small" also has trained drafters."""
+    """Like `zoo`, for tiny random Whisper models. The kind "small" also has trained drafters.
+
+    Their bundles have voice detection off by default, since the tests' sounds are chords.
+    """
     model = functools.cache(speech.make_model)
     open_once = functools.cache(functools.partial(runtime.Decoder, device="cpu"))
 
@@ -137,7 +141,7 @@ def whisper(made_once):
 
     def bundle(precision="fp32", design="copy", kind="small"):
         named = {"copy": "copy", "autoregressive": folder(kind)}.get(design) or drafter(design)
-        limits = {"max_batch_size": 6, "draft_lengths": [4]}
+        limits = {"max_batch_size": 6, "draft_lengths": [4], "defaults": {"vad_filter": False}}
         make = functools.partial(export, folder(kind), drafter=named, precision=precision, engines="none", **limits)
         return made_once(f"whisper-{kind}-{design}-{precision}", make)
 
@@ -147,6 +151,14 @@ def whisper(made_once):
     return SimpleNamespace(
         model=model, folder=folder, recordings=recordings, drafter=drafter, bundle=bundle, decoder=decoder
     )
+
+
+@pytest.fixture
+def full_temporary_folder(monkeypatch):
+    """Every temporary file is /dev/full, on which a write fails as it does on a full disk."""
+    if not Path("/dev/full").exists():
+        pytest.skip("needs /dev/full")
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("w+b"))  # noqa: SIM115
 
 
 @pytest.fixture(scope="session")

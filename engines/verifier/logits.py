@@ -40,8 +40,8 @@ NO_BOUNDS = Bounds()
 class BoundedEdits(dict[int, float]):
     """Edits that also carry bounds. The bounds apply after the edits."""
 
-    __slots__ = ("bounds",)
     bounds: Bounds
+    first_added_word = PAST_THE_END  # the tokens from here on count as text; only the host applies this, and no graph
 
 
 def bounds_of(edits: object) -> Bounds:
@@ -52,7 +52,7 @@ def apply_edits(logits: Array, edits: Edits) -> None:
     """Edit one position's logits in place, as transformers' logits processors do."""
     _ban_and_penalize(logits, edits)
     if isinstance(edits, BoundedEdits):
-        _apply_bounds(logits, edits.bounds)
+        _apply_bounds(logits, edits.bounds, edits.first_added_word)
 
 
 def _ban_and_penalize(logits: Array, edits: Edits) -> None:
@@ -68,15 +68,17 @@ def _ban_and_penalize(logits: Array, edits: Edits) -> None:
     logits[tokens] = np.where(factors == BANNED, -np.inf, penalized)
 
 
-def _apply_bounds(logits: Array, bounds: Bounds) -> None:
+def _apply_bounds(logits: Array, bounds: Bounds, first_added_word: int) -> None:
     """Ban the tokens outside the bounds, in one position's logits or log-probabilities."""
     logits[: bounds.first_text] = -math.inf
     logits[bounds.end_text : bounds.first_timestamp] = -math.inf
-    logits[bounds.end_timestamp :] = -math.inf
+    logits[bounds.end_timestamp : first_added_word] = -math.inf
     text = logits[bounds.first_text : bounds.end_text]
     timestamps = logits[bounds.first_timestamp : bounds.end_timestamp]
-    if len(text) and len(timestamps) and log_sum_exp(timestamps) > text.max():
+    added_words = logits[first_added_word:]
+    if len(text) and len(timestamps) and log_sum_exp(timestamps) > added_words.max(initial=text.max()):
         text.fill(-math.inf)
+        added_words.fill(-math.inf)
 
 
 def apply_biases(logits: Array, biases: Mapping[int, float]) -> None:

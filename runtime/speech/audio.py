@@ -149,7 +149,7 @@ class Recording:
             for found in layout.find_seams(file, kind):
                 seams += found
                 yield NO_SAMPLES
-            if not seams:
+            if all(seam.start == 0 for seam in seams):
                 yield from self._from_track(file, container)
                 return
         for part in layout.parts_between(seams, layout.size_of(file)):

@@ -12,11 +12,15 @@ from typing import IO
 
 log = logging.getLogger("specdec")
 
-_FILE_STARTS = {"wav": re.compile(rb"RIFF.{4}WAVE", re.DOTALL), "aiff": re.compile(rb"FORM.{4}AIF[FC]", re.DOTALL)}
+_FILE_STARTS = {
+    "wav": re.compile(rb"RIFF.{4}WAVE", re.DOTALL),
+    "aiff": re.compile(rb"FORM.{4}AIF[FC]", re.DOTALL),
+    "matroska": re.compile(rb"\x1aE\xdf\xa3.{1,40}(webm|matroska)", re.DOTALL),
+}
 _ID3_TAG = re.compile(rb"ID3[\x02-\x04]\x00[\x00\x10\x40\x80\xc0]([\x00-\x7f]{4})")
 _APE_TAG = re.compile(rb"APETAGEX.{4}(.{4}).{7}(.)\x00{8}", re.DOTALL)  # its header or its footer
 _ID3_HEADER = 10  # bytes
-_APE_HEADER = 32
+_LONGEST_MARK = 64
 _IS_APE_HEADER = 0x20  # among the flags
 _SEARCHED_AT_ONCE = 1 << 20  # bytes
 _TAG_START = re.compile(rb"\x00?(ID3|TAG|APETAGEX)")
@@ -58,8 +62,8 @@ def find_seams(file: IO[bytes], kind: str) -> Iterator[list[range]]:
         yield from _mp4_seams(file)
     if kind != "mp3" and kind not in _FILE_STARTS:
         return
-    for offset in range(1, size_of(file), _SEARCHED_AT_ONCE):
-        block = read_at(file, offset, _SEARCHED_AT_ONCE + _APE_HEADER)  # a seam that is found twice does no harm
+    for offset in range(0, size_of(file), _SEARCHED_AT_ONCE):
+        block = read_at(file, offset, _SEARCHED_AT_ONCE + _LONGEST_MARK)  # a seam that is found twice does no harm
         if kind == "mp3":
             seams = list(_tags(block))
         else:
@@ -86,7 +90,7 @@ def _mp4_seams(file: IO[bytes]) -> Iterator[list[range]]:
     end = size_of(file)
     while offset < end:
         header = read_at(file, offset, 16)
-        yield [range(offset, offset)] if offset and header[4:8] == b"ftyp" else []
+        yield [range(offset, offset)] if header[4:8] == b"ftyp" else []
         size = int.from_bytes(header[:4])
         if size == 1:  # the real size has 64 bits
             size = int.from_bytes(header[8:])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from specdec.engines.bundle.manifest import Manifest
-from specdec.engines.verifier.logits import NO_BOUNDS, PAST_THE_END, BoundedEdits, Bounds, Edits
+from specdec.engines.verifier.logits import NO_BOUNDS, BoundedEdits, Bounds, Edits
 from specdec.runtime.loop.rules import Rules
 from specdec.runtime.options import Options
 
@@ -20,12 +20,17 @@ class SpeechRules(Rules):
         self._start = len(prompt)
         self._speech = manifest.speech
         self._timestamps = timestamps
-        self._has_added_words = manifest.model.vocab_size > self._speech.timestamps.stop
+        # Words that a fine-tune added come after the timestamps, where no graph looks for text. So the searches must
+        # choose among the logits on the host, as they do for biases.
+        self.has_added_words = timestamps and manifest.model.vocab_size > self._speech.timestamps.stop
+        self.has_biases |= self.has_added_words
         self._end_of_text = min(self.end_tokens, default=0)
 
     def edits(self, history: list[int]) -> Edits:
         edits = BoundedEdits(super().edits(history))
         edits.bounds = self._bounds(history)
+        if self.has_added_words and edits.bounds.allow(0):  # any word may come next
+            edits.first_added_word = self._speech.timestamps.stop
         return edits
 
     def edits_along(self, history: list[int], draft: Sequence[int]) -> list[Edits]:
@@ -35,7 +40,8 @@ class SpeechRules(Rules):
         return max([history[-1], *draft]) < self._speech.no_timestamps and super().allow_all(history, draft)
 
     def bans(self, history: list[int], token: int) -> bool:
-        return super().bans(history, token) or not self._bounds(history).allow(token)
+        is_added_word = token >= self._speech.timestamps.stop  # which is allowed wherever the first word is
+        return super().bans(history, token) or not self._bounds(history).allow(0 if is_added_word else token)
 
     def _bounds(self, history: list[int]) -> Bounds:
         if not self._timestamps:
@@ -46,10 +52,9 @@ class SpeechRules(Rules):
         if not output:
             latest = times[-1] if speech.latest_start is None else times.start + speech.latest_start
             return Bounds(0, 0, times.start, latest + 1)
-        # Words that a fine-tune added come after the timestamps, so the second range of the bounds holds them too.
         if output[-1] not in times:  # within a segment, which must end later than it began
             began = next((token for token in reversed(output) if token in times), times.start - 1)
-            return Bounds(0, speech.no_timestamps, began + 1)
+            return Bounds(0, speech.no_timestamps, began + 1, times.stop)
         if len(output) == 1 or output[-2] in times:  # a segment has just begun
-            return Bounds(0, speech.no_timestamps, times.stop if self._has_added_words else PAST_THE_END)
+            return Bounds(0, speech.no_timestamps, times.stop, times.stop)
         return Bounds(self._end_of_text, speech.no_timestamps, output[-1], times.stop)  # a segment has just ended

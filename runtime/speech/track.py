@@ -235,7 +235,8 @@ class Track:
                 self._require_time_for(layout.size_of(self._file) - self._read_to, gap)
             if gap > _JITTER:  # less is a tag or padding, or the last frame of a stream
                 yield from self._silence(gap, is_damage=True)
-        elif self.damaged and self._kind == "aac":  # its packets' offsets leave out the bytes that FFmpeg passed over
+        # FFmpeg may also pass over bytes without a word: in a WebM that was streamed, and after damage in raw AAC.
+        elif (self._kind == "matroska" and not self._promised) or (self._kind == "aac" and self.damaged):
             self._require_time_for(layout.size_of(self._file) - self._read_to, 0.0)
         yield from self._resampler.flush()
 

@@ -24,6 +24,9 @@ from specdec.runtime.text.tokenizer import Tokenizer
 
 _MAX_CONTEXT_TEMPERATURE = 0.5  # after sampling at this temperature or above, the next window gets no earlier text
 _SPEECH_FOR_LANGUAGE = 10 * FRAMES_PER_SECOND  # a word or two is too little to tell the language by
+_PASSAGES_FOR_LANGUAGE = 10
+_PUNCTUATION = tuple(".?!,;。？！，")  # speakers pause at these
+_NEARLY_TOUCHING = 0.3  # seconds; no word fits between
 _LEFT_OUT = 150  # frames of speech; if so many follow a segment and have no text, they are decoded again
 
 
@@ -91,7 +94,8 @@ class Transcription:
             self._skipped += recording.damaged
             if detection:
                 self._voice = Voice(*detection.finish(), self._spectrogram.own_frames)
-                self._skipped += [self._as_skipped(sound, "no_speech") for sound in self._voice.other_sounds()]
+                for sound in self._voice.other_sounds():
+                    self._skip(sound, "no_speech")
             on_failure.pop_all()
 
     def awaited(self) -> list[Request]:
@@ -115,7 +119,7 @@ class Transcription:
         code, probability = self.language or Language("", 0.0)
         text = "".join(segment.text for segment in self._segments)
         stats = combined_stats(self._stats)
-        skipped = sorted(self._skipped, key=lambda each: each.start)
+        skipped = _merged(self._skipped)
         return Transcript(text, code, probability, self.duration, self._segments.copy(), stats, skipped)
 
     def ready_check(self) -> Callable[[], bool]:
@@ -145,7 +149,7 @@ class Transcription:
         if (passage := voice.next_passage(self._frame)) is None:
             return None
         frames = range(max(self._frame, passage.frames.start), passage.frames.stop)[: self._window_length]
-        if frames.stop < passage.frames.stop and not self._options.timestamps:  # nothing could tell where to resume in a word
+        if frames.stop < passage.frames.stop and not self._options.timestamps:  # a word at the edge would be lost
             frames = range(frames.start, voice.last_pause(frames))
         if self.language is None and (speech := _speech_for_language(voice, frames)):
             self._window = None
@@ -154,17 +158,16 @@ class Transcription:
 
         self._frame = frames.start
         self._window = frames
-        options = self._options
-        if passage.is_doubtful:  # the model's no-speech probability decides alone, however likely its text is
-            options = options.replace(logprob_threshold=None)
         if frames.stop == voice.frames:  # the recording's end is padded as it is without voice detection
-            return self._request(self._spectrogram.window(frames.start, passage.frames), options)
-        return self._request(self._spectrogram.joined([frames], passage.frames), options)
+            window = self._spectrogram.window(frames.start, passage.frames)
+        else:
+            window = self._spectrogram.joined([frames], passage.frames)
+        return self._request(window, self._options, passage.is_doubtful)
 
-    def _request(self, window: Window, options: Options) -> Request:
+    def _request(self, window: Window, options: Options, is_doubtful: bool = False) -> Request:
         source = Source.of_features(window.features, self._context)
         context = self._context if self._uses_context else self._prompt
-        plan = WindowPlan(self._manifest, options, self._text, source, self.language, context, self._frame)
+        plan = WindowPlan(self._manifest, options, self._text, source, self.language, context, self._frame, is_doubtful)
         return Request(source, partial(WindowSearch, plan), timeout=options.timeout)
 
     def _collect_window(self) -> None:
@@ -187,46 +190,34 @@ class Transcription:
         self._frame = window.stop
         self._uses_context = self._options.condition_on_prev_tokens and search.hottest < _MAX_CONTEXT_TEMPERATURE
         if not search.is_speech:
-            self._skip(window, "no_speech")
+            self._skip(window if self._voice is None else self._voice.fitted(window), "no_speech")
             return
 
         self.language = search.language  # only from speech, since the language detected in music means nothing
         (output,) = search.outputs
         tokens = output.token_ids[:-1] if output.finish_reason == "eos" else output.token_ids
-        pieces, resume_at = self._up_to_left_out_speech(cut_window(tokens, self._speech.timestamps), window)
+        cut = cut_window(tokens, self._speech.timestamps)
+        pieces, resume_at = cut if self._voice is None else _checked_by_voice(cut, window, self._voice)
         if resume_at is not None:
-            self._frame = min(window.start + resume_at, window.stop)
+            self._frame = window.start + resume_at
         for piece in pieces:
-            frames = window[piece.start : piece.end]
-            start, end = self._seconds(frames if self._voice is None else self._voice.fitted(frames))
             text = self._text(piece.tokens)
+            frames = window[piece.start : piece.end]
+            if self._voice is not None:
+                before = self._segments[-1].text if self._segments else ""
+                frames = self._voice.fitted(frames, before.endswith(_PUNCTUATION), text.endswith(_PUNCTUATION))
+            start, end = self._seconds(frames)
             segment = Segment(start, end, text, piece.tokens, window.start, **vars(search.confidence))
             if output.finish_reason == "length" and resume_at is None and piece is pieces[-1]:
                 segment = dataclasses.replace(segment, text=text.rstrip("\ufffd"), finish_reason="length")
             self._segments.append(segment)
             self._add_to_context(piece.tokens)
         if self._voice is not None and not any(self._text(piece.tokens).strip() for piece in pieces):
-            self._skip(range(window.start, self._frame), "no_text")
-
-    def _up_to_left_out_speech(self, cut: Cut, window: range) -> Cut:
-        """Whisper sometimes stops early, or jumps over a sentence. Keep the segments before that, and resume there."""
-        if self._voice is None:
-            return cut
-        next_starts = [piece.start for piece in cut.pieces[1:]] + [cut.resume_at]
-        for count, (piece, next_start) in enumerate(zip(cut.pieces, next_starts, strict=False), 1):
-            if piece.end and self._voice.speech_in(window[piece.end : next_start]) >= _LEFT_OUT:
-                return Cut(cut.pieces[:count], piece.end)
-        return cut
+            self._skip(self._voice.fitted(range(window.start, self._frame)), "no_text")
 
     def _skip(self, frames: range, reason: SkipReason) -> None:
-        stretch = self._as_skipped(frames if self._voice is None else self._voice.fitted(frames), reason)
-        if self._skipped and (last := self._skipped[-1]).reason == reason and last.end == stretch.start:
-            self._skipped[-1] = dataclasses.replace(last, end=stretch.end)
-        elif stretch.start < stretch.end:
-            self._skipped.append(stretch)
-
-    def _as_skipped(self, frames: range, reason: SkipReason) -> Skipped:
-        return Skipped(*self._seconds(frames), reason)
+        start, end = self._seconds(frames)
+        self._skipped.append(Skipped(start, end, reason))
 
     def _seconds(self, frames: range) -> tuple[float, float]:
         """Convert frames to a start and an end within the recording. A short recording's frames include padding."""
@@ -250,7 +241,35 @@ def _speech_for_language(voice: Voice, window: range) -> list[range]:
     if voice.speech_in(window) >= _SPEECH_FOR_LANGUAGE:
         return []
     sure = [passage.frames for passage in voice.passages if not passage.is_doubtful]
-    return sure if sure and sure[-1].start >= window.stop else []
+    if not sure or sure[-1].start < window.stop:
+        return []
+    return sorted(sure[:_PASSAGES_FOR_LANGUAGE], key=len, reverse=True)  # a window's first words count the most
+
+
+def _checked_by_voice(cut: Cut, window: range, voice: Voice) -> Cut:
+    """Keep a window's segments up to the first that the detector contradicts.
+
+    Whisper sometimes stops early or jumps over a sentence, and then the rest is decoded again. Text that it places
+    after the end of the window's sound is invented.
+    """
+    next_starts = [piece.start for piece in cut.pieces[1:]] + [cut.resume_at]
+    for count, (piece, next_start) in enumerate(zip(cut.pieces, next_starts, strict=False), 1):
+        if piece.end and voice.speech_in(window[piece.end : next_start]) >= _LEFT_OUT:
+            return Cut(cut.pieces[:count], piece.end)
+        if next_start is not None and next_start >= len(window):
+            return Cut(cut.pieces[:count], len(window))
+    return cut
+
+
+def _merged(stretches: list[Skipped]) -> list[Skipped]:
+    """Put stretches in order, and join those that have the same reason and nearly touch."""
+    merged: list[Skipped] = []
+    for stretch in sorted(stretches, key=lambda each: each.start):
+        if merged and merged[-1].reason == stretch.reason and stretch.start - merged[-1].end < _NEARLY_TOUCHING:
+            merged[-1] = dataclasses.replace(merged[-1], end=max(merged[-1].end, stretch.end))
+        elif stretch.start < stretch.end:
+            merged.append(stretch)
+    return merged
 
 
 def _text_without_timestamps(tokenizer: Tokenizer, speech: SpeechInfo, tokens: Sequence[int]) -> str:

@@ -17,16 +17,19 @@ from specdec.runtime.speech.features import HOP
 # A run lasts while the probability is at least _MAYBE, and must reach _LIKELY. These two are Silero's own thresholds.
 _MAYBE = 0.35
 _LIKELY = 0.5
-# The start of a note or of a hum can look like a voice for a moment. So a passage must be likely for a few steps, and
-# it is doubtful unless it is certain for about as long as a word lasts.
+# Notes and hums can look likely too, but seldom certain. A passage is doubtful unless it is certain for two seconds,
+# or for as long as a short word lasts and in a third of its likely steps.
 _MIN_LIKELY_STEPS = 3
-_CERTAIN = 0.8
-_MIN_CERTAIN_STEPS = 8
+_CERTAIN = 0.9
+_STEPS_OF_A_WORD = 5
+_STEPS_OF_A_PHRASE = 60
 
 _SHORT_PAUSE = 30  # anything shorter is part of a run
-_LONG_PAUSE = 300
+_LONG_PAUSE = 200
+_KEPT_EDGE = 300  # less silence at the recording's start or end stays, so that a plain clip is decoded just as it is
 _PADDING = 40  # before and after a passage, since the detector is late for soft sounds
-_SLIVER = 30  # less of a run than this holds no word, and Whisper's times are no more exact
+_SLIVER = 30  # less of a run than this holds no word
+_OVERSHOOT = 200  # Whisper may put the end of a sentence this far into the speech before or after the real end
 _SEGMENT_MARGIN = 20
 
 # Sound without speech is reported if it lasts, and is loud or stands out from its background. Levels are RMS.
@@ -48,18 +51,19 @@ class Voice:
         self.passages: list[Passage] = []
         self._levels = levels
         self.frames = frames
-        found = [steps for steps in _where(probabilities >= _MAYBE) if probabilities[_slice(steps)].max() >= _LIKELY]
-        for group in _grouped([self._to_frames(steps) for steps in found], _LONG_PAUSE):
+        found = [run for run in _where(probabilities >= _MAYBE) if probabilities[run.start : run.stop].max() >= _LIKELY]
+        for group in _grouped([self._to_frames(run) for run in found], _LONG_PAUSE):
             within = probabilities[_to_steps(_span(group))]
-            if np.count_nonzero(within >= _LIKELY) < _MIN_LIKELY_STEPS:
+            likely, certain = (int(np.count_nonzero(within >= least)) for least in (_LIKELY, _CERTAIN))
+            if likely < _MIN_LIKELY_STEPS:
                 continue
             self.runs += map(_span, _grouped(group, _SHORT_PAUSE))
-            start, stop = group[0].start, group[-1].stop
-            # A short pause at the recording's start or end stays too, so that a plain clip is decoded just as it is.
-            start = 0 if start < _LONG_PAUSE else start - _PADDING
-            stop = frames if frames - stop < _LONG_PAUSE else stop + _PADDING
-            is_doubtful = np.count_nonzero(within >= _CERTAIN) < _MIN_CERTAIN_STEPS
-            self.passages.append(Passage(range(start, stop), bool(is_doubtful)))
+            start = 0 if group[0].start < _KEPT_EDGE and not self.passages else group[0].start - _PADDING
+            is_doubtful = certain < min(max(likely / 3, _STEPS_OF_A_WORD), _STEPS_OF_A_PHRASE)
+            self.passages.append(Passage(range(start, group[-1].stop + _PADDING), is_doubtful))
+        if self.runs and frames - self.runs[-1].stop < _KEPT_EDGE:
+            last = self.passages.pop()
+            self.passages.append(last._replace(frames=range(last.frames.start, frames)))
 
     def next_passage(self, frame: int) -> Passage | None:
         """Get the passage at `frame` if it has more speech, or else the next one."""
@@ -85,10 +89,18 @@ class Voice:
             return frames.stop
         return (runs[-2].stop + runs[-1].start) // 2
 
-    def fitted(self, segment: range) -> range:
-        """Move a segment's start and end to its speech. Whisper often starts a segment where the last one ended."""
+    def fitted(self, segment: range, starts_sentence: bool = False, ends_sentence: bool = False) -> range:
+        """Move a segment's start and end to its speech. Whisper often starts a segment where the last one ended.
+
+        A segment also loses a short piece of a run that it shares with its neighbour, if the rest is longer.
+        """
         runs = self.runs_in(segment)
-        runs = [run for run in runs if len(run) >= _SLIVER or run in self.runs_in(_widened(run, 1))] or runs
+        for edge, at_sentence in ((0, starts_sentence), (-1, ends_sentence)):
+            if len(runs) > 1:
+                shared = self.speech_in(_widened(runs[edge], _SLIVER)) - len(runs[edge])
+                longest = min(_OVERSHOOT if at_sentence and shared >= _SLIVER else _SLIVER, sum(map(len, runs)) // 2)
+                if shared and len(runs[edge]) < longest:
+                    del runs[edge]
         if not runs:
             return segment
         speech = _widened(_span(runs), _SEGMENT_MARGIN)
@@ -113,10 +125,6 @@ class Voice:
 
 def _to_steps(frames: range) -> slice:
     return slice(-(-frames.start * HOP // STEP), -(-frames.stop * HOP // STEP))
-
-
-def _slice(steps: range) -> slice:
-    return slice(steps.start, steps.stop)
 
 
 def _where(holds: Array) -> list[range]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specdec.engines.bundle.manifest import Manifest
-from specdec.engines.verifier.contract import Row, Verdict
+from specdec.engines.verifier.contract import Row, Verdict, verdict_from_logits
 from specdec.engines.verifier.logits import TopToken, log_softmax
 from specdec.engines.verifier.slots import Source
 from specdec.runtime.loop.request import NO_DRAFTS, DraftPolicy, Fork, Hypothesis, Output, Search
@@ -27,6 +27,8 @@ from specdec.runtime.search.beams import BeamSearch
 from specdec.runtime.search.greedy import GreedySearch
 from specdec.runtime.search.sampling import SamplingSearch
 from specdec.runtime.speech.rules import SpeechRules
+
+_NO_SPEECH_IF_DOUBTFUL = 0.5
 
 
 class Language(NamedTuple):
@@ -42,6 +44,7 @@ class WindowPlan(NamedTuple):
     language: Language | None  # None to detect it
     earlier: Sequence[int] = ()  # the text that the model is given as what came before
     first_frame: int = 0
+    is_doubtful: bool = False  # the voice detector is not sure that it holds speech
 
 
 class WindowSearch:
@@ -89,6 +92,9 @@ class WindowSearch:
         length = len(self._first.history)
         forks = self._attempt.accept(rows, verdicts)
         if not isinstance(self._attempt, BeamSearch):
+            if self._first.rules.has_biases:  # the search chose on the host, so the graph's scores are not its own
+                assert verdict.logits is not None
+                verdict = verdict_from_logits(verdict.logits.copy(), rows[self._first.slot], verdict.state_row)
             self._logprob += self._logprob_of(self._first.history[length:], verdict)
         return self._check_attempt(self._attempt.outputs[0]) if self._attempt.outputs else forks
 
@@ -156,6 +162,8 @@ class WindowSearch:
         if (drafter := self._first.neural_state) is not None:
             drafter.cached = min(drafter.cached, self._first.position)
         self._first.policy = DraftPolicy.of(options)
+        if rules.has_added_words and options.draft_length != 0:
+            self._first.policy.takes_best = False
         self.confidence = dataclasses.replace(self.confidence, temperature=temperature)
         self._logprob = 0.0
         if options.num_beams > 1:
@@ -194,13 +202,16 @@ class WindowSearch:
         output = Output(tokens, output.finish_reason, logprobs=None)
         is_unlikely = _exceeds(options.logprob_threshold, found.avg_logprob)
         seems_silent = _exceeds(found.no_speech_prob, options.no_speech_threshold)
-        if seems_silent and (is_unlikely or options.logprob_threshold is None):
+        if self._plan.is_doubtful and options.no_speech_threshold is not None:  # the model must be sure, at once
+            seems_silent |= found.no_speech_prob > _NO_SPEECH_IF_DOUBTFUL
+            self.is_speech = not (seems_silent or is_unlikely or self._is_repetitive(found))
+        elif seems_silent and (is_unlikely or options.logprob_threshold is None):
             self.is_speech = False
         elif is_unlikely or self._is_repetitive(found):
             self._failed.append((found, output))
             if self._temperatures:
                 return self._start_attempt()
-            self.is_speech = not seems_silent
+            self.is_speech = not (seems_silent and len(self._failed) > 1)  # without a fallback, as in transformers
             self.confidence, output = max(
                 self._failed, key=lambda failed: (not self._is_repetitive(failed[0]), failed[0].avg_logprob)
             )

@@ -1,6 +1,7 @@
 """`specdec transcribe`, and the other commands on a speech model."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -74,11 +75,30 @@ def test_silence_and_text_that_was_cut_off_get_a_warning(whisper, talk, cli, tmp
     assert "cut off the text" in cli("transcribe", whisper.bundle(), talk, "--max-new-tokens", "2", *FLAGS).err
 
 
+def test_the_command_says_what_was_damaged_and_what_was_skipped(whisper, cli, tmp_path):
+    path = write_audio(tmp_path / "hum.flac", speech.hum(20), "flac")
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2] + content[len(content) * 3 // 4 :])
+    done = cli("transcribe", whisper.bundle(), path, "--vad-filter", "--output-format", "json", "-q")
+    skipped = json.loads(done.out)["skipped"]
+    assert [each["reason"] for each in skipped] == ["no_speech", "damaged", "no_speech"]
+    assert f"damaged or missing sound, which is read as silence: {skipped[1]['start']:.1f} to" in done.err
+    assert "does not seem to be speech was skipped: 0.0 to" in done.err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs permission bits")
+def test_a_private_transcript_stays_private(whisper, talk, cli, tmp_path):
+    output = tmp_path / "talk.txt"
+    output.touch(0o600)
+    assert cli("transcribe", whisper.bundle(), talk, "-o", output, *FLAGS).status == 0
+    assert output.stat().st_size and output.stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--word-timestamps"], "Timing each word is not supported"),
-        (["--vad_filter", "True"], "Voice detection is not supported"),
+        (["--audio-track", "1"], "has no audio_track 1"),
         (["--initial-prompt", "a"], "Use --prompt"),
         (["--language", "xx"], "does not know the language"),
         (["missing.wav"], "no file at missing.wav"),

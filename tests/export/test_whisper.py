@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import peft
@@ -17,7 +18,7 @@ from specdec import runtime
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import AxisRange
 from specdec.engines.errors import ExportError, InputError
-from specdec.export import export
+from specdec.export import export, voice_detector
 from specdec.export.training.train import train
 from specdec.runtime.speech.audio import read_samples
 
@@ -59,17 +60,79 @@ def test_special_tokens_that_older_settings_lack_come_from_the_tokenizer(whisper
 
 
 def test_defaults_are_stored_at_export(whisper, tmp_path, cli):
-    flags = "--default", "language=french", "--default", "num_beams=2", "--default", "temperature=0,0"
-    assert (
-        cli(
-            "export", whisper.folder(), "-o", tmp_path / "bundle", *flags, "--default", "no_speech_threshold=none"
-        ).status
-        == 0
-    )
+    defaults = "language=french", "num_beams=2", "temperature=0,0", "no_speech_threshold=none", "vad_filter=false"
+    flags = [part for default in defaults for part in ("--default", default)]
+    assert cli("export", whisper.folder(), "-o", tmp_path / "bundle", *flags).status == 0
+    expected = speech.ids(whisper.model("small"), CLIP, language="fr", num_beams=2)
     with runtime.Decoder(tmp_path / "bundle", "cpu") as decoder:
-        assert decoder.transcribe(CLIP).token_ids == speech.ids(
-            whisper.model("small"), CLIP, language="fr", num_beams=2
-        )
+        assert decoder.transcribe(CLIP).token_ids == expected
+
+
+def test_the_language_and_the_task_may_be_forced_in_config_json(whisper, tmp_path):
+    folder = edited(whisper, tmp_path, forced_decoder_ids=None)
+    config = json.loads((folder / "config.json").read_text()) | {"forced_decoder_ids": [[1, 262], [2, 357]]}
+    (folder / "config.json").write_text(json.dumps(config))
+    expected = speech.ids(transformers.WhisperForConditionalGeneration.from_pretrained(folder), CLIP)
+    usual = speech.ids(whisper.model("small"), CLIP)
+    assert exported_ids(folder, tmp_path / "bundle") == expected != usual
+    assert exported_ids(folder, tmp_path / "dropped", drop_settings=["forced_decoder_ids"]) == usual
+
+
+def test_a_word_that_a_fine_tune_added_is_text_and_never_a_time(whisper, tmp_path):
+    """The new word takes the place of the commonest token, so the transcript must stay the same but for that word."""
+    before = whisper.decoder().transcribe(CLIP, **ONE_ATTEMPT)
+    (old, _), *_ = Counter(token for token in before.token_ids if token < 256).most_common()
+    model, tokenizer = copy.deepcopy(whisper.model("small")), speech.make_tokenizer("small")
+    tokenizer.add_tokens(["Caturday"])
+    rows = model.resize_token_embeddings(len(tokenizer), mean_resizing=False).weight.data
+    rows[-1] = rows[old]
+    model.generation_config.suppress_tokens.append(old)
+    for each in (model, tokenizer):
+        each.save_pretrained(tmp_path / "model")
+    with runtime.Decoder(export_unchecked(tmp_path / "model", tmp_path / "bundle", **SMALL), "cpu") as decoder:
+        after = decoder.transcribe(CLIP, **ONE_ATTEMPT)
+        with_beams = decoder.transcribe(CLIP, num_beams=2, **ONE_ATTEMPT)
+    assert after.segments[0].avg_logprob == pytest.approx(before.segments[0].avg_logprob, abs=1e-4)
+    assert "Caturday" in with_beams.text
+    assert after.token_ids == [len(rows) - 1 if token == old else token for token in before.token_ids]
+    assert after.text.count("Caturday") == before.token_ids.count(old)
+    assert [(each.start, each.end) for each in after.segments] == [(each.start, each.end) for each in before.segments]
+
+
+def test_openais_own_format_exports_with_the_config_of_its_size(whisper, tmp_path):
+    names = {".layers.": ".blocks.", "self_attn_layer_norm": "attn_ln", "encoder_attn_layer_norm": "cross_attn_ln"}
+    names |= {"self_attn": "attn", "encoder_attn": "cross_attn", "final_layer_norm": "mlp_ln"}
+    names |= {"fc1": "mlp.0", "fc2": "mlp.2", "q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj": "out"}
+    names |= {"embed_positions.weight": "positional_embedding", "embed_tokens": "token_embedding"}
+    names |= {"encoder.layer_norm": "encoder.ln_post", "decoder.layer_norm": "decoder.ln"}
+    tensors = whisper.model("small").model.state_dict()
+    for theirs, openais in names.items():
+        tensors = {name.replace(theirs, openais): tensor for name, tensor in tensors.items()}
+    torch.save({"dims": {"n_mels": 80}, "model_state_dict": tensors}, tmp_path / "tuned.pt")
+    with pytest.raises(ExportError, match=r"OpenAI's own format.*--config openai/whisper"):
+        export(tmp_path / "tuned.pt", tmp_path / "bundle", **SMALL)
+    found = exported_ids(tmp_path / "tuned.pt", tmp_path / "bundle", config=str(whisper.folder()))
+    assert found == speech.ids(whisper.model("small"), CLIP)
+
+
+def test_turbo_refuses_to_translate_unless_it_was_exported_to(whisper, tmp_path):
+    folder = shutil.copytree(whisper.folder(), tmp_path / "whisper-large-v3-turbo")
+    with runtime.Decoder(export_unchecked(folder, tmp_path / "bundle", **SMALL), "cpu") as decoder:
+        assert decoder.transcribe(CLIP, **ONE_ATTEMPT).segments
+        with pytest.raises(InputError, match=r"not trained to translate.*--default task=translate"):
+            decoder.transcribe(CLIP, task="translate")
+    found = exported_ids(folder, tmp_path / "tuned", defaults={"task": "translate"})
+    assert found == speech.ids(whisper.model("small"), CLIP, task="translate")
+
+
+def test_the_bundle_has_sileros_model_and_licence_or_is_not_written(whisper, tmp_path, monkeypatch):
+    bundle = Bundle.open(whisper.bundle())
+    assert bundle.checked(bundle.manifest.speech.voice_detector).stat().st_size > 1_000_000
+    assert "Silero Team" in bundle.checked("silero_vad.LICENSE").read_text()
+    monkeypatch.setattr(voice_detector, "files", lambda name: [])
+    with pytest.raises(runtime.MissingExtraError, match="silero-vad"):
+        export(whisper.folder(), tmp_path / "bundle", **SMALL)
+    assert not (tmp_path / "bundle").exists()
 
 
 @pytest.mark.parametrize(
@@ -81,6 +144,7 @@ def test_defaults_are_stored_at_export(whisper, tmp_path, cli):
         ({"no_timestamps_token_id": 300}, {}, "not this model's"),
         ({"file": "preprocessor_config.json", "feature_size": 128}, {}, "feature_size=128"),
         ({"file": "preprocessor_config.json", "sampling_rate": 8000}, {}, "sampling_rate=8000"),
+        ({"file": "processor_config.json", "feature_extractor": {"hop_length": 80}}, {}, "hop_length=80"),
         ({}, {"max_source_length": 50}, "always reads a whole window"),
         ({"forced_bos_token_id": 5}, {}, "--drop-setting forced_bos_token_id"),
         ({}, {"max_target_length": 4}, "prompt needs room"),

@@ -145,6 +145,8 @@ def test_a_drafter_exports_with_its_score(stored, cli, release, drafter, name):
     settings = {"precision": "int8" if name.endswith("int8") else "fp32", "max_batch_size": 3, "draft_lengths": [4]}
     if drafter != "speech.pt":
         settings |= {"max_source_length": 32, "max_target_length": 24}
+    else:
+        settings["defaults"] = {"vad_filter": False}  # the recording is of chords
     with runtime.Decoder(export(drafter, "new", **settings), "cpu") as decoder:
         assert_gives_the_recorded_output(decoder, release, name)
     score = f"{torch.load(drafter)['tokens_per_step']:.2f} tokens"
@@ -179,6 +181,17 @@ def test_more_minutes_continue_a_drafter_on_its_data(stored, cli, release):
     assert "Continuing" in train(cli, "--data", "distilled", "-o", "attached.pt", "--minutes", 60)
     assert Path("distilled/pairs.bin").read_bytes() == distilled
     assert torch.load("attached.pt")["tokens_per_step"] > 4
+
+
+def test_a_speech_bundle_without_a_voice_detector_says_how_to_gain_one(stored, cli, caplog):
+    stored(7)
+    with runtime.Decoder("bundles/speech-attached-int8", "cpu") as decoder:
+        assert decoder.transcribe("recordings/0.wav", vad_filter=False).segments and not caplog.messages
+        assert decoder.transcribe("recordings/0.wav").segments and decoder.transcribe("recordings/0.wav").segments
+        assert ["export the model again" in message for message in caplog.messages] == [True]
+        with pytest.raises(runtime.InputError, match=r"no voice detector.* export the model again"):
+            decoder.transcribe("recordings/0.wav", vad_filter=True)
+    assert "export the model again" in cli("info", "bundles/speech-attached-int8").out
 
 
 def test_more_minutes_continue_a_speech_drafter_on_its_data(stored, cli):

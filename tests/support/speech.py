@@ -1,6 +1,7 @@
 """Tiny random Whisper checkpoints, made and decoded by transformers, and sounds for them to transcribe."""
 
 import fractions
+import io
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,11 @@ def sound(seconds, seed=0, rate=RATE):
     return (waves.sum(axis=1) * np.sin(10 * np.pi * times) ** 2).astype(np.float32)
 
 
+def hum(seconds):
+    times = np.arange(round(seconds * RATE)) / RATE
+    return (0.02 * sum(np.sin(2 * np.pi * 50 * number * times) / number for number in range(1, 8))).astype(np.float32)
+
+
 def write_audio(path, samples, codec="pcm_f32le", rate=RATE, layout="mono", **settings):
     """Write an audio file with the same samples in every channel."""
     import av  # only here, so that the other tests run on a machine that lacks it
@@ -108,6 +114,16 @@ def write_audio(path, samples, codec="pcm_f32le", rate=RATE, layout="mono", **se
         frame.sample_rate, frame.time_base, frame.pts = rate, fractions.Fraction(1, rate), 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return path
+
+
+class Unseekable(io.RawIOBase):
+    """Bytes that can be read only once, as from a pipe."""
+
+    def __init__(self, content):
+        self.readinto = io.BytesIO(content).readinto
+
+    def readable(self):
+        return True
 
 
 def features(model, samples):
@@ -126,4 +142,4 @@ def ids(model, samples, **options):
     return [token for segment in segments(model, samples, **options) for token in segment["tokens"].tolist()]
 
 
-ONE_ATTEMPT = {"temperature": 0, "no_speech_threshold": None}  # no fallback, which is transformers' default
+ONE_ATTEMPT = {"temperature": 0, "no_speech_threshold": None, "vad_filter": False}  # as transformers does by default

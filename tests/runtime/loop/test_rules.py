@@ -115,11 +115,19 @@ def test_without_a_generation_config_the_model_config_decides(zoo, tmp_path):
 
 def test_every_other_key_of_a_generation_config_is_refused_unless_it_cannot_matter(zoo, tmp_path):
     harmless = {*generation.HONOURED, *generation._INERT, "num_beams"}
-    names = [*sorted(transformers.GenerationConfig().to_dict().keys() - harmless), "a_key_from_the_future"]
+    names = sorted(transformers.GenerationConfig().to_dict().keys() - harmless)
     assert {"force_words_ids", "encoder_no_repeat_ngram_size", "max_time"} <= set(names)
     for name in names:
         with pytest.raises(ExportError, match=f"sets {name}=2.*--drop-setting {name}"):
             export(with_settings(zoo, "t5", tmp_path / name, **{name: 2}), tmp_path / "bundle")
+
+
+def test_a_key_that_transformers_does_not_know_is_ignored_and_named(zoo, tmp_path, caplog):
+    folder = with_settings(zoo, "t5", tmp_path / "model", input_ids=[[1, None]], max_new_tokens=9)
+    expected = tiny.greedy(transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), SOURCE)
+    with runtime.Decoder(export(folder, tmp_path / "bundle"), "cpu") as decoder:
+        assert decoder.generate(SOURCE).token_ids == expected
+    assert "as transformers ignores them: input_ids" in caplog.text
 
 
 def test_a_refused_setting_can_be_dropped_by_name(zoo, tmp_path, cli):

@@ -8,7 +8,7 @@ import openai
 import pytest
 from support.drafting import batch_of
 from support.service import KEY, eventually, listening, metrics, openai_client, serving
-from support.speech import ONE_ATTEMPT, sound, write_audio
+from support.speech import ONE_ATTEMPT, hum, sound, write_audio
 
 from specdec import runtime
 from specdec.runtime.serving.app import create_app
@@ -69,6 +69,38 @@ def test_translation_and_our_own_options(service, audio, talk):
     assert hot == service.decoder.transcribe(talk, temperature=0.9).text.strip()
 
 
+def test_a_translations_language_is_english(audio, talk):
+    asked = {"file": talk, "model": "whisper-1", "response_format": "verbose_json", "extra_body": {"language": "de"}}
+    assert audio.translations.create(**asked).language == "english"
+
+
+def test_a_temperature_of_0_has_the_fallback_as_at_openai_and_a_list_of_it_has_none(service, audio, talk):
+    def temperatures(**given):
+        """The checks refuse the first attempt's repeats, and nothing else."""
+        extra = {"logprob_threshold": "none", "compression_ratio_threshold": 0.8, **given.pop("extra", {})}
+        asked = {"file": talk, "model": "whisper-1", "response_format": "verbose_json", "extra_body": extra}
+        return [each.temperature for each in audio.transcriptions.create(**asked, **given).segments]
+
+    assert max(temperatures(temperature=0)) > 0
+    assert max(temperatures(extra={"temperature": [0]})) == max(temperatures(extra={"temperature": "[0]"})) == 0
+
+
+def test_skipped_sound_is_reported_in_every_format(service, audio, tmp_path):
+    asked = {"file": write_audio(tmp_path / "hum.wav", hum(6)), "model": "whisper-1", "chunking_strategy": "auto"}
+    expected = [{"start": 0, "end": 6, "reason": "no_speech"}]
+    for kind in ("json", "verbose_json"):
+        answer = audio.transcriptions.create(**asked, response_format=kind)
+        assert (answer.text, answer.skipped) == ("", expected)
+    assert [event.skipped for event in audio.transcriptions.create(**asked, stream=True)] == [expected]
+    answer = audio.transcriptions.with_raw_response.create(**asked, response_format="srt")
+    assert answer.headers["x-skipped-seconds"] == "6"
+
+
+def test_a_full_temporary_folder_is_a_clear_error(service, full_temporary_folder):
+    answer = service.http.post(ROUTE, files={"file": bytes(2_000_000)}, data={"model": "whisper-1"})
+    assert answer.status_code == 500 and "temporary folder: No space left" in answer.json()["error"]["message"]
+
+
 def test_a_stream_gives_each_segment(service, audio, talk):
     expected = service.decoder.transcribe(talk)
     *deltas, done = audio.transcriptions.create(file=talk, model="whisper-1", stream=True)
@@ -117,8 +149,8 @@ def test_a_client_that_leaves_stops_its_transcription(service, monkeypatch, audi
     ("fields", "status", "message"),
     [
         ({"timestamp_granularities": ["word"]}, 400, "Timing each word is not supported"),
-        ({"chunking_strategy": {"type": "server_vad"}}, 400, "Voice detection is not supported"),
-        ({"extra_body": {"vad_filter": True}}, 400, "Voice detection is not supported"),
+        ({"chunking_strategy": {"type": "server_vad"}}, 400, "Voice detection has no settings"),
+        ({"extra_body": {"audio_track": 1}}, 400, "has no audio_track 1"),
         ({"include": ["logprobs"]}, 400, "Leave out include"),
         ({"response_format": "diarized_json"}, 400, "json, text, srt, vtt or verbose_json"),
         ({"response_format": "srt", "stream": True}, 400, "A stream has only text"),

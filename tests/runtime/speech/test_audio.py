@@ -1,8 +1,9 @@
-"""Reading audio, and its features."""
+"""Reading audio, and its features. test_containers.py has the formats and their damage."""
 
 import io
 import os
 import threading
+import wave
 
 import av
 import numpy as np
@@ -24,7 +25,10 @@ def read(audio):
 
 
 def all_features(pieces, bins, window):
-    spectrogram = Spectrogram(pieces, bins, window)
+    spectrogram = Spectrogram(bins, window)
+    for piece in pieces:
+        spectrogram.add(piece)
+    spectrogram.finish()
     windows = [spectrogram.window(frame) for frame in range(0, spectrogram.frames, window)]
     spectrogram.close()
     return np.concatenate([each.features[: each.frames] for each in windows])
@@ -67,94 +71,46 @@ def test_any_rate_and_channel_count_give_the_same_sound(name, codec, rate, layou
     np.testing.assert_allclose(read(path), sound(6), atol=tolerance)
 
 
-COMPRESSED = {
-    "a.mp3": ("libmp3lame", {}),
-    "a.m4a": ("aac", {}),
-    "a.mp4": ("aac", {"options": {"movflags": "faststart"}}),
-    "a.opus": ("libopus", {}),
-    "a.webm": ("libopus", {}),
-    "a.flac": ("flac", {}),
-    "a.wav": ("pcm_s16le", {}),
-    "a.aiff": ("pcm_s16be", {}),
-    "a.w64": ("pcm_s16le", {}),
-    "rf64.wav": ("pcm_s16le", {"options": {"rf64": "always"}}),
-}
+def test_a_channel_that_is_wired_in_reverse_does_not_cancel_the_others():
+    def read_channels(*channels):
+        file = io.BytesIO()
+        with wave.open(file, "wb") as writer:
+            writer.setparams((len(channels), 2, RATE, 0, "NONE", ""))
+            writer.writeframes((np.array(channels).T * 32767).astype("<i2").tobytes())
+        return read(file.getvalue())
+
+    voice, other = sound(9), sound(9, seed=1)
+    swelling = np.linspace(0.8, 1.2, len(voice))  # so the louder channel changes
+    np.testing.assert_allclose(read_channels(voice, -swelling * voice), voice * (1 + swelling) / 2, atol=1e-4)
+    np.testing.assert_allclose(read_channels(0 * voice, voice, -voice, voice), 0.75 * voice, atol=1e-4)
+    np.testing.assert_allclose(read_channels(voice, other), (voice + other) / 2, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", COMPRESSED)
-def test_a_whole_file_is_read_and_one_that_is_cut_short_is_refused(name, tmp_path):
-    codec, settings = COMPRESSED[name]
-    path = write_audio(tmp_path / name, sound(8), codec, **settings)
-    assert np.corrcoef(read(path)[: 8 * RATE - 100], sound(8)[:-100])[0, 1] > 0.9
-    whole = path.read_bytes()
-    for share in (0.3, 0.8):
-        path.write_bytes(whole[: int(share * len(whole))])
-        with pytest.raises(InputError, match=f"{name} .*cut short"):
-            read(path)
+@pytest.mark.parametrize("rate", [1, 1999, 2_000_000])
+def test_a_sample_rate_that_no_speech_has_is_refused(rate, tmp_path):
+    content = bytearray(write_audio(tmp_path / "a.wav", sound(0.25), "pcm_s16le").read_bytes())
+    content[24:28] = rate.to_bytes(4, "little")
+    with pytest.raises(InputError, match=f"sample rate is {rate:,} Hz"):
+        read(bytes(content))
 
 
-def test_files_that_only_seem_cut_short_are_read(tmp_path):
-    piped = bytearray(write_audio(tmp_path / "a.wav", sound(3), "pcm_s16le").read_bytes())
-    for at in (4, piped.index(b"data") + 4):
-        piped[at : at + 4] = b"\xff" * 4
-    assert len(read(bytes(piped))) == 3 * RATE
+@pytest.mark.parametrize(("failure", "raised"), [(KeyboardInterrupt, KeyboardInterrupt), (OSError, InputError)])
+def test_an_error_or_ctrl_c_in_a_files_own_code_is_never_taken_for_its_end(failure, raised, tmp_path):
+    class Failing(io.BytesIO):
+        def read(self, size):
+            if self.tell() > 100_000:
+                raise failure
+            return super().read(min(size, 4096))
 
-    # Without a header an MP3's duration is guessed from its first frames, which are small here.
-    with av.open(str(tmp_path / "a.mp3"), "w", options={"write_xing": "0"}) as container:
-        stream = container.add_stream("libmp3lame", rate=RATE, layout="mono")
-        stream.codec_context.qscale = 2
-        frame = av.AudioFrame.from_ndarray(np.pad(sound(9), (3 * RATE, 0))[None], format="flt", layout="mono")
-        frame.sample_rate = RATE
-        container.mux([*stream.encode(frame), *stream.encode(None)])
-    assert len(read(tmp_path / "a.mp3")) == pytest.approx(12 * RATE, abs=3000)
+    content = write_audio(tmp_path / "a.mp3", sound(60), "libmp3lame", options={"write_xing": "0"}).read_bytes()
+    with pytest.raises(raised):
+        read(Failing(content))
 
 
-def test_padding_and_tags_among_an_mp3s_frames_are_skipped_but_not_much_damage(tmp_path, caplog):
-    whole = write_audio(tmp_path / "a.mp3", sound(4), "libmp3lame").read_bytes()
-    assert len(read(whole + bytes(2000))) == pytest.approx(4 * RATE, abs=2000)
-    assert len(read(whole + whole)) == pytest.approx(8 * RATE, abs=4000)
-    assert "not audio, which is skipped" in caplog.text
-    damaged = bytearray(write_audio(tmp_path / "a.m4a", sound(8), "aac").read_bytes())
-    damaged[len(damaged) // 4 : len(damaged) // 2] = b"\x21" * (len(damaged) // 2 - len(damaged) // 4)
-    with pytest.raises(InputError, match="is damaged"):
-        read(bytes(damaged))
-
-
-def test_an_ogg_that_ends_between_two_pages_gets_a_warning(tmp_path, caplog):
-    whole = write_audio(tmp_path / "a.opus", sound(4), "libopus").read_bytes()
-    read(whole)
-    assert not caplog.text
-    read(whole[: whole.rindex(b"OggS")])
-    assert "lacks its mark of an end" in caplog.text
-
-
-def write_video(path, seconds, samples=None):
-    with av.open(str(path), "w") as container:
-        video = container.add_stream("mpeg4", rate=5, width=32, height=32)
-        audio = None if samples is None else container.add_stream("flac", rate=RATE, layout="mono")
-        for _ in range(5 * seconds):
-            container.mux(video.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))))
-        container.mux(video.encode(None))
-        if audio is not None:
-            frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-            frame.sample_rate, frame.pts = RATE, 0
-            container.mux([*audio.encode(frame), *audio.encode(None)])
-    return path
-
-
-def test_a_video_gives_its_sound_even_if_the_picture_lasts_longer(tmp_path):
-    np.testing.assert_allclose(read(write_video(tmp_path / "a.mkv", 6, sound(2))), sound(2), atol=1e-4)
-    with pytest.raises(InputError, match="holds no audio"):
-        read(write_video(tmp_path / "b.mkv", 1))
-
-
-def test_a_stream_may_change_its_rate(tmp_path):
-    bare = {"options": {"write_xing": "0", "id3v2_version": "0"}}
-    parts = [
-        write_audio(tmp_path / f"{rate}.mp3", sound(2, rate=rate), "libmp3lame", rate, **bare)
-        for rate in (32_000, 48_000)
-    ]
-    assert len(read(b"".join(part.read_bytes() for part in parts))) == pytest.approx(4 * RATE, abs=3000)
+def test_a_pipe_that_never_ends_is_refused(monkeypatch):
+    monkeypatch.setattr(audio_module, "_LARGEST_COPY_GB", 0.001)
+    with pytest.raises(InputError, match=r"over the limit .* for a pipe"):
+        read(io.BufferedReader(speech.Unseekable(bytes(2 << 20))))
 
 
 def test_a_path_a_file_a_pipe_and_samples_are_all_the_same(tmp_path):

@@ -2,7 +2,10 @@
 
 import asyncio
 import dataclasses
+import io
 import math
+import os
+import time
 import zlib
 
 import numpy as np
@@ -12,12 +15,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import speech
 from support.drafting import batch_of
-from support.speech import ONE_ATTEMPT, RATE, sound
+from support.service import eventually
+from support.speech import ONE_ATTEMPT, RATE, Unseekable, sound
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
 from specdec import runtime
 from specdec.runtime.drafting.contract import Draft
-from specdec.runtime.speech.transcription import cut_window
+from specdec.runtime.speech.timestamps import cut_window
 
 LONG = sound(7, seed=1)
 CLIPS = [sound(1.3), sound(2, seed=2), LONG]
@@ -39,6 +43,7 @@ SETTINGS = [
     {"condition_on_prev_tokens": True},
     {"num_beams": 3},
     {"num_beams": 3, "condition_on_prev_tokens": True, "length_penalty": 0.5},
+    {"num_beams": 3, "repetition_penalty": 1.4},
     {"max_new_tokens": 5},
     {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2},
 ]
@@ -50,9 +55,12 @@ def test_segments_are_transformers_own(options, decoder, model):
         ours = decoder.transcribe(samples, **options, **ONE_ATTEMPT).segments
         theirs = speech.segments(model, samples, **options)
         assert [each.token_ids for each in ours] == [each["tokens"].tolist() for each in theirs]
-        assert [each.start for each in ours] == pytest.approx([float(each["start"]) for each in theirs])
+        duration = len(samples) / RATE  # transformers' times may lie after it
+        assert [each.start for each in ours] == pytest.approx([min(float(each["start"]), duration) for each in theirs])
+        assert all(each.start <= each.end <= duration for each in ours)
         if samples is LONG and "max_new_tokens" not in options:
-            assert [each.end for each in ours[:-1]] == pytest.approx([float(each["end"]) for each in theirs[:-1]])
+            ends = [min(float(each["end"]), duration) for each in theirs[:-1]]
+            assert [each.end for each in ours[:-1]] == pytest.approx(ends)
 
 
 def test_every_back_end_gives_transformers_ids(open_decoder, whisper, model):
@@ -208,7 +216,7 @@ def test_a_window_that_fails_is_tried_hotter_without_encoding_it_again(beams, de
         "timestamps": False,
         "language": "en",
         "num_beams": beams,
-        "max_new_tokens": 6,
+        "max_new_tokens": 24,
         "no_speech_threshold": None,
     }
     options["suppress_tokens"] = list(range(decoder.manifest.speech.no_timestamps, decoder.manifest.model.vocab_size))
@@ -217,11 +225,45 @@ def test_a_window_that_fails_is_tried_hotter_without_encoding_it_again(beams, de
     assert decoder.transcribe(samples, **options, **lenient).segments == [cold]
 
     (hot,) = decoder.transcribe(samples, temperature=5, **options).segments
-    assert hot.token_ids != cold.token_ids
-    for strict in ({"logprob_threshold": cold.avg_logprob + 0.01}, {"compression_ratio_threshold": 0.01}):
+    assert hot.token_ids != cold.token_ids and hot.avg_logprob < cold.avg_logprob
+    assert hot.compression_ratio < cold.compression_ratio
+    for temperatures, strict, best in (
+        ([0, 5], {"logprob_threshold": None, "compression_ratio_threshold": hot.compression_ratio}, hot),  # it passes
+        ([0, 5], {"logprob_threshold": 0}, cold),  # both fail, so the likelier one is kept
+        ([0, 5], {"compression_ratio_threshold": 0.01}, cold),
+        ([0, 5], {"logprob_threshold": 0, "compression_ratio_threshold": hot.compression_ratio}, hot),  # no repeats
+    ):
         encoded.clear()
-        assert decoder.transcribe(samples, temperature=[0, 5], **options, **lenient | strict).segments == [hot]
+        transcript = decoder.transcribe(samples, temperature=temperatures, **options, **lenient | strict)
+        assert transcript.segments == [best] and transcript.stats.steps > 10
         assert len(encoded) == 1
+
+
+def test_a_window_whose_every_fallback_fails_is_dropped_if_it_seems_to_hold_no_speech(decoder):
+    failing = {"temperature": [0, 1], "compression_ratio_threshold": 0.01, "logprob_threshold": -100}
+    assert decoder.transcribe(CLIPS[0], **failing, no_speech_threshold=1).segments
+    dropped = decoder.transcribe(CLIPS[0], **failing, no_speech_threshold=0)
+    assert (dropped.segments, dropped.skipped) == ([], [runtime.Skipped(0, 1.3, "no_speech")])
+
+
+def test_without_a_logprob_threshold_the_no_speech_probability_decides_alone(decoder):
+    probability = decoder.transcribe(CLIPS[0], **ONE_ATTEMPT).segments[0].no_speech_prob
+    for factor, is_kept in ((0.99, False), (1.01, True)):
+        found = decoder.transcribe(CLIPS[0], logprob_threshold=None, no_speech_threshold=factor * probability)
+        assert any(each.seek == 0 for each in found.segments) == is_kept
+
+
+def test_beams_give_the_same_ids_the_score_that_greedy_search_gives_them(decoder):
+    compared = 0
+    for seed in range(8):
+        greedy, beams = (
+            decoder.transcribe(sound(2, seed), max_new_tokens=2, num_beams=count, **ONE_ATTEMPT).segments[0]
+            for count in (1, 3)
+        )
+        if greedy.token_ids == beams.token_ids:
+            compared += 1
+            assert beams.avg_logprob == pytest.approx(greedy.avg_logprob, abs=1e-4)
+    assert compared
 
 
 def test_earlier_text_is_dropped_after_a_hot_window(decoder):
@@ -266,7 +308,7 @@ def test_no_samples_one_sample_silence_and_exactly_one_window(decoder, model):
 
 @given(st.lists(st.sampled_from([1, 2, 100, 101, 130, 150]), max_size=9))
 def test_a_window_is_cut_as_transformers_cuts_it_and_always_advances(tokens):
-    pieces, resume_at = cut_window(tokens, first_timestamp=100)
+    pieces, resume_at = cut_window(tokens, range(100, 200))
     theirs, offset = WhisperGenerationMixin._retrieve_segment(
         torch.tensor(tokens, dtype=torch.long),
         [None],
@@ -357,7 +399,7 @@ def test_short_recordings_keep_the_batch_full_beside_a_long_one(whisper):
 def test_a_window_that_another_thread_finishes_at_any_moment_is_not_lost(decoder, monkeypatch):
     """The other thread is played by finishing the window just after the task has seen it unfinished."""
     expected = decoder.transcribe(CLIPS[0], **ONE_ATTEMPT).segments
-    task = decoder._tasks.transcriber(ONE_ATTEMPT)(CLIPS[0])
+    task = decoder._tasks.transcriber(ONE_ATTEMPT)(CLIPS[0]).read()
     while requests := task.next_requests():
         batch_of(decoder).run(requests)
         with monkeypatch.context() as patch:
@@ -367,7 +409,7 @@ def test_a_window_that_another_thread_finishes_at_any_moment_is_not_lost(decoder
 
 
 def test_a_transcription_that_was_closed_early_has_no_result(decoder):
-    task = decoder._tasks.transcriber(ONE_ATTEMPT)(LONG)
+    task = decoder._tasks.transcriber(ONE_ATTEMPT)(LONG).read()
     batch_of(decoder).run(task.next_requests())
     segments, transcript = task.new_pieces()
     assert segments and transcript is None
@@ -410,16 +452,71 @@ def test_a_timeout_is_for_the_whole_recording(decoder):
     assert decoder.status[:2] == (0, 0)
 
 
-@pytest.mark.parametrize("spelling", ["de", "DE", "German", "<|de|>", "de-AT", "de_CH"])
-def test_a_language_may_be_spelt_in_any_usual_way(spelling, decoder):
-    assert decoder.transcribe([0.0], language=spelling).language == "de"
+def test_reading_stops_at_the_timeout_and_when_a_coroutine_is_cancelled(decoder):
+    class Endless(io.RawIOBase):
+        reads = 0
+
+        def read(self, size):
+            self.reads += 1
+            time.sleep(0.001)
+            return b"x"
+
+    with pytest.raises(runtime.RequestTimeoutError):
+        decoder.transcribe(Endless(), timeout=0.05)
+
+    async def beside_endless_ones():
+        files = [Endless() for _ in range(40)]  # more than asyncio has threads
+        endless = [asyncio.ensure_future(decoder.atranscribe(file)) for file in files[:5]]
+        endless += [asyncio.ensure_future(decoder.atranscribe_iter(file).astart()) for file in files[5:]]
+        await asyncio.sleep(0)
+        assert await asyncio.to_thread(str, 1) == "1"
+        assert (await decoder.atranscribe(CLIPS[0], **ONE_ATTEMPT)).segments
+        for each in endless:
+            each.cancel()
+        await asyncio.gather(*endless, return_exceptions=True)
+        return files
+
+    files = asyncio.run(beside_endless_ones())
+
+    def has_stopped():
+        before = [file.reads for file in files]
+        time.sleep(0.1)
+        return [file.reads for file in files] == before
+
+    eventually(has_stopped)
+    assert all(file.reads for file in files) and decoder.status[:2] == (0, 0)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only a POSIX pipe can be polled")
+def test_the_timeout_ends_the_wait_for_a_pipe_that_gives_nothing(decoder):
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb") as pipe, os.fdopen(writing, "wb"), pytest.raises(runtime.RequestTimeoutError):
+        decoder.transcribe(pipe, timeout=0.05)
+
+
+def test_a_full_temporary_folder_is_named(decoder, full_temporary_folder):
+    for audio in (sound(70), io.BufferedReader(Unseekable(bytes(3 << 20)))):
+        with pytest.raises(runtime.SpecDecError, match=r"temporary folder: No space left.* TMPDIR"):
+            decoder.transcribe(audio)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "code"),
+    [
+        *((spelling, "de") for spelling in ("de", "DE", "German", "<|de|>", "de-AT", "de_CH", "deu", "de_DE.UTF-8")),
+        *{"jv": "jw", "jw": "jw", "nb": "no", "nb-NO": "no", "nn-NO": "nn", "fil-PH": "tl", "iw": "he"}.items(),
+        *{"zh-Hant-TW": "zh", "cmn": "zh", "sr-Latn": "sr", "tl-PH": "tl", "bs": "bs", "hr-HR": "hr"}.items(),
+    ],
+)
+def test_a_language_may_be_spelt_in_any_usual_way(spelling, code, decoder):
+    assert decoder.transcribe([0.0], language=spelling).language == code
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"word_timestamps": True}, "word_timestamps. Timing each word is not supported"),
-        ({"vad_filter": True}, "vad_filter. Voice detection is not supported"),
+        ({"vad_parameters": {}}, "voice detection has no settings"),
         ({"beam_size": 5}, "Use num_beams"),
         ({"initial_prompt": "a"}, "Use prompt"),
         ({"langauge": "en"}, "Did you mean language"),

@@ -1,0 +1,182 @@
+"""Voice detection: Silero's own probabilities, the passages that are made of them, and what Whisper then writes."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import speech
+from support.speech import RATE, hum, sound
+
+from specdec import runtime
+from specdec.runtime.speech.audio import read_samples
+from specdec.runtime.speech.detector import STEP, Detection, VoiceDetector
+from specdec.runtime.speech.timestamps import Cut, Piece
+from specdec.runtime.speech.transcription import _checked_by_voice
+from specdec.runtime.speech.voice import Voice
+
+ENGLISH, GERMAN = (np.concatenate(list(read_samples(speech.SPOKEN[code]))) for code in ("en", "de"))
+
+
+def dither(seconds):
+    return (np.random.default_rng(0).integers(-1, 2, round(seconds * RATE)) / 32767).astype(np.float32)
+
+
+def joined(*parts):
+    """Join sounds, with a pause for each number. Return the samples, and each sound's start and end."""
+    pieces = [dither(part) if np.isscalar(part) else part for part in parts]
+    ends = np.cumsum([len(piece) for piece in pieces]) / RATE
+    spans = [(end - len(part) / RATE, end) for part, end in zip(parts, ends, strict=True) if not np.isscalar(part)]
+    return np.concatenate(pieces), spans
+
+
+def voice_of(*runs, seconds=60, probability=1.0):
+    """Make a Voice with speech in these stretches of seconds."""
+    probabilities = np.zeros(seconds * RATE // STEP)
+    for start, end in runs:
+        probabilities[round(start * RATE / STEP) : round(end * RATE / STEP)] = probability
+    return Voice(probabilities, 0 * probabilities, 100 * seconds)
+
+
+def in_seconds(frames):
+    return round(frames.start / 100, 1), round(frames.stop / 100, 1)
+
+
+def test_the_probabilities_are_sileros_own_however_the_samples_arrive(whisper, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)  # importing its package calls this
+    from silero_vad import load_silero_vad
+
+    samples = 0.9 * np.tile(ENGLISH / np.abs(ENGLISH).max(), 2)  # loud enough to get no gain
+    expected = load_silero_vad(onnx=True).audio_forward(torch.from_numpy(samples), RATE)[0].numpy()
+    detection = Detection(VoiceDetector(whisper.bundle() / "silero_vad.onnx"))
+    for piece in np.split(samples, [0, 1, 700, 70_000]):
+        detection.add(piece)
+    probabilities, _ = detection.finish()
+    detection.close()
+    whole_blocks = len(expected) // 128 * 128  # the last may be quiet
+    assert len(probabilities) == len(expected) and whole_blocks > 128
+    np.testing.assert_allclose(probabilities[:whole_blocks], expected[:whole_blocks], atol=1e-3)
+
+
+def test_only_a_long_pause_ends_a_passage_and_a_plain_clip_is_not_cut():
+    passages = voice_of((10, 12), (13.5, 15), (20, 22)).passages
+    assert [in_seconds(each.frames) for each in passages] == [(9.6, 15.4), (19.6, 22.4)]
+    assert [each.frames for each in voice_of((2.5, 7.5), seconds=10).passages] == [range(1000)]
+
+
+def test_a_blip_is_no_passage_and_a_weak_voice_is_doubtful():
+    assert voice_of((10, 10.05)).passages == voice_of((10, 20), probability=0.45).passages == []
+    for run, probability, is_doubtful in (((10, 10.1), 1, True), ((10, 20), 0.8, True), ((10, 10.3), 1, False)):
+        assert [each.is_doubtful for each in voice_of(run, probability=probability).passages] == [is_doubtful]
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 0.4, 1]), st.integers(1, 120)), min_size=1, max_size=12))
+def test_every_run_lies_in_one_passage_and_passages_lie_in_order_within_the_recording(stretches):
+    probabilities = np.concatenate([np.full(count, value) for value, count in stretches])
+    frames = len(probabilities) * STEP // 160 - 2
+    voice = Voice(probabilities, probabilities, frames)
+    edges = [edge for each in voice.passages for edge in (each.frames.start, each.frames.stop)]
+    assert [0, *edges, frames] == sorted([0, *edges, frames])
+    assert sum(voice.speech_in(each.frames) for each in voice.passages) == sum(map(len, voice.runs))
+
+
+def test_a_segment_is_moved_to_its_speech():
+    voice = voice_of((10, 14), (15.5, 20))
+    assert in_seconds(voice.fitted(range(1390, 2200))) == (15.3, 20.2)  # it began where the last one ended
+    overshooting = range(900, 1650)
+    assert in_seconds(voice.fitted(overshooting, ends_sentence=True)) == (9.8, 14.2)
+    assert in_seconds(voice.fitted(overshooting)) == (9.8, 16.5)
+
+
+def test_without_timestamps_a_window_ends_in_a_pause():
+    assert voice_of((0, 20), (21, 40)).last_pause(range(3000)) == pytest.approx(2050, abs=5)
+    assert voice_of((0, 40)).last_pause(range(3000)) == 3000
+
+
+def test_speech_that_a_window_left_out_is_decoded_again_and_text_after_its_sound_is_dropped():
+    voice, window = voice_of((0, 5), (6, 10), (11, 15)), range(1540)
+    first, second, third, invented = (
+        Piece(*times, []) for times in ((0, 500), (600, 1000), (1100, 1500), (1600, 1800))
+    )
+    whole = Cut([first, second, third], None)
+    assert _checked_by_voice(whole, window, voice) == whole
+    assert _checked_by_voice(Cut([first, second], None), window, voice) == ([first, second], 1000)
+    assert _checked_by_voice(Cut([first, third], None), window, voice) == ([first], 500)
+    assert _checked_by_voice(Cut([first, second, third, invented], None), window, voice) == (whole.pieces, 1540)
+
+
+@pytest.mark.parametrize("options", [{}, {"timestamps": False}, {"num_beams": 2}], ids=str)
+def test_any_model_gets_only_windows_with_speech_and_its_times_are_the_recordings(options, whisper):
+    samples, spans = joined(9, ENGLISH, 5, hum(8), 5, 0.03 * GERMAN, 9)
+    transcript = whisper.decoder().transcribe(samples, vad_filter=True, temperature=0, **options)
+    english, (hum_start, hum_end), german = spans
+    inside = [
+        [each for each in transcript.segments if start - 0.5 <= each.seek / 100 <= each.start <= each.end <= end + 0.5]
+        for start, end in (english, german)
+    ]
+    assert all(inside) and inside[0] + inside[1] == transcript.segments
+    (heard,) = [each for each in transcript.skipped if each.reason == "no_speech"]
+    assert (heard.start, heard.end) == pytest.approx((hum_start, hum_end), abs=0.3)
+
+
+def test_speech_that_gets_no_text_is_listed(whisper):
+    decoder = whisper.decoder()
+    samples, [span] = joined(9, ENGLISH, 9)
+    only_the_end = {"suppress_tokens": [*range(256), *range(257, 464)], "begin_suppress_tokens": None}
+    for reason, options in (
+        ("no_text", only_the_end | {"timestamps": False}),
+        ("no_speech", {"logprob_threshold": None, "no_speech_threshold": 0}),
+    ):
+        transcript = decoder.transcribe(samples, vad_filter=True, **options)
+        assert transcript.text == "" and {each.reason for each in transcript.skipped} == {reason}
+        assert (transcript.skipped[0].start, transcript.skipped[-1].end) == pytest.approx(span, abs=0.5)
+
+
+def test_running_a_bundle_needs_neither_torch_nor_sileros_package(whisper):
+    code = (
+        "import sys; sys.modules.update(torch=None, silero_vad=None); import specdec\n"
+        "assert specdec.Decoder(sys.argv[1], 'cpu').transcribe(sys.argv[2], vad_filter=True).segments"
+    )
+    subprocess.run([sys.executable, "-P", "-c", code, whisper.bundle(), speech.SPOKEN["en"]], check=True)
+
+
+@pytest.fixture(scope="module")
+def real(whisper_tiny):
+    with runtime.Decoder(whisper_tiny, "cpu") as decoder:
+        yield decoder
+
+
+@pytest.mark.hub
+def test_silence_hum_and_music_give_no_words(real):
+    samples, _ = joined(np.zeros(5 * RATE, np.float32), 35, hum(10), sound(20))
+    transcript = real.transcribe(samples)
+    assert (transcript.text, transcript.language) == ("", "")
+    assert transcript.skipped[0].start == pytest.approx(40, abs=0.3) and transcript.skipped[-1].end == 70
+    assert real.transcribe(samples, vad_filter=False).text
+
+
+@pytest.mark.hub
+def test_the_language_is_detected_on_speech_and_on_more_than_a_first_word(real):
+    word = ENGLISH[: RATE // 2]
+    assert real.transcribe(joined(32, GERMAN)[0]).language == "de"
+    assert real.transcribe(word).language != "de" == real.transcribe(joined(word, 5, GERMAN, 3, GERMAN)[0]).language
+
+
+@pytest.mark.hub
+def test_words_after_long_pauses_are_written_once_and_at_their_times_even_if_they_are_faint(real):
+    samples, spans = joined(ENGLISH, 26, ENGLISH / 100, 40, ENGLISH, 12)
+    transcript = real.transcribe(samples)
+    texts = [
+        "".join(each.text for each in transcript.segments if start - 0.5 <= each.start < each.end <= end + 0.5)
+        for start, end in spans
+    ]
+    assert "".join(texts) == transcript.text and transcript.skipped == []
+    assert [text.count("before dark") for text in texts] == [1, 1, 1]
+
+
+@pytest.mark.hub
+def test_a_plain_clip_gets_the_same_ids_with_and_without_voice_detection(real):
+    assert real.transcribe(ENGLISH).token_ids == real.transcribe(ENGLISH, vad_filter=False).token_ids
