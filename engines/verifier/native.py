@@ -1,12 +1,13 @@
 """The verifier for programs in the NATIVE layout. Nothing is padded, and the kernels compute the verdicts."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.bundle.signatures import MAX_TOP, WANTS_LOGITS, WANTS_NOTHING, WANTS_RANKS, WANTS_TOP
 from specdec.engines.verifier.contract import Row, Verdict
-from specdec.engines.verifier.logits import Edits, TopToken, TopWanted, bounds_of, top_tokens
+from specdec.engines.verifier.logits import BoundedEdits, Edits, TopToken, TopWanted, bounds_of, top_tokens
 from specdec.engines.verifier.slots import Slots, Source, fill_rows, require
 
 _MAX_ENCODER_TOKENS = 512  # a larger pass is no faster, and its states fall out of the CPU's caches
@@ -101,7 +102,8 @@ def _verify_speech(call: Call, rows: Sequence[Row], edits: list[Edits]) -> list[
 
 
 def _kernels_can_rank(wanted: TopWanted) -> bool:
-    return wanted.tokens <= MAX_TOP and not wanted.renormalize
+    """Only a speech model's pass gives what is needed to normalize again, in `best_logprobs`."""
+    return wanted.tokens <= MAX_TOP and (not wanted.renormalize or isinstance(wanted.edits, BoundedEdits))
 
 
 def _encoder_batches(sources: Sequence[Source]) -> Iterator[list[Source]]:
@@ -141,5 +143,7 @@ def _read_verdicts(host: Mapping[str, Array], rows: Sequence[Row]) -> list[Verdi
 def _read_top(host: Mapping[str, Array], token: int, wanted: TopWanted) -> list[TopToken]:
     if not _kernels_can_rank(wanted):
         return top_tokens(host["logits"][token], wanted)
-    columns = (host[name][token, : wanted.tokens].tolist() for name in ("top_ids", "top_scores", "top_logprobs"))
-    return list(zip(*columns, strict=True))
+    ids, scores, logprobs = (host[name][token, : wanted.tokens] for name in ("top_ids", "top_scores", "top_logprobs"))
+    if wanted.renormalize and math.isfinite(scores[0]):
+        scores = scores - scores[0] + host["best_logprobs"][token]
+    return list(zip(ids.tolist(), scores.tolist(), logprobs.tolist(), strict=True))

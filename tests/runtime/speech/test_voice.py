@@ -160,9 +160,11 @@ def test_silence_hum_and_music_give_no_words(real):
 
 @pytest.mark.hub
 def test_the_language_is_detected_on_speech_and_on_more_than_a_first_word(real):
-    word = ENGLISH[: RATE // 2]
     assert real.transcribe(joined(32, GERMAN)[0]).language == "de"
-    assert real.transcribe(word).language != "de" == real.transcribe(joined(word, 5, GERMAN, 3, GERMAN)[0]).language
+    word = GERMAN[:20_000]
+    assert real.transcribe(word).language_probability < 0.5
+    found = real.transcribe(joined(word, 5, ENGLISH)[0])
+    assert found.language == "en" and found.language_probability > 0.9
 
 
 @pytest.mark.hub

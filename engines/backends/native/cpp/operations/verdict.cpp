@@ -95,7 +95,7 @@ struct Verdict : Operation {
                 tensors.gaps[token] = best.value - drafted;
             }
             if (wants & kWantsTop) {
-                write_top(pass.kernels, tensors, token, logits, best.value, bounds);
+                write_top(pass.kernels, tensors, token, logits, best.value, bounds, best_logprobs);
             } else if (bounded) {
                 best_logprobs[token] = -std::log(pass.kernels.sum_exp(logits, input.width, best.value));
             }
@@ -104,7 +104,7 @@ struct Verdict : Operation {
 
     // For beams, whose rules edit log-probabilities.
     void write_top(const Kernels& kernels, const VerdictTensors& tensors, int token, float* logits, float largest,
-                   const int32_t* bounds) const {
+                   const int32_t* bounds, float* best_logprobs) const {
         const float normalizer = largest + std::log(kernels.sum_exp(logits, input.width, largest));
         const Edits& edits = tensors.edits[token];
         std::vector<float> unedited(edits.count);
@@ -117,6 +117,9 @@ struct Verdict : Operation {
         }
         std::vector<Scored> top(tensors.top);
         find_top(kernels, logits, input.width, top.data(), tensors.top);
+        if (best_logprobs) {
+            best_logprobs[token] = -std::log(kernels.sum_exp(logits, input.width, top[0].value));
+        }
         for (int index = 0; index < edits.count; ++index) {
             logits[edits.tokens[index]] = unedited[index];
         }
