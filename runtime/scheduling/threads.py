@@ -144,23 +144,34 @@ class BackgroundThread:
         self.stop()  # in case a second thread was started
 
 
-async def run_in_slices(steps: Generator[None, None, None], is_cancelled: Ready) -> None:
+async def run_in_slices(steps: Generator[bool, None, None], is_cancelled: Ready) -> None:
     """Run long work, such as reading a recording, a slice at a time on threads that only such work uses.
 
-    A short job then never waits for a long one to end, and asyncio's own threads stay free for other requests.
+    A short job then never waits for a long one to end, and asyncio's own threads stay free for other requests. Before
+    each step, `steps` yields whether it may block. Such a step gets a thread of this job's own.
     """
     from asyncio import wrap_future
+    from concurrent.futures import ThreadPoolExecutor
 
-    def run_slice() -> bool:
+    def run_slice(may_block: bool) -> bool | None:
+        """Return whether the next step may block, or None after the last."""
         deadline = monotonic() + _SLICE
-        return any(monotonic() > deadline for _ in steps)
+        for next_may_block in steps:
+            if next_may_block != may_block or monotonic() > deadline:
+                return next_may_block
+        return None
 
-    running = _slice_threads(os.getpid()).submit(run_slice)
+    own_thread = ThreadPoolExecutor(1, "specdec-reader")  # it starts only if it is used
+    running = None
     try:
-        while await wrap_future(running) and not is_cancelled():
-            running = _slice_threads(os.getpid()).submit(run_slice)
+        may_block: bool | None = next(steps)
+        while may_block is not None and not is_cancelled():
+            running = (own_thread if may_block else _slice_threads(os.getpid())).submit(run_slice, may_block)
+            may_block = await wrap_future(running)
     finally:
-        running.add_done_callback(lambda _: steps.close())  # a generator cannot be closed while a thread runs it
+        own_thread.shutdown(wait=False)
+        if running is not None:
+            running.add_done_callback(lambda _: steps.close())  # a generator cannot be closed while a thread runs it
 
 
 @cache

@@ -8,6 +8,8 @@ import logging
 import os
 import select
 import stat
+import sys
+import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -32,6 +34,7 @@ _LARGEST_COPY_GB = 10  # of a pipe; 12 hours of stereo at 48 kHz fit
 _MAX_AMPLITUDE = 64.0  # a float file may pass 1, but 16-bit values that were never scaled pass this
 _MAX_CHANNELS = 8  # an array with rows this short is [samples, channels], and not a batch
 _COPIED_AT_ONCE = 1 << 20  # bytes
+_NOT_BINARY = 'The audio file is closed, or open as text. Open it with mode "rb".'
 _PIPE_WAIT = 0.05  # seconds
 _LARGEST_SMALL_TAG = 8192  # bytes; ID3v1 and lyrics may be left between the seams of an MP3
 
@@ -55,10 +58,12 @@ class Recording:
 
     Attributes:
         damaged: The stretches that were read as silence so far, because the file has no usable sound for them.
+        may_block: Whether the next step may wait for the caller's file, as when it reads from a socket.
     """
 
     def __init__(self, audio: Audio, track: int | None = None) -> None:
         self.damaged: list[Skipped] = []
+        self.may_block = hasattr(audio, "read")
         self._audio = audio
         self._track = track
         self._count = 0  # samples so far
@@ -87,7 +92,7 @@ class Recording:
         elif isinstance(audio, bytes):
             yield from self._from_file(io.BytesIO(audio))
         elif isinstance(audio, io.TextIOBase) or getattr(audio, "closed", False):
-            raise InputError('The audio file is closed, or open as text. Open it with mode "rb".')
+            raise InputError(_NOT_BINARY)
         elif hasattr(audio, "read"):
             yield from self._from_file(audio)
         else:
@@ -100,7 +105,7 @@ class Recording:
     def _open(self, path: Path) -> IO[bytes]:
         """Open the file in Python, so that FFmpeg never takes its name for a URL."""
         try:
-            return path.open("rb")
+            return open(path, "rb", opener=_without_waiting)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"Cannot read {self._name}: {getattr(error, 'strerror', error)}. Give an audio file's path."
@@ -112,14 +117,17 @@ class Recording:
         FFmpeg must be able to seek. It must also never call Python code, since PyAV takes Ctrl-C there for the end.
         """
         try:
-            if type(getattr(file, "raw", file)) in (io.FileIO, io.BytesIO) and file.seekable() and file.tell() == 0:
+            is_plain = type(getattr(file, "raw", file)) in (io.FileIO, io.BytesIO)
+            self.may_block = not (is_plain and file.readable() and file.seekable() and file.tell() == 0)
+            if not self.may_block:
                 yield from self._from_parts(file)
                 return
             with closing(SpillFile()) as copy:
-                yield from self._copy(_blocks_of(file), copy)
+                yield from self._copy(_blocks_of(file, self._name), copy)
+                self.may_block = False
                 yield from self._from_parts(copy.rewound())
         except OSError as error:
-            raise InputError(f"Cannot read {self._name}: {error.strerror or error}. Try again.") from error
+            raise InputError(f"Cannot read {self._name}: {error.strerror or error}. Copy it again.") from error
 
     def _copy(self, blocks: Iterable[bytes], copy: SpillFile) -> Iterator[Array]:
         size = 0
@@ -133,7 +141,7 @@ class Recording:
     def _from_parts(self, file: IO[bytes]) -> Iterator[Array]:
         """Read a file, which may be several files joined end to end."""
         try:
-            from specdec.runtime.speech.track import format_of, open_container
+            from specdec.runtime.speech.container import format_of, open_container
         except ModuleNotFoundError as error:
             raise MissingExtraError("Reading audio files", "speech") from error
 
@@ -192,22 +200,38 @@ class Recording:
             raise InputError(f"{self._name} is over the limit of {LONGEST_HOURS} hours. Split it into parts.")
 
 
-def _blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+def _without_waiting(path: str, flags: int) -> int:
+    """Open a file. On Linux a named pipe can be opened before it has a writer, and then be polled for one."""
+    if sys.platform != "linux":
+        return os.open(path, flags)
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def _blocks_of(file: IO[bytes], name: str) -> Iterator[bytes]:
     """Read a file to its end. While a pipe has nothing to give, yield empty blocks."""
-    is_pipe = False
-    with suppress(AttributeError, OSError):  # it has no descriptor
-        is_pipe = os.name == "posix" and not file.seekable() and stat.S_ISFIFO(os.fstat(file.fileno()).st_mode)
-    if is_pipe:
-        poller = select.poll()
-        poller.register(file, select.POLLIN)
-    read = getattr(file, "read1", file.read) if is_pipe else file.read  # read1 does not wait for a full block
+    poller = None
+    with suppress(AttributeError, OSError):  # it has no descriptor, or the system cannot poll
+        if not file.seekable() and stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+            poller = select.poll()
+            poller.register(file, select.POLLIN)
+    read = getattr(file, "read1", file.read) if poller else file.read  # read1 does not wait for a full block
     while True:
-        if is_pipe and not poller.poll(1000 * _PIPE_WAIT):
+        if poller and not poller.poll(1000 * _PIPE_WAIT):
             yield b""
-        elif block := read(_COPIED_AT_ONCE):
-            yield block
-        else:
+            continue
+        try:
+            block = read(_COPIED_AT_ONCE)
+        except Exception as error:  # each kind of file object has errors of its own
+            raise InputError(f"Cannot read {name}: {error!r:.200}. Check that it is whole, and open.") from error
+        if block is None:  # a file that does not block has nothing yet
+            time.sleep(_PIPE_WAIT)
+        elif not isinstance(block, bytes | bytearray):
+            raise InputError(_NOT_BINARY)
+        elif not block:
             return
+        yield block or b""
 
 
 def _as_samples(audio: Any) -> Array:

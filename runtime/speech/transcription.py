@@ -75,13 +75,17 @@ class Transcription:
                 pass
         return self
 
-    def reading(self) -> Generator[None, None, None]:
-        """Read the whole recording in short steps, between which the caller may stop or do other work."""
+    def reading(self) -> Generator[bool, None, None]:
+        """Read the whole recording in short steps, between which the caller may stop or do other work.
+
+        Before each step, yield whether it may block on the caller's file.
+        """
         recording, self._recording = self._recording, None  # the caller's samples are not kept
         assert recording is not None
         timeout = self._options.timeout
         with ExitStack() as reading, ExitStack() as on_failure:
             on_failure.callback(self.close)
+            yield recording.may_block
             detection = self._detector and reading.enter_context(closing(Detection(self._detector)))
             for samples in reading.enter_context(closing(recording.samples())):
                 if timeout is not None and monotonic() > self.started + timeout:
@@ -89,7 +93,7 @@ class Transcription:
                 if detection:
                     detection.add(samples)
                 self._spectrogram.add(samples)
-                yield
+                yield recording.may_block
             self._spectrogram.finish()
             self._skipped += recording.damaged
             if detection:

@@ -4,6 +4,7 @@ import io
 import os
 import threading
 import wave
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -71,7 +72,7 @@ def test_any_rate_and_channel_count_give_the_same_sound(name, codec, rate, layou
     np.testing.assert_allclose(read(path), sound(6), atol=tolerance)
 
 
-def test_a_channel_that_is_wired_in_reverse_does_not_cancel_the_others():
+def test_a_channel_with_inverted_polarity_does_not_cancel_the_others():
     def read_channels(*channels):
         file = io.BytesIO()
         with wave.open(file, "wb") as writer:
@@ -105,6 +106,12 @@ def test_an_error_or_ctrl_c_in_a_files_own_code_is_never_taken_for_its_end(failu
     content = write_audio(tmp_path / "a.mp3", sound(60), "libmp3lame", options={"write_xing": "0"}).read_bytes()
     with pytest.raises(raised):
         read(Failing(content))
+
+
+def test_a_file_that_has_nothing_yet_is_waited_for(tmp_path):
+    content = write_audio(tmp_path / "a.wav", sound(1)).read_bytes()
+    blocks = iter([content[:1000], None, content[1000:], b""])
+    np.testing.assert_array_equal(read(SimpleNamespace(read=lambda size: next(blocks))), sound(1))
 
 
 def test_a_pipe_that_never_ends_is_refused(monkeypatch):

@@ -16,7 +16,7 @@ import pytest
 from support.speech import RATE, Unseekable, sound, write_audio
 
 from specdec.runtime import InputError
-from specdec.runtime.speech import track
+from specdec.runtime.speech import container as container_module
 from specdec.runtime.speech.audio import Recording
 
 FORMATS = {
@@ -115,18 +115,43 @@ def test_a_damaged_stretch_is_refused_or_keeps_its_place_and_is_listed(name, hol
         assert re.search("damaged|cut short", str(error))
         assert hole[1] == 1 or name not in ("a.m4a", "a.mp4", "a.webm", "a.flac")  # their clocks show what is missing
         return
-    assert len(samples) / RATE == pytest.approx(20, abs=0.1)
+    is_estimated = hole[1] == 1 and name in WITHOUT_A_HEADER
+    assert len(samples) / RATE == pytest.approx(20, abs=2 if is_estimated else 0.1)
     assert stretch.reason == "damaged" and stretch.end - stretch.start > 3
     assert not samples[round(stretch.start * RATE) + 10 : round(stretch.end * RATE) - 10].any()
-    if stretch.end < 19.5:
+    if hole[1] < 1 and stretch.end < 19.5:
         assert time_of(sound(20)[-RATE // 2 :], samples) == pytest.approx(19.5, abs=0.02)
 
 
-def test_a_streamed_webm_that_turns_to_zeros_is_refused(tmp_path):
+def test_a_streamed_webm_that_turns_to_zeros_has_its_end_listed(tmp_path):
     content = write_audio(tmp_path / "a.webm", sound(20), "libopus", options={"live": "1"}).read_bytes()
     assert seconds_of(content) == pytest.approx(20, abs=0.1)
-    with pytest.raises(InputError, match="is damaged"):
-        read(content[: len(content) // 2].ljust(len(content), b"\0"))
+    _, (stretch,) = read(content[: len(content) // 2].ljust(len(content), b"\0"))
+    assert (stretch.start, stretch.end) == pytest.approx((10, 20), abs=1)
+
+
+def test_a_large_unfinished_download_is_refused_before_it_is_decoded(encode):
+    with pytest.raises(InputError, match="ends in zeros"):
+        read(encode("bare.mp3") + bytes(2 << 20))
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.opus", "libopus"), ("a.mka", "flac")])
+def test_a_piece_of_a_recording_starts_at_0_but_a_file_that_lost_its_start_does_not(name, codec, tmp_path):
+    piece = write_audio(tmp_path / name, sound(20), codec, options={"output_ts_offset": "40"}).read_bytes()
+    assert seconds_of(piece) == pytest.approx(20, abs=0.1)
+    content = bytearray(write_audio(tmp_path / name, sound(20), codec).read_bytes())
+    with av.open(io.BytesIO(content)) as whole:
+        first = next(whole.demux()).pos - (0 if name == "a.opus" else 30)
+    content[first : first + 30_000] = bytes(30_000)
+    samples, (stretch,) = read(bytes(content))
+    assert stretch.start == 0 and stretch.end > 1 and len(samples) / RATE == pytest.approx(20, abs=0.1)
+
+
+def test_a_flac_file_that_was_cut_between_two_frames_is_read_with_a_warning(encode, caplog):
+    content = encode("a.flac")
+    with av.open(io.BytesIO(content)) as whole:
+        packet = next(packet for packet in whole.demux() if packet.pts >= 4 * RATE)
+    assert seconds_of(content[: packet.pos]) == packet.pts / RATE and "shorter than its header says" in caplog.text
 
 
 def test_one_bad_packet_is_listed_and_warned_of_and_moves_nothing(encode, caplog):
@@ -148,9 +173,12 @@ def test_joined_files_are_read_whole(name, encode):
 
 
 def test_a_joined_file_that_is_cut_short_is_refused(encode):
-    for name in ("a.mp3", "a.m4a", "a.wav"):
+    for name in ("a.mp3", "a.m4a", "a.wav", "a.opus", "a.flac", "a.webm"):
         with pytest.raises(InputError, match=r"cut short|damaged"):
             read(encode(name) + encode(name)[:9000])
+    for name in ("a.mp3", "a.wav", "a.opus", "a.flac"):
+        with pytest.raises(InputError, match=r"cut short|damaged"):
+            read(encode(name)[:9000] + encode(name))
 
 
 def test_tags_covers_and_padding_in_an_mp3_are_not_sound(encode):
@@ -170,6 +198,12 @@ def test_a_wav_whose_header_is_stale_or_a_placeholder_is_read_whole(size, encode
     at = content.index(b"data") + 4
     content[at : at + 4] = size.to_bytes(4, "little")
     content[4:8] = min(size + at - 4, 0xFFFF_FFFF).to_bytes(4, "little")
+    np.testing.assert_allclose(read(bytes(content))[0], sound(8), atol=1e-4)
+
+
+def test_an_rf64_file_whose_header_counts_nothing_is_read_whole(encode):
+    content = bytearray(encode("rf64.wav"))
+    content[20:44] = bytes(24)
     np.testing.assert_allclose(read(bytes(content))[0], sound(8), atol=1e-4)
 
 
@@ -210,6 +244,12 @@ def test_a_late_start_and_a_gap_keep_their_places(name, start, tmp_path):
     samples, (gap,) = read(video(tmp_path / name, 30, [(12, sound(2)), (26, sound(2, seed=1))], start=start))
     assert (time_of(sound(2), samples), time_of(sound(2, seed=1), samples)) == pytest.approx((12, 26), abs=0.15)
     assert (gap.start, gap.end) == pytest.approx((14, 26), abs=0.15)
+
+
+def test_a_video_whose_sound_starts_late_is_refused_if_it_is_cut_short(tmp_path):
+    whole = video(tmp_path / "a.mp4", 20, [(12, sound(8))], options={"movflags": "faststart"})
+    with pytest.raises(InputError, match="cut short"):
+        read(whole[: len(whole) * 9 // 10])
 
 
 def test_a_broadcasts_clock_may_jump(tmp_path):
@@ -261,10 +301,10 @@ def test_pyav_19_is_not_given_the_argument_that_it_has_lost(monkeypatch):
     """PyAV 19 needs Python 3.12, so only its version is imitated here."""
     monkeypatch.setattr(av, "__version__", "19.1.0")
     try:
-        assert "metadata_errors" not in importlib.reload(track)._OPENING
+        assert "metadata_errors" not in importlib.reload(container_module)._ARGUMENTS
     finally:
         monkeypatch.undo()
-        importlib.reload(track)
+        importlib.reload(container_module)
 
 
 @pytest.mark.hub

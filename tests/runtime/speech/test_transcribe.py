@@ -5,8 +5,11 @@ import dataclasses
 import io
 import math
 import os
+import sys
+import threading
 import time
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -487,8 +490,27 @@ def test_reading_stops_at_the_timeout_and_when_a_coroutine_is_cancelled(decoder)
     assert all(file.reads for file in files) and decoder.status[:2] == (0, 0)
 
 
-@pytest.mark.skipif(os.name != "posix", reason="only a POSIX pipe can be polled")
-def test_the_timeout_ends_the_wait_for_a_pipe_that_gives_nothing(decoder):
+def test_files_that_block_hold_up_no_other_recording(decoder):
+    released = threading.Event()
+    stalled = SimpleNamespace(read=lambda size: released.wait() and b"")
+
+    async def beside_stalled_ones():
+        waiting = [asyncio.ensure_future(decoder.atranscribe(stalled)) for _ in range(4)]
+        await asyncio.sleep(0)
+        try:
+            return await asyncio.wait_for(decoder.atranscribe(CLIPS[0], **ONE_ATTEMPT), 60)
+        finally:
+            released.set()
+            await asyncio.gather(*waiting, return_exceptions=True)
+
+    assert asyncio.run(beside_stalled_ones()).segments
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it opens a named pipe as only Linux can")
+def test_the_timeout_ends_the_wait_for_a_pipe_that_gives_nothing(decoder, tmp_path):
+    os.mkfifo(tmp_path / "named")
+    with pytest.raises(runtime.RequestTimeoutError):
+        decoder.transcribe(tmp_path / "named", timeout=0.05)
     reading, writing = os.pipe()
     with os.fdopen(reading, "rb") as pipe, os.fdopen(writing, "wb"), pytest.raises(runtime.RequestTimeoutError):
         decoder.transcribe(pipe, timeout=0.05)
