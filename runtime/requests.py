@@ -1,5 +1,6 @@
 """Turn a call's inputs into tasks, which yield the requests to decode. Warn about common mistakes on the way."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -150,7 +151,8 @@ class TaskFactory:
 
 def _is_turbo(manifest: Manifest) -> bool:
     """Know large-v3-turbo by its name or, under another name, by its size. No other Whisper is near that size."""
-    return "turbo" in manifest.model.name.lower() or manifest.model.parameters in _TURBO_PARAMETERS
+    words = re.findall("[a-z]+", manifest.model.name.lower())
+    return "turbo" in words or manifest.model.parameters in _TURBO_PARAMETERS
 
 
 def _one_by_one(new_task: Callable[[Any], Task[R]], items: Iterable[Any]) -> Inputs[R]:

@@ -33,6 +33,9 @@ class AudioRequest(msgspec.Struct, kw_only=True):
         Literal["json", "text", "srt", "vtt", "verbose_json"], Meta(description="default: json, without timestamps")
     ] = "json"
     stream: Annotated[bool, Meta(description="send each segment's text as a server-sent event")] = False
+    chunking_strategy: Annotated[
+        Literal["auto"] | None, Meta(description="detect voice activity, unless vad_filter is false")
+    ] = None
 
 
 @dataclass
@@ -115,11 +118,9 @@ def _text_fields(form: FormData) -> Iterator[tuple[str, str]]:
         values = [value for value in form.getlist(key) if isinstance(value, str) and value]
         if name in _UNSUPPORTED:
             raise InputError(f"{_UNSUPPORTED[name]}. Leave out {name}.")
-        if name == "chunking_strategy":
-            if key != name or values != ["auto"]:
-                raise InputError('Voice detection has no settings. Leave out chunking_strategy, or send "auto".')
-            name, values = "vad_filter", ["true"]
-        elif key != f"{name}[]" and (key != name or len(values) > 1):
+        if name == "chunking_strategy" and values and (key, values) != (name, ["auto"]):
+            raise InputError('Voice detection has no settings. Leave out chunking_strategy, or send "auto".')
+        if key != f"{name}[]" and (key != name or len(values) > 1):
             raise InputError(f"{name:.80} is nested, or given twice. Send it once, and a list of lists as JSON text.")
         if values:
             yield name, ",".join(values)
@@ -147,6 +148,8 @@ def parse_audio(form: FormData, model: ServedModel, task: str) -> AudioCall:
     except msgspec.ValidationError as error:
         formats = "json, text, srt, vtt or verbose_json"
         raise InputError(f"{error!s:.120}. response_format is {formats}, and stream is true or false.") from None
+    if fields.chunking_strategy:
+        options.setdefault("vad_filter", True)
     if fields.stream and fields.response_format not in ("json", "text"):
         raise InputError(f"A stream has only text. For {fields.response_format}, leave out stream.")
     return AudioCall(model, options, fields.stream, upload.file, fields.response_format)

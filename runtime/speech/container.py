@@ -59,7 +59,8 @@ def has_lost_its_start(file: IO[bytes], container: Any, start: float) -> bool:
         return False
     offset = 0
     with _reopened(file, container) as again, suppress(av.FFmpegError):
-        offset = (next(again.demux()).pos or 0) if again else 0
+        if again and (first := next(again.demux())).pos is not None:
+            offset = first.pos + first.size
     end: float = container.duration / av.time_base
     return offset > _LARGEST_HEADER and offset / layout.size_of(file) > start / end / 2
 

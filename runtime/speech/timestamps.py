@@ -1,9 +1,12 @@
-"""Cut a window's output into segments, at the timestamps that the model wrote."""
+"""Cut a window's output into segments at its timestamps, and check them against the detected speech."""
 
+import re
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from specdec.engines.verifier.slots import FRAMES_PER_POSITION
+from specdec.runtime.speech.voice import Voice
 
 
 class Piece(NamedTuple):
@@ -17,6 +20,7 @@ class Piece(NamedTuple):
 class Cut(NamedTuple):
     pieces: list[Piece]
     resume_at: int | None  # the frame from which the rest of the window must be decoded again, if any
+    may_repeat: bool = False  # the detector chose that frame, so the words after it may already be written
 
 
 def cut_window(tokens: list[int], timestamps: range) -> Cut:
@@ -42,3 +46,36 @@ def cut_window(tokens: list[int], timestamps: range) -> Cut:
         return Cut(pieces, None)
     pieces[-1].tokens.append(tokens[ends[-1]])  # as transformers does
     return Cut(pieces, pieces[-1].end)
+
+
+def checked_by_voice(cut: Cut, window: range, voice: Voice) -> Cut:
+    """Keep a window's segments up to the first that the detector contradicts.
+
+    Whisper sometimes stops early or jumps over a sentence, and then the rest is decoded again. Text that it places
+    after the end of the window's sound is invented.
+    """
+    next_starts = [piece.start for piece in cut.pieces[1:]] + [cut.resume_at]
+    for count, (piece, next_start) in enumerate(zip(cut.pieces, next_starts, strict=False), 1):
+        gap = window[piece.end : next_start]
+        if piece.end and (frame := voice.left_out(gap, ends_at_a_segment=next_start is not None)) is not None:
+            return Cut(cut.pieces[:count], frame - window.start, may_repeat=True)
+        if next_start is not None and next_start >= len(window):
+            return Cut(cut.pieces[:count], len(window))
+    return cut
+
+
+def without_repeat(piece: Piece, before: str, text_of: Callable[[Sequence[int]], str]) -> Piece:
+    """Take out a segment's first words if the text `before` it ends in them. Its timestamps stay."""
+    tokens = piece.tokens
+    earlier = _words(before)
+    for count in range(len(tokens) - 1, 1, -1):  # the first token is a timestamp
+        opening = text_of(tokens[:count])
+        rest = text_of(tokens[count:])
+        ends_a_word = not rest or rest[0] == " "
+        if ends_a_word and (words := _words(opening)) and earlier[-len(words) :] == words:
+            return piece._replace(tokens=[tokens[0], *tokens[count:]])
+    return piece
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())

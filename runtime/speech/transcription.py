@@ -17,7 +17,7 @@ from specdec.runtime.result import Segment, Skipped, SkipReason, Stats, Transcri
 from specdec.runtime.speech.audio import Audio, Recording
 from specdec.runtime.speech.detector import Detection, VoiceDetector
 from specdec.runtime.speech.features import FRAMES_PER_SECOND, Spectrogram, Window
-from specdec.runtime.speech.timestamps import Cut, cut_window
+from specdec.runtime.speech.timestamps import checked_by_voice, cut_window, without_repeat
 from specdec.runtime.speech.voice import Voice
 from specdec.runtime.speech.window import Language, WindowPlan, WindowSearch
 from specdec.runtime.text.tokenizer import Tokenizer
@@ -27,7 +27,6 @@ _SPEECH_FOR_LANGUAGE = 10 * FRAMES_PER_SECOND  # a word or two is too little to 
 _PASSAGES_FOR_LANGUAGE = 10
 _PUNCTUATION = tuple(".?!,;。？！，")  # speakers pause at these
 _NEARLY_TOUCHING = 0.3  # seconds; no word fits between
-_LEFT_OUT = 150  # frames of speech; if so many follow a segment and have no text, they are decoded again
 
 
 class Transcription:
@@ -59,7 +58,9 @@ class Transcription:
         self._stats: list[Stats] = []
         self._reached_end = False
         self._frame = 0  # everything before it is done
-        self._window: range | None = None  # the current request's frames; None if it only detects the language
+        self._window = range(0)  # the current request's frames
+        self._only_detects_language = False  # the current request has no window, and its text is not used
+        self._may_repeat = False  # the next window decodes sound again that the last segment may have covered
         self._window_length = FRAMES_PER_POSITION * manifest.limits.source_length
         self._recording: Recording | None = Recording(audio, options.audio_track)
         self._spectrogram = Spectrogram(manifest.speech.bins, self._window_length)
@@ -152,21 +153,21 @@ class Transcription:
     def _next_window_with_speech(self, voice: Voice) -> Request | None:
         if (passage := voice.next_passage(self._frame)) is None:
             return None
-        frames = range(max(self._frame, passage.frames.start), passage.frames.stop)[: self._window_length]
-        if frames.stop < passage.frames.stop and not self._options.timestamps:  # a word at the edge would be lost
+        frames = range(max(self._frame, passage.start), passage.stop)[: self._window_length]
+        if frames.stop < passage.stop and not self._options.timestamps:  # a word at the edge would be lost
             frames = range(frames.start, voice.last_pause(frames))
         if self.language is None and (speech := _speech_for_language(voice, frames)):
-            self._window = None
+            self._only_detects_language = True
             options = self._options.replace(max_new_tokens=1, num_beams=1, temperature=0)
             return self._request(self._spectrogram.joined(speech), options)
 
         self._frame = frames.start
         self._window = frames
         if frames.stop == voice.frames:  # the recording's end is padded as it is without voice detection
-            window = self._spectrogram.window(frames.start, passage.frames)
+            window = self._spectrogram.window(frames.start, passage)
         else:
-            window = self._spectrogram.joined([frames], passage.frames)
-        return self._request(window, self._options, passage.is_doubtful)
+            window = self._spectrogram.joined([frames], passage)
+        return self._request(window, self._options, voice.is_doubtful(frames))
 
     def _request(self, window: Window, options: Options, is_doubtful: bool = False) -> Request:
         source = Source.of_features(window.features, self._context)
@@ -185,13 +186,15 @@ class Transcription:
         self.requests = []
         self._stats.append(request.stats)
         assert isinstance(request.search, WindowSearch)
-        if self._window is None:
+        if self._only_detects_language:
+            self._only_detects_language = False
             self.language = request.search.language
         else:
             self._add_segments(request.search, self._window)
 
     def _add_segments(self, search: WindowSearch, window: range) -> None:
         self._frame = window.stop
+        may_repeat, self._may_repeat = self._may_repeat, False
         self._uses_context = self._options.condition_on_prev_tokens and search.hottest < _MAX_CONTEXT_TEMPERATURE
         if not search.is_speech:
             self._skip(window if self._voice is None else self._voice.fitted(window), "no_speech")
@@ -201,7 +204,12 @@ class Transcription:
         (output,) = search.outputs
         tokens = output.token_ids[:-1] if output.finish_reason == "eos" else output.token_ids
         cut = cut_window(tokens, self._speech.timestamps)
-        pieces, resume_at = cut if self._voice is None else _checked_by_voice(cut, window, self._voice)
+        pieces, resume_at, self._may_repeat = cut if self._voice is None else checked_by_voice(cut, window, self._voice)
+        if self._voice is not None and not any(self._text(piece.tokens).strip() for piece in pieces):
+            self._skip(self._voice.fitted(window[:resume_at]), "no_text")
+        if may_repeat and pieces:
+            first = without_repeat(pieces[0], "".join(each.text for each in self._segments[-2:]), self._text)
+            pieces = [first, *pieces[1:]] if self._text(first.tokens) else pieces[1:]
         if resume_at is not None:
             self._frame = window.start + resume_at
         for piece in pieces:
@@ -216,8 +224,6 @@ class Transcription:
                 segment = dataclasses.replace(segment, text=text.rstrip("\ufffd"), finish_reason="length")
             self._segments.append(segment)
             self._add_to_context(piece.tokens)
-        if self._voice is not None and not any(self._text(piece.tokens).strip() for piece in pieces):
-            self._skip(self._voice.fitted(range(window.start, self._frame)), "no_text")
 
     def _skip(self, frames: range, reason: SkipReason) -> None:
         start, end = self._seconds(frames)
@@ -244,25 +250,10 @@ def _speech_for_language(voice: Voice, window: range) -> list[range]:
     """Get the passages to detect the language in, if a window has too little speech for that and more follows."""
     if voice.speech_in(window) >= _SPEECH_FOR_LANGUAGE:
         return []
-    sure = [passage.frames for passage in voice.passages if not passage.is_doubtful]
+    sure = [passage for passage in voice.passages if not voice.is_doubtful(passage)]
     if not sure or sure[-1].start < window.stop:
         return []
     return sorted(sure[:_PASSAGES_FOR_LANGUAGE], key=len, reverse=True)  # a window's first words count the most
-
-
-def _checked_by_voice(cut: Cut, window: range, voice: Voice) -> Cut:
-    """Keep a window's segments up to the first that the detector contradicts.
-
-    Whisper sometimes stops early or jumps over a sentence, and then the rest is decoded again. Text that it places
-    after the end of the window's sound is invented.
-    """
-    next_starts = [piece.start for piece in cut.pieces[1:]] + [cut.resume_at]
-    for count, (piece, next_start) in enumerate(zip(cut.pieces, next_starts, strict=False), 1):
-        if piece.end and voice.speech_in(window[piece.end : next_start]) >= _LEFT_OUT:
-            return Cut(cut.pieces[:count], piece.end)
-        if next_start is not None and next_start >= len(window):
-            return Cut(cut.pieces[:count], len(window))
-    return cut
 
 
 def _merged(stretches: list[Skipped]) -> list[Skipped]:

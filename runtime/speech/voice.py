@@ -6,7 +6,6 @@ because Whisper loses words after a long pause and misjudges their times.
 
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,20 +16,21 @@ from specdec.runtime.speech.features import HOP
 # A run lasts while the probability is at least _MAYBE, and must reach _LIKELY. These two are Silero's own thresholds.
 _MAYBE = 0.35
 _LIKELY = 0.5
-# Notes and hums can look likely too, but seldom certain. A passage is doubtful unless it is certain for two seconds,
-# or for as long as a short word lasts and in a third of its likely steps.
-_MIN_LIKELY_STEPS = 3
 _CERTAIN = 0.9
+
+# These count the detector's steps, of 32 ms each.
+_MIN_LIKELY_STEPS = 3  # in a passage
 _STEPS_OF_A_WORD = 5
 _STEPS_OF_A_PHRASE = 60
 
+# These count frames.
 _SHORT_PAUSE = 30  # anything shorter is part of a run
 _LONG_PAUSE = 200
 _KEPT_EDGE = 300  # less silence at the recording's start or end stays, so that a plain clip is decoded just as it is
 _PADDING = 40  # before and after a passage, since the detector is late for soft sounds
 _SLIVER = 30  # less of a run than this holds no word
-_OVERSHOOT = 200  # Whisper may put the end of a sentence this far into the speech before or after the real end
-_SEGMENT_MARGIN = 20
+_OVERSHOOT = 200  # Whisper's time for the end of a sentence may be this early or late
+_MARGIN = 20  # around a segment's speech
 
 # Sound without speech is reported if it lasts, and is loud or stands out from its background. Levels are RMS.
 _LOUD = 10 ** (-45 / 20)
@@ -39,38 +39,57 @@ _ABOVE_BACKGROUND = 10 ** (12 / 20)
 _SHORTEST_SOUND = 100
 
 
-class Passage(NamedTuple):
-    frames: range  # with padding
-    is_doubtful: bool
-
-
 class Voice:
+    """The speech in one recording.
+
+    Attributes:
+        runs: The runs, in order.
+        passages: The passages, in order and with their padding.
+        frames: The recording's length.
+    """
+
     def __init__(self, probabilities: Array, levels: Array, frames: int) -> None:
-        """The arrays have a value for each of the detector's steps. `frames` is the recording's length."""
+        """The arrays have a value for each of the detector's steps."""
         self.runs: list[range] = []
-        self.passages: list[Passage] = []
-        self._levels = levels
+        self.passages: list[range] = []
         self.frames = frames
+        self._probabilities = probabilities
+        self._levels = levels
         found = [run for run in _where(probabilities >= _MAYBE) if probabilities[run.start : run.stop].max() >= _LIKELY]
         for group in _grouped([self._to_frames(run) for run in found], _LONG_PAUSE):
-            within = probabilities[_to_steps(_span(group))]
-            likely, certain = (int(np.count_nonzero(within >= least)) for least in (_LIKELY, _CERTAIN))
-            if likely < _MIN_LIKELY_STEPS:
-                continue
-            self.runs += map(_span, _grouped(group, _SHORT_PAUSE))
-            start = 0 if group[0].start < _KEPT_EDGE and not self.passages else group[0].start - _PADDING
-            is_doubtful = certain < min(max(likely / 3, _STEPS_OF_A_WORD), _STEPS_OF_A_PHRASE)
-            self.passages.append(Passage(range(start, group[-1].stop + _PADDING), is_doubtful))
+            if self._count_steps(_span(group), _LIKELY) >= _MIN_LIKELY_STEPS:
+                self.runs += map(_span, _grouped(group, _SHORT_PAUSE))
+                self.passages.append(_widened(_span(group), _PADDING))
+        if self.runs and self.runs[0].start < _KEPT_EDGE:
+            self.passages[0] = range(self.passages[0].stop)
         if self.runs and frames - self.runs[-1].stop < _KEPT_EDGE:
-            last = self.passages.pop()
-            self.passages.append(last._replace(frames=range(last.frames.start, frames)))
+            self.passages[-1] = range(self.passages[-1].start, frames)
 
-    def next_passage(self, frame: int) -> Passage | None:
+    def is_doubtful(self, frames: range) -> bool:
+        """Notes and hums can look likely too, but seldom certain.
+
+        Speech is certain for as long as a phrase lasts, or else for a word and in a third of its likely steps.
+        """
+        needed = min(max(self._count_steps(frames, _LIKELY) / 3, _STEPS_OF_A_WORD), _STEPS_OF_A_PHRASE)
+        return self._count_steps(frames, _CERTAIN) < needed
+
+    def next_passage(self, frame: int) -> range | None:
         """Get the passage at `frame` if it has more speech, or else the next one."""
-        first = bisect_right(self.passages, frame, key=lambda passage: passage.frames.stop)
+        first = bisect_right(self.passages, frame, key=lambda passage: passage.stop)
         for passage in self.passages[first : first + 2]:
-            if frame <= passage.frames.start or self.speech_in(range(frame, passage.frames.stop)) >= _SLIVER:
+            if frame <= passage.start or self.speech_in(range(frame, passage.stop)) >= _SLIVER:
                 return passage
+        return None
+
+    def left_out(self, gap: range, ends_at_a_segment: bool) -> int | None:
+        """Find the frame at which speech starts in a gap after a segment, unless that speech may be a segment's.
+
+        A segment's run may reach a little into the gap, since Whisper's times are not exact.
+        """
+        for run in self.runs_in(gap):
+            touches_a_segment = run.start == gap.start or (ends_at_a_segment and run.stop == gap.stop)
+            if len(run) >= (_OVERSHOOT if touches_a_segment else _SLIVER):
+                return max(run.start - _MARGIN, gap.start)
         return None
 
     def runs_in(self, frames: range) -> list[range]:
@@ -90,26 +109,30 @@ class Voice:
         return (runs[-2].stop + runs[-1].start) // 2
 
     def fitted(self, segment: range, starts_sentence: bool = False, ends_sentence: bool = False) -> range:
-        """Move a segment's start and end to its speech. Whisper often starts a segment where the last one ended.
-
-        A segment also loses a short piece of a run that it shares with its neighbour, if the rest is longer.
-        """
+        """Move a segment's start and end to its speech. Whisper often starts a segment where the last one ended."""
         runs = self.runs_in(segment)
-        for edge, at_sentence in ((0, starts_sentence), (-1, ends_sentence)):
-            if len(runs) > 1:
-                shared = self.speech_in(_widened(runs[edge], _SLIVER)) - len(runs[edge])
-                longest = min(_OVERSHOOT if at_sentence and shared >= _SLIVER else _SLIVER, sum(map(len, runs)) // 2)
-                if shared and len(runs[edge]) < longest:
-                    del runs[edge]
+        if len(runs) > 1 and self._is_a_neighbours(runs[0], runs, starts_sentence):
+            del runs[0]
+        if len(runs) > 1 and self._is_a_neighbours(runs[-1], runs, ends_sentence):
+            del runs[-1]
         if not runs:
             return segment
-        speech = _widened(_span(runs), _SEGMENT_MARGIN)
+        speech = _widened(_span(runs), _MARGIN)
         return range(max(speech.start, segment.start), min(speech.stop, segment.stop))
+
+    def _is_a_neighbours(self, edge: range, runs: list[range], is_between_sentences: bool) -> bool:
+        """Check whether a segment's first or last speech is only a bit of a run that belongs to the next segment.
+
+        For example, a sentence ends at 14 s, the next starts at 15.5 s, and Whisper puts the boundary at 16.5 s.
+        """
+        outside = self.speech_in(_widened(edge, _SLIVER)) - len(edge)
+        longest = _OVERSHOOT if is_between_sentences and outside >= _SLIVER else _SLIVER
+        return outside > 0 and len(edge) < min(longest, sum(map(len, runs)) // 2)
 
     def other_sounds(self) -> list[range]:
         """Find the sounds outside the passages: music or noise, or a voice that the detector missed."""
         sounds = []
-        edges = [range(0), *(passage.frames for passage in self.passages), range(self.frames, self.frames)]
+        edges = [range(0), *self.passages, range(self.frames, self.frames)]
         for before, after in pairwise(edges):
             steps = _to_steps(range(before.stop, after.start))
             if len(levels := self._levels[steps]):
@@ -117,7 +140,15 @@ class Voice:
                 loud = [range(steps.start + each.start, steps.start + each.stop) for each in _where(levels > threshold)]
                 groups = _grouped(list(map(self._to_frames, loud)), _LONG_PAUSE)
                 sounds += [_span(group) for group in groups if sum(map(len, group)) >= _SHORTEST_SOUND]
-        return sounds
+        return [sound for sound in sounds if not self._is_room_tone(sound)]
+
+    def _is_room_tone(self, frames: range) -> bool:
+        """Check for faint and steady noise, which stands out only from digital silence."""
+        low, high = np.percentile(self._levels[_to_steps(frames)], (10, 90))
+        return bool(high < min(_ABOVE_BACKGROUND * low, _LOUD))
+
+    def _count_steps(self, frames: range, probability: float) -> int:
+        return int(np.count_nonzero(self._probabilities[_to_steps(frames)] >= probability))
 
     def _to_frames(self, steps: range) -> range:
         return range(min(steps.start * STEP // HOP, self.frames), min(steps.stop * STEP // HOP, self.frames))

@@ -200,23 +200,31 @@ class WindowSearch:
             compression_ratio=len(text) / len(zlib.compress(text)),
         )
         output = Output(tokens, output.finish_reason, logprobs=None)
-        is_unlikely = _exceeds(options.logprob_threshold, found.avg_logprob)
-        seems_silent = _exceeds(found.no_speech_prob, options.no_speech_threshold)
-        if self._plan.is_doubtful and options.no_speech_threshold is not None:  # the model must be sure, at once
-            seems_silent |= found.no_speech_prob > _NO_SPEECH_IF_DOUBTFUL
-            self.is_speech = not (seems_silent or is_unlikely or self._is_repetitive(found))
-        elif seems_silent and (is_unlikely or options.logprob_threshold is None):
+        has_failed = _exceeds(options.logprob_threshold, found.avg_logprob) or self._is_repetitive(found)
+        if self._holds_no_speech(found, has_failed):
             self.is_speech = False
-        elif is_unlikely or self._is_repetitive(found):
+        elif has_failed:
             self._failed.append((found, output))
             if self._temperatures:
                 return self._start_attempt()
-            self.is_speech = not (seems_silent and len(self._failed) > 1)  # without a fallback, as in transformers
             self.confidence, output = max(
                 self._failed, key=lambda failed: (not self._is_repetitive(failed[0]), failed[0].avg_logprob)
             )
         self.outputs = [output]
         return []
+
+    def _holds_no_speech(self, found: Confidence, has_failed: bool) -> bool:
+        options = self._plan.options
+        if options.no_speech_threshold is None:
+            return False
+        if self._plan.is_doubtful and (has_failed or found.no_speech_prob > _NO_SPEECH_IF_DOUBTFUL):
+            return True
+        if found.no_speech_prob <= options.no_speech_threshold:
+            return False
+        # The model suspects silence. Only a likely text overrules that, and not one that every fallback repeats.
+        is_likely = options.logprob_threshold is not None and found.avg_logprob >= options.logprob_threshold
+        was_last_fallback = bool(self._failed) and not self._temperatures
+        return not is_likely or (has_failed and was_last_fallback)
 
     def _is_repetitive(self, found: Confidence) -> bool:
         return _exceeds(found.compression_ratio, self._plan.options.compression_ratio_threshold)

@@ -25,9 +25,14 @@ def specdec(job: WorkerJob) -> Decode:
         job["bundle"], job["device"], job["threads"], backend=job["backend"], max_batch_size=job["slots"], warm_up=True
     )
 
+    def transcribe(path: str) -> runtime.Result:
+        if not path:  # voice detection would skip the sound, and the model would not run
+            return decoder.transcribe(_short_sound(), **job["options"] | {"vad_filter": False}).as_result()
+        return decoder.transcribe(path, **job["options"]).as_result()
+
     def decode(texts: list[str]) -> list[dict[str, Any]]:
         if "speech" in job:
-            results = [decoder.transcribe(path or _short_sound(), **job["options"]).as_result() for path in texts]
+            results = list(map(transcribe, texts))
         else:
             results = decoder.generate_batch(texts, **job["options"] | {"truncate": True})
         return [

@@ -170,4 +170,4 @@ def test_a_recording_over_the_limit_is_refused_before_it_is_decoded(tmp_path, mo
     assert len(read(sound(2))) == 2 * RATE
     for audio in (speech.write_audio(tmp_path / "a.flac", sound(30), "flac"), sound(2.1)):
         with pytest.raises(InputError, match="over the limit"):
-            next(read_samples(audio))
+            next(filter(len, read_samples(audio)))

@@ -14,8 +14,7 @@ from support.speech import RATE, hum, sound
 from specdec import runtime
 from specdec.runtime.speech.audio import read_samples
 from specdec.runtime.speech.detector import STEP, Detection, VoiceDetector
-from specdec.runtime.speech.timestamps import Cut, Piece
-from specdec.runtime.speech.transcription import _checked_by_voice
+from specdec.runtime.speech.timestamps import Cut, Piece, checked_by_voice, without_repeat
 from specdec.runtime.speech.voice import Voice
 
 ENGLISH, GERMAN = (np.concatenate(list(read_samples(speech.SPOKEN[code]))) for code in ("en", "de"))
@@ -63,14 +62,15 @@ def test_the_probabilities_are_sileros_own_however_the_samples_arrive(whisper, m
 
 def test_only_a_long_pause_ends_a_passage_and_a_plain_clip_is_not_cut():
     passages = voice_of((10, 12), (13.5, 15), (20, 22)).passages
-    assert [in_seconds(each.frames) for each in passages] == [(9.6, 15.4), (19.6, 22.4)]
-    assert [each.frames for each in voice_of((2.5, 7.5), seconds=10).passages] == [range(1000)]
+    assert [in_seconds(each) for each in passages] == [(9.6, 15.4), (19.6, 22.4)]
+    assert voice_of((2.5, 7.5), seconds=10).passages == [range(1000)]
 
 
 def test_a_blip_is_no_passage_and_a_weak_voice_is_doubtful():
     assert voice_of((10, 10.05)).passages == voice_of((10, 20), probability=0.45).passages == []
     for run, probability, is_doubtful in (((10, 10.1), 1, True), ((10, 20), 0.8, True), ((10, 10.3), 1, False)):
-        assert [each.is_doubtful for each in voice_of(run, probability=probability).passages] == [is_doubtful]
+        voice = voice_of(run, probability=probability)
+        assert list(map(voice.is_doubtful, voice.passages)) == [is_doubtful]
 
 
 @given(st.lists(st.tuples(st.sampled_from([0, 0.4, 1]), st.integers(1, 120)), min_size=1, max_size=12))
@@ -78,9 +78,9 @@ def test_every_run_lies_in_one_passage_and_passages_lie_in_order_within_the_reco
     probabilities = np.concatenate([np.full(count, value) for value, count in stretches])
     frames = len(probabilities) * STEP // 160 - 2
     voice = Voice(probabilities, probabilities, frames)
-    edges = [edge for each in voice.passages for edge in (each.frames.start, each.frames.stop)]
+    edges = [edge for each in voice.passages for edge in (each.start, each.stop)]
     assert [0, *edges, frames] == sorted([0, *edges, frames])
-    assert sum(voice.speech_in(each.frames) for each in voice.passages) == sum(map(len, voice.runs))
+    assert sum(voice.speech_in(each) for each in voice.passages) == sum(map(len, voice.runs))
 
 
 def test_a_segment_is_moved_to_its_speech():
@@ -102,10 +102,44 @@ def test_speech_that_a_window_left_out_is_decoded_again_and_text_after_its_sound
         Piece(*times, []) for times in ((0, 500), (600, 1000), (1100, 1500), (1600, 1800))
     )
     whole = Cut([first, second, third], None)
-    assert _checked_by_voice(whole, window, voice) == whole
-    assert _checked_by_voice(Cut([first, second], None), window, voice) == ([first, second], 1000)
-    assert _checked_by_voice(Cut([first, third], None), window, voice) == ([first], 500)
-    assert _checked_by_voice(Cut([first, second, third, invented], None), window, voice) == (whole.pieces, 1540)
+    assert checked_by_voice(whole, window, voice) == whole
+    for pieces, kept, resume_at in (([first, second], 2, 1080), ([first, third], 1, 580)):  # just before the next run
+        cut = checked_by_voice(Cut(pieces, None), window, voice)
+        assert cut == (pieces[:kept], pytest.approx(resume_at, abs=3), True)
+    early = Cut([first, second, third._replace(end=1400)], None)  # as Whisper's times often are
+    assert checked_by_voice(early, window, voice) == early
+    assert checked_by_voice(Cut([*whole.pieces, invented], None), window, voice) == (whole.pieces, 1540, False)
+
+
+def test_words_that_are_decoded_twice_are_written_once():
+    spellings = ["", " Young", " lad", "ies", ",", " and", " when"]
+
+    def rest(tokens, before):
+        return without_repeat(
+            Piece(0, 1, [0, *tokens, 0]), before, lambda ids: "".join(spellings[i] for i in ids)
+        ).tokens
+
+    assert rest([1, 2, 3, 4, 5, 6], " Among the young ladies.") == [0, 5, 6, 0]
+    assert rest([1, 2, 3], " Among the young ladies.") == [0, 0]
+    assert rest([1, 2, 3], " A young lad") == rest([1, 2, 3], " Young ladies came.") == [0, 1, 2, 3, 0]
+
+
+def test_no_run_of_speech_is_without_a_segment_or_a_listing(whisper):
+    """A random model's times fall anywhere, so it leaves out all kinds of stretches."""
+    decoder = whisper.decoder()
+    samples, _ = joined(4, *[part for start in range(12) for part in (ENGLISH[2000 * start :][:8000], 0.6)], 4)
+    transcript = decoder.transcribe(samples, vad_filter=True, temperature=0)
+    runs = decoder._tasks.transcriber({"vad_filter": True})(samples).read()._voice.runs
+    words = [in_seconds(run) for run in runs if len(run) >= 50]
+    assert len(words) > 6
+    for start, end in words:
+        assert any(each.start < end and each.end > start for each in (*transcript.segments, *transcript.skipped))
+
+
+def test_faint_steady_noise_is_not_listed_but_a_faint_sound_that_comes_and_goes_is():
+    steps = np.zeros(1000)
+    assert Voice(steps, np.r_[np.zeros(500), np.full(500, 1e-3)], 3200).other_sounds() == []
+    assert len(Voice(steps, np.r_[np.zeros(500), np.tile([1e-3] * 5 + [1e-4] * 5, 50)], 3200).other_sounds()) == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"timestamps": False}, {"num_beams": 2}], ids=str)
