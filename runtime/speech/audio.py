@@ -231,7 +231,7 @@ def _blocks_of(file: IO[bytes], name: str) -> Iterator[bytes]:
             raise InputError(_NOT_BINARY)
         elif not block:
             return
-        yield block or b""
+        yield bytes(block or b"")
 
 
 def _as_samples(audio: Any) -> Array:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from specdec.engines.verifier.slots import FRAMES_PER_POSITION
 from specdec.runtime.speech.voice import Voice
 
+_LONGEST_REPEAT = 3  # words
+
 
 class Piece(NamedTuple):
     """A segment's tokens, with its times in frames from the start of the window."""
@@ -20,7 +22,6 @@ class Piece(NamedTuple):
 class Cut(NamedTuple):
     pieces: list[Piece]
     resume_at: int | None  # the frame from which the rest of the window must be decoded again, if any
-    may_repeat: bool = False  # the detector chose that frame, so the words after it may already be written
 
 
 def cut_window(tokens: list[int], timestamps: range) -> Cut:
@@ -58,24 +59,27 @@ def checked_by_voice(cut: Cut, window: range, voice: Voice) -> Cut:
     for count, (piece, next_start) in enumerate(zip(cut.pieces, next_starts, strict=False), 1):
         gap = window[piece.end : next_start]
         if piece.end and (frame := voice.left_out(gap, ends_at_a_segment=next_start is not None)) is not None:
-            return Cut(cut.pieces[:count], frame - window.start, may_repeat=True)
+            return Cut(cut.pieces[:count], frame - window.start)
         if next_start is not None and next_start >= len(window):
             return Cut(cut.pieces[:count], len(window))
-    return cut
+    return Cut(cut.pieces, cut.resume_at and min(cut.resume_at, len(window)))
 
 
 def without_repeat(piece: Piece, before: str, text_of: Callable[[Sequence[int]], str]) -> Piece:
-    """Take out a segment's first words if the text `before` it ends in them. Its timestamps stay."""
+    """Take out a window's first words if the text `before` ends in them. The timestamps stay.
+
+    Such words were decoded twice, because Whisper ended the last segment too early. A longer repeat was really said.
+    """
     tokens = piece.tokens
-    earlier = _words(before)
+    earlier = words_of(before)
     for count in range(len(tokens) - 1, 1, -1):  # the first token is a timestamp
-        opening = text_of(tokens[:count])
-        rest = text_of(tokens[count:])
-        ends_a_word = not rest or rest[0] == " "
-        if ends_a_word and (words := _words(opening)) and earlier[-len(words) :] == words:
-            return piece._replace(tokens=[tokens[0], *tokens[count:]])
+        words = words_of(text_of(tokens[:count]))
+        if 0 < len(words) <= _LONGEST_REPEAT and earlier[-len(words) :] == words:
+            rest = text_of(tokens[count:])
+            if not rest or rest.startswith(" "):  # so the last of the words is whole
+                return piece._replace(tokens=[tokens[0], *tokens[count:]])
     return piece
 
 
-def _words(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
     return re.findall(r"\w+", text.casefold())

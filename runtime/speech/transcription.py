@@ -17,7 +17,7 @@ from specdec.runtime.result import Segment, Skipped, SkipReason, Stats, Transcri
 from specdec.runtime.speech.audio import Audio, Recording
 from specdec.runtime.speech.detector import Detection, VoiceDetector
 from specdec.runtime.speech.features import FRAMES_PER_SECOND, Spectrogram, Window
-from specdec.runtime.speech.timestamps import checked_by_voice, cut_window, without_repeat
+from specdec.runtime.speech.timestamps import Cut, checked_by_voice, cut_window, without_repeat, words_of
 from specdec.runtime.speech.voice import Voice
 from specdec.runtime.speech.window import Language, WindowPlan, WindowSearch
 from specdec.runtime.text.tokenizer import Tokenizer
@@ -60,7 +60,7 @@ class Transcription:
         self._frame = 0  # everything before it is done
         self._window = range(0)  # the current request's frames
         self._only_detects_language = False  # the current request has no window, and its text is not used
-        self._may_repeat = False  # the next window decodes sound again that the last segment may have covered
+        self._resumed_at: int | None = None  # the frame within the last window from which sound is decoded again
         self._window_length = FRAMES_PER_POSITION * manifest.limits.source_length
         self._recording: Recording | None = Recording(audio, options.audio_track)
         self._spectrogram = Spectrogram(manifest.speech.bins, self._window_length)
@@ -194,7 +194,6 @@ class Transcription:
 
     def _add_segments(self, search: WindowSearch, window: range) -> None:
         self._frame = window.stop
-        may_repeat, self._may_repeat = self._may_repeat, False
         self._uses_context = self._options.condition_on_prev_tokens and search.hottest < _MAX_CONTEXT_TEMPERATURE
         if not search.is_speech:
             self._skip(window if self._voice is None else self._voice.fitted(window), "no_speech")
@@ -204,14 +203,9 @@ class Transcription:
         (output,) = search.outputs
         tokens = output.token_ids[:-1] if output.finish_reason == "eos" else output.token_ids
         cut = cut_window(tokens, self._speech.timestamps)
-        pieces, resume_at, self._may_repeat = cut if self._voice is None else checked_by_voice(cut, window, self._voice)
-        if self._voice is not None and not any(self._text(piece.tokens).strip() for piece in pieces):
-            self._skip(self._voice.fitted(window[:resume_at]), "no_text")
-        if may_repeat and pieces:
-            first = without_repeat(pieces[0], "".join(each.text for each in self._segments[-2:]), self._text)
-            pieces = [first, *pieces[1:]] if self._text(first.tokens) else pieces[1:]
+        pieces, resume_at = cut if self._voice is None else self._follow_voice(cut, window, self._voice)
         if resume_at is not None:
-            self._frame = window.start + resume_at
+            self._frame = self._resumed_at = window.start + resume_at
         for piece in pieces:
             text = self._text(piece.tokens)
             frames = window[piece.start : piece.end]
@@ -224,6 +218,18 @@ class Transcription:
                 segment = dataclasses.replace(segment, text=text.rstrip("\ufffd"), finish_reason="length")
             self._segments.append(segment)
             self._add_to_context(piece.tokens)
+
+    def _follow_voice(self, cut: Cut, window: range, voice: Voice) -> Cut:
+        """Correct a window's segments by the detected speech. Whisper can fill a whole window with quotation marks."""
+        cut = cut._replace(pieces=[piece for piece in cut.pieces if words_of(self._text(piece.tokens))])
+        pieces, resume_at = checked_by_voice(cut, window, voice)
+        opening = window[: pieces[0].start if pieces else resume_at]  # decoding this again would give the same window
+        if not pieces or voice.left_out(opening, ends_at_a_segment=True) is not None:
+            self._skip(voice.fitted(opening), "no_text")
+        if pieces and self._segments and window.start == self._resumed_at:
+            first = without_repeat(pieces[0], self._segments[-1].text, self._text)
+            pieces = [first, *pieces[1:]] if self._text(first.tokens) else pieces[1:]
+        return Cut(pieces, resume_at)
 
     def _skip(self, frames: range, reason: SkipReason) -> None:
         start, end = self._seconds(frames)

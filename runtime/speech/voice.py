@@ -25,8 +25,7 @@ _STEPS_OF_A_PHRASE = 60
 
 # These count frames.
 _SHORT_PAUSE = 30  # anything shorter is part of a run
-_LONG_PAUSE = 200
-_KEPT_EDGE = 300  # less silence at the recording's start or end stays, so that a plain clip is decoded just as it is
+_LONG_PAUSE = 300  # a shorter one stays, even at the recording's start or end, so a plain clip is decoded as it is
 _PADDING = 40  # before and after a passage, since the detector is late for soft sounds
 _SLIVER = 30  # less of a run than this holds no word
 _OVERSHOOT = 200  # Whisper's time for the end of a sentence may be this early or late
@@ -60,9 +59,9 @@ class Voice:
             if self._count_steps(_span(group), _LIKELY) >= _MIN_LIKELY_STEPS:
                 self.runs += map(_span, _grouped(group, _SHORT_PAUSE))
                 self.passages.append(_widened(_span(group), _PADDING))
-        if self.runs and self.runs[0].start < _KEPT_EDGE:
+        if self.runs and self.runs[0].start < _LONG_PAUSE:
             self.passages[0] = range(self.passages[0].stop)
-        if self.runs and frames - self.runs[-1].stop < _KEPT_EDGE:
+        if self.runs and frames - self.runs[-1].stop < _LONG_PAUSE:
             self.passages[-1] = range(self.passages[-1].start, frames)
 
     def is_doubtful(self, frames: range) -> bool:

@@ -311,7 +311,7 @@ def test_no_samples_one_sample_silence_and_exactly_one_window(decoder, model):
 
 @given(st.lists(st.sampled_from([1, 2, 100, 101, 130, 150]), max_size=9))
 def test_a_window_is_cut_as_transformers_cuts_it_and_always_advances(tokens):
-    pieces, resume_at, _ = cut_window(tokens, range(100, 200))
+    pieces, resume_at = cut_window(tokens, range(100, 200))
     theirs, offset = WhisperGenerationMixin._retrieve_segment(
         torch.tensor(tokens, dtype=torch.long),
         [None],

@@ -105,10 +105,10 @@ def test_speech_that_a_window_left_out_is_decoded_again_and_text_after_its_sound
     assert checked_by_voice(whole, window, voice) == whole
     for pieces, kept, resume_at in (([first, second], 2, 1080), ([first, third], 1, 580)):  # just before the next run
         cut = checked_by_voice(Cut(pieces, None), window, voice)
-        assert cut == (pieces[:kept], pytest.approx(resume_at, abs=3), True)
+        assert cut == (pieces[:kept], pytest.approx(resume_at, abs=3))
     early = Cut([first, second, third._replace(end=1400)], None)  # as Whisper's times often are
     assert checked_by_voice(early, window, voice) == early
-    assert checked_by_voice(Cut([*whole.pieces, invented], None), window, voice) == (whole.pieces, 1540, False)
+    assert checked_by_voice(Cut([*whole.pieces, invented], None), window, voice) == (whole.pieces, 1540)
 
 
 def test_words_that_are_decoded_twice_are_written_once():
@@ -122,6 +122,17 @@ def test_words_that_are_decoded_twice_are_written_once():
     assert rest([1, 2, 3, 4, 5, 6], " Among the young ladies.") == [0, 5, 6, 0]
     assert rest([1, 2, 3], " Among the young ladies.") == [0, 0]
     assert rest([1, 2, 3], " A young lad") == rest([1, 2, 3], " Young ladies came.") == [0, 1, 2, 3, 0]
+    assert rest([1, 2, 3, 5, 6], " Young ladies and when") == [0, 1, 2, 3, 5, 6, 0]
+
+
+def test_segments_without_a_word_do_not_count_as_text_for_speech(whisper):
+    decoder = whisper.decoder()
+    (mark,) = speech.make_tokenizer("small").encode('"', add_special_tokens=False)
+    only_marks = [token for token in range(256) if token != mark]
+    options = {"suppress_tokens": only_marks, "temperature": 0}
+    assert '"' in decoder.transcribe(ENGLISH, **options).text
+    transcript = decoder.transcribe(ENGLISH, vad_filter=True, **options)
+    assert transcript.text == "" and sum(each.end - each.start for each in transcript.skipped) > 3
 
 
 def test_no_run_of_speech_is_without_a_segment_or_a_listing(whisper):
