@@ -58,7 +58,7 @@ def checked_by_voice(cut: Cut, window: range, voice: Voice) -> Cut:
     next_starts = [piece.start for piece in cut.pieces[1:]] + [cut.resume_at]
     for count, (piece, next_start) in enumerate(zip(cut.pieces, next_starts, strict=False), 1):
         gap = window[piece.end : next_start]
-        if piece.end and (frame := voice.left_out(gap, ends_at_a_segment=next_start is not None)) is not None:
+        if piece.end and (frame := voice.left_out(gap, ends_at_a_segment=count < len(cut.pieces))) is not None:
             return Cut(cut.pieces[:count], frame - window.start)
         if next_start is not None and next_start >= len(window):
             return Cut(cut.pieces[:count], len(window))

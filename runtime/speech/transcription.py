@@ -221,14 +221,14 @@ class Transcription:
 
     def _follow_voice(self, cut: Cut, window: range, voice: Voice) -> Cut:
         """Correct a window's segments by the detected speech. Whisper can fill a whole window with quotation marks."""
-        cut = cut._replace(pieces=[piece for piece in cut.pieces if words_of(self._text(piece.tokens))])
-        pieces, resume_at = checked_by_voice(cut, window, voice)
+        pieces = cut.pieces
+        if pieces and self._segments and window.start == self._resumed_at:
+            pieces = [without_repeat(pieces[0], self._segments[-1].text, self._text), *pieces[1:]]
+        pieces = [piece for piece in pieces if words_of(self._text(piece.tokens))]
+        pieces, resume_at = checked_by_voice(Cut(pieces, cut.resume_at), window, voice)
         opening = window[: pieces[0].start if pieces else resume_at]  # decoding this again would give the same window
         if not pieces or voice.left_out(opening, ends_at_a_segment=True) is not None:
             self._skip(voice.fitted(opening), "no_text")
-        if pieces and self._segments and window.start == self._resumed_at:
-            first = without_repeat(pieces[0], self._segments[-1].text, self._text)
-            pieces = [first, *pieces[1:]] if self._text(first.tokens) else pieces[1:]
         return Cut(pieces, resume_at)
 
     def _skip(self, frames: range, reason: SkipReason) -> None:

@@ -128,8 +128,8 @@ def test_words_that_are_decoded_twice_are_written_once():
 def test_segments_without_a_word_do_not_count_as_text_for_speech(whisper):
     decoder = whisper.decoder()
     (mark,) = speech.make_tokenizer("small").encode('"', add_special_tokens=False)
-    only_marks = [token for token in range(256) if token != mark]
-    options = {"suppress_tokens": only_marks, "temperature": 0}
+    only_marks = [token for token in range(464) if token != mark]
+    options = {"suppress_tokens": only_marks, "temperature": 0, "timestamps": False}
     assert '"' in decoder.transcribe(ENGLISH, **options).text
     transcript = decoder.transcribe(ENGLISH, vad_filter=True, **options)
     assert transcript.text == "" and sum(each.end - each.start for each in transcript.skipped) > 3
@@ -144,7 +144,7 @@ def test_no_run_of_speech_is_without_a_segment_or_a_listing(whisper):
     words = [in_seconds(run) for run in runs if len(run) >= 50]
     assert len(words) > 6
     for start, end in words:
-        assert any(each.start < end and each.end > start for each in (*transcript.segments, *transcript.skipped))
+        assert any(each.start < end and each.end > start for each in (*transcript.segments, *transcript.skipped)), start
 
 
 def test_faint_steady_noise_is_not_listed_but_a_faint_sound_that_comes_and_goes_is():
