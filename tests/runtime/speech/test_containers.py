@@ -94,7 +94,9 @@ def test_a_whole_file_is_read_and_one_that_is_cut_short_is_refused_even_from_a_p
     whole = encode(name)
     for opened in (bytes, lambda content: io.BufferedReader(Unseekable(content))):
         samples, damaged = read(opened(whole))
-        assert np.corrcoef(samples[: 8 * RATE - 100], sound(8)[:-100])[0, 1] > 0.9 and damaged == []
+        delay = round(time_of(sound(8), samples) * RATE)  # PyAV 19 leaves some of an MP3 encoder's delay in
+        assert delay < 600 and damaged == []
+        assert np.corrcoef(samples[delay:][: 8 * RATE - 100], sound(8)[:-100])[0, 1] > 0.9
         for share in (0.3, 0.8):
             with pytest.raises(InputError, match="cut short"):
                 read(opened(whole[: int(share * len(whole))]))
