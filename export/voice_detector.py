@@ -11,7 +11,7 @@ _NAMES_IN_BUNDLE = {"silero_vad_16k_sequence.onnx": VOICE_DETECTOR, "LICENSE": "
 
 
 def copy_voice_detector(folder: Path) -> None:
-    """The package is not imported, because that would set the number of PyTorch's threads to 1."""
+    """Copy the files without importing the package, which would set the number of PyTorch's threads to 1."""
     try:
         installed = {file.name: file for file in files("silero-vad") or ()}
     except PackageNotFoundError:

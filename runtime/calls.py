@@ -80,7 +80,7 @@ class Call:
             self.caller.cancelled = True
             self.close()
 
-    async def run_one_async(self, new_task: NewTask[R], is_light: bool = False) -> R:
+    async def run_one_async(self, new_task: NewTask[R], is_light: bool) -> R:
         """Like `run_one`. Tokenizing and detokenizing run in a thread, unless `is_light` says the input is small."""
         from asyncio import to_thread  # 7 MB that callers without coroutines need not load
 

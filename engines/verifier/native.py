@@ -102,7 +102,7 @@ def _verify_speech(call: Call, rows: Sequence[Row], edits: list[Edits]) -> list[
 
 
 def _kernels_can_rank(wanted: TopWanted) -> bool:
-    """Only a speech model's pass gives what is needed to normalize again, in `best_logprobs`."""
+    """Check whether the kernels can give a beam's top tokens. Renormalizing needs a speech model's `best_logprobs`."""
     return wanted.tokens <= MAX_TOP and (not wanted.renormalize or isinstance(wanted.edits, BoundedEdits))
 
 

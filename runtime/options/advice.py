@@ -49,12 +49,11 @@ _ELSEWHERE = {
     "logit_bias": "Use sequence_bias.",
 }
 
-_UNSUPPORTED = "{} is not supported. Leave it out: {}."
-
 # The same for transcription, with faster-whisper's names too.
 _ELSEWHERE_IN_SPEECH = {
     **dict.fromkeys(
-        ("word_timestamps", "return_token_timestamps"), _UNSUPPORTED.format("Timing each word", "segments have times")
+        ("word_timestamps", "return_token_timestamps"),
+        "Timing each word is not supported. Leave it out: segments have times.",
     ),
     "vad_parameters": "Leave it out: voice detection has no settings. vad_filter=False switches it off.",
     **dict.fromkeys(("without_timestamps", "return_timestamps"), "Use timestamps."),

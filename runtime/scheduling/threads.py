@@ -1,4 +1,5 @@
 """The threading under the scheduler: sleeping and waking, the turn to run steps, the background thread, and forks.
+It also has the threads on which coroutines read recordings.
 
 Ctrl-C can interrupt the main thread between any two calls, so nothing here may be left locked by it.
 """

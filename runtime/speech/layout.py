@@ -166,8 +166,10 @@ def counted_mp3_frames(file: IO[bytes]) -> int:
 
 def wav_data(file: IO[bytes]) -> range:
     """Get the bytes that a WAV file's header says are its samples. The range is empty for any other file."""
+    if read_at(file, 0, 4) not in (b"RIFF", b"RF64"):
+        return range(0)
     offset = 12
-    while read_at(file, 0, 4) in (b"RIFF", b"RF64") and len(header := read_at(file, offset, 8)) == 8:
+    while len(header := read_at(file, offset, 8)) == 8:
         size = int.from_bytes(header[4:], "little")
         offset += 8
         if header.startswith(b"data"):

@@ -28,6 +28,7 @@ _SAMPLE_RATES = range(2_000, 1_000_001)
 _UNCOMPRESSED_FORMATS = ("wav", "w64", "aiff", "caf", "au")
 _PACKETS_AT_ONCE = 256  # after this many, the caller gets the chance to stop, even if they gave no sound
 _FEW_BYTES = 4096  # a bad packet, a small tag or some padding
+_WHOLE_SAMPLES = 24  # bytes; every size of a sample divides it
 _INVERTED = -0.5  # a channel whose correlation with the loudest one is below this has inverted polarity
 
 # These are in seconds.
@@ -111,7 +112,10 @@ class Track:
         if last is not None and last.pos is not None:
             offset, unit = last.pos + last.size, last.size
         else:
-            offset, unit = layout.wav_data(self._file).start, 24 * self._stream.codec_context.layout.nb_channels
+            offset, unit = (
+                layout.wav_data(self._file).start,
+                _WHOLE_SAMPLES * self._stream.codec_context.layout.nb_channels,
+            )
         if offset and layout.holds_samples_at(self._file, offset):
             self._file.seek(offset)
             while content := self._file.read(unit * max(_FEW_BYTES // unit, 1)):

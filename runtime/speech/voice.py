@@ -65,9 +65,10 @@ class Voice:
             self.passages[-1] = range(self.passages[-1].start, frames)
 
     def is_doubtful(self, frames: range) -> bool:
-        """Notes and hums can look likely too, but seldom certain.
+        """Check whether the detector is unsure that these frames hold speech.
 
-        Speech is certain for as long as a phrase lasts, or else for a word and in a third of its likely steps.
+        A note or a hum can reach the likely threshold, but seldom the certain one. So enough steps must be certain:
+        a third of the likely ones, but at least as many as a word has, and never more than a phrase has.
         """
         needed = min(max(self._count_steps(frames, _LIKELY) / 3, _STEPS_OF_A_WORD), _STEPS_OF_A_PHRASE)
         return self._count_steps(frames, _CERTAIN) < needed
@@ -81,9 +82,9 @@ class Voice:
         return None
 
     def left_out(self, gap: range, ends_at_a_segment: bool) -> int | None:
-        """Find the frame at which speech starts in a gap after a segment, unless that speech may be a segment's.
+        """Find the frame at which speech without text starts in a gap after a segment. Return None if there is none.
 
-        A segment's run may reach a little into the gap, since Whisper's times are not exact.
+        Whisper's times are not exact, so a run that a segment holds may reach a little into the gap.
         """
         for run in self.runs_in(gap):
             touches_a_segment = run.start == gap.start or (ends_at_a_segment and run.stop == gap.stop)
@@ -110,17 +111,17 @@ class Voice:
     def fitted(self, segment: range, starts_sentence: bool = False, ends_sentence: bool = False) -> range:
         """Move a segment's start and end to its speech. Whisper often starts a segment where the last one ended."""
         runs = self.runs_in(segment)
-        if len(runs) > 1 and self._is_a_neighbours(runs[0], runs, starts_sentence):
+        if len(runs) > 1 and self._belongs_to_neighbour(runs[0], runs, starts_sentence):
             del runs[0]
-        if len(runs) > 1 and self._is_a_neighbours(runs[-1], runs, ends_sentence):
+        if len(runs) > 1 and self._belongs_to_neighbour(runs[-1], runs, ends_sentence):
             del runs[-1]
         if not runs:
             return segment
         speech = _widened(_span(runs), _MARGIN)
         return range(max(speech.start, segment.start), min(speech.stop, segment.stop))
 
-    def _is_a_neighbours(self, edge: range, runs: list[range], is_between_sentences: bool) -> bool:
-        """Check whether a segment's first or last speech is only a bit of a run that belongs to the next segment.
+    def _belongs_to_neighbour(self, edge: range, runs: list[range], is_between_sentences: bool) -> bool:
+        """Check whether a segment's first or last speech is only a bit of a neighbouring segment's run.
 
         For example, a sentence ends at 14 s, the next starts at 15.5 s, and Whisper puts the boundary at 16.5 s.
         """

@@ -2,7 +2,7 @@
 
 It detects the language if necessary, feeds the prompt in wide passes, and then lets an ordinary search decode. If the
 output fails its checks, it falls back to a higher temperature. All attempts share one run of the encoder.
-The checks are OpenAI's.
+The checks are OpenAI's, with a stricter one for a window that the voice detector doubts.
 """
 
 import dataclasses
