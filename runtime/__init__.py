@@ -11,7 +11,18 @@ from specdec.engines.errors import (
 )
 from specdec.runtime.decoder import Decoder
 from specdec.runtime.options.schema import RequestOptions, ScoreOptions, TranscribeOptions
-from specdec.runtime.result import Alternative, Result, Score, Segment, Sentence, Skipped, Stats, Transcript
+from specdec.runtime.result import (
+    Alternative,
+    Result,
+    Score,
+    Segment,
+    Sentence,
+    Skipped,
+    Stats,
+    Transcript,
+    TranscriptUpdate,
+    Word,
+)
 from specdec.runtime.scheduling.cores import SharedCores
 
 __all__ = [
@@ -35,4 +46,6 @@ __all__ = [
     "Stats",
     "TranscribeOptions",
     "Transcript",
+    "TranscriptUpdate",
+    "Word",
 ]

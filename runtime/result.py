@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from specdec.engines.errors import SpecDecError
+
 FinishReason = Literal["eos", "length", "stop"]
 SkipReason = Literal["damaged", "no_speech", "no_text"]
 TopLogprobs = list[tuple[int, float]]  # at one position: token ids and their log-probabilities, the likeliest first
@@ -142,6 +144,23 @@ class Confidence:
 
 
 @dataclass(frozen=True)
+class Word:
+    """A word of a `Segment`. In a script without spaces, it is as few characters as the tokens allow.
+
+    Attributes:
+        word: Its text, with the space before it and the punctuation around it. A segment's words join to its text.
+        start: When it starts, in seconds.
+        end: When it ends, in seconds.
+        probability: The mean probability of its tokens.
+    """
+
+    word: str
+    start: float
+    end: float
+    probability: float
+
+
+@dataclass(frozen=True)
 class Segment(Confidence):
     """A stretch of speech in a `Transcript`.
 
@@ -152,6 +171,8 @@ class Segment(Confidence):
         token_ids: Its tokens, timestamps included.
         seek: Where its window starts, in hundredths of a second.
         finish_reason: "length" if its window ran out of tokens, so that speech after it is lost; otherwise "eos".
+        language: The spoken language's code. It differs from the transcript's only with `multilingual`.
+        words: Its words, if `word_timestamps` was set, and otherwise None.
         avg_logprob: The mean log-probability of its window's tokens.
         no_speech_prob: The model's probability that its window holds no speech.
         compression_ratio: How much zlib shrinks its window's text. A high ratio means that the text repeats itself.
@@ -164,6 +185,8 @@ class Segment(Confidence):
     token_ids: list[int]
     seek: int = 0
     finish_reason: FinishReason = "eos"
+    language: str = ""
+    words: list[Word] | None = None
 
 
 @dataclass(frozen=True)
@@ -217,6 +240,23 @@ class Transcript:
     def as_result(self) -> Result:
         """Convert it for code that counts and times the results of text and speech alike."""
         return Result(self.text, self.token_ids, self.finish_reason, truncated=False, stats=self.stats)
+
+
+@dataclass(frozen=True)
+class TranscriptUpdate:
+    """News about one recording, from `Decoder.transcribe_batch_iter`.
+
+    Attributes:
+        index: The recording's place among the inputs.
+        duration: Its length in seconds, or 0 if it could not be read.
+        segments: The segments that follow those of its earlier updates.
+        outcome: In its last update, the whole transcript or the error that ended it. Until then, None.
+    """
+
+    index: int
+    duration: float
+    segments: list[Segment]
+    outcome: Transcript | SpecDecError | None = None
 
 
 def combined_stats(parts: list[Stats]) -> Stats:

@@ -51,10 +51,7 @@ _ELSEWHERE = {
 
 # The same for transcription, with faster-whisper's names too.
 _ELSEWHERE_IN_SPEECH = {
-    **dict.fromkeys(
-        ("word_timestamps", "return_token_timestamps"),
-        "Timing each word is not supported. Leave it out: segments have times.",
-    ),
+    "return_token_timestamps": "Use word_timestamps.",
     "vad_parameters": "Leave it out: voice detection has no settings. vad_filter=False switches it off.",
     **dict.fromkeys(("without_timestamps", "return_timestamps"), "Use timestamps."),
     **dict.fromkeys(("initial_prompt", "hotwords", "prompt_ids", "prefix"), "Use prompt, which takes text."),

@@ -248,6 +248,7 @@ class TranscribeOptions(_DecodingOptions, total=False):
     language: Annotated[
         str | None, _speech("the spoken language, such as en or german (default: detect it)", max_length=64)
     ]
+    multilingual: Annotated[bool | None, _speech("detect the language again in each window", False)]
     task: Annotated[
         SpeechTask | None,
         _speech("transcribe (default), or translate into English", "transcribe", expected="transcribe or translate"),
@@ -257,6 +258,7 @@ class TranscribeOptions(_DecodingOptions, total=False):
     ]
     audio_track: Annotated[Count | None, _speech("the sound track to read, counted from 0 (default: the first)")]
     timestamps: Annotated[bool | None, _speech("time each segment (default), or give one segment per window", True)]
+    word_timestamps: Annotated[bool | None, _speech("time each word too", False)]
     prompt: Annotated[
         str | None, _speech("text that came before the recording, to guide spelling", "", max_length=16_384)
     ]
