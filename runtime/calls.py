@@ -6,7 +6,6 @@ unfinished requests however it ends.
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from functools import partial
 from time import monotonic
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -24,16 +23,16 @@ P = TypeVar("P", covariant=True)  # a piece of it, in a stream
 class Task(Protocol[R]):
     """The work for one input. It hands out requests, and makes a result of their outputs.
 
-    A text has all its requests at once, and more only if a sentence must be decoded again. A recording has one at a
-    time, since each window depends on the last.
+    A text has all its requests at once, and more only if a sentence must be decoded again. A recording has a
+    request for each window, and hands out a few at a time.
     """
 
     started: float  # when its timeout began, by `time.monotonic`
     requests: list[Request]  # the requests that it is working on
     has_more: bool  # whether it may hand out more requests after these finish
 
-    def awaited(self) -> list[Request]:
-        """Get the requests that must finish before `next_requests` can have more."""
+    def more_check(self) -> Ready:
+        """Get a check for whether `next_requests` may have more."""
 
     def next_requests(self) -> list[Request]:
         """Get the requests that can start now. Each is returned only once."""
@@ -65,6 +64,7 @@ class Call:
     """
 
     def __init__(self, scheduler: Scheduler, is_async: bool = False) -> None:
+        """With `is_async`, the background thread runs the steps, and so the caller may do other work meanwhile."""
         self.scheduler = scheduler
         self.caller = Caller()
         self._is_async = is_async
@@ -123,23 +123,6 @@ class Call:
                 await sleep(0)  # let other coroutines run: many tasks may be done, and each takes time to detokenize
                 outcomes.append(_outcome(task, return_exceptions))
             return outcomes
-        finally:
-            self.caller.cancelled = True
-            self.close()
-
-    def run_rolling(self, inputs: Inputs[R], return_exceptions: bool, max_open: int) -> list[R | SpecDecError]:
-        """Like `run_batch`, but keep at most `max_open` tasks open. An open recording takes much memory."""
-        tasks = []
-        try:
-            self.scheduler.reserve(self.caller)
-            for task in _prepare(inputs, return_exceptions, "Recording"):
-                if isinstance(task, SpecDecError) and not return_exceptions:
-                    raise task
-                tasks.append(task)
-                self.submit([task])
-                self._run_until_fewer(max_open, return_exceptions)
-            self._run_until_fewer(1, return_exceptions)
-            return [_outcome(task, return_exceptions) for task in tasks]
         finally:
             self.caller.cancelled = True
             self.close()
@@ -224,30 +207,13 @@ class Call:
         if isinstance(task, SpecDecError):
             return
         while task.has_more:
-            yield partial(_are_done, task.awaited())
+            yield task.more_check()
             if self.submit([task]):  # so that the other tasks' further requests share a batch with these
                 self.submit(list(self._continuing))
         for request in task.requests:
             yield request.is_done
             if request.error is not None:
                 return
-
-    def _run_until_fewer(self, limit: int, return_exceptions: bool) -> None:
-        """Keep all the open tasks supplied with requests, until fewer than `limit` are left."""
-        while len(tasks := list(self._continuing)) >= limit:
-            self.scheduler.run_until(partial(_any_are_done, [task.awaited() for task in tasks]), self.caller)
-            self.submit(tasks)
-            for task in tasks:
-                if not task.has_more:
-                    _outcome(task, return_exceptions)  # raises at once if it has failed
-
-
-def _are_done(requests: list[Request]) -> bool:
-    return all(request.is_done() for request in requests)
-
-
-def _any_are_done(groups: list[list[Request]]) -> bool:
-    return any(map(_are_done, groups))
 
 
 def _prepare(inputs: Inputs[R], skip_errors: bool, name: str | None = None) -> Iterator[Prepared[R]]:

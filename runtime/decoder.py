@@ -16,11 +16,13 @@ from specdec.runtime.opening import open_batch
 from specdec.runtime.options import bundle_defaults, check_options, merge_options, resolve_options
 from specdec.runtime.options.resolve import beams_for, given_defaults
 from specdec.runtime.options.schema import RequestOptions, ScoreOptions, TranscribeOptions
+from specdec.runtime.recordings import collect_outcomes, transcribe_together
 from specdec.runtime.requests import TaskFactory
-from specdec.runtime.result import Result, Score, Transcript
+from specdec.runtime.result import Result, Score, Transcript, TranscriptUpdate
 from specdec.runtime.scheduling.cores import SharedCores
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
 from specdec.runtime.speech.audio import Audio
+from specdec.runtime.speech.transcription import Batching
 from specdec.runtime.text.sources import Sources, TextOrIds
 from specdec.runtime.text.tokenizer import Tokenizer
 
@@ -28,6 +30,8 @@ from specdec.runtime.text.tokenizer import Tokenizer
 _LIGHT_SIZE = 1024
 # `generate_iter` reads this many batches ahead, so that the batch stays full while one long output holds up the order.
 _BATCHES_AHEAD = 4
+# On a CPU, a call decodes this many windows together by default. More would take memory, and save next to no time.
+_CPU_WINDOWS = 8
 
 
 class Decoder:
@@ -87,9 +91,13 @@ class Decoder:
         self.device = running.device
         self.backend = running.name
         self.max_batch_size = running.slots
+        if running.is_gpu:
+            batching = Batching(running.slots, manifest.limits.encoder_windows)
+        else:
+            batching = Batching(max_batch_size or _CPU_WINDOWS)
         try:
             self.tokenizer = Tokenizer.of(opened)  # after the graphs, whose loading is the peak in memory
-            self._tasks = TaskFactory(opened, self.tokenizer, all_defaults, self.max_batch_size)
+            self._tasks = TaskFactory(opened, self.tokenizer, all_defaults, self.max_batch_size, batching)
             if own_defaults:
                 self._tasks.options({})  # checks that the default beams fit in the batch
         except BaseException:
@@ -243,11 +251,19 @@ class Decoder:
     ) -> list[Any]:
         """Transcribe several recordings together, and return their transcripts in order.
 
-        At most `max_batch_size` recordings are open at once, so a bad one raises only when it is reached. With
-        `return_exceptions`, a recording that fails has its error in the list, and the others are still transcribed.
+        Only a few recordings are open at once, so a bad one raises only when it is reached. With `return_exceptions`,
+        a recording that fails has its error in the list, and the others are still transcribed.
         """
-        inputs = self._tasks.transcription_tasks(recordings, options)
-        return Call(self._scheduler).run_rolling(inputs, return_exceptions, self.max_batch_size)
+        return collect_outcomes(self.transcribe_batch_iter(recordings, **options), return_exceptions)
+
+    def transcribe_batch_iter(
+        self, recordings: Iterable[Audio], **options: Unpack[TranscribeOptions]
+    ) -> Generator[TranscriptUpdate, None, None]:
+        """Transcribe any number of recordings together in bounded memory, and yield news of each as it comes.
+
+        A recording's last update has its transcript or its error. A short recording may finish before an earlier one.
+        """
+        return transcribe_together(self._scheduler, self._tasks.transcription_tasks(recordings, options))
 
     async def atranscribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
         """Like `transcribe`, without blocking the event loop. Cancelling the coroutine stops the work."""

@@ -1,25 +1,27 @@
 """Turn a call's inputs into tasks, which yield the requests to decode. Warn about common mistakes on the way."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import InputError
-from specdec.runtime.calls import Inputs, R, StreamedTask, Task
+from specdec.runtime.calls import Inputs, StreamedTask
 from specdec.runtime.options import TEXT_OPTIONS, Options, merge_options, resolve_options
 from specdec.runtime.options.resolve import HOW_TO_GAIN_A_DETECTOR, Given
 from specdec.runtime.options.schema import SCORE_OPTIONS
-from specdec.runtime.result import Result, Score, Transcript
+from specdec.runtime.result import Result, Score
 from specdec.runtime.speech.audio import Audio, is_one_recording
 from specdec.runtime.speech.detector import VoiceDetector
-from specdec.runtime.speech.transcription import Transcription
+from specdec.runtime.speech.transcription import Batching, Transcription
 from specdec.runtime.text.sources import Sources, TextOrIds, each_source, required, starts_with_prefix
 from specdec.runtime.text.splitting import text_task
 from specdec.runtime.text.tasks import OneTimeWarnings, ScoreTask, TextTaskBuilder
 from specdec.runtime.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 _PREFIX_TWICE = (
     "A text already starts with the prefix, so the model reads it twice. "
@@ -39,13 +41,16 @@ _TURBO_PARAMETERS = range(800_000_000, 820_000_000)
 class TaskFactory:
     """Makes one Decoder's tasks. A call's options are checked immediately, and each input when it is read."""
 
-    def __init__(self, bundle: Bundle, tokenizer: Tokenizer | None, defaults: Given, slots: int) -> None:
+    def __init__(
+        self, bundle: Bundle, tokenizer: Tokenizer | None, defaults: Given, slots: int, batching: Batching
+    ) -> None:
         self._manifest = manifest = bundle.manifest
         detector_file = manifest.speech.voice_detector if manifest.speech else None
         self._detector = VoiceDetector(bundle.checked(detector_file)) if detector_file else None
         self._tokenizer = tokenizer
         self._defaults = defaults
         self._slots = slots
+        self._batching = batching
         self._warnings = OneTimeWarnings()
         self._default_builder: TextTaskBuilder | None = None  # for calls without options
 
@@ -90,14 +95,16 @@ class TaskFactory:
             raise InputError(_TURBO_CANNOT_TRANSLATE)
         if options.vad_filter and self._detector is None:
             self._warnings.warn(_NO_DETECTOR)
-        return partial(Transcription, manifest, required(self._tokenizer), self._detector, options)
+        batching = self._batching._replace(most=min(self._batching.most, self._slots // options.num_beams))
+        return partial(Transcription, manifest, required(self._tokenizer), self._detector, options, batching)
 
-    def transcription_tasks(self, recordings: Iterable[Audio], given: Given) -> Inputs[Transcript]:
+    def transcription_tasks(self, recordings: Iterable[Audio], given: Given) -> Iterator[Callable[[], Transcription]]:
+        """Get a maker of each recording's task, which is not read yet."""
         transcriber = self.transcriber(given)
         if is_one_recording(recordings):
             kind = type(recordings).__name__
             raise InputError(f"Expected a list of recordings, not a {kind}. For one recording, use transcribe.")
-        return _one_by_one(lambda audio: transcriber(audio).read(), recordings)
+        return _one_by_one(transcriber, recordings)
 
     def tokenize(self, item: TextOrIds, given: Given) -> list[int]:
         source, own = self._split_off_options(item, given)
@@ -155,6 +162,6 @@ def _is_turbo(manifest: Manifest) -> bool:
     return "turbo" in words or manifest.model.parameters in _TURBO_PARAMETERS
 
 
-def _one_by_one(new_task: Callable[[Any], Task[R]], items: Iterable[Any]) -> Inputs[R]:
+def _one_by_one(new_task: Callable[[Any], T], items: Iterable[Any]) -> Iterator[Callable[[], T]]:
     """Get a task maker for each item. Unlike a generator, `map` can go on after reading one item has raised."""
     return map(lambda item: partial(new_task, item), items)  # noqa: C417

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specdec.engines.backends.contract import Array
-from specdec.engines.bundle.manifest import GraphSpec, Limits, Manifest, TensorSpec
+from specdec.engines.bundle.manifest import DataType, GraphSpec, Limits, Manifest, TensorSpec
 from specdec.engines.bundle.signatures import MAX_TOP
 
 # By default, a CPU gets only as many slots as fit in this many bytes of KV cache. Large models gain little from more.
@@ -74,3 +74,10 @@ def view(memory: Array, spec: TensorSpec, axes: Mapping[str, int]) -> Array:
     """View the start of `memory` as a tensor. NumPy has no bfloat16, so such a tensor is viewed as uint16."""
     dtype = "uint16" if spec.dtype == "bfloat16" else spec.dtype
     return memory[: spec.nbytes(axes)].view(dtype).reshape(spec.resolve(axes))
+
+
+def as_float32(memory: Array, dtype: DataType) -> Array:
+    """Convert bytes that hold floats of a type to a new array of float32."""
+    if dtype == "bfloat16":  # the upper half of a float32
+        return (memory.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return memory.view(dtype).astype(np.float32)

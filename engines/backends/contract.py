@@ -45,6 +45,9 @@ class Backend(Protocol):
     def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:
         """Copy slot `old` to `new`. `filled` says how many positions of each kind of cache to copy."""
 
+    def source_keys(self, slot: int, layer: int, head: int, length: int) -> Array:
+        """Copy one head's keys out of a slot's cross-attention KV cache, as float32 [head size, length]."""
+
     def clear_slot(self, slot: int) -> None:
         """Zero a slot's caches."""
 

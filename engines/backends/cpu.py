@@ -103,6 +103,9 @@ class CpuBackend:
             length = filled.get(cache_kind(name), 0)
             cache[new, :, :length] = cache[old, :, :length]
 
+    def source_keys(self, slot: int, layer: int, head: int, length: int) -> Array:
+        return self._caches[f"cross.key.{layer}"][slot, head, :length].T.astype(np.float32)
+
     def clear_slot(self, slot: int) -> None:
         for cache in self._caches.values():
             cache[slot] = 0

@@ -33,7 +33,7 @@ def encoder_passes(limits: Limits) -> dict[int, int]:
     short = max(_SHORT_SOURCE, limits.shortest_source)
     lengths = sorted({min(short, limits.source_length), limits.source_length})
     most = {length: min(_MAX_ENCODER_TOKENS // length, _MAX_ENCODER_SCORES // length**2) for length in lengths}
-    return {length: max(1, min(limits.batch_size, most[length])) for length in lengths}
+    return {length: min(limits.batch_size, max(most[length], limits.encoder_windows)) for length in lengths}
 
 
 def profiles_for(graph: GraphSpec, limits: Limits) -> tuple[Profile, ...]:

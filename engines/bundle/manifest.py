@@ -93,6 +93,7 @@ class Limits(Struct, frozen=True):
     draft_lengths: Annotated[tuple[Positive, ...], Meta(min_length=1)]
     edits: Positive  # tokens that the generation rules may ban or penalize at one position
     shortest_source: Positive = 1  # for a speech model, whose sources all have one length, that length
+    encoder_windows: Positive = 1  # for a speech model, the most windows in one pass of its encoder on a GPU
 
     @property
     def draft_length(self) -> int:
@@ -166,6 +167,8 @@ class SpeechInfo(Struct, frozen=True):
     defaults: dict[str, Any] = {}  # options that only a transcription has
     timestamp_count: Positive = 1501  # any tokens after the timestamps are words that a fine-tune added
     voice_detector: str | None = None  # Silero VAD's file; a bundle of format 7 has none
+    # The cross-attention heads that word times come from, each as (layer, head). A bundle of format 7 has none.
+    alignment_heads: tuple[tuple[int, int], ...] = ()
 
     @property
     def timestamps(self) -> range:

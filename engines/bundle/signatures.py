@@ -38,7 +38,7 @@ class DeclaredTensor(NamedTuple):
     shape: tuple[str | int | None, ...]
     dtype: DataType = "int32"
     role: Role = "host"
-    optional: bool = False  # an input that some models never read, and whose graphs then lack it
+    optional: bool = False  # some graphs lack it, such as an input that their model never reads
 
     def sized(self, *sizes: int) -> TensorSpec:
         """Return this tensor's spec, with `sizes` in the places that are FIXED."""
@@ -140,6 +140,12 @@ _SOURCE_FEATURES = DeclaredTensor("source_features", ("batch", FIXED, FIXED), "f
 _BOUNDS = DeclaredTensor("bounds", (*_EACH_TOKEN, FIXED))  # the four numbers of the verifier's `Bounds`
 _BEST_LOGPROBS = DeclaredTensor("best_logprobs", _EACH_TOKEN, "float32")  # among the tokens that the rules allow
 
+
+def _alignment_queries(*token_axes: str | int) -> DeclaredTensor:
+    """Each token's cross-attention queries in the alignment heads, side by side. A bundle of format 7 lacks them."""
+    return DeclaredTensor("alignment_queries", (*token_axes, FIXED), "float32", optional=True)
+
+
 _PADDED_VERDICT = Signature(
     inputs=(_IDS, _NEXT_IDS, _EDIT_IDS, _EDIT_FACTORS),
     outputs=(
@@ -201,7 +207,7 @@ PADDED = Layout(
     token_axes=_EACH_TOKEN,
     acceptance=_ACCEPTANCE,
     ranking=_RANKING,
-    speech_verifier=Signature((_BOUNDS,), (_BEST_LOGPROBS,)),
+    speech_verifier=Signature((_BOUNDS,), (_BEST_LOGPROBS, _alignment_queries(*_EACH_TOKEN))),
 )
 
 # The padded layout of bundle format 1. A pass reads all of each self cache, and copies part of each cross cache.
@@ -231,6 +237,7 @@ PACKED = Layout(
     ),
     attention=Signature((_POSITIONS, _SOURCE_LENGTHS)),
     token_axes=(1, "tokens"),
+    speech_verifier=Signature(outputs=(_alignment_queries(1, "tokens"),)),
 )
 
 # The bits of a row's entry in `wants`, as verdict.cpp reads them. The best token and its score are always given.
@@ -273,7 +280,8 @@ NATIVE = Layout(
     # Training reads the encoder's states here, which is several times faster than computing them in torch.
     speech_outputs=Signature(outputs=(DeclaredTensor("source_states", ("sources_tokens", FIXED), "float32"),)),
     speech_verifier=Signature(
-        (_BOUNDS._replace(shape=("tokens", FIXED)),), (_BEST_LOGPROBS._replace(shape=_ALL_TOKENS),)
+        (_BOUNDS._replace(shape=("tokens", FIXED)),),
+        (_BEST_LOGPROBS._replace(shape=_ALL_TOKENS), _alignment_queries(*_ALL_TOKENS)),
     ),
 )
 

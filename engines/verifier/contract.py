@@ -1,7 +1,8 @@
 """The interface between the loop and a verifier: rows go in, and verdicts come out, whichever back end runs it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -34,6 +35,14 @@ class Row(msgspec.Struct):
     forced: Mapping[int, int] | None = None  # by index, the tokens that the rules force
     ranking_size: int | None = None  # with `wants_logits`: a Ranking of this many tokens may replace the logits
     wants_verdict: bool = True  # if False, the row only fills the KV cache, and its verdict may hold anything
+    wants_alignment: bool = False  # the verdict's `alignment`, from a speech model
+
+
+class AlignmentInputs(NamedTuple):
+    """What the cross-attention of a speech model's alignment heads is computed from."""
+
+    queries: Array  # [tokens, heads * head size]
+    fetch_keys: Callable[[int, int], Array]  # (layer, head) -> [head size, source]; works only until the next pass
 
 
 class Verdict(msgspec.Struct):
@@ -48,6 +57,7 @@ class Verdict(msgspec.Struct):
     top: Sequence[TopToken] = ()  # if the row wanted them; some may be banned
     ranking: Ranking | None = None  # in place of the logits
     best_logprobs: Sequence[float] = ()  # with bounds: the best token's log-probability among the allowed tokens
+    alignment: AlignmentInputs | None = None
 
     def logprobs(self, tokens: Sequence[int]) -> list[float]:
         """Return the log-probabilities of the tokens that a search took. The row must have wanted logits."""
@@ -90,6 +100,15 @@ class ChainingVerifier(Verifier, Protocol):
 
     def chain_drafter(self, drafter: Call) -> None:
         """Have the next `verify` run this call after the verifier, which supplies the inputs in FROM_VERIFIER."""
+
+
+def add_alignment(slots: Slots, call: Call, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> None:
+    """Fill in `alignment` for the rows that want it, after the verifier's call has run."""
+    for slot, (row, verdict) in enumerate(zip(rows, verdicts, strict=True)):
+        if row.wants_alignment:
+            queries = call.host["alignment_queries"]
+            own = queries.reshape(-1, queries.shape[-1])[verdict.state_row :][: len(row.tokens)]
+            verdict.alignment = AlignmentInputs(own.copy(), partial(slots.source_keys, slot))
 
 
 def verdict_from_logits(logits: Array, row: Row, state_row: int) -> Verdict:

@@ -6,7 +6,7 @@ from itertools import chain
 
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.bundle.signatures import MAX_TOP, WANTS_LOGITS, WANTS_NOTHING, WANTS_RANKS, WANTS_TOP
-from specdec.engines.verifier.contract import Row, Verdict
+from specdec.engines.verifier.contract import Row, Verdict, add_alignment
 from specdec.engines.verifier.logits import BoundedEdits, Edits, TopToken, TopWanted, bounds_of, top_tokens
 from specdec.engines.verifier.slots import Slots, Source, fill_rows, require
 
@@ -68,7 +68,9 @@ class NativeVerifier:
         host["wants"][:] = wants
         self._fill_edits(host, edits)
         if self.slots.is_speech:
-            return _verify_speech(call, rows, edits)
+            verdicts = _verify_speech(call, rows, edits)
+            add_alignment(self.slots, call, rows, verdicts)
+            return verdicts
         call.run()
         return _read_verdicts(host, rows)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.backends.cpu import MIN_WIDTH
-from specdec.engines.verifier.contract import Row, Verdict, verdict_from_logits
+from specdec.engines.verifier.contract import Row, Verdict, add_alignment, verdict_from_logits
 from specdec.engines.verifier.slots import Slots, Source
 
 
@@ -39,6 +39,8 @@ class PackedVerifier:
             end = start + len(row.tokens)
             verdicts.append(verdict_from_logits(logits[start:end], row, state_row=start))
             start = end
+        if self.slots.is_speech:
+            add_alignment(self.slots, call, rows, verdicts)
         return verdicts
 
     def bind_drafter(self, positions: Sequence[int], width: int) -> Call:

@@ -9,7 +9,7 @@ import numpy as np
 
 from specdec.engines.backends.contract import Call, PaddedBackend
 from specdec.engines.building.profiles import encoder_passes
-from specdec.engines.verifier.contract import Row, Verdict
+from specdec.engines.verifier.contract import Row, Verdict, add_alignment
 from specdec.engines.verifier.logits import fill_bounds, fill_edits, top_tokens
 from specdec.engines.verifier.ranking import Ranker, fill_forced
 from specdec.engines.verifier.slots import Slots, Source, fill_range, fill_start, require
@@ -89,6 +89,7 @@ class _PortableVerifier(ABC):
         if self.slots.is_speech:
             for verdict, logprobs in zip(verdicts, call.host["best_logprobs"].tolist(), strict=False):
                 verdict.best_logprobs = logprobs[: len(verdict.best)]
+            add_alignment(self.slots, call, rows, verdicts)
         for slot, of_row in logits.items():
             if (top := rows[slot].top) is None:
                 verdicts[slot].logits = of_row

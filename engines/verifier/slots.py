@@ -109,6 +109,10 @@ class Slots:
         """Copy only the output's KV cache. The two slots must hold the same source, and use no drafter."""
         self.backend.copy_slot(old, new, {"self": position})
 
+    def source_keys(self, slot: int, layer: int, head: int) -> Array:
+        """Get one cross-attention head's keys for a slot's source: [head size, source]."""
+        return self.backend.source_keys(slot, layer, head, self._lengths[slot])
+
     def clear(self, slot: int) -> None:
         self.backend.clear_slot(slot)
 

@@ -23,7 +23,7 @@ from specdec.export.checkpoints.locate import Location, locate
 from specdec.export.checkpoints.speech import SPEECH_SETTINGS, read_speech
 from specdec.export.checkpoints.tensors import Tensors, read_tensors
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer, find_tokenizer, ship_tokenizer
-from specdec.export.model.transformer import SpeechEncoder, Transformer
+from specdec.export.model.transformer import Transformer
 from specdec.runtime.options.resolve import language_token
 
 log = logging.getLogger("specdec")
@@ -88,8 +88,9 @@ def read_checkpoint(name: str, options: LoadOptions | None = None, with_generati
         info, subfolder=options.subfolder, pad_token=tokenizer.pad_token if tokenizer else config.pad_token_id
     )
     speech = None
-    if isinstance(model.encoder, SpeechEncoder):
-        speech = read_speech(location.folder, model.encoder, generation, tokenizer, model.vocab_size)
+    if model.is_speech:
+        speech = read_speech(location.folder, model, generation, tokenizer)
+        model.alignment_heads = speech.alignment_heads
     source_length = model.encoder.max_length or saved.get("n_positions") or 512
     return Checkpoint(info, model, generation, tokenizer, source_length, speech)
 

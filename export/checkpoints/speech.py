@@ -1,5 +1,6 @@
 """Read a Whisper checkpoint's speech settings: its special tokens, its prompt and its audio features."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,11 +13,13 @@ from specdec.engines.errors import ExportError, InputError
 from specdec.export.checkpoints.generation import Generation
 from specdec.export.checkpoints.locate import read_json
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer
-from specdec.export.model.transformer import SpeechEncoder
+from specdec.export.model.transformer import SpeechEncoder, Transformer
 from specdec.export.voice_detector import VOICE_DETECTOR
 from specdec.runtime.options import check_options
 from specdec.runtime.options.schema import SpeechTask
 from specdec.runtime.speech.features import FRAME_LENGTH, HOP, SAMPLE_RATE
+
+log = logging.getLogger("specdec")
 
 # These generation settings become default options for transcription.
 _OPTIONS = ("language", "task", "condition_on_prev_tokens", "logprob_threshold", "no_speech_threshold")
@@ -25,7 +28,8 @@ SPEECH_SETTINGS = frozenset(
         *_OPTIONS,
         *("forced_decoder_ids", "is_multilingual", "lang_to_id", "task_to_id"),
         *("max_initial_timestamp_index", "no_timestamps_token_id", "prev_sot_token_id"),
-        *("alignment_heads", "return_timestamps"),  # accepted and ignored
+        "alignment_heads",
+        "return_timestamps",  # accepted and ignored
         "compression_ratio_threshold",  # refused
     }
 )
@@ -35,11 +39,14 @@ _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 
 
 def read_speech(
-    folder: Path, encoder: SpeechEncoder, generation: Generation, tokenizer: ShippedTokenizer | None, vocab_size: int
+    folder: Path, model: Transformer, generation: Generation, tokenizer: ShippedTokenizer | None
 ) -> SpeechInfo:
     """Read the speech settings. Older fine-tunes lack some special tokens, which then come from the tokenizer."""
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
+    encoder = model.encoder
+    assert isinstance(encoder, SpeechEncoder)
+    vocab_size = model.vocab_size
     _check_features(folder, encoder.bins)
     if tokenizer is None:
         raise ExportError("This speech model has no tokenizer. Name one, as in --tokenizer openai/whisper-base.")
@@ -74,6 +81,7 @@ def read_speech(
         no_timestamps=no_timestamps,
         latest_start=latest_start,
         voice_detector=VOICE_DETECTOR,
+        alignment_heads=alignment_heads(model, settings.get("alignment_heads")),
     )
     if count := sum(bool(_TIMESTAMP.fullmatch(piece)) for piece in tokens):  # older tokenizers do not spell them
         speech = replace(speech, timestamp_count=count)
@@ -84,6 +92,16 @@ def read_speech(
         return replace(speech, defaults=check_options(_options(settings, speech), speech))
     except InputError as error:
         raise ExportError(f"The checkpoint's generation settings are not valid. {error}") from None
+
+
+def alignment_heads(model: Transformer, named: object = None) -> tuple[tuple[int, int], ...]:
+    """Get the heads that the checkpoint names, or as OpenAI does, all heads of the upper half of the layers."""
+    heads = model.cross_attention_heads()
+    if isinstance(named, list) and named and all(each in map(list, heads) for each in named):
+        return tuple(head for head in heads if list(head) in named)
+    if named:  # a distilled model may have kept its teacher's
+        log.warning("The checkpoint's alignment_heads are not heads of this model, so its upper layers time the words.")
+    return tuple((layer, head) for layer, head in heads if layer >= len(model.decoder.layers) // 2)
 
 
 def _token_map(settings: Mapping[str, Any], name: str, usual: dict[str, Any]) -> dict[str, Any]:

@@ -225,6 +225,8 @@ class Transformer(nn.Module):
         self.encoder = encoder
         self.decoder = decoder
         self.head = head
+        # For a speech model, the cross-attention heads that word times come from: (layer, head), in ascending order.
+        self.alignment_heads: Sequence[tuple[int, int]] = ()
 
     @property
     def vocab_size(self) -> int:
@@ -238,6 +240,11 @@ class Transformer(nn.Module):
     def width(self) -> int:
         """The width of the decoder's states."""
         return self.head.weight.shape[1]
+
+    def cross_attention_heads(self) -> list[tuple[int, int]]:
+        """List all the heads of the decoder's cross-attention, each as (layer, head)."""
+        attentions = (layer.cross for layer in self.decoder)
+        return [(layer, head) for layer, cross in enumerate(attentions) if cross for head in range(cross.heads)]
 
     def source_keys_values(self, ops: Ops[T], states: T) -> Iterator[tuple[int, Attention, Sequence[T]]]:
         """Yield each decoder layer's index, its cross-attention, and its keys and values for the encoder's states."""

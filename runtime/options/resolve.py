@@ -67,6 +67,7 @@ def resolve_options(manifest: Manifest, given: Given, defaults: Given | None = N
     options.logprobs |= options.top_logprobs > 0
     if is_speech:
         options.do_sample = False  # a window's temperature decides that
+        options.multilingual &= not checked.get("language")  # a call's own language overrides a default
     else:
         _resolve_languages(manifest, options, given)
     _check_search(options)
@@ -127,6 +128,15 @@ def check_options(given: Given, speech: SpeechInfo | None = None) -> dict[str, A
             raise InputError(f"This model cannot {task}. Use a multilingual one, such as openai/whisper-base.")
         if checked.get("vad_filter") and speech.voice_detector is None:
             raise InputError(f"This bundle has no voice detector. {HOW_TO_GAIN_A_DETECTOR}")
+        if checked.get("word_timestamps") and not speech.alignment_heads:
+            raise InputError(
+                "An earlier release wrote this bundle, and it lacks the alignment heads that time the words. "
+                "Export the model again: specdec-export MODEL -o BUNDLE --force"
+            )
+        if checked.get("multilingual") and not speech.languages:
+            raise InputError("This model knows only English. For multilingual, use one such as openai/whisper-base.")
+        if checked.get("multilingual") and checked.get("language"):
+            raise InputError("multilingual detects each window's language, and language names one. Leave one out.")
         if (language := checked.get("language")) is not None:
             checked["language"] = _spoken_language(speech, language)
     return checked

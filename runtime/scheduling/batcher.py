@@ -37,7 +37,9 @@ class Batcher:
         self.on_gpu = slots.backend.is_gpu  # an emulated GPU is scheduled like a real one
         self.queue = RequestQueue()
         self.on_step: Callable[[int], object] | None = None
-        self._admission = Admission(self.queue, len(slots), _GPU_TOKEN_BUDGET if self.on_gpu else _CPU_TOKEN_BUDGET)
+        further_windows = (slots.limits.encoder_windows - 1) * slots.limits.source_length
+        token_budget = max(_GPU_TOKEN_BUDGET, further_windows) if self.on_gpu else _CPU_TOKEN_BUDGET
+        self._admission = Admission(self.queue, len(slots), token_budget)
         self._max_queue = max_queue
         self._lock = lock
         self._waiters = waiters

@@ -56,6 +56,10 @@ class Scheduler:
             healthy = self._batcher.healthy and not self._closing
             return Status(self._batcher.slots_in_use(), self._batcher.queue.live_calls(), healthy)
 
+    @property
+    def on_gpu(self) -> bool:
+        return self._batcher.on_gpu
+
     def watch_steps(self, observer: Callable[[int], object] | None) -> None:
         self._batcher.on_step = observer
 

@@ -96,6 +96,11 @@ class Spectrogram:
         features /= 4
         return Window(features, count, is_silent)
 
+    def seconds(self, frames: range) -> tuple[float, float]:
+        """Convert frames to a start and an end within the recording. A short recording's frames include padding."""
+        start = min(frames.start / FRAMES_PER_SECOND, self.duration)
+        return start, max(min(frames.stop / FRAMES_PER_SECOND, self.duration), start)
+
     def close(self) -> None:
         self._file.close()
 

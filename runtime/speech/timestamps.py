@@ -17,6 +17,7 @@ class Piece(NamedTuple):
     start: int
     end: int | None  # None if it lasts as long as the window
     tokens: list[int]
+    stop: int  # the index after its last token, in the window's output
 
 
 class Cut(NamedTuple):
@@ -36,17 +37,19 @@ def cut_window(tokens: list[int], timestamps: range) -> Cut:
     # Resuming at frame 0 would decode the same window for ever.
     if not ends or not (is_whole or frame(tokens[ends[-1] - 1])):
         times = [frame(token) for token in tokens if token in timestamps]
-        return Cut([Piece(0, times[-1] if times and times[-1] else None, tokens)] if tokens else [], None)
+        return Cut([Piece(0, times[-1] if times and times[-1] else None, tokens, len(tokens))] if tokens else [], None)
 
     if is_whole:
         ends.append(len(tokens))
     pieces = [
-        Piece(frame(tokens[start]), frame(tokens[end - 1]), tokens[start:end]) for start, end in pairwise([0, *ends])
+        Piece(frame(tokens[start]), frame(tokens[end - 1]), tokens[start:end], end)
+        for start, end in pairwise([0, *ends])
     ]
     if is_whole:
         return Cut(pieces, None)
-    pieces[-1].tokens.append(tokens[ends[-1]])  # as transformers does
-    return Cut(pieces, pieces[-1].end)
+    last = pieces.pop()
+    last = last._replace(tokens=[*last.tokens, tokens[last.stop]], stop=last.stop + 1)  # as transformers does
+    return Cut([*pieces, last], last.end)
 
 
 def checked_by_voice(cut: Cut, window: range, voice: Voice) -> Cut:

@@ -1,10 +1,12 @@
 """Where a recording has speech, from the detector's probabilities. Times are in frames, of 10 ms each.
 
 A *run* is speech without a pause. A *passage* is the runs between two long pauses, and no window holds more than one,
-because Whisper loses words after a long pause and misjudges their times.
+because Whisper loses words after a long pause and misjudges their times. A passage is cut at shorter pauses into
+*chunks*, which fit a window.
 """
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -26,6 +28,9 @@ _STEPS_OF_A_PHRASE = 60
 # These count frames.
 _SHORT_PAUSE = 30  # anything shorter is part of a run
 _LONG_PAUSE = 300  # a shorter one stays, even at the recording's start or end, so a plain clip is decoded as it is
+_SHORTEST_CUT = 9  # a shorter pause may be within a word
+_SENTENCE_PAUSE = 60
+_FRAMES_FOR_A_LONGER_PAUSE = 10  # a chunk may end this much earlier, for each frame that its pause is longer
 _PADDING = 40  # before and after a passage, since the detector is late for soft sounds
 _SLIVER = 30  # less of a run than this holds no word
 _OVERSHOOT = 200  # Whisper's time for the end of a sentence may be this early or late
@@ -54,6 +59,8 @@ class Voice:
         self.frames = frames
         self._probabilities = probabilities
         self._levels = levels
+        quiet = map(self._to_frames, _where(probabilities < _MAYBE))
+        self._pauses = [pause for pause in quiet if len(pause) >= _SHORTEST_CUT]
         found = [run for run in _where(probabilities >= _MAYBE) if probabilities[run.start : run.stop].max() >= _LIKELY]
         for group in _grouped([self._to_frames(run) for run in found], _LONG_PAUSE):
             if self._count_steps(_span(group), _LIKELY) >= _MIN_LIKELY_STEPS:
@@ -73,13 +80,26 @@ class Voice:
         needed = min(max(self._count_steps(frames, _LIKELY) / 3, _STEPS_OF_A_WORD), _STEPS_OF_A_PHRASE)
         return self._count_steps(frames, _CERTAIN) < needed
 
-    def next_passage(self, frame: int) -> range | None:
-        """Get the passage at `frame` if it has more speech, or else the next one."""
-        first = bisect_right(self.passages, frame, key=lambda passage: passage.stop)
-        for passage in self.passages[first : first + 2]:
-            if frame <= passage.start or self.speech_in(range(frame, passage.stop)) >= _SLIVER:
-                return passage
-        return None
+    def holds_a_word(self, frames: range) -> bool:
+        return self.speech_in(frames) >= _SLIVER
+
+    def chunks(self, passage: range, window: int) -> Iterator[range]:
+        """Cut a passage in its pauses, into chunks of at most `window` frames. Speech without a pause is never cut."""
+        start = passage.start
+        while passage.stop - start > window:
+            # Whisper is at its worst on a few words alone, so no chunk is very short.
+            allowed = range(start + window // 3, passage.stop - window // 6)
+            first = bisect_left(self._pauses, allowed.start, key=_middle)
+            beyond = bisect_right(self._pauses, min(start + window, allowed.stop), key=_middle)
+            if first < beyond:
+                pause = max(self._pauses[first:beyond], key=_worth_as_a_cut)
+            elif first < len(self._pauses) and _middle(self._pauses[first]) in allowed:
+                pause = self._pauses[first]
+            else:
+                break
+            yield range(start, _middle(pause))
+            start = _middle(pause)
+        yield range(start, passage.stop)
 
     def left_out(self, gap: range, ends_at_a_segment: bool) -> int | None:
         """Find the frame at which speech without text starts in a gap after a segment. Return None if there is none.
@@ -100,13 +120,6 @@ class Voice:
 
     def speech_in(self, frames: range) -> int:
         return sum(map(len, self.runs_in(frames)))
-
-    def last_pause(self, frames: range) -> int:
-        """Get the middle of the last pause in the second half of these frames, or else their end."""
-        runs = self.runs_in(frames[len(frames) // 2 :])
-        if len(runs) < 2 or runs[-1].stop < frames.stop:
-            return frames.stop
-        return (runs[-2].stop + runs[-1].start) // 2
 
     def fitted(self, segment: range, starts_sentence: bool = False, ends_sentence: bool = False) -> range:
         """Move a segment's start and end to its speech. Whisper often starts a segment where the last one ended."""
@@ -152,6 +165,15 @@ class Voice:
 
     def _to_frames(self, steps: range) -> range:
         return range(min(steps.start * STEP // HOP, self.frames), min(steps.stop * STEP // HOP, self.frames))
+
+
+def _middle(frames: range) -> int:
+    return (frames.start + frames.stop) // 2
+
+
+def _worth_as_a_cut(pause: range) -> int:
+    """A late cut saves windows. A long pause is more likely to end a sentence, which Whisper then gets whole."""
+    return _middle(pause) + _FRAMES_FOR_A_LONGER_PAUSE * min(len(pause), _SENTENCE_PAUSE)
 
 
 def _to_steps(frames: range) -> slice:

@@ -1,7 +1,8 @@
 """The search for one window of a recording.
 
 It detects the language if necessary, feeds the prompt in wide passes, and then lets an ordinary search decode. If the
-output fails its checks, it falls back to a higher temperature. All attempts share one run of the encoder.
+output fails its checks, it falls back to a higher temperature. All attempts share one run of the encoder, and so
+does the pass that times the words.
 The checks are OpenAI's, with a stricter one for a window that the voice detector doubts.
 """
 
@@ -26,6 +27,7 @@ from specdec.runtime.result import Confidence, Stats
 from specdec.runtime.search.beams import BeamSearch
 from specdec.runtime.search.greedy import GreedySearch
 from specdec.runtime.search.sampling import SamplingSearch
+from specdec.runtime.speech.alignment import TimedToken, aligning_rows
 from specdec.runtime.speech.rules import SpeechRules
 
 _NO_SPEECH_IF_DOUBTFUL = 0.5
@@ -43,7 +45,7 @@ class WindowPlan(NamedTuple):
     source: Source
     language: Language | None  # None to detect it
     earlier: Sequence[int] = ()  # the text that the model is given as what came before
-    first_frame: int = 0
+    frames: range = range(0)  # of the recording, which the window holds before any padding
     is_doubtful: bool = False  # the voice detector is not sure that it holds speech
 
 
@@ -55,6 +57,8 @@ class WindowSearch:
         self.outputs: list[Output] = []
         self.language = plan.language
         self.prompt: list[int] = []
+        self.tokens: list[int] = []  # the output without its end token
+        self.times: dict[int, TimedToken] = {}  # for `word_timestamps`: of each token of text, by its index in `tokens`
         self.confidence = Confidence()
         self.is_speech = True
         self.hottest = 0.0  # the highest temperature that was tried
@@ -71,23 +75,25 @@ class WindowSearch:
         self._attempt: Search | None = None
         self._failed: list[tuple[Confidence, Output]] = []
         self._logprob = 0.0  # of the attempt's tokens so far
-        self._preparation = self._prepare()
-        self._preparing_row = next(self._preparation)
+        self._kept: Output | None = None
+        self._feed(self._prompt_rows())
 
     def row(self, hypothesis: Hypothesis, draft: list[int]) -> Row:
         if self._attempt is not None and hypothesis in self._attempt.hypotheses:
             return self._attempt.row(hypothesis, draft)
         if hypothesis is self._first:
-            return self._preparing_row
+            return self._fed_row
         return Row([self._start_token], 0, wants_verdict=False)  # a beam that only holds its slot
 
     def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
         verdict = verdicts[self._first.slot]
         if self._attempt is None:
             try:
-                self._preparing_row = self._preparation.send(verdict)
+                self._fed_row = self._feeding.send(verdict)
             except StopIteration:
-                return self._start_attempt()
+                if self._kept is None:
+                    return self._start_attempt()
+                self.outputs = [self._kept]
             return ()
         length = len(self._first.history)
         forks = self._attempt.accept(rows, verdicts)
@@ -102,12 +108,20 @@ class WindowSearch:
         """Nothing is settled before the end, since any attempt may be thrown away."""
         return []
 
-    def _prepare(self) -> Generator[Row, Verdict, None]:
+    def _feed(self, rows: Generator[Row, Verdict, None]) -> None:
+        """Have the next steps run these rows, in place of a search."""
+        self._attempt = None
+        self._first.policy = NO_DRAFTS
+        self._feeding = rows
+        self._fed_row = next(rows)
+
+    def _prompt_rows(self) -> Generator[Row, Verdict, None]:
         """Yield the rows that detect the language and feed the prompt. The history is one token ahead of the cache."""
         if self.language is None:
             verdict = yield Row([self._start_token], 0, wants_logits=True)
             self.language = self._likeliest_language(verdict)
-        earlier, instruction = self._prompt_parts(self.language)
+        earlier = [self._speech.previous, *self._plan.earlier] if self._plan.earlier else []
+        instruction = self._instruction(self._plan.options.timestamps)
         self.prompt = earlier + instruction
         widest = self._plan.manifest.limits.draft_length + 1
         for position in range(0, len(earlier), widest):
@@ -133,16 +147,34 @@ class WindowSearch:
         best = int(logits.argmax())
         return Language(list(languages)[best], math.exp(log_softmax(logits)[best]))
 
-    def _prompt_parts(self, language: Language) -> tuple[list[int], list[int]]:
-        """Get the prompt's two parts: the earlier text after its special token, and the tokens that name the task."""
+    def _instruction(self, timestamps: bool) -> list[int]:
+        """Get the part of the prompt that names the language and the task."""
+        assert self.language is not None
         speech = self._speech
-        options = self._plan.options
         instruction = [self._start_token]
         if speech.languages:
-            instruction += [speech.languages[language.code], speech.tasks[options.task]]
-        if not options.timestamps:
-            instruction.append(speech.no_timestamps)
-        return [speech.previous, *self._plan.earlier] if self._plan.earlier else [], instruction
+            instruction += [speech.languages[self.language.code], speech.tasks[self._plan.options.task]]
+        return instruction if timestamps else [*instruction, speech.no_timestamps]
+
+    def _aligning_rows(self, indices: list[int]) -> Generator[Row, Verdict, None]:
+        """Yield the rows that time these tokens. They overwrite the output in the KV cache."""
+        instruction = self._instruction(timestamps=False)
+        text = [self.tokens[index] for index in indices]
+        end_token = min(self._first.rules.end_tokens, default=self._start_token - 1)
+        rows = aligning_rows(self._plan.manifest, instruction, text, end_token, len(self._plan.frames))
+        try:
+            row = next(rows)
+            while True:
+                self._first.history = [*instruction, *text][: row.position + 1]
+                self._forget_drafted()
+                row = rows.send((yield row))
+        except StopIteration as end:
+            self.times = dict(zip(indices, end.value, strict=True))
+
+    def _forget_drafted(self) -> None:
+        """Keep a neural drafter's own KV cache within the history, which has become shorter."""
+        if (drafter := self._first.neural_state) is not None:
+            drafter.cached = min(drafter.cached, self._first.position)
 
     def _start_attempt(self) -> list[Fork]:
         """Start a search at the next temperature. The first hypothesis's KV cache still holds the prompt."""
@@ -150,7 +182,7 @@ class WindowSearch:
         temperature = self._temperatures.pop(0)
         options = plan.options.replace(max_new_tokens=self._max_tokens())
         if temperature > 0:
-            seed = random.Random(f"{options.seed or 0} {plan.first_frame} {len(self._temperatures)}").getrandbits(64)
+            seed = random.Random(f"{options.seed or 0} {plan.frames.start} {len(self._temperatures)}").getrandbits(64)
             options = options.replace(do_sample=True, temperature=max(temperature, 1e-6), num_beams=1, seed=seed)
         self.hottest = max(self.hottest, temperature)
         rules = SpeechRules(options, plan.manifest, self.prompt, plan.options.timestamps)
@@ -159,9 +191,11 @@ class WindowSearch:
             hypothesis.logprobs = []
             hypothesis.rules = rules
             hypothesis.copy_state = None
-        if (drafter := self._first.neural_state) is not None:
-            drafter.cached = min(drafter.cached, self._first.position)
+        self._forget_drafted()
         self._first.policy = DraftPolicy.of(options)
+        can_only_copy = plan.manifest.neural_drafter is None or options.copy_only
+        if options.draft_length == "auto" and can_only_copy and not options.prompt:
+            self._first.policy.max_length = 0  # speech seldom repeats itself, so looking for a match costs more
         if rules.has_added_words and options.draft_length != 0:
             self._first.policy.takes_best = False
         self.confidence = dataclasses.replace(self.confidence, temperature=temperature)
@@ -210,8 +244,19 @@ class WindowSearch:
             self.confidence, output = max(
                 self._failed, key=lambda failed: (not self._is_repetitive(failed[0]), failed[0].avg_logprob)
             )
-        self.outputs = [output]
+        self._keep(output)
         return []
+
+    def _keep(self, output: Output) -> None:
+        """Finish with this output, once its words are timed if they are wanted."""
+        self.tokens = output.token_ids[:-1] if output.finish_reason == "eos" else output.token_ids
+        times = range(self._speech.no_timestamps, self._speech.timestamps.stop)
+        text = [index for index, token in enumerate(self.tokens) if token not in times]
+        if self._plan.options.word_timestamps and self.is_speech and text:
+            self._kept = output
+            self._feed(self._aligning_rows(text))
+        else:
+            self.outputs = [output]
 
     def _holds_no_speech(self, found: Confidence, has_failed: bool) -> bool:
         options = self._plan.options

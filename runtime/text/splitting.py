@@ -137,11 +137,15 @@ class SplitTask:
         self._held = self._split.gaps[0]  # text that is not sent yet, since a stop may start in it
         self._has_stopped = False
 
-    def awaited(self) -> list[Request]:
+    def more_check(self) -> Callable[[], bool]:
+        requests = self._awaited()
+        return lambda: all(request.is_done() for request in requests)
+
+    def _awaited(self) -> list[Request]:
         return self._unchecked[0].requests if self._unchecked else []
 
     def next_requests(self) -> list[Request]:
-        while self._unchecked and all(request.is_done() for request in self.awaited()):
+        while self._unchecked and all(request.is_done() for request in self._awaited()):
             self._advance(self._unchecked.popleft())
         self.has_more = bool(self._unchecked)
         new = self.requests[self._submitted :]
@@ -186,7 +190,7 @@ class SplitTask:
         part = self._parts[self._streaming] if self._streaming < len(self._parts) and not self._error else None
         if isinstance(part, TextTask):
             return part.ready_check()
-        requests = self.awaited() if part is not None and part.outcome is None else []
+        requests = self._awaited() if part is not None and part.outcome is None else []
         return lambda: all(request.is_done() for request in requests)
 
     def new_pieces(self) -> tuple[list[str], Result | None]:

@@ -182,8 +182,8 @@ class _FixedTask:
         requests, self._unsubmitted = self._unsubmitted, []
         return requests
 
-    def awaited(self) -> list[Request]:
-        return []
+    def more_check(self) -> Callable[[], bool]:
+        return lambda: True
 
     def close(self) -> None:
         pass

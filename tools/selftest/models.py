@@ -16,6 +16,7 @@ from specdec.engines.verifier.replay import babble
 from specdec.engines.verifier.slots import FRAMES_PER_POSITION, Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.checkpoints.generation import Generation
+from specdec.export.checkpoints.speech import alignment_heads
 from specdec.export.checkpoints.tokenizer import ShippedTokenizer
 from specdec.export.drafters.autoregressive import AutoregressiveDesign
 from specdec.export.drafters.batch import Pair, run_verifier
@@ -87,6 +88,7 @@ def _for_speech(checkpoint: Checkpoint) -> Checkpoint:
         Linear(_matrix(model.width, TAPS * inputs), torch.zeros(model.width)) for inputs in (_BINS, model.width)
     )
     model.encoder = SpeechEncoder(model.encoder, *convolutions)
+    model.alignment_heads = alignment_heads(model)
     no_timestamps = model.vocab_size - checkpoint.source_length - 2
     end, start, english, german, translate, transcribe, previous, no_speech = range(no_timestamps - 8, no_timestamps)
     speech = SpeechInfo(
@@ -98,6 +100,7 @@ def _for_speech(checkpoint: Checkpoint) -> Checkpoint:
         no_speech=no_speech,
         no_timestamps=no_timestamps,
         latest_start=10,
+        alignment_heads=tuple(model.alignment_heads),
     )
     words = {f"w{token}": token for token in range(model.vocab_size)}
     file = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0")).to_str().encode()

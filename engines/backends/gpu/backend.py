@@ -18,7 +18,7 @@ from specdec.engines.backends.gpu.launches import MEMORY_TO_SPARE, Launch, Launc
 from specdec.engines.backends.gpu.memory import DeviceBuffers, staged_offsets
 from specdec.engines.backends.gpu.shapes import Buckets
 from specdec.engines.bundle import Bundle
-from specdec.engines.bundle.manifest import PORTABLE_TARGET, GraphSpec
+from specdec.engines.bundle.manifest import ITEM_BYTES, PORTABLE_TARGET, GraphSpec
 from specdec.engines.bundle.signatures import FROM_VERIFIER, Signature, cache_kind
 from specdec.engines.errors import DeviceError
 
@@ -46,7 +46,9 @@ class GpuBackend:
         self._device = device
         self._steps: dict[tuple[object, ...], _GpuCall] = {}
         self._launches: dict[tuple[object, ...], Launch] = {}
-        self._fetched: Array = np.empty(0, np.float32)  # pinned memory for logits, which grows as searches need it
+        self._fetched: Array = np.empty(
+            0, np.uint8
+        )  # pinned memory for logits and keys, which grows as needed
         with ExitStack() as undo:
             undo.callback(device.close)
             self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(PORTABLE_TARGET, self.layout)
@@ -196,23 +198,36 @@ class GpuBackend:
         if not tokens_by_slot:
             return {}
         _, (_, width, vocab_size), address = verifier.graph.tensors["logits"]
-        needed = sum(tokens_by_slot.values()) * vocab_size
-        if needed > len(self._fetched):
-            doubled = max(needed, 2 * len(self._fetched))
-            self._fetched = self._device.allocate_pinned(doubled * self._fetched.itemsize).view(np.float32)
+        pinned = self._pinned(sum(tokens_by_slot.values()) * vocab_size * ITEM_BYTES["float32"]).view(np.float32)
         fetched = {}
         start = 0
         for slot, tokens in tokens_by_slot.items():
-            rows = fetched[slot] = self._fetched[start : start + tokens * vocab_size].reshape(tokens, vocab_size)
+            rows = fetched[slot] = pinned[start : start + tokens * vocab_size].reshape(tokens, vocab_size)
             self._device.download(rows.ctypes.data, address + slot * width * rows.strides[0], rows.nbytes)
             start += rows.size
         return fetched
+
+    def _pinned(self, nbytes: int) -> Array:
+        """Get pinned memory to download into. It is valid until the next call."""
+        if nbytes > len(self._fetched):
+            self._fetched = self._device.allocate_pinned(max(nbytes, 2 * len(self._fetched)))
+        return self._fetched[:nbytes]
 
     def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:
         with self._device.current():
             for block in self._buffers.caches:
                 if positions := filled.get(cache_kind(block.names[0])):
                     block.copy_slot(old, new, positions)
+
+    def source_keys(self, slot: int, layer: int, head: int, length: int) -> Array:
+        spec = self.graphs["verifier"].tensor(f"cross.key.{layer}")
+        (cache,) = self._buffers.cross_caches([spec])
+        size = int(spec.shape[-1])
+        nbytes = length * size * ITEM_BYTES[spec.dtype]
+        with self._synchronized():
+            keys = self._pinned(nbytes)
+            self._device.download(keys.ctypes.data, cache.gather_head(spec.name, slot, head, length), nbytes)
+        return buffers.as_float32(keys, spec.dtype).reshape(length, size).T
 
     def clear_slot(self, slot: int) -> None:
         with self._device.current():

@@ -75,6 +75,7 @@ class PositionMajor:
         """`batches` lists the batch sizes that a pass may have, in ascending order."""
         self.names = [spec.name for spec in specs]
         self._cell = specs[0].nbytes({"source": 1, "batch": 1})
+        self._head_bytes = int(specs[0].shape[-1]) * ITEM_BYTES[specs[0].dtype]  # in a cell
         self._batches = batches
         self._capacity = self._aligned(source_limit)
         self.tensor_bytes = self._capacity * batches[-1] * self._cell
@@ -110,6 +111,13 @@ class PositionMajor:
         target, source = self._grid(self._batch, new), self._grid(self._batch, old)
         self._device.copy_grid(target, source, self._cell, positions, len(self.names))
         self._lengths[new] = positions
+
+    def gather_head(self, name: str, slot: int, head: int, length: int) -> int:
+        """Copy one head of a slot into the transit buffer, as [length, head size], and return that address."""
+        cells = self._grid(self._batch, slot, self.names.index(name))
+        source = cells._replace(address=cells.address + head * self._head_bytes)
+        self._device.copy_grid(Grid(self._transit, self._head_bytes, length), source, self._head_bytes, length, 1)
+        return self._transit
 
     def clear_slot(self, slot: int) -> None:
         if slot < self._batch:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 import msgspec
+import numpy as np
 
 from specdec.engines.backends import buffers
-from specdec.engines.backends.contract import Call
+from specdec.engines.backends.contract import Array, Call
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec, Program
 from specdec.engines.bundle.signatures import NATIVE, Signature
@@ -134,6 +135,12 @@ class NativeBackend:
             self._model.copy_slot(old, new, filled)
         except self._native.Fault as error:
             raise DeviceError(f"A cache slot cannot be copied: {error}.") from None
+
+    def source_keys(self, slot: int, layer: int, head: int, length: int) -> Array:
+        try:
+            return np.reshape(self._model.source_keys(slot, layer, head, length), (-1, length))
+        except self._native.Fault as error:
+            raise self._damaged(error) from None
 
     def clear_slot(self, slot: int) -> None:
         """Do nothing. No kernel lets a position past a row's end affect its result, even if it holds a NaN."""

@@ -1,7 +1,8 @@
 """The programs for the native-cpu back end. The rows of a pass lie end to end, and the back end owns the KV caches.
 
 encoder   source_ids or source_features -> the cross-attention caches; for speech also source_states
-verifier  ids, edits -> logits, best, scores, ranks, gaps, top_*; for a drafter also states.final, states.middle
+verifier  ids, edits -> logits, best, scores, ranks, gaps, top_*; for a drafter also states.final, states.middle;
+          for speech also alignment_queries
 drafter   the inputs of its calling convention -> candidates, follow, chances
 """
 
@@ -231,7 +232,7 @@ class NativeWriter(GraphWriter[Operand]):
         ops.rows |= {"widths": "widths", "positions": "positions"}
         x = model.decoder.embed(ops, self.input("ids"), TOKEN_POSITIONS)
         entering: list[Operand] = []
-        final = model.decoder.forward(ops, x, self._attend_output, self.attend_source, entering)
+        final = model.decoder.forward(ops, x, self._attend_output, self._saving_queries(model), entering)
         if states_layer is not None:
             ops.emit("save", input=final, tensor=ops.tensor("states.final", model.width))
             ops.emit("save", input=entering[states_layer], tensor=ops.tensor("states.middle", model.width))
@@ -244,6 +245,21 @@ class NativeWriter(GraphWriter[Operand]):
         ops.tensor("logits", model.vocab_size)
         for name in ("edit_ids", "edit_factors"):
             ops.tensor(name, self.limits.state_rows * self.limits.edits)
+
+    def _saving_queries(self, model: Transformer) -> Attend[Operand]:
+        """Make a cross-attention that also outputs the queries of the model's alignment heads."""
+
+        def attend_source(index: int, attention: Attention, q: Operand) -> Operand:
+            size = attention.head_size
+            total = len(model.alignment_heads) * size
+            for place, (layer, head) in enumerate(model.alignment_heads):
+                if layer == index:
+                    saved = self.ops.tensor("alignment_queries", total)
+                    columns = {"column": head * size, "count": size, "tensor_column": place * size}
+                    self.ops.emit("save_columns", input=q, tensor=saved, tensor_width=total, **columns)
+            return self.attend_source(index, attention, q)
+
+        return attend_source
 
     def decode(self, decoder: Stack, x: Operand, verifier_layer: int | None = None) -> Operand:
         self.ops.rows["positions"] = "positions"

@@ -1,14 +1,15 @@
 """What the ONNX targets share: the graphs' outline, attention in standard operators, and the end of a drafter.
 
     encoder   source_ids or source_features -> the cross-attention caches
-    verifier  ids, positions, the caches -> logits; for a drafter also states.final, states.middle
+    verifier  ids, positions, the caches -> logits; for a drafter also states.final, states.middle;
+              for speech also alignment_queries
     drafter   the inputs of its calling convention -> candidates, follow, chances
 
 Attention is spelled out, because TensorRT-RTX ignores some inputs of the Attention operator without an error.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -90,25 +91,49 @@ class OnnxWriter(GraphWriter[Value]):
     def write_verifier(self, model: Transformer, states_layer: int | None) -> None:
         g = self.graph
         x = model.decoder.embed(self.ops, g.input("ids"), self.positions("ids"))
+        attention = self._own_attention
         entering: list[Value] = []
-        final = self.decode(model.decoder, x, entering=entering)
+        queries: list[Value] = []  # of each layer's cross-attention
+
+        def attend_source(index: int, cross: Attention, q: Value) -> Value:
+            queries.append(q)
+            return attention.attend_source(index, cross, q)
+
+        swap = self._swap_for(attention)
+        final = swap(model.decoder.forward(self.ops, swap(x), attention.attend, attend_source, entering))
         logits = g.cast(self.ops.linear(model.head, final), "float32")
         self.write_verdict(logits, model.vocab_size, accepts=states_layer is not None)
         if states_layer is not None:
             g.output("states.final", g.op("Identity", final), model.width)
-            g.output("states.middle", g.op("Identity", entering[states_layer]), model.width)
+            g.output("states.middle", g.op("Identity", swap(entering[states_layer])), model.width)
+        if model.alignment_heads:
+            self._write_alignment_queries(model, queries, swap)
 
-    def decode(
-        self, decoder: Stack, x: Value, verifier_layer: int | None = None, entering: list[Value] | None = None
-    ) -> Value:
+    def _write_alignment_queries(
+        self, model: Transformer, queries: list[Value], swap: Callable[[Value], Value]
+    ) -> None:
+        g = self.graph
+        g.block = "alignment"
+        parts = []
+        width = 0
+        for index, layer in enumerate(model.decoder):
+            assert layer.cross is not None
+            size = layer.cross.head_size
+            heads = [head for of_layer, head in model.alignment_heads if of_layer == index]
+            if columns := [head * size + channel for head in heads for channel in range(size)]:
+                parts.append(g.cast(g.op("Gather", queries[index], g.constant(columns, "int32"), axis=2), "float32"))
+                width += len(columns)
+        g.output("alignment_queries", swap(g.op("Concat", *parts, axis=2)), width)
+
+    def decode(self, decoder: Stack, x: Value, verifier_layer: int | None = None) -> Value:
         attention = self._own_attention if verifier_layer is None else self.decoder_attention(attached=True)
-        swap = self.ops.swap_states if attention.time_major else lambda x: x
-        states: list[Value] = []
+        swap = self._swap_for(attention)
         first_cache = verifier_layer or 0
-        final = decoder.forward(self.ops, swap(x), attention.attend, attention.attend_source, states, first_cache)
-        if entering is not None:
-            entering += map(swap, states)
-        return swap(final)
+        return swap(decoder.forward(self.ops, swap(x), attention.attend, attention.attend_source, None, first_cache))
+
+    def _swap_for(self, attention: DecoderAttention) -> Callable[[Value], Value]:
+        """Get the function that converts between [batch, width, ...] and the order of axes that `attention` uses."""
+        return self.ops.swap_states if attention.time_major else lambda x: x
 
     @cached_property
     def _own_attention(self) -> DecoderAttention:

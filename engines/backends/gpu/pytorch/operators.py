@@ -53,8 +53,10 @@ def _dequantize(x: Tensor, scales: Tensor, axis: int) -> Tensor:
     return x.to(scales.dtype).mul_(scales.unsqueeze(1 - axis))
 
 
-def _gather(table: Tensor, indices: Tensor) -> Tensor:
-    return table.index_select(0, indices.flatten()).view(*indices.shape, *table.shape[1:])
+def _gather(table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    return table.index_select(axis, indices.flatten()).view(
+        *table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]
+    )
 
 
 def _reshape(x: Tensor, shape: list[int]) -> Tensor:

@@ -35,6 +35,12 @@ Cache::Layer Cache::layer(int index, HeadShape shape) {
     return found->second;
 }
 
+const Cache::Layer& Cache::known_layer(int index) const {
+    auto found = layers_.find(index);
+    require(found != layers_.end(), "a cache has no such layer");
+    return found->second;
+}
+
 void Cache::allocate() {
     for (size_t slot = 0; slot < store_of_slot_.size(); ++slot) {
         stores_.emplace_back(slot_bytes());

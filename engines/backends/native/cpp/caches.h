@@ -37,6 +37,8 @@ public:
     size_t slot_bytes() const { return ceil_div(capacity_, kBlock) * block_bytes_; }
     // Call only while programs load. All instructions that name a layer must agree on its shape.
     Layer layer(int index, HeadShape shape);
+    // Returns a layer that a program has named.
+    const Layer& known_layer(int index) const;
     // Call after every program has loaded.
     void allocate();
     // Copies the first `length` positions of slot `from` to slot `to`.

@@ -87,4 +87,29 @@ void Model::copy_slot(int from, int to, const std::map<std::string, int>& length
     }
 }
 
+std::vector<float> Model::source_keys(int slot, int layer_index, int head, int length) {
+    auto found = machine_.source_caches.find("cross");
+    require(found != machine_.source_caches.end(), "there is no cross-attention cache");
+    const SourceCache& cache = found->second;
+    const Cache::Layer& layer = cache.known_layer(layer_index);
+    require_within("a slot", slot, 0, machine_.capacities.slots - 1);
+    require_within("a head", head, 0, layer.shape.heads - 1);
+    require_within("a source's length", length, 1, cache.capacity());
+
+    std::lock_guard lock(mutex_);
+    const HeadCache stored = cache.head(slot, layer, head, length);
+    std::vector<float> keys(size_t(stored.size) * length);
+    std::vector<float> block(size_t(stored.size) * kBlock);
+    for (int first = 0; first < length; first += kBlock) {
+        const uint8_t* start = stored.keys + first / kBlock * stored.block_stride;
+        machine_.kernels.widen(start, stored.type, int(block.size()), block.data());
+        for (size_t channel = 0; channel < size_t(stored.size); ++channel) {
+            for (int key = 0; key < std::min(kBlock, length - first); ++key) {
+                keys[channel * length + first + key] = block[channel * kBlock + key] * stored.shrink;
+            }
+        }
+    }
+    return keys;
+}
+
 }  // namespace specdec

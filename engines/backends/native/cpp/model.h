@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "program.h"
 
@@ -18,6 +19,8 @@ public:
     void run(const std::string& program, const Tensors& tensors, Range slots);
     // `lengths` says, by cache name, how many positions to copy. Other caches are left alone.
     void copy_slot(int from, int to, const std::map<std::string, int>& lengths);
+    // Copies one head's keys out of a slot of the verifier's cross-attention cache, as [head size][length].
+    std::vector<float> source_keys(int slot, int layer, int head, int length);
 
 private:
     std::mutex mutex_;

@@ -1,4 +1,5 @@
 // The Python module. _native.pyi describes it.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <unistd.h>
@@ -76,6 +77,15 @@ std::shared_ptr<Model> load(const std::map<std::string, ProgramTuple>& programs,
     return {new Model(texts, weights, kernels, threads, {slots, source_capacity, output_capacity}), destroy};
 }
 
+py::array_t<float> source_keys(Model& model, int slot, int layer, int head, int length) {
+    std::vector<float> keys;
+    {
+        py::gil_scoped_release released;
+        keys = model.source_keys(slot, layer, head, length);
+    }
+    return py::array_t<float>(keys.size(), keys.data());
+}
+
 std::vector<std::string> kernel_names() {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) {
@@ -96,7 +106,8 @@ PYBIND11_MODULE(_native, module) {
         .def(py::init(&load), "programs"_a, "weights"_a, "kernels"_a, "threads"_a, "slots"_a, "source_capacity"_a,
              "output_capacity"_a)
         .def_property_readonly("slot_bytes", &Model::slot_bytes)
-        .def("copy_slot", &Model::copy_slot, WithoutGil());
+        .def("copy_slot", &Model::copy_slot, WithoutGil())
+        .def("source_keys", source_keys);
     py::class_<BoundProgram>(module, "BoundProgram")
         .def(py::init<std::shared_ptr<Model>, std::string, const std::map<std::string, py::buffer>&, int, int>(),
              "model"_a.none(false), "program"_a, "arrays"_a, "first_slot"_a, "end_slot"_a)

@@ -85,6 +85,32 @@ struct Save : Operation {
     }
 };
 
+// Copies `count` columns of each row into the caller's `tensor`, whose rows are `tensor_width` wide.
+struct SaveColumns : Operation {
+    Value input;
+    std::string tensor;
+    int tensor_width;
+    int count;
+    int column;
+    int tensor_column;
+
+    explicit SaveColumns(Instruction& in)
+        : input(in.input()),
+          tensor(in.text("tensor")),
+          tensor_width(in.size("tensor_width")),
+          count(in.integer("count", 1, std::min(input.width, tensor_width))),
+          column(in.integer("column", 0, input.width - count)),
+          tensor_column(in.integer("tensor_column", 0, tensor_width - count)) {}
+
+    void run(Pass& pass) const override {
+        Matrix rows = pass.read(input);
+        Span<float> saved = pass.floats(tensor, size_t(rows.count) * tensor_width);
+        for (int row = 0; row < rows.count; ++row) {
+            std::copy_n(rows[row] + column, count, &saved[size_t(row) * tensor_width + tensor_column]);
+        }
+    }
+};
+
 // A row of the caller's `tensor` for each entry of `indices`.
 struct Restore : Operation {
     std::string tensor;
@@ -176,9 +202,9 @@ struct Replace : Operation {
 
 const Operations kLookupOperations = {
     {"lookup", make<Lookup>},   {"lookup_positions", make<LookupPositions>},
-    {"save", make<Save>},       {"restore", make<Restore>},
-    {"spread", make<Spread>},   {"pick", make<Pick>},
-    {"replace", make<Replace>},
+    {"save", make<Save>},       {"save_columns", make<SaveColumns>},
+    {"restore", make<Restore>}, {"spread", make<Spread>},
+    {"pick", make<Pick>},       {"replace", make<Replace>},
 };
 
 }  // namespace specdec
