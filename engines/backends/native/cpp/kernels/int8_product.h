@@ -48,9 +48,10 @@ void quantize(const float* row, const float* factors, int width, QuantizedGroup*
     }
 }
 
-// Adds one group's products to kSumVectors of each row's totals.
+// Adds one group's products to kSumVectors of each row's `earlier` totals, and stores the results in `totals`.
 template <int Rows>
-inline void add_group(const QuantizedGroup* rows, const uint8_t* weights, float* totals, Lookahead* ahead) {
+inline void add_group(const QuantizedGroup* rows, const uint8_t* weights, const float* earlier, float* totals,
+                      Lookahead* ahead) {
     Ints sums[Rows][kSumVectors];
     UNROLL
     for (int row = 0; row < Rows; ++row) {
@@ -85,23 +86,25 @@ inline void add_group(const QuantizedGroup* rows, const uint8_t* weights, float*
     for (int row = 0; row < Rows; ++row) {
         UNROLL
         for (int vector = 0; vector < kSumVectors; ++vector) {
-            float* total = totals + row * kPanel + vector * kLanes;
-            store(total, fma(to_floats(sums[row][vector]), splat(rows[row].scale), load(total)));
+            const int at = row * kPanel + vector * kLanes;
+            store(totals + at, fma(to_floats(sums[row][vector]), splat(rows[row].scale), load(earlier + at)));
         }
     }
 }
 
-// `totals` is [Rows][kPanel].
+// `totals` is [Rows][kPanel]. Clearing it with memset would stall the first load until all earlier stores are done.
 template <int Rows>
 void add_panel(const QuantizedGroup* rows, int groups, const uint8_t* panel, float* totals, Lookahead& ahead) {
     constexpr int kColumns = kSumVectors * kLanes;
     constexpr int kColumnsInALine = kCacheLine / kQuad;
+    alignas(kCacheLine) static constexpr float kZeros[Rows * kPanel] = {};
     for (int group = 0; group < groups; ++group) {
+        const float* earlier = opaque<float>(group == 0 ? kZeros : totals);
         for (int column = 0; column < kPanel; column += kColumns) {
             const uint8_t* weights = panel + panel_bytes(group) + column * kQuad;
             asm volatile("" ::: "memory");  // or GCC copies the group's activations to the stack, to load them once
             bool starts_a_line = column % kColumnsInALine == 0;
-            add_group<Rows>(rows + size_t(group) * kTileRows, weights, totals + column,
+            add_group<Rows>(rows + size_t(group) * kTileRows, weights, earlier + column, totals + column,
                             starts_a_line ? &ahead : nullptr);
         }
     }
@@ -124,7 +127,6 @@ void multiply_int8(const Int8Product& shared, Range rows, Range panels) {
             prefetch_outputs<kPanel>(product.epilogue, {first_row, first_row + count}, panel);
             alignas(kCacheLine) float totals[kTileRows * kPanel];
             in_even_runs<kSumRows>(count, [&](auto run, int first) {
-                std::memset(totals + first * kPanel, 0, sizeof(float) * run * kPanel);
                 add_panel<run>(input + first, product.groups, weights, totals + first * kPanel, ahead);
             });
             finish<kPanel>(product.epilogue, totals, {first_row, first_row + count}, panel);
