@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from contextlib import ExitStack
+from typing import Any
 
 from specdec.cli import arguments
 from specdec.cli.arguments import Parser, positive
@@ -41,15 +42,14 @@ def run(args: Namespace) -> int:
     from specdec.runtime.serving.models import named_bundles, open_bundles
     from specdec.runtime.serving.server import serve
 
-    def open_one(bundle: str, cores: SharedCores | None) -> Decoder:
-        defaults = arguments.given_options(args)
+    def open_one(bundle: str, defaults: dict[str, Any], cores: SharedCores | None) -> Decoder:
         return arguments.open_bundle(
             args, bundle, max_queue=args.max_queue, warm_up=True, defaults=defaults, cores=cores
         )
 
     with logging_to_stderr(args.log_format), ExitStack() as stack:
         with arguments.usage_errors():
-            decoders = open_bundles(named_bundles(args.bundles), open_one, stack)
+            decoders = open_bundles(named_bundles(args.bundles), arguments.given_options(args), open_one, stack)
         serve(
             decoders, args.host, args.port, args.max_body_bytes, args.keep_alive, args.drain_delay, args.max_audio_bytes
         )

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from specdec import __version__
 from specdec.runtime import Result, SpecDecError
 from specdec.runtime.serving import openapi, transport
-from specdec.runtime.serving.audio import AudioRequest, TranscribedText, parse_audio
+from specdec.runtime.serving.audio import AudioRequest, TranscribedText, VerboseTranscript, parse_audio
 from specdec.runtime.serving.generate import GenerateRequest, Results, parse_generate
 from specdec.runtime.serving.handler import Parser, RequestHandler
 from specdec.runtime.serving.models import Decoders, ModelDescription, ServedModel, ServedModels
@@ -72,6 +72,7 @@ def create_app(
         app.add_exception_handler(kind, transport.error_response)
 
     handler = RequestHandler(models, Metrics(models), drain, max_body_bytes, max_audio_bytes)
+    app.state.handler = handler
     keyed = APIRouter(dependencies=[Depends(transport.key_check(key))] if key else [], responses=openapi.KEY_RESPONSES)
     _add_decoding_routes(keyed, handler)
     _add_info_routes(keyed, handler)
@@ -96,7 +97,8 @@ def _add_decoding_routes(router: APIRouter, handler: RequestHandler) -> None:
     add_text("/v1/chat/completions", "chat_completions", parse_chat, ChatRequest, ChatCompletion, messages=messages)
     for name, task in (("transcriptions", "transcribe"), ("translations", "translate")):
         handle = partial(handler.handle_speech, parse=partial(parse_audio, task=task))
-        add(f"/v1/audio/{name}", name, handle, response_model=TranscribedText, **openapi.speech_route(AudioRequest))
+        description = openapi.speech_route(AudioRequest)
+        add(f"/v1/audio/{name}", name, handle, response_model=TranscribedText | VerboseTranscript, **description)
 
 
 def _add_info_routes(router: APIRouter, handler: RequestHandler) -> None:

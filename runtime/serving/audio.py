@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Annotated, Any, Literal
 
 import msgspec
@@ -10,7 +10,7 @@ from msgspec import Meta
 from starlette.datastructures import FormData, UploadFile
 from starlette.responses import Response
 
-from specdec.runtime import InputError, Segment, Transcript
+from specdec.runtime import InputError, Segment, Transcript, Word
 from specdec.runtime.options import parse_options
 from specdec.runtime.serving.generate import ModelName
 from specdec.runtime.serving.handler import ApiCall
@@ -32,6 +32,10 @@ class AudioRequest(msgspec.Struct, kw_only=True):
     response_format: Annotated[
         Literal["json", "text", "srt", "vtt", "verbose_json"], Meta(description="default: json, without timestamps")
     ] = "json"
+    timestamp_granularities: Annotated[
+        tuple[Literal["word", "segment"], ...],
+        Meta(description='what verbose_json lists: "segment" (default), "word" or both'),
+    ] = ()
     stream: Annotated[bool, Meta(description="send each segment's text as a server-sent event")] = False
     chunking_strategy: Annotated[
         Literal["auto"] | None, Meta(description="detect voice activity, unless vad_filter is false")
@@ -51,11 +55,22 @@ class TranscribedText:
 
 
 @dataclass
+class VerboseTranscript(TranscribedText):
+    """The response for verbose_json. `timestamp_granularities` chooses which of the two lists it has."""
+
+    task: str
+    language: str
+    duration: float
+    segments: list[dict[str, Any]] | None = None
+    words: list[Word] | None = None
+
+
+@dataclass
 class AudioCall(ApiCall[Transcript]):
     """A call to a speech model. It always opens a stream, which reads the upload so that the file can be closed."""
 
     file: IO[bytes]
-    response_format: str
+    fields: AudioRequest
 
     def start(self) -> None:
         self.stream = self.model.decoder.atranscribe_iter(self.file, **self.options)
@@ -79,26 +94,35 @@ class AudioCall(ApiCall[Transcript]):
             "X-Content-Type-Options": "nosniff",
         }
         text = transcript.text.strip()
-        wanted = self.response_format
+        wanted = self.fields.response_format
         if wanted == "text":
             return Response(f"{text}\n", 200, headers, "text/plain")
         if wanted in _TEXT_FORMATS:
             kind, media_type = _TEXT_FORMATS[wanted]
             return Response("".join(lines_of(transcript.segments, kind)), 200, headers, media_type)
-        content = vars(TranscribedText(text, AudioUsage(math.ceil(transcript.duration)))) | _skipped_field(transcript)
-        return json_response(content | self._details(transcript) if wanted == "verbose_json" else content, 200, headers)
+        content = TranscribedText(text, AudioUsage(math.ceil(transcript.duration)))
+        if wanted == "verbose_json":
+            content = self._with_details(content, transcript)
+        return json_response(_without_nulls(content) | _skipped_field(transcript), 200, headers)
 
-    def _details(self, transcript: Transcript) -> dict[str, Any]:
-        speech = self.model.decoder.manifest.speech
+    def _with_details(self, plain: TranscribedText, transcript: Transcript) -> VerboseTranscript:
+        decoder = self.model.decoder
+        speech = decoder.manifest.speech
         assert speech is not None
-        language = "en" if self.options["task"] == "translate" else transcript.language  # OpenAI gives the output's
-        names = (name for name, code in speech.language_names.items() if code == language)
-        return {
-            "task": self.options["task"],
-            "language": next(names, language),
-            "duration": transcript.duration,
-            "segments": [_segment(number, each) for number, each in enumerate(transcript.segments)],
-        }
+        task = self.options["task"]
+        code = "en" if task == "translate" else transcript.language  # OpenAI gives the output's
+        language = next((name for name, each in speech.language_names.items() if each == code), code)
+        verbose = VerboseTranscript(plain.text, plain.usage, task, language, transcript.duration)
+        if "segment" in (self.fields.timestamp_granularities or ["segment"]):
+            verbose.segments = [_segment(number, each) for number, each in enumerate(transcript.segments)]
+        if {**decoder.defaults, **self.options}.get("word_timestamps"):
+            words = (word for segment in transcript.segments for word in segment.words or ())
+            verbose.words = [replace(word, word=word.word.strip()) for word in words]  # OpenAI's have no space
+        return verbose
+
+
+def _without_nulls(content: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(content).items() if value is not None}
 
 
 def _skipped_field(transcript: Transcript) -> dict[str, Any]:
@@ -106,7 +130,7 @@ def _skipped_field(transcript: Transcript) -> dict[str, Any]:
 
 
 def _segment(number: int, segment: Segment) -> dict[str, Any]:
-    fields = {"id": number, **vars(segment)}
+    fields = {"id": number, **_without_nulls(segment)}
     fields["tokens"] = fields.pop("token_ids")
     return fields
 
@@ -120,7 +144,7 @@ def _text_fields(form: FormData) -> Iterator[tuple[str, str]]:
             raise InputError(f"{_UNSUPPORTED[name]}. Leave out {name}.")
         if name == "chunking_strategy" and values and (key, values) != (name, ["auto"]):
             raise InputError('Voice detection has no settings. Leave out chunking_strategy, or send "auto".')
-        if key != f"{name}[]" and (key != name or len(values) > 1):
+        if key != f"{name}[]" and (key != name or (len(values) > 1 and name != "timestamp_granularities")):
             raise InputError(f"{name:.80} is nested, or given twice. Send it once, and a list of lists as JSON text.")
         if values:
             yield name, ",".join(values)
@@ -130,12 +154,13 @@ def parse_audio(form: FormData, model: ServedModel, task: str) -> AudioCall:
     upload = form.get("file")
     if not isinstance(upload, UploadFile):
         raise InputError('Send the recording as the form\'s "file", with a file name. With curl: -F file=@talk.mp3')
-    own = {}
+    own: dict[str, Any] = {}
     options: dict[str, Any] = {"task": task}
     for name, value in _text_fields(form):
         if name == "timestamp_granularities":
-            if set(value.split(",")) != {"segment"}:
-                raise InputError('Timing each word is not supported. In timestamp_granularities, send only "segment".')
+            own[name] = value.split(",")
+            if not set(own[name]) <= {"word", "segment"}:
+                raise InputError(f'Bad timestamp_granularities {value!r:.80}. Send "word", "segment" or both.')
         elif name in AudioRequest.__struct_fields__:
             own[name] = value
         else:
@@ -152,4 +177,21 @@ def parse_audio(form: FormData, model: ServedModel, task: str) -> AudioCall:
         options.setdefault("vad_filter", True)
     if fields.stream and fields.response_format not in ("json", "text"):
         raise InputError(f"A stream has only text. For {fields.response_format}, leave out stream.")
-    return AudioCall(model, options, fields.stream, upload.file, fields.response_format)
+    if _needs_words(fields, options, model):
+        options["word_timestamps"] = True
+    return AudioCall(model, options, fields.stream, upload.file, fields)
+
+
+def _needs_words(fields: AudioRequest, options: dict[str, Any], model: ServedModel) -> bool:
+    """Words are timed if the request asks for them. Subtitles get them by default, since their cues break at words."""
+    if "word" in fields.timestamp_granularities:
+        if fields.response_format != "verbose_json":
+            raise InputError(
+                'Only verbose_json lists words. With timestamp_granularities "word", send that response_format.'
+            )
+        if options.get("word_timestamps", True) is not True:
+            raise InputError('timestamp_granularities "word" contradicts word_timestamps. Leave out word_timestamps.')
+        return True
+    speech = model.decoder.manifest.speech
+    is_chosen = "word_timestamps" in options or "word_timestamps" in model.decoder.defaults
+    return fields.response_format in _TEXT_FORMATS and not is_chosen and bool(speech and speech.alignment_heads)

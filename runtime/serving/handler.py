@@ -1,20 +1,21 @@
 """The path of every decoding request, text or speech: read the body, parse it, decode, record metrics, and respond."""
 
 import asyncio
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from fastapi import Request, Response
 
-from specdec.runtime import InputError, Result, SpecDecError, Transcript
+from specdec.runtime import Decoder, InputError, Result, SpecDecError, Transcript
 from specdec.runtime.calls import AsyncStream
 from specdec.runtime.options.resolve import check_client_beams
 from specdec.runtime.serving import transport
 from specdec.runtime.serving.models import ServedModel, ServedModels
-from specdec.runtime.serving.monitoring import Metrics, RequestRecord
+from specdec.runtime.serving.monitoring import Metrics, RequestRecord, log_request
 
 # Up to these sizes, working on the event loop is faster than handing the work to a thread.
 _MAX_INLINE_BODY_BYTES = 2048
@@ -91,6 +92,22 @@ class RequestHandler:
                 call = self._start(form, form.get("model") or None, parse, record)
                 await transport.cancel_on_disconnect(request, call.stream.astart())  # reads the uploaded file
         return await self._respond(request, call, record)
+
+    async def handle_call(
+        self, route: str, model_name: str | None, options: dict[str, Any], decode: Callable[[Decoder], Awaitable[R]]
+    ) -> R:
+        """Decode for a caller in Python, with the same limits, metrics and log as for an HTTP request."""
+        record = RequestRecord(uuid.uuid4().hex, route=route)
+        try:
+            with self.metrics.count_failure(record):
+                model = self.models.find(model_name)
+                record.model = model.name
+                check_client_beams(options.get("num_beams"), model.decoder.max_batch_size)
+                result = await decode(model.decoder)
+            self.metrics.count_results(record, [result])
+            return result
+        finally:
+            log_request(record)
 
     def _begin_record(self, request: Request) -> RequestRecord:
         record: RequestRecord = request.scope[transport.RECORD_KEY]

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from specdec.engines.bundle.files import read_manifest
 from specdec.engines.bundle.manifest import Precision
 from specdec.runtime import Decoder, InputError, OverloadedError, SharedCores
+from specdec.runtime.options import SPEECH_OPTIONS, TEXT_OPTIONS, parse_options
 
 Decoders = Decoder | Mapping[str, Decoder]  # one without a name, or any number by name
 NamedBundle = tuple[str | None, str]  # a name and a path
+Opener = Callable[[str, dict[str, Any], SharedCores | None], Decoder]  # takes a bundle's path and its defaults
 
 _NAME = re.compile(r"\w[\w.:@+/-]{0,127}")
 
@@ -142,16 +145,36 @@ def _split_name(argument: str) -> NamedBundle:
 
 
 def open_bundles(
-    bundles: Sequence[NamedBundle], open_one: Callable[[str, SharedCores | None], Decoder], stack: ExitStack
+    bundles: Sequence[NamedBundle], defaults: Mapping[str, Any], open_one: Opener, stack: ExitStack
 ) -> Decoders:
-    """Open a Decoder for each bundle, and let `stack` close it. Several Decoders take turns on the CPU."""
+    """Open a Decoder for each bundle, and let `stack` close it. Several Decoders take turns on the CPU.
+
+    The values of `defaults` may be text. With both text and speech models, each gets the options of its own kind.
+    """
+    is_speech = {}
+    for name, path in bundles:
+        with _naming(name):
+            is_speech[path] = read_manifest(Path(path)).speech is not None
+    is_mixed = len(set(is_speech.values())) > 1
     cores = SharedCores() if len(bundles) > 1 else None
     decoders = {}
     for name, path in bundles:
+        known = SPEECH_OPTIONS if is_speech[path] else TEXT_OPTIONS
+        own = {option: value for option, value in defaults.items() if option in known or not is_mixed}
+        with _naming(name):
+            decoder = stack.enter_context(open_one(path, parse_options(own, is_speech[path]), cores))
         if name is None:
-            return stack.enter_context(open_one(path, cores))
-        try:
-            decoders[name] = stack.enter_context(open_one(path, cores))
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
+            return decoder
+        decoders[name] = decoder
     return decoders
+
+
+@contextmanager
+def _naming(name: str | None) -> Iterator[None]:
+    """Put a model's name before the message of an InputError that the block raises."""
+    try:
+        yield
+    except InputError as error:
+        if name is None:
+            raise
+        raise InputError(f"{name}: {error}") from None

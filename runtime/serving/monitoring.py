@@ -9,7 +9,6 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.requests import ClientDisconnect
-from starlette.types import Scope
 
 from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, Result, Transcript
 from specdec.runtime.serving.models import ServedModel, ServedModels
@@ -17,7 +16,7 @@ from specdec.runtime.serving.models import ServedModel, ServedModels
 log = logging.getLogger("specdec.requests")
 
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
-_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKENS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
 # An error's `finish_reason`. The first class that matches counts.
 _FAILURES: dict[type[BaseException], str] = {
@@ -32,25 +31,28 @@ _FAILURES: dict[type[BaseException], str] = {
 
 @dataclass
 class RequestRecord:
-    """What is known about one HTTP request. It is filled in as the request is handled."""
+    """What is known about one request. It is filled in as the request is handled."""
 
     id: str
+    method: str | None = None
+    route: str | None = None
     arrived: float = field(default_factory=perf_counter)
-    status: int = 500  # until the response starts
+    status: int | None = None  # the HTTP status
     model: str | None = None
     results: list[Result] = field(default_factory=list)
+    audio_seconds: float | None = None  # the length of a recording that was transcribed
     failure: str | None = None  # the `finish_reason` of a request that has no results
     first_piece: float | None = None  # when a stream sent its first text
 
 
-def log_request(scope: Scope, record: RequestRecord) -> None:
+def log_request(record: RequestRecord) -> None:
     """Log nothing that could quote the client, except the id: no error message, unknown path or unknown model name."""
     if not log.isEnabledFor(logging.INFO):
         return
     fields: dict[str, Any] = {
         "id": record.id,
-        "method": scope["method"] if scope["method"] in _METHODS else None,
-        "route": getattr(scope.get("route"), "path", None),
+        "method": record.method if record.method in _METHODS else None,
+        "route": record.route,
         "status": record.status,
         "model": record.model,
         "finish_reason": record.failure,
@@ -66,6 +68,8 @@ def log_request(scope: Scope, record: RequestRecord) -> None:
             "output_tokens": sum(map(_output_tokens, results)),
             "queue_ms": _milliseconds(min(result.stats.queue_seconds for result in results)),
         }
+    if record.audio_seconds is not None:
+        fields["audio_seconds"] = round(record.audio_seconds, 3)
     if record.first_piece is not None:
         fields["first_piece_ms"] = _milliseconds(record.first_piece - record.arrived)
     fields["total_ms"] = _milliseconds(perf_counter() - record.arrived)
@@ -104,6 +108,7 @@ class Metrics:
         self._truncated = add(Counter, "truncated", "Sources that were cut to the length limit")
         self._unknown = add(Counter, "unknown_tokens", "Parts of sources that the model could not read")
         self._unknown_output = add(Counter, "unknown_output_tokens", "Unknown tokens that the model wrote")
+        self._audio = add(Counter, "audio_seconds", "Seconds of audio that were transcribed")
         self._requests = add(Counter, "requests", "Requests by how they ended", "finish_reason")
         self._active = add(Gauge, "active", "Slots in use")
         self._queued = add(Gauge, "queued", "Requests in the queue")
@@ -116,6 +121,8 @@ class Metrics:
             metric.labels(model.name)
         for metric in (self._truncated, self._unknown, self._unknown_output):
             metric.labels(model.name)
+        if model.decoder.manifest.speech is not None:
+            self._audio.labels(model.name)
         for reason in ("eos", "length", "stop", *_FAILURES.values()):
             self._requests.labels(model.name, reason)
         model.decoder.watch_steps(self._batch_size.labels(model.name).observe)
@@ -136,6 +143,9 @@ class Metrics:
         """Count the results, and keep them in the record for the log."""
         record.results = [each.as_result() if isinstance(each, Transcript) else each for each in results]
         model = record.model
+        if durations := [each.duration for each in results if isinstance(each, Transcript)]:
+            record.audio_seconds = sum(durations)
+            self._audio.labels(model).inc(record.audio_seconds)
         for result in record.results:
             self._requests.labels(model, result.finish_reason).inc()
             self._latency.labels(model).observe(perf_counter() - record.arrived)

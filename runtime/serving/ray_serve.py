@@ -1,6 +1,7 @@
 """The server's routes on Ray Serve, with a replica for each GPU or share of the CPUs."""
 
 import logging
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,13 +12,16 @@ from fastapi import FastAPI
 
 from specdec.engines.bundle.manifest import Positive
 from specdec.engines.errors import MissingExtraError
-from specdec.runtime import Decoder, DeviceError, InputError, SharedCores
+from specdec.runtime import Decoder, DeviceError, InputError, Result, SharedCores, Transcript
 from specdec.runtime.options.parsing import parse_server_arguments
-from specdec.runtime.options.schema import Count
-from specdec.runtime.serving.app import MAX_BODY_BYTES, create_app
+from specdec.runtime.options.schema import ALL_OPTIONS, SPEECH_ONLY, Count
+from specdec.runtime.serving.app import MAX_AUDIO_BYTES, MAX_BODY_BYTES, create_app
+from specdec.runtime.serving.handler import RequestHandler
 from specdec.runtime.serving.logs import LogFormat, logging_to_stderr
-from specdec.runtime.serving.models import NamedBundle, ServedModels, named_bundles, open_bundles
+from specdec.runtime.serving.models import NamedBundle, named_bundles, open_bundles
 from specdec.runtime.serving.transport import GRACE_SECONDS
+from specdec.runtime.speech.audio import Audio
+from specdec.runtime.text.sources import TextOrIds
 
 try:
     from ray import serve
@@ -37,12 +41,15 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_batch_size: Positive | None = None
     max_queue: Count = 256
     max_body_bytes: Positive = MAX_BODY_BYTES
+    max_audio_bytes: Positive = MAX_AUDIO_BYTES
     log_format: LogFormat = "text"
 
 
 class Replica:
+    """Serves the routes. Python code can also call `generate` and `transcribe` through a deployment handle."""
+
     def __init__(self, settings: Settings, bundles: list[NamedBundle], defaults: dict[str, Any]) -> None:
-        def open_one(bundle: str, cores: SharedCores | None) -> Decoder:
+        def open_one(bundle: str, own_defaults: dict[str, Any], cores: SharedCores | None) -> Decoder:
             return Decoder(
                 bundle,
                 "cuda" if settings.num_gpus else "cpu",
@@ -51,22 +58,42 @@ class Replica:
                 max_batch_size=settings.max_batch_size,
                 max_queue=settings.max_queue,
                 warm_up=True,
-                defaults=defaults,
+                defaults=own_defaults,
                 cores=cores,
             )
 
-        self._settings = settings
         self._opened = ExitStack()
         logging.getLogger("specdec").setLevel(logging.INFO)
         self._opened.enter_context(logging_to_stderr(settings.log_format))
-        self._decoders = open_bundles(bundles, open_one, self._opened)
+        self._app = create_app(
+            open_bundles(bundles, defaults, open_one, self._opened),
+            max_body_bytes=settings.max_body_bytes,
+            max_audio_bytes=settings.max_audio_bytes,
+            echo_request_id=False,  # Ray's proxy creates X-Request-ID if needed, and adds it to the response
+        )
+        self._handler: RequestHandler = self._app.state.handler
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        # Ray's proxy creates X-Request-ID if needed, passes it on, and adds it to the response.
-        return create_app(self._decoders, max_body_bytes=self._settings.max_body_bytes, echo_request_id=False)
+        return self._app
+
+    async def generate(self, source: TextOrIds, model: str | None = None, **options: Any) -> Result:
+        """Decode one source, as `Decoder.generate` does. `model` is optional if there is only one."""
+        return await self._handler.handle_call(
+            "generate", model, options, lambda decoder: decoder.agenerate(source, **options)
+        )
+
+    async def transcribe(self, audio: Audio, model: str | None = None, **options: Any) -> Transcript:
+        """Transcribe a file's bytes, or float samples at 16 kHz. `model` is optional if there is only one."""
+
+        async def decode(decoder: Decoder) -> Transcript:
+            if isinstance(audio, str | os.PathLike):  # a caller may be passing on what its own client sent
+                raise InputError("A replica opens no paths. Pass the file's bytes, or float samples at 16 kHz.")
+            return await decoder.atranscribe(audio, **options)
+
+        return await self._handler.handle_call("transcribe", model, options, decode)
 
     def check_health(self) -> None:
-        if not ServedModels(self._decoders).healthy:
+        if not self._handler.models.healthy:
             raise DeviceError("The back end keeps failing, so Ray should replace this replica.")
 
     def __del__(self) -> None:
@@ -90,10 +117,14 @@ def app(arguments: Mapping[str, Any]) -> Any:
     Args:
         arguments: `bundle` is one [NAME=]BUNDLE, and `bundles` is several. `num_cpus` and `num_gpus` are each
             replica's resources. `min_replicas`, `max_replicas` and `target_requests` control autoscaling. `backend`,
-            `max_batch_size`, `max_queue`, `max_body_bytes` and `log_format` are as for `specdec serve`. Any request
-            option sets a default for every request.
+            `max_batch_size`, `max_queue`, `max_body_bytes`, `max_audio_bytes` and `log_format` are as for
+            `specdec serve`. Any option for text or speech sets a default for every request.
     """
-    settings, defaults = parse_server_arguments(arguments, Settings)
+    # Only a replica can check speech's options, since it needs the bundle for that.
+    settings, _ = parse_server_arguments(
+        {name: arguments[name] for name in arguments if name not in SPEECH_ONLY}, Settings
+    )
+    defaults = {name: value for name, value in arguments.items() if name in ALL_OPTIONS}
     bundles = _bundles(settings)
     deployment = serve.deployment(
         serve.ingress()(Replica),

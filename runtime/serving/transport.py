@@ -76,7 +76,8 @@ class RequestMiddleware:
             await self.app(scope, receive, send)
             return
         given = Headers(scope=scope).get(_ID_HEADER, "")
-        record = scope[RECORD_KEY] = RequestRecord(given if _VALID_ID.fullmatch(given) else uuid.uuid4().hex)
+        request_id = given if _VALID_ID.fullmatch(given) else uuid.uuid4().hex
+        record = scope[RECORD_KEY] = RequestRecord(request_id, scope["method"], status=500)  # until a response starts
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -90,7 +91,8 @@ class RequestMiddleware:
         try:
             await self.app(scope, receive, send_with_headers)
         finally:
-            log_request(scope, record)
+            record.route = getattr(scope.get("route"), "path", None)
+            log_request(record)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """What both Triton models share: the life cycle, cancellation, and the conversion of requests and responses."""
 
 import asyncio
+import json
 import logging
 import threading
 from abc import ABC, abstractmethod
@@ -10,17 +11,20 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as triton
 
-from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, Result, SpecDecError
+from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, SpecDecError
 
 log = logging.getLogger("specdec")
 
 _POLL_SECONDS = 0.25  # Triton reports a cancellation only when it is asked, and asking takes a round trip
 
+Inputs = dict[str, bytes]  # by tensor name: a string tensor's one string, or another tensor's memory
+Outputs = dict[str, list[Any]]  # by tensor name: its elements
+
 
 class Query(NamedTuple):
     """A request's content, copied out of Triton's shared memory."""
 
-    text: bytes
+    inputs: Inputs
     parameters: dict[str, Any]
 
 
@@ -49,6 +53,10 @@ class AsyncModel(ABC):
 
     def initialize(self, args: dict[str, str]) -> None:
         _check_numpy()
+        self.config = json.loads(args["model_config"])
+        self._output_types = {
+            output["name"]: triton.triton_string_to_numpy(output["data_type"]) for output in self.config["output"]
+        }
         self._loop = asyncio.new_event_loop()
         self._senders: dict[asyncio.Task[Any], Any] = {}  # for each request in progress
         self._loop.call_soon(self._poll_cancellations)
@@ -65,6 +73,13 @@ class AsyncModel(ABC):
     @abstractmethod
     async def respond(self, query: Query, sender: Any) -> Any:
         """Return the last response. Send any earlier ones through `sender`."""
+
+    def response(self, outputs: Outputs) -> Any:
+        """Make a response with those of the outputs that config.pbtxt declares."""
+        types = self._output_types
+        return triton.InferenceResponse(
+            [triton.Tensor(name, np.array(values, types[name])) for name, values in outputs.items() if name in types]
+        )
 
     def execute(self, requests: list[Any]) -> None:
         """Start the requests without waiting, since Triton sends no more until this returns."""
@@ -117,29 +132,9 @@ def _read_query(request: Any) -> Query:
         raise InputError(f"The parameters cannot be read ({error}). Send texts in UTF-8, and finite numbers.") from None
     if request.timeout():  # Triton's clients reserve this name for their own field, which is in microseconds
         parameters["timeout"] = request.timeout() / 1e6
-    return Query(triton.get_input_tensor_by_name(request, "text_input").as_numpy().item(), parameters)
-
-
-def text_tensor(name: str, text: bytes) -> Any:
-    return triton.Tensor(name, np.array([text], dtype=object))
-
-
-def piece_response(text: str) -> Any:
-    return triton.InferenceResponse([text_tensor("text_output", text.encode())])
-
-
-def result_response(result: Result, unsent_text: str) -> Any:
-    return triton.InferenceResponse(
-        [
-            text_tensor("text_output", unsent_text.encode()),
-            triton.Tensor("token_ids", np.array(result.token_ids, np.int32)),
-            text_tensor("finish_reason", result.finish_reason.encode()),
-            triton.Tensor("truncated", np.array([result.truncated])),
-            triton.Tensor("unknown_tokens", np.array([result.unknown_tokens], np.int32)),
-            triton.Tensor("unknown_output_tokens", np.array([result.unknown_output_tokens], np.int32)),
-            text_tensor("result", msgspec.json.encode(result)),
-        ]
-    )
+    arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    inputs = {name: array.item() if array.dtype == object else array.tobytes() for name, array in arrays.items()}
+    return Query(inputs, parameters)
 
 
 def _check_numpy() -> None:

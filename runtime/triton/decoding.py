@@ -1,19 +1,20 @@
 """The decoupled Triton model. It holds the only Decoder, so all clients' requests share a batch."""
 
 import asyncio
-import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import triton_python_backend_utils as triton
 
+from specdec.engines.bundle.files import read_manifest
 from specdec.engines.bundle.manifest import Positive
-from specdec.runtime import Decoder, InputError, Result
+from specdec.runtime import Decoder, InputError, Result, Transcript
 from specdec.runtime.options.parsing import parse_options, parse_server_arguments
 from specdec.runtime.options.resolve import check_client_beams
-from specdec.runtime.options.schema import Count
-from specdec.runtime.triton.base import AsyncModel, Query, piece_response, result_response
+from specdec.runtime.options.schema import ALL_OPTIONS, Count
+from specdec.runtime.triton.base import AsyncModel, Outputs, Query
+from specdec.runtime.triton.tensors import SpeechTensors, Tensors, TextTensors
 from specdec.runtime.triton.unary import ADDRESS_PARAMETER, Relay
 
 
@@ -29,13 +30,17 @@ class TritonSettings(msgspec.Struct, forbid_unknown_fields=True):
 
 class DecodingModel(AsyncModel):
     async def load(self, args: dict[str, str]) -> None:
-        parameters = json.loads(args["model_config"])["parameters"]
         # Names in upper case are Triton's own.
-        given = {name: value["string_value"] for name, value in parameters.items() if not name.isupper()}
-        settings, defaults = parse_server_arguments(given, TritonSettings)
+        given = {name: value["string_value"] for name, value in self.config["parameters"].items() if not name.isupper()}
+        options = {name: given.pop(name) for name in ALL_OPTIONS if name in given}
+        settings, _ = parse_server_arguments(given, TritonSettings)
         bundle = Path(args["model_repository"], args["model_version"], "bundle")
+        self._is_speech = read_manifest(bundle).speech is not None
+        defaults = parse_options(options, self._is_speech)
         decoder = Decoder(bundle, **msgspec.structs.asdict(settings), warm_up=True, defaults=defaults)
         self._decoder = decoder
+        self._tensors: Tensors[Any] = SpeechTensors(decoder) if self._is_speech else TextTensors(decoder)
+        self._audio_seconds = _audio_counter(args["model_name"], args["model_version"]) if self._is_speech else None
         self._relay = Relay(self._decode_whole)
         await self._relay.open()
         triton.Logger.log_info(f"{args['model_name']} is on {decoder.device} with {decoder.backend}")
@@ -51,28 +56,44 @@ class DecodingModel(AsyncModel):
 
     async def respond(self, query: Query, sender: Any) -> Any:
         if ADDRESS_PARAMETER in query.parameters:
-            return piece_response(self._relay.address)
+            return self.response({"text_output": [self._relay.address.encode()]})
         if query.parameters.get("stream") is not True:
-            result = await self._decode_whole(query)
-            return result_response(result, result.text)
-        text, options = self._parse(query)
-        async with await asyncio.to_thread(self._decoder.astream, text, **options) as pieces:
+            return self.response(await self._decode_whole(query))
+        async with await asyncio.to_thread(self._tensors.stream, query.inputs, self._options(query)) as pieces:
             async for piece in pieces:
-                sender.send(piece_response(piece))
-            return result_response(await pieces.finish(), "")
+                sender.send(self.response(self._tensors.piece_outputs(piece)))
+            return self.response(self._last_outputs(await pieces.finish(), was_streamed=True))
 
-    async def _decode_whole(self, query: Query) -> Result:
-        text, options = self._parse(query)
-        return await self._decoder.agenerate(text, **options)
+    async def _decode_whole(self, query: Query) -> Outputs:
+        return self._last_outputs(await self._tensors.decode(query.inputs, self._options(query)), was_streamed=False)
 
-    def _parse(self, query: Query) -> tuple[str, dict[str, Any]]:
-        try:
-            text = query.text.decode()
-        except UnicodeError as error:
-            raise InputError(f"text_input is not UTF-8 ({error}). Encode it as UTF-8.") from None
+    def _last_outputs(self, result: Result | Transcript, was_streamed: bool) -> Outputs:
+        if isinstance(result, Transcript) and self._audio_seconds is not None:
+            self._audio_seconds.metric.increment(result.duration)
+        return self._tensors.result_outputs(result, was_streamed)
+
+    def _options(self, query: Query) -> dict[str, Any]:
         given = dict(query.parameters)
         if not isinstance(given.pop("stream", False), bool):
             raise InputError("Bad parameter stream. Expected true or false, not a string or a number.")
-        options = parse_options(given)
+        options = parse_options(given, self._is_speech)
         check_client_beams(options.get("num_beams"), self._decoder.max_batch_size)
-        return text, options
+        return options
+
+
+class _Counter(NamedTuple):
+    family: Any  # a metric stops working once its family is freed
+    metric: Any
+
+
+def _audio_counter(model: str, version: str) -> _Counter | None:
+    """Add a counter to Triton's /metrics, unless its metrics are switched off."""
+    try:
+        family = triton.MetricFamily(
+            name="specdec_audio_seconds_total",
+            description="Seconds of audio that were transcribed",
+            kind=triton.MetricFamily.COUNTER,
+        )
+        return _Counter(family, family.Metric(labels={"model": model, "version": version}))
+    except triton.TritonModelException:
+        return None

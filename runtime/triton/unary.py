@@ -6,7 +6,6 @@ cancelled, lose an error's code, and stall once 32 are waiting.
 """
 
 import asyncio
-import json
 from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
 from pathlib import Path
@@ -14,30 +13,31 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
+import numpy as np
 import triton_python_backend_utils as triton
 
-from specdec.runtime import InputError, Result, SpecDecError
-from specdec.runtime.triton.base import AsyncModel, Failure, Query, result_response, text_tensor
+from specdec.runtime import InputError, SpecDecError
+from specdec.runtime.triton.base import AsyncModel, Failure, Outputs, Query
 
 ADDRESS_PARAMETER = "_relay"  # a request with this parameter asks for the relay's address
 
 _LENGTH_BYTES = 8
 _BACKLOG = 4096
-_Outcome = tuple[Result | None, Failure | None]
+_Outcome = tuple[Outputs | None, Failure | None]
 
 
 class UnaryModel(AsyncModel):
     async def load(self, args: dict[str, str]) -> None:
-        self._target = json.loads(args["model_config"])["parameters"]["model"]["string_value"]
+        self._target = self.config["parameters"]["model"]["string_value"]
         self._address: str | None = None  # the target may load later than this model, and may be loaded again
 
     async def respond(self, query: Query, sender: Any) -> Any:
         if query.parameters.get("stream") is True:
             raise InputError(f"This model gives one response. To stream, send the request to {self._target}.")
         outcome = await self._forward(query)
-        return outcome.response() if isinstance(outcome, Failure) else result_response(outcome, outcome.text)
+        return outcome.response() if isinstance(outcome, Failure) else self.response(outcome)
 
-    async def _forward(self, query: Query) -> Result | Failure:
+    async def _forward(self, query: Query) -> Outputs | Failure:
         if self._address is not None:
             with suppress(ConnectionError, FileNotFoundError):  # the target was unloaded
                 return await _send_to_relay(self._address, query)
@@ -47,7 +47,7 @@ class UnaryModel(AsyncModel):
     def _find_address(self) -> str:
         request = triton.InferenceRequest(
             model_name=self._target,
-            inputs=[text_tensor("text_input", b"")],
+            inputs=[triton.Tensor(self.config["input"][0]["name"], np.array([b""], object))],
             requested_output_names=["text_output"],
             parameters={ADDRESS_PARAMETER: True},
         )
@@ -58,20 +58,20 @@ class UnaryModel(AsyncModel):
         return address.decode()
 
 
-async def _send_to_relay(address: str, query: Query) -> Result | Failure:
+async def _send_to_relay(address: str, query: Query) -> Outputs | Failure:
     reader, writer = await asyncio.open_unix_connection(address)
     with closing(writer):
         message = msgspec.msgpack.encode(query)
         writer.write(len(message).to_bytes(_LENGTH_BYTES) + message)
         reply = await reader.read()
-    result, failure = msgspec.msgpack.decode(reply, type=_Outcome) if reply else (None, None)
-    return result or failure or Failure("The model stopped during the request. Send it again.", "UNAVAILABLE")
+    outputs, failure = msgspec.msgpack.decode(reply, type=_Outcome) if reply else (None, None)
+    return outputs or failure or Failure("The model stopped during the request. Send it again.", "UNAVAILABLE")
 
 
 class Relay:
     """The socket's server. It runs in the model that has the Decoder."""
 
-    def __init__(self, decode: Callable[[Query], Coroutine[Any, Any, Result]]) -> None:
+    def __init__(self, decode: Callable[[Query], Coroutine[Any, Any, Outputs]]) -> None:
         self._decode = decode
         self._folder = TemporaryDirectory(prefix="specdec-")
         self._connections: set[asyncio.Task[None]] = set()

@@ -55,10 +55,11 @@ def is_ready(http):
 def running(unpacked, environment, models, log, *flags):
     """Once its models have loaded. If one fails to, `process` has ended, and `log` says why."""
     root = unpacked / "pytriton/tritonserver"
-    http_port, grpc_port = free_ports(2)
+    http_port, grpc_port, metrics_port = free_ports(3)
     command = [root / "bin/tritonserver", "--backend-directory", root / "backends", "--model-repository", models]
     # Its own default is to listen on every address.
-    command += ["--http-address=127.0.0.1", f"--http-port={http_port}", "--allow-metrics=false"]
+    command += ["--http-address=127.0.0.1", f"--http-port={http_port}"]
+    command += ["--metrics-address=127.0.0.1", f"--metrics-port={metrics_port}", "--allow-gpu-metrics=false"]
     command += ["--grpc-address=127.0.0.1", f"--grpc-port={grpc_port}", *flags]
     # The stub reads no PYTHONPATH. It takes the environment of the first python3 on the PATH.
     variables = {
@@ -72,7 +73,8 @@ def running(unpacked, environment, models, log, *flags):
     ):
         try:
             eventually(lambda: process.poll() is not None or is_ready(http))
-            yield SimpleNamespace(process=process, http=http, http_port=http_port, grpc_port=grpc_port, log=log)
+            ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
+            yield SimpleNamespace(process=process, http=http, log=log, **ports)
         finally:
             http.close()  # Triton waits for open connections
             process.terminate()

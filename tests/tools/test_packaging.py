@@ -161,6 +161,12 @@ def test_engines_that_nobody_asked_for_are_explained_and_do_not_choose_the_devic
     assert "They add" in exported("--precision", "fp16") and (device(), device("--device", "cpu")) == ("cuda", "cpu")
 
 
+def test_a_speech_package_also_needs_pyav(zoo, whisper, package):
+    for_text, for_speech = package(zoo.bundle("t5")), package(whisper.bundle())
+    for file in ("requirements.txt", "requirements-triton.txt"):
+        assert required(for_speech, file).keys() ^ required(for_text, file).keys() == {"av"}
+
+
 def test_a_fixed_version_stands_and_what_is_installed_for_another_is_not_pinned():
     installed = requirements.pin(["tensorrt-rtx"], {}, "x86_64").exact
     other = requirements.pin(["tensorrt-rtx"], {"tensorrt-rtx": "1.7.0.1"}, "x86_64")

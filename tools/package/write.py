@@ -60,8 +60,7 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder if folder.exists() else folder.parent) as stage:
         _copy_bundle(bundle, stage / "models" / name / "1" / "bundle", with_engines=deployment.device == "cuda")
-        if not is_speech:
-            _write_triton_models(stage / "models", name, deployment)
+        _write_triton_models(stage / "models", name, deployment, is_speech)
         wheel = write_wheel(stage, deployment.has_extension)
         _write_requirements(stage, wheel.name, deployment, is_speech)
         _write_container(stage, name, wheel.name, deployment, bundle)
@@ -72,8 +71,6 @@ def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: s
         else:
             stage.rename(folder)
     log.info("Packaged %s for %s with %s.", name, deployment.device, deployment.backend)
-    if is_speech:
-        log.info("The package has no Triton model, since those take only text. It runs with specdec serve.")
     if deployment.triton_may_use_cpu:
         log.info("It is for a GPU because the bundle has engines. For a machine without a GPU, pass --device cpu.")
     elif device == "auto" and deployment.device == "cpu" and bundle.manifest.engines:
@@ -154,10 +151,12 @@ def _copy_bundle(bundle: Bundle, copy: Path, with_engines: bool) -> None:
         write_manifest(copy, replace(read_manifest(bundle.path), engines=(), files=files))
 
 
-def _write_triton_models(models: Path, name: str, deployment: Deployment) -> None:
-    tensors = _template("tensors.pbtxt")
+def _write_triton_models(models: Path, name: str, deployment: Deployment, is_speech: bool) -> None:
+    tensors = _template("speech_tensors.pbtxt" if is_speech else "text_tensors.pbtxt")
+    example = "word_timestamps" if is_speech else "truncate"
     device, backend = ("auto", "auto") if deployment.triton_may_use_cpu else (deployment.device, deployment.backend)
-    _write(models / name / "config.pbtxt", _template("decoding.pbtxt", tensors=tensors, device=device, backend=backend))
+    config = _template("decoding.pbtxt", tensors=tensors, device=device, backend=backend, example=example)
+    _write(models / name / "config.pbtxt", config)
     _write(models / name / "1/model.py", _template("model.py", module="decoding", model="DecodingModel"))
     unary = models / f"{name}_unary"
     _write(unary / "config.pbtxt", _template("unary.pbtxt", tensors=tensors, name=name))
@@ -165,12 +164,14 @@ def _write_triton_models(models: Path, name: str, deployment: Deployment) -> Non
 
 
 def _write_requirements(folder: Path, wheel: str, deployment: Deployment, is_speech: bool) -> None:
-    extras = ["serve", *(["speech"] if is_speech else []), *deployment.extras]
+    common = [*(["speech"] if is_speech else []), *deployment.extras]
+    extras = ["serve", *common]
     for_server = pin(extras, deployment.tensorrt, deployment.machine)
-    lists = [("requirements.txt", "specdec serve", for_server)]
-    if not is_speech:
-        for_triton = pin(deployment.extras, deployment.tensorrt | {"numpy": _TRITON_NUMPY}, deployment.machine)
-        lists.append(("requirements-triton.txt", "the Python that Triton runs", for_triton))
+    for_triton = pin(common, deployment.tensorrt | {"numpy": _TRITON_NUMPY}, deployment.machine)
+    lists = [
+        ("requirements.txt", "specdec serve", for_server),
+        ("requirements-triton.txt", "the Python that Triton runs", for_triton),
+    ]
     for file, user, pins in lists:
         lines = [f"# For {user}. Install them from this folder: pip install -r {file}", f"./{wheel}", *pins.lines()]
         _write(folder / file, "\n".join(lines) + "\n")

@@ -6,15 +6,18 @@ import time
 
 import openai
 import pytest
+from msgspec.structs import replace
 from support.drafting import batch_of
 from support.service import KEY, eventually, listening, metrics, openai_client, serving
 from support.speech import ONE_ATTEMPT, hum, sound, write_audio
 
 from specdec import runtime
+from specdec.runtime.serving import audio as audio_routes
 from specdec.runtime.serving.app import create_app
 from specdec.runtime.speech.formats import lines_of
 
 ROUTE = "/v1/audio/transcriptions"
+WITH_WORDS = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +54,57 @@ def test_every_response_format_has_the_decoders_transcript(service, audio, talk)
     assert (found.text, found.usage.seconds) == (expected.text.strip(), 5)
     assert audio.transcriptions.create(**asked, response_format="text") == f"{expected.text.strip()}\n"
     for kind in ("srt", "vtt"):
-        assert audio.transcriptions.create(**asked, response_format=kind) == "".join(lines_of(expected.segments, kind))
+        subtitles = audio.transcriptions.create(**asked, response_format=kind, extra_body={"word_timestamps": False})
+        assert subtitles == "".join(lines_of(expected.segments, kind))
     verbose = audio.transcriptions.create(**asked, response_format="verbose_json", timestamp_granularities=["segment"])
     openai.types.audio.TranscriptionVerbose.model_validate(verbose.to_dict())
-    assert (verbose.language, verbose.duration) == ("german", expected.duration)
+    assert (verbose.language, verbose.duration, verbose.words) == ("german", expected.duration, None)
     assert [(each.start, each.end, each.text, each.tokens) for each in verbose.segments] == [
         (each.start, each.end, each.text, each.token_ids) for each in expected.segments
     ]
+
+
+def test_timestamp_granularities_choose_words_segments_or_both(service, audio, talk):
+    segments = service.decoder.transcribe(talk, word_timestamps=True).segments
+    expected = [(word.word.strip(), word.start, word.end) for each in segments for word in each.words]
+    asked = {"file": talk, "model": "whisper-1", "response_format": "verbose_json"}
+    for fields, count in [
+        ({"timestamp_granularities": ["word"]}, 0),
+        ({"timestamp_granularities": ["segment", "word"]}, len(segments)),
+        ({"extra_body": {"word_timestamps": True}}, len(segments)),
+    ]:
+        verbose = audio.transcriptions.create(**asked, **fields)
+        openai.types.audio.TranscriptionVerbose.model_validate(verbose.to_dict())
+        assert expected and [(each.word, each.start, each.end) for each in verbose.words] == expected
+        assert len(verbose.segments or ()) == count
+    # The form on /docs repeats the field, without brackets.
+    form = {"model": "whisper-1", "response_format": "verbose_json", "timestamp_granularities": ["word", "segment"]}
+    assert service.http.post(ROUTE, files={"file": talk.read_bytes()}, data=form).json().keys() >= {"words", "segments"}
+
+
+def test_subtitles_are_cut_by_words_unless_a_default_or_the_bundle_rules_that_out(service, audio, talk, monkeypatch):
+    def has_words(kind="srt"):
+        audio.transcriptions.create(file=talk, model="whisper-1", response_format=kind)
+        return written.pop()[0].words is not None
+
+    written = []
+    monkeypatch.setattr(audio_routes, "lines_of", lambda segments, kind: written.append(segments) or ())
+    assert has_words("srt") and has_words("vtt")
+    decoder = service.decoder
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder, "defaults", {**decoder.defaults, "word_timestamps": False})
+        assert not has_words()
+    speech = replace(decoder.manifest.speech, alignment_heads=())
+    monkeypatch.setattr(decoder, "manifest", replace(decoder.manifest, speech=speech))
+    assert not has_words()
+
+
+def test_multilingual_gives_each_segment_its_language(service, audio, tmp_path):
+    file = write_audio(tmp_path / "long.wav", sound(12))
+    expected = [each.language for each in service.decoder.transcribe(file, multilingual=True).segments]
+    asked = {"file": file, "model": "whisper-1", "response_format": "verbose_json"}
+    found = audio.transcriptions.create(**asked, extra_body={"multilingual": True})
+    assert len(set(expected)) > 1 and [each.language for each in found.segments] == expected
 
 
 def test_translation_and_our_own_options(service, audio, talk):
@@ -148,7 +195,9 @@ def test_a_client_that_leaves_stops_its_transcription(service, monkeypatch, audi
 @pytest.mark.parametrize(
     ("fields", "status", "message"),
     [
-        ({"timestamp_granularities": ["word"]}, 400, "Timing each word is not supported"),
+        ({"timestamp_granularities": ["word"]}, 400, "Only verbose_json lists words"),
+        ({"timestamp_granularities": ["token"]}, 400, "Bad timestamp_granularities"),
+        (WITH_WORDS | {"extra_body": {"word_timestamps": False}}, 400, "contradicts word_timestamps"),
         ({"chunking_strategy": {"type": "server_vad"}}, 400, "Voice detection has no settings"),
         ({"extra_body": {"audio_track": 1}}, 400, "has no audio_track 1"),
         ({"include": ["logprobs"]}, 400, "Leave out include"),
@@ -184,11 +233,14 @@ def test_a_server_without_a_speech_model_takes_no_upload(zoo):
         assert "No model of this server reads audio" in text_only.http.post(ROUTE, content=b"").text
 
 
-def test_the_log_and_info_describe_it_without_the_clients_words(service, audio, talk, caplog):
+def test_the_log_the_metrics_and_info_describe_it_without_the_clients_words(service, audio, talk, caplog):
+    before = metrics(service)["specdec_audio_seconds_total", "whisper-1"]
     with caplog.at_level(logging.INFO, "specdec.requests"):
         audio.transcriptions.create(file=talk, model="whisper-1", prompt="secret")
         eventually(lambda: [record for record in caplog.records if record.name == "specdec.requests"])
     fields = next(record.fields for record in caplog.records if record.name == "specdec.requests")
     assert (fields["route"], fields["status"], fields["output_tokens"] > 0) == (ROUTE, 200, True)
+    counted = metrics(service)["specdec_audio_seconds_total", "whisper-1"] - before
+    assert (fields["audio_seconds"], counted) == pytest.approx((5, 5), abs=0.1)
     assert "secret" not in str(fields) and "talk" not in str(fields)
     assert [model["input"] for model in service.http.get("/info").json()["models"]] == ["audio", "text"]

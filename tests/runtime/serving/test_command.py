@@ -58,6 +58,16 @@ def test_request_options_become_every_models_defaults(zoo):
         assert service.http.get("/info").json()["models"][0]["limits"]["batch_size"] == 4
 
 
+def test_beside_a_text_model_a_speech_model_gets_the_defaults_of_its_own_kind(zoo, whisper, cli):
+    flags = "--language", "de", "--no-vad-filter", "--word-timestamps", "--truncate", "--max-new-tokens", 6
+    with serving_command(f"text={zoo.bundle('bart')}", f"speech={whisper.bundle()}", *flags) as service:
+        text, speech = (model["defaults"] for model in service.http.get("/info").json()["models"])
+    assert text.items() >= {"truncate": True, "max_new_tokens": 6}.items() and "language" not in text
+    assert speech.items() >= {"language": "de", "word_timestamps": True, "max_new_tokens": 6}.items()
+    done = cli("serve", zoo.bundle("bart"), "--port", 0, "--word-timestamps")  # which no model would use
+    assert done.status == 2
+
+
 @pytest.mark.parametrize(("log_format", "parse"), [("text", from_logfmt), ("json", json.loads)])
 def test_each_request_has_one_line_with_its_id_and_none_of_its_text(zoo, log_format, parse):
     body = {"text": f"{SECRET} rain", "max_new_tokens": 5, "min_new_tokens": 5}

@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 from support import docs
 from support.service import TEXT, events, eventually, free_ports
+from support.speech import ONE_ATTEMPT, sound, write_audio
 
 from specdec import runtime
 from specdec.runtime.search.greedy import GreedySearch
@@ -133,6 +135,56 @@ def test_a_replica_serves_several_models_with_defaults_chat_and_a_log(zoo, clust
     assert (line["model"], line["output_tokens"]) == ("two", 5)
 
 
+def test_a_replica_takes_recordings_over_http_and_through_a_handle(zoo, whisper, cluster, http, tmp_path):
+    file = write_audio(tmp_path / "talk.wav", sound(5))
+    bundles = f"text={zoo.bundle(*T5)},speech={whisper.bundle('int8')}"
+    defaults = {"language": "de", "word_timestamps": "true", "logprob_threshold": "none", "truncate": "true"}
+    handle = serve.run(ray_serve.app({"bundles": bundles, "max_audio_bytes": "400000", **defaults}))
+    expected = whisper.decoder("int8").transcribe(file, language="de", word_timestamps=True, logprob_threshold=None)
+
+    def post(content):
+        form = {"model": "speech", "response_format": "verbose_json"}
+        return http.post("/v1/audio/transcriptions", files={"file": content}, data=form)
+
+    answer = post(file.read_bytes()).json()
+    assert (answer["text"], answer["language"]) == (expected.text.strip(), "german") and answer["words"]
+    assert post(bytes(400_001)).status_code == 413
+    for audio in (file.read_bytes(), sound(5)):
+        assert handle.transcribe.remote(audio, model="speech").result().text == expected.text
+    with pytest.raises(runtime.InputError, match="opens no paths"):
+        handle.transcribe.remote(str(file), model="speech").result()
+    assert handle.generate.remote("a " * 900, model="text", max_new_tokens=2).result().truncated
+    assert 'specdec_audio_seconds_total{model="speech"} 15' in http.get("/metrics").text
+    (pid,) = replicas()
+    (log,) = cluster.glob(f"worker-*-{pid}.err")
+    eventually(lambda: log.read_text().count("audio_seconds=5.0") == 3)
+
+
+def test_the_docs_example_for_recordings_in_ray_data_runs(whisper, cluster, tmp_path):
+    (tmp_path / "recordings").mkdir()
+    files = [write_audio(tmp_path / f"recordings/{seed}.wav", sound(3, seed)) for seed in range(3)]
+    (tmp_path / "recordings/notes.txt").write_text(str(files[0]))
+    (example,) = (each for each in docs.python_examples() if "import Transcribe" in each.code)
+    exec(example.code.replace("/models/whisper", str(whisper.bundle("int8"))).replace("/data/", f"{tmp_path}/"), {})
+    written = "".join(file.read_text() for file in (tmp_path / "transcripts").iterdir())
+    *rows, bad = sorted(map(json.loads, written.splitlines()), key=lambda row: row["path"])
+    expected = whisper.decoder("int8").transcribe_batch(files, language="en")
+    assert [(row["output"], row["language"], row["duration"]) for row in rows] == [(e.text, "en", 3) for e in expected]
+    assert [each["end"] for each in json.loads(rows[0]["segments"])] == [each.end for each in expected[0].segments]
+    assert "is not audio" in bad["error"] and (bad["output"], bad["segments"]) == ("", "[]")
+
+
+def test_a_column_of_recordings_may_hold_paths_or_samples(whisper, tmp_path):
+    transcribe = ray_data.Transcribe(str(whisper.bundle("int8")), **ONE_ATTEMPT)
+    expected = whisper.decoder("int8").transcribe(sound(3), **ONE_ATTEMPT).text
+    paths = np.array([str(write_audio(tmp_path / "talk.wav", sound(3))), None, "missing.wav"], object)
+    rows = transcribe({"audio": paths})
+    assert rows["output"] == [expected, "", ""] and list(map(bool, rows["error"])) == [False, True, True]
+    assert transcribe({"audio": np.stack([sound(3)] * 2)})["output"] == [expected] * 2
+    with pytest.raises(runtime.InputError, match="Set column to one of: bytes, path"):
+        transcribe({"bytes": [b""], "path": [""]})
+
+
 def test_the_docs_example_for_ray_data_runs_and_keeps_bad_and_blank_rows(zoo, cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "articles").mkdir()
@@ -140,7 +192,7 @@ def test_the_docs_example_for_ray_data_runs_and_keeps_bad_and_blank_rows(zoo, cl
     lines = [json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(texts)]
     for part in range(2):
         (tmp_path / f"articles/{part}.json").write_text("".join(lines[part::2]))
-    (example,) = (each for each in docs.python_examples() if "import ray" in each.code)
+    (example,) = (each for each in docs.python_examples() if "import Generate" in each.code)
     exec(example.code.replace("/models/bart", str(zoo.bundle(*T5))).replace("/data/", f"{tmp_path}/"), {})
     written = "".join(file.read_text() for file in (tmp_path / "summaries").iterdir())
     bad, blank, *rest = sorted(map(json.loads, written.splitlines()), key=lambda row: row["id"])

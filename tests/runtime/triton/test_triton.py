@@ -1,17 +1,21 @@
 """A package's model repository in a real Triton server, through NVIDIA's own clients."""
 
+import base64
 import json
 import queue
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from support import docs, native, tiny, triton
 from support.service import TEXT, events, eventually
+from support.speech import SPOKEN, hum, sound, write_audio
 
 from specdec.engines.bundle import Bundle
 from specdec.tools.package.write import write_package
@@ -26,23 +30,26 @@ PRECISIONS = {"t5": "int8", "lone": "fp32"}
 # Millions of steps, so that a test which needs it gone cannot pass by waiting.
 ENDLESS = "It rains.\n" * 8000, {"split": "sentences", "min_new_tokens": 340, "draft_length": 0}
 LONE_SETTINGS = {"max_batch_size": "1", "max_queue": "0", "max_new_tokens": "340", "no_repeat_ngram_size": "1"}
+SPEECH_SETTINGS = {"language": "de", "temperature": 0}
 
 
 @pytest.fixture(scope="module")
-def installed(zoo, made_once):
-    """Triton, and a clean Python with the package's requirements. The model `lone` has one slot and no queue."""
+def installed(zoo, whisper, made_once):
+    """Triton, and a clean Python with a package's requirements. The model `lone` has one slot and no queue."""
 
     def prepare(folder):
-        for name, precision in PRECISIONS.items():
-            write_package(Bundle.open(zoo.bundle(KIND, precision)), folder / name, name=name)
+        bundles = {name: zoo.bundle(KIND, precision) for name, precision in PRECISIONS.items()}
+        for name, bundle in (bundles | {"whisper": whisper.bundle("int8")}).items():
+            write_package(Bundle.open(bundle), folder / name, name=name)
             shutil.copytree(folder / name / "models", folder / "models", dirs_exist_ok=True)
         lone = folder / "models/lone/config.pbtxt"
         lone.write_text(lone.read_text().replace("native-cpu", "onnxruntime-cpu"))  # so that both back ends are tested
-        with lone.open("a") as config:
-            for key, value in LONE_SETTINGS.items():
-                config.write(f'parameters {{ key: "{key}", value: {{ string_value: "{value}" }} }}\n')
+        for name, settings in (("lone", LONE_SETTINGS), ("whisper", SPEECH_SETTINGS)):
+            with (folder / "models" / name / "config.pbtxt").open("a") as config:
+                for key, value in settings.items():
+                    config.write(f'parameters {{ key: "{key}", value: {{ string_value: "{value}" }} }}\n')
         triton.unpack(folder / "triton")
-        triton.install(folder / "t5", folder / "python")
+        triton.install(folder / "whisper", folder / "python")  # a text model's requirements, and PyAV
 
     return made_once("triton", prepare)
 
@@ -60,10 +67,14 @@ def connect(server, protocol):
     return protocol.InferenceServerClient(f"127.0.0.1:{server.http_port if protocol is http else server.grpc_port}")
 
 
-def inputs(protocol, text):
-    tensor = protocol.InferInput("text_input", [1], "BYTES")
-    tensor.set_data_from_numpy(np.array([text], dtype=object))
-    return [tensor]
+def inputs(protocol, given):
+    """Make the tensors for a text, or for a dict of strings and samples by the inputs' names."""
+    tensors = []
+    for name, value in (given if isinstance(given, dict) else {"text_input": given}).items():
+        array = value if isinstance(value, np.ndarray) else np.array([value], dtype=object)
+        tensors.append(protocol.InferInput(name, array.shape, "BYTES" if array.dtype == object else "FP32"))
+        tensors[-1].set_data_from_numpy(array)
+    return tensors
 
 
 @pytest.fixture(params=["http", "grpc"])
@@ -245,9 +256,10 @@ def test_each_model_runs_on_the_back_end_that_its_config_names(server):
 
 
 def test_the_docs_examples_for_triton_run(server, capsys):
-    (example,) = (each for each in docs.python_examples() if "tritonclient" in each.code)
-    exec(example.code.replace("localhost:8001", f"127.0.0.1:{server.grpc_port}"), {})
-    assert capsys.readouterr().out.strip()
+    for_text, for_speech = (each.code for each in docs.python_examples() if "tritonclient" in each.code)
+    for code in (for_text, for_speech.replace("talk.mp3", str(SPOKEN["en"]))):
+        exec(code.replace("localhost:8001", f"127.0.0.1:{server.grpc_port}"), {})
+        assert capsys.readouterr().out.strip()
     for route, body in docs.curl_requests("/v2/"):
         assert "text_output" in server.http.post(route, content=body).text
 
@@ -266,3 +278,83 @@ def test_a_translation_is_split_and_protected_and_its_losses_are_counted(zoo, in
     answer = infer("Ж a Ж " + "a " * 400, truncate=True, protect="false", forced_bos_token_id=2, max_new_tokens=1)
     counts = [answer.as_numpy(name).item() for name in ("truncated", "unknown_tokens", "unknown_output_tokens")]
     assert counts == [True, 2, 1]
+
+
+def output(answer, name):
+    return answer.as_numpy(name).item().decode()
+
+
+def as_json(value):
+    return json.loads(msgspec.json.encode(value))
+
+
+def assert_same_segments(found, expected):
+    """The numbers that are left out may differ in their last bits between versions of NumPy."""
+    fields = "start", "end", "text", "token_ids"
+    assert expected and [[each[name] for name in fields] for each in found] == [
+        [getattr(each, name) for name in fields] for each in expected
+    ]
+
+
+def test_a_recording_is_a_files_bytes_or_samples_and_the_config_has_its_defaults(whisper, infer, tmp_path):
+    samples = np.concatenate([sound(5), np.zeros(1600, np.float32)])  # a string tensor must keep its last zero bytes
+    file = write_audio(tmp_path / "talk.wav", samples).read_bytes()
+    expected = whisper.decoder("int8").transcribe(samples, **SPEECH_SETTINGS)
+    for given in ({"audio_input": file}, {"audio_base64": base64.encodebytes(file)}, {"audio_samples": samples}):
+        answer = infer(given, "whisper_unary")
+        assert (output(answer, "text_output"), output(answer, "language")) == (expected.text, "de")
+        assert (answer.as_numpy("duration").item(), answer.as_numpy("token_ids").tolist()) == (5.1, expected.token_ids)
+        assert_same_segments(json.loads(output(answer, "segments")), expected.segments)
+    result = json.loads(output(infer(given, "whisper_unary", language="French"), "result"))
+    assert result["language"] == "fr" and result["stats"]["steps"] > 0
+
+
+def test_skipped_sound_is_reported_and_a_recording_may_be_empty(infer):
+    answer = infer({"audio_samples": hum(6)}, "whisper_unary", vad_filter=True)
+    assert json.loads(output(answer, "skipped")) == [{"start": 0, "end": 6, "reason": "no_speech"}]
+    assert output(infer({"audio_samples": sound(0)}, "whisper_unary"), "segments") == "[]"
+
+
+def test_a_stream_gives_each_segment_with_its_words_and_the_audio_is_counted(whisper, server):
+    def seconds_counted():
+        metrics = server.http.get(f"http://127.0.0.1:{server.metrics_port}/metrics").text
+        return float(re.search(r'^specdec_audio_seconds_total{model="whisper",version="1"} (.*)', metrics, re.M)[1])
+
+    samples, before = sound(5), seconds_counted()
+    expected = whisper.decoder("int8").transcribe(samples, word_timestamps=True, **SPEECH_SETTINGS)
+    body = {"audio_samples": samples.tolist(), "parameters": {"stream": True, "word_timestamps": True}}
+    streamed = events(server.http.post("/v2/models/whisper/generate_stream", json=body))
+    assert [event["text_output"] for event in streamed] == [*(each.text for each in expected.segments), ""]
+    segments = [segment for event in streamed for segment in json.loads(event["segments"])]
+    assert_same_segments(segments, expected.segments)
+    words = [(word["word"], word["start"], word["end"]) for each in segments for word in each["words"]]
+    assert words and words == [(word.word, word.start, word.end) for each in expected.segments for word in each.words]
+    assert (streamed[-1]["language"], streamed[-1]["duration"], seconds_counted() - before) == (
+        "de",
+        5,
+        pytest.approx(5),
+    )
+
+
+def test_a_bad_recording_fails_alone_and_a_path_is_never_opened(infer, tmp_path):
+    path = str(write_audio(tmp_path / "talk.wav", sound(1))).encode()
+    for given, parameters, cause in [
+        ({"audio_input": path}, {}, "is not audio"),
+        ({"audio_base64": base64.b64encode(path)}, {}, "is not audio"),
+        ({"audio_base64": b"data:audio/wav;base64,AAAA"}, {}, "not Base64"),
+        ({"audio_samples": sound(1) * 32768}, {}, "far outside -1 to 1"),
+        ({"audio_input": path, "audio_samples": sound(1)}, {}, "exactly one of"),
+        ({"audio_samples": sound(1)}, {"truncate": True}, "A transcription has no option truncate"),
+    ]:
+        with pytest.raises(InferenceServerException, match=cause) as refusal:
+            infer(given, "whisper_unary", **parameters)
+        assert refusal.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
+
+
+def test_a_speech_model_runs_with_tritons_metrics_switched_off(installed, tmp_path):
+    models, log = installed / "whisper/models", tmp_path / "log"
+    flags = "--model-control-mode=explicit", "--load-model=whisper", "--allow-metrics=false"
+    with triton.running(installed / "triton", installed / "python", models, log, *flags) as own:
+        assert own.process.poll() is None, log.read_text()
+        answer = own.http.post("/v2/models/whisper/generate", json={"audio_samples": sound(1).tolist()})
+        assert answer.json()["duration"] == 1
