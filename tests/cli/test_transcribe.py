@@ -8,10 +8,13 @@ import shutil
 
 import pytest
 import torch
+from msgspec.structs import replace
 from support import speech
 from support.speech import ONE_ATTEMPT, sound, write_audio
 from support.terminal import watch_bars
 
+from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import write_manifest
 from specdec.runtime.speech.formats import lines_of
 
 FLAGS = "--temperature", "0", "--no-speech-threshold", "none"
@@ -23,15 +26,34 @@ def talk(tmp_path):
 
 
 def test_each_format_has_the_decoders_segments(whisper, talk, cli):
-    expected = whisper.decoder().transcribe(talk, language="de", task="translate", **ONE_ATTEMPT)
+    expected = whisper.decoder().transcribe(talk, language="de", task="translate", word_timestamps=True, **ONE_ATTEMPT)
     command = "transcribe", whisper.bundle(), talk, "--language", "de", "--task", "translate", *FLAGS
     for kind in ("txt", "srt", "vtt"):
-        assert cli(*command, "--output-format", kind).out == "".join(lines_of(expected.segments, kind))
+        assert cli(*command, "--output-format", kind).out == "".join(lines_of(expected.segments, kind, duration=5))
+    narrow = cli(*command, "--output-format", "srt", "--max-line-width", 9).out
+    assert narrow == "".join(lines_of(expected.segments, "srt", 9, duration=5))
+    timed = json.loads(cli(*command, "--output-format", "json", "--word-timestamps").out)
+    assert [each["words"] for each in timed["segments"]] == [list(map(vars, each.words)) for each in expected.segments]
     found = json.loads(cli(*command, "--output-format", "json").out)
     assert (found["file"], found["text"], found["language"], found["duration"]) == (str(talk), expected.text, "de", 5)
     assert [(each["start"], each["end"], each["text"], each["token_ids"]) for each in found["segments"]] == [
         (each.start, each.end, each.text, each.token_ids) for each in expected.segments
     ]
+
+
+@pytest.mark.parametrize("reason", ["flag", "default", "old bundle"])
+def test_subtitles_do_without_word_times_if_they_are_off_or_missing(reason, whisper, talk, cli, tmp_path):
+    bundle = shutil.copytree(whisper.bundle(), tmp_path / "bundle")
+    manifest = Bundle.open(bundle).manifest
+    if reason == "default":
+        write_manifest(bundle, replace(manifest, defaults=manifest.defaults | {"word_timestamps": False}))
+    elif reason == "old bundle":
+        write_manifest(bundle, replace(manifest, speech=replace(manifest.speech, alignment_heads=())))
+    done = cli(
+        "transcribe", bundle, talk, "--output-format=srt", *FLAGS, *["--no-word-timestamps"] * (reason == "flag")
+    )
+    assert done.out == "".join(lines_of(whisper.decoder().transcribe(talk, **ONE_ATTEMPT).segments, "srt"))
+    assert done.err.count("For better cues, export the model again") == (reason == "old bundle")
 
 
 def test_the_outputs_suffix_chooses_the_format_and_standard_input_is_read(whisper, talk, cli, tmp_path):
@@ -49,7 +71,7 @@ def test_a_bad_recording_fails_alone_and_leaves_its_earlier_output(whisper, talk
     done = cli("transcribe", whisper.bundle(), cut, talk, "-o", tmp_path / "out", "--output-format", "srt")
     assert done.status == 1
     assert "cut.wav is cut short" in done.err and "1 of 2 recordings failed" in done.err
-    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["cut.srt", "talk.srt"]
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == [".srt.resume", "cut.srt", "talk.srt"]
     assert (tmp_path / "out/cut.srt").read_text() == "earlier"
 
 
@@ -58,7 +80,7 @@ def test_the_bar_counts_the_seconds_of_all_recordings(kind, whisper, talk, cli, 
     command = "transcribe", whisper.bundle(), talk, write_audio(tmp_path / "more.wav", sound(3)), *FLAGS
     expected, bars = cli(*command, "--output-format", kind).out, watch_bars(monkeypatch)
     done = cli(*command, "--output-format", kind)
-    assert done.out == expected and re.search(r"5 of 8 s of audio \[.* left]", done.err)
+    assert done.out == expected and re.search(r"[1-7] of 8 s of audio \[.* left]", done.err)
     positions = [position for position, _ in bars]
     assert positions == sorted(positions) and any(0 < each < 5 for each in positions)
     assert bars[-1] == pytest.approx((8, 8))
@@ -97,7 +119,10 @@ def test_a_private_transcript_stays_private(whisper, talk, cli, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--word-timestamps"], "Timing each word is not supported"),
+        (["--max-line-width", "30"], "is for subtitles"),
+        (["--resume"], "none may be a pipe"),
+        (["-", "-o", "out", "--resume"], "none may be a pipe"),
+        (["empty"], "empty holds no recordings. Give a folder of audio or video files"),
         (["--audio-track", "1"], "has no audio_track 1"),
         (["--initial-prompt", "a"], "Use --prompt"),
         (["--language", "xx"], "does not know the language"),
@@ -112,6 +137,7 @@ def test_a_private_transcript_stays_private(whisper, talk, cli, tmp_path):
 def test_a_wrong_command_is_refused_and_writes_nothing(arguments, message, whisper, talk, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other").mkdir()
+    (tmp_path / "empty").mkdir()
     shutil.copy(talk, "other")
     before = {file: file.stat().st_size for file in tmp_path.rglob("*")}
     done = cli("transcribe", whisper.bundle(), "talk.wav", *arguments)

@@ -1,1 +1,1 @@
-"""`specdec run` on a file: decode its records in order, write them, and resume if the job is killed."""
+"""The long jobs of `specdec run` and `specdec transcribe`: write their outputs, and resume if a job is killed."""

@@ -48,6 +48,17 @@ def identity_of(parts: dict[str, Any]) -> dict[str, str]:
     return {name: xxhash.xxh3_128_hexdigest(msgspec.json.encode(value)) for name, value in parts.items()}
 
 
+def changed_error(names: list[str]) -> InputError:
+    return InputError(
+        f"Cannot resume, since these have changed after the job began: {', '.join(names)}. "
+        f"Put them back as they were. {START_AGAIN}"
+    )
+
+
+def unreadable_error(file: Path) -> InputError:
+    return InputError(f"Cannot resume: {file} is damaged, or from a later release. {START_AGAIN}")
+
+
 def _flags_that_may_be_added(entry: _Entry) -> set[str]:
     """List the flags that a job may gain when it is resumed."""
     # A job that stopped at a source over the limit has cut none of its earlier rows.
@@ -64,9 +75,9 @@ def _from_version_1(progress: Progress, content: bytes) -> Progress:
 
 
 class Journal:
-    def __init__(self, folder: Path, identity: dict[str, str]) -> None:
-        self.folder = folder
-        self._file = folder / "journal.json"
+    def __init__(self, file: Path, identity: dict[str, str]) -> None:
+        self.folder = file.parent
+        self._file = file
         self._identity = identity
 
     @property
@@ -81,16 +92,13 @@ class Journal:
         except msgspec.DecodeError:
             entry = None
         if entry is None or entry.format_version not in (1, FORMAT_VERSION):
-            raise InputError(f"Cannot resume: {self._file} is damaged, or from a later release. {START_AGAIN}")
+            raise unreadable_error(self._file)
         names = entry.identity | self._identity
         may_be_added = _flags_that_may_be_added(entry) - entry.identity.keys()
         if changed := [
             name for name in names if entry.identity.get(name) != self._identity.get(name) and name not in may_be_added
         ]:
-            raise InputError(
-                f"Cannot resume, since these have changed after the job began: {', '.join(changed)}. "
-                f"Put them back as they were. {START_AGAIN}"
-            )
+            raise changed_error(changed)
         progress = _from_version_1(entry.progress, content) if entry.format_version == 1 else entry.progress
         return progress, entry.finished
 
@@ -105,28 +113,43 @@ class Journal:
 @contextmanager
 def open_journal(output: Path, identity: dict[str, str], required: bool) -> Iterator[Journal | None]:
     """Open and lock the journal. Yield None if it cannot be created and is not `required`."""
+    file = progress_folder(output) / "journal.json"
+    with locking(file, output, required) as is_usable:
+        yield Journal(file, identity) if is_usable else None
+
+
+def progress_folder(output: Path) -> Path:
+    return output.with_name(f".{output.name}.resume")
+
+
+@contextmanager
+def locking(file: Path, output: Path, required: bool) -> Iterator[bool]:
+    """Create and lock the folder of a job's progress `file`. Yield False if that fails and it is not `required`.
+
+    Afterwards the folder is removed, unless it holds the file.
+    """
     from filelock import FileLock, Timeout
 
-    journal = Journal(output.with_name(f".{output.name}.resume"), identity)
+    folder = file.parent
     try:
-        journal.folder.mkdir(mode=0o700, exist_ok=True)  # it may hold rows of a private output
-        (journal.folder / "lock").touch()
+        folder.mkdir(mode=0o700, exist_ok=True)  # it may hold rows of a private output
+        (folder / "lock").touch()
     except OSError as error:
         if required:
             raise InputError(
                 f"Cannot keep the job's progress beside {output}: {error.strerror}. Choose another -o."
             ) from None
-        yield None
+        yield False
         return
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError):  # a file system without locks
             try:
-                held.enter_context(FileLock(journal.folder / "lock", timeout=0))
+                held.enter_context(FileLock(folder / "lock", timeout=0))
             except Timeout:
                 raise InputError(f"Another job is writing {output}. Wait for it, or stop it.") from None
         try:
-            yield journal
+            yield True
         finally:
             held.close()
-            if not journal.exists:
-                shutil.rmtree(journal.folder, ignore_errors=True)
+            if not file.exists():
+                shutil.rmtree(folder, ignore_errors=True)
