@@ -36,6 +36,7 @@ log = logging.getLogger("specdec")
 
 _DEFAULT_TARGET_LENGTH = 256
 _MIN_SPEECH_TARGET_LENGTH = 16
+_ENCODER_WINDOWS = 4  # in one pass on a GPU. Unless attention is fused, each takes up to 0.5 GB of scratch memory
 _MAX_DRAFT_LENGTH = 64
 _SPARE_EDITS = 1024  # room for the tokens that a request bans in addition to the defaults
 
@@ -165,7 +166,6 @@ def write_bundle(
     _check_defaults(manifest, defaults)  # before the slow part
     if manifest.speech is not None and manifest.speech.voice_detector:
         copy_voice_detector(folder)
-    log.info("Writing %s graphs for %s parameters", precision, f"{checkpoint.info.parameters:,}")
     sources = sample_sources(checkpoint, limits, prefix)
     written = write_graphs(checkpoint, neural, precision, limits, targets, sources, folder)
     for target, graphs in written.graphs.items():
@@ -174,7 +174,6 @@ def write_bundle(
         manifest = replace(manifest, weight_types=written.weight_types)
         log.info("Each matrix is stored in the narrowest type that holds it exactly: %s", manifest.weight_types_text)
     manifest = replace(manifest, files={file.name: describe_file(file) for file in sorted(folder.iterdir())})
-    log.info("Checking the bundle against the torch model")
     checked = checked or targets
     if manifest.is_for_gpus and not takes_head_sizes(checkpoint.model.decoder, neural):  # a GPU can still run it
         message = "On a CPU, only native-cpu can run this bundle. ONNX Runtime needs a head size that %d divides."
@@ -215,8 +214,10 @@ def choose_limits(
     # The most tokens that the logits processors may ban or penalize at one position.
     edits = min(model.vocab_size, target + banned + _SPARE_EDITS)
     source = source or checkpoint.source_length
-    min_source = 1 if checkpoint.speech is None else source
-    return Limits(source, target, batch, tuple(sorted(set(draft_lengths))), edits, min_source)
+    limits = Limits(source, target, batch, tuple(sorted(set(draft_lengths))), edits)
+    if checkpoint.speech is None:
+        return limits
+    return replace(limits, shortest_source=source, encoder_windows=_ENCODER_WINDOWS)
 
 
 def _check_sizes(**sizes: int | None) -> None:

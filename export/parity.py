@@ -52,11 +52,12 @@ def check_parity(
     manifest = bundle.manifest
     precision = manifest.precision
     slots = min(len(sources), manifest.limits.batch_size)
-    for target in targets:
+    for number, target in enumerate(targets, 1):
         if reason := target.why_not_here():
             message = "The %s graphs are written unchecked. A Decoder still checks the verifier when it loads. %s"
             log.warning(message, target.name, reason)
             continue
+        log.info("Checking the %s graphs against the torch model (%d of %d)", target.name, number, len(targets))
         try:
             with closing(open_batch(bundle, target.open_backend(bundle, slots))) as batch:
                 requests = _sample_requests(manifest, sources)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +12,9 @@ from specdec.engines.bundle.manifest import GraphSpec, Limits, Precision
 from specdec.engines.bundle.signatures import graph_signatures
 from specdec.engines.verifier.slots import Inputs
 from specdec.export.checkpoints.checkpoint import Checkpoint
+from specdec.export.drafters.autoregressive import AutoregressiveDesign
 from specdec.export.drafters.contract import Design
-from specdec.export.graphs.calibration import Calibration, Overflows, calibrate_int8, find_overflows
+from specdec.export.graphs.calibration import Activations, Calibration, Overflows, calibrate_int8, find_overflows
 from specdec.export.graphs.targets.contract import BundleParts, Target
 from specdec.export.graphs.targets.portable import PRODUCT_TYPES
 from specdec.export.graphs.weights import WEIGHTS, WeightFile
@@ -46,25 +46,30 @@ def write_graphs(
     modules = nn.ModuleDict(dict(model.named_children()))
     if drafter is not None:
         modules["drafter"] = drafter
-    run_samples = partial(_run_samples, checkpoint, drafter, sources)
-    calibration = calibrate_int8(run_samples) if precision == "int8" else Calibration()
-    overflows = Overflows()
-    if PRODUCT_TYPES[precision] == "float16":
-        overflows = find_overflows(modules, run_samples, calibration, drafter)
+    has_int8 = any(drafter_precision(target, drafter, precision) == "int8" for target in targets)
+    has_float16 = PRODUCT_TYPES[precision] == "float16"
+    activations = Activations(modules, with_medians=has_int8)
+    if has_int8 or has_float16:
+        log.info("Measuring activations on %d samples", len(sources))
+        _run_samples(checkpoint, drafter, sources, activations)
+    int8_calibration = calibrate_int8(activations, model) if has_int8 else Calibration()
+    calibration = int8_calibration if precision == "int8" else Calibration()
+    overflows = find_overflows(activations, calibration, model) if has_float16 else Overflows()
+    del activations  # it holds the inputs of many layers
     if drafter is not None:
         overflows = drafter.adjust_overflows(overflows, model)
     if precision == "fp16":
         count = len(overflows.in_float32) + len(overflows.scaled)
         log.info("Checked activation ranges: %d layers are protected against fp16 overflow", count)
 
+    log.info("Writing %s graphs for %s parameters", precision, f"{checkpoint.info.parameters:,}")
     with (folder / WEIGHTS).open("wb") as file:
         parts = BundleParts(modules, limits, WeightFile(file, precision, calibration), overflows)
         graphs = {}
         for target in targets:
             drafter_parts = parts
             if drafter_precision(target, drafter, precision) != precision:
-                int8_weights = WeightFile(file, "int8", calibrate_int8(run_samples))
-                drafter_parts = parts._replace(int8_weights=int8_weights)
+                drafter_parts = parts._replace(int8_weights=WeightFile(file, "int8", int8_calibration))
             graphs[target.name] = _write_target(target, model, drafter, parts, drafter_parts, folder)
     return Written(graphs, dict(parts.weights.counts.most_common()))
 
@@ -82,12 +87,14 @@ def _write_target(
     drafter_parts: BundleParts,
     folder: Path,
 ) -> dict[str, GraphSpec]:
-    signatures = graph_signatures(target.layout, drafter.convention if drafter else None, model.is_speech)
+    info = None if drafter is None else drafter.describe(parts.limits)
+    signatures = graph_signatures(target.layout, info, model.is_speech)
     writers = {
         name: target.writer(signature, drafter_parts if name.startswith("drafter") else parts)
         for name, signature in signatures.items()
     }
-    writers["encoder"].encode(model)
+    sharing_encoder = drafter.model if isinstance(drafter, AutoregressiveDesign) and drafter.shares_encoder else None
+    writers["encoder"].encode(model, sharing_encoder)
     writers["verifier"].write_verifier(model, drafter.states_layer if drafter else None)
     if writer := writers.get("ranking"):
         writer.write_ranking(model.vocab_size)
@@ -102,6 +109,10 @@ def _write_target(
 @torch.no_grad()
 def _run_samples(checkpoint: Checkpoint, drafter: Design | None, sources: list[Inputs], ops: eager.TorchOps) -> None:
     length = min(_CALIBRATION_TOKENS, checkpoint.model.decoder.max_length or _CALIBRATION_TOKENS)
+    if checkpoint.model.is_speech:
+        parts = [checkpoint.model, *(drafter.children() if drafter else ())]
+        for model in {part.encoder: part for part in parts if isinstance(part, Transformer)}.values():
+            eager.encode_windows(model, sources, ops)
     for source in sources:
         history = [checkpoint.info.start_token, *sample_output(checkpoint, source)[:length]]
         eager.score(checkpoint.model, source, history[:-1], ops)

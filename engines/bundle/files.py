@@ -65,8 +65,7 @@ class Bundle:
 
     def signatures(self, layout: Layout) -> dict[str, Signature]:
         """Return the signature that each of the bundle's graphs must have in this layout, by graph name."""
-        drafter = self.manifest.neural_drafter
-        return graph_signatures(layout, drafter.design if drafter else None, self.manifest.speech is not None)
+        return graph_signatures(layout, self.manifest.neural_drafter, self.manifest.speech is not None)
 
     def checked_graphs(self, target: str, layout: Layout) -> dict[str, GraphSpec]:
         """Check each of a target's graphs against its signature, and return the graphs by name."""

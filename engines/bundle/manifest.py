@@ -200,6 +200,7 @@ class NeuralDrafterInfo(Struct, frozen=True):
     extras: int = 0  # how many further tokens it can draft, taken from each request's source
     mask: int = 0  # the block design's mask token
     score: TrainingScore | None = None
+    shares_encoder: bool = False  # the verifier's encoder also fills the drafter's cross-attention KV caches
 
 
 class Example(Struct, frozen=True):

@@ -26,7 +26,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specdec.engines.bundle.manifest import Convention, DataType, GraphSpec, Role, TensorSpec
+from specdec.engines.bundle.manifest import DataType, GraphSpec, NeuralDrafterInfo, Role, TensorSpec
 
 FIXED = None  # in a shape: a size that the model decides, such as its vocabulary's
 
@@ -315,8 +315,8 @@ def _for_speech(layout: Layout) -> Layout:
     )
 
 
-def graph_signatures(layout: Layout, convention: Convention | None, speech: bool = False) -> dict[str, Signature]:
-    """Return each graph's signature by name, for a bundle whose neural drafter is called by `convention`."""
+def graph_signatures(layout: Layout, drafter: NeuralDrafterInfo | None, speech: bool = False) -> dict[str, Signature]:
+    """Return each graph's signature by name, for a bundle with this neural drafter."""
     if speech:
         layout = _for_speech(layout)
     graphs = {
@@ -326,8 +326,10 @@ def graph_signatures(layout: Layout, convention: Convention | None, speech: bool
     states = tuple(tensor._replace(shape=(*layout.token_axes, FIXED)) for tensor in (_FINAL_STATES, _MIDDLE_STATES))
     if layout.ranking is not None:
         graphs["ranking"] = layout.ranking
+    if drafter is None:
+        return graphs
     own_encoder = layout.encoder + Signature(caches=("drafter_cross",))
-    match convention:
+    match drafter.design:
         case "attached":
             graphs["verifier"] += Signature(outputs=states) + layout.acceptance
             inputs = _OFFSETS, _EXTRA_IDS, _LAST_IDS, _STATE_ROWS, _FINAL_STATES, _MIDDLE_STATES
@@ -339,7 +341,10 @@ def graph_signatures(layout: Layout, convention: Convention | None, speech: bool
             graphs["drafter_encoder"] = own_encoder
             graphs["drafter"] = Signature((_IDS, _OFFSETS, _EXTRA_IDS), caches=_OWN_CACHES) + layout.attention + _DRAFT
         case "autoregressive":
-            graphs["drafter_encoder"] = own_encoder
+            if drafter.shares_encoder:
+                graphs["encoder"] += Signature(caches=("drafter_cross",))
+            else:
+                graphs["drafter_encoder"] = own_encoder
             graphs["drafter"] = Signature((_IDS,), caches=_OWN_CACHES) + layout.attention + _DRAFT
         case "block":  # padded in every layout; its `id_positions` say which masks to read
             draft_ids = DeclaredTensor("draft_ids", ("batch", "span"))  # the output so far, then masks

@@ -49,7 +49,9 @@ def _errors(verifier: Verifier, manifest: Manifest) -> Iterator[float]:
     on_gpu = verifier.slots.backend.device != "cpu"
     is_slow_to_encode = manifest.speech is not None and not on_gpu
     for example in manifest.examples[:1] if is_slow_to_encode else manifest.examples:
-        verifier.encode([example_source(manifest, example)], 0)
+        source = example_source(manifest, example)
+        if not (is_slow_to_encode and verifier.slots.holds(0, source)):  # as after export has decoded it
+            verifier.encode([source], 0)
         for width in widths if on_gpu else widths[1:2]:
             yield from _feed(verifier, [example], start_token, width)
     if not on_gpu:  # native-cpu screens the head only in a pass that wants no ranks
@@ -75,9 +77,8 @@ def _keeps_its_bounds(verifier: Verifier, speech: SpeechInfo) -> bool:
 
 
 def _ranks_its_logits(verifier: Verifier, manifest: Manifest) -> bool:
-    example = manifest.examples[0]
-    verifier.encode([example_source(manifest, example)], 0)
-    (verdict,) = verifier.verify([Row(example.target[:1], 0, wants_logits=True, ranking_size=1)])
+    """Check the ranking graph against the verifier's logits. This uses the source that slot 0 holds."""
+    (verdict,) = verifier.verify([Row(manifest.examples[0].target[:1], 0, wants_logits=True, ranking_size=1)])
     assert verdict.ranking is not None
     logprobs = log_softmax(verdict.ranking.fetch_logits()[0])
     found = verdict.ranking.logprob(0, verdict.best[0]), logprobs[verdict.ranking.top_ids[0, 0]]

@@ -50,6 +50,10 @@ class Slots:
         """Return the encoded lengths of the sources in the first `count` slots."""
         return self._lengths[:count]
 
+    def holds(self, slot: int, source: Source) -> bool:
+        """Tell whether a slot was last filled from a source with the same inputs."""
+        return np.array_equal(self._sources[slot].inputs, source.inputs)
+
     def share_a_source(self, count: int) -> bool:
         """Tell whether the first `count` slots were all filled from one source, as the beams of one request are."""
         first = self._sources[0]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.engines.errors import ExportError
+from specdec.export.graphs.weights import narrowest_exact_type
 from specdec.export.model.transformer import Linear
 
 log = logging.getLogger("specdec")
@@ -73,6 +74,16 @@ class Tensors:
         self.names = frozenset(tensors)
 
     def take(self, name: str, *shape: int) -> Tensor:
+        """Copy a tensor as float32. A view would keep every page that was read of the mapped file in memory."""
+        return self._checked(name, *shape).to(torch.float32, copy=True)
+
+    def _matrix(self, name: str, *shape: int) -> Tensor:
+        """Copy a matrix in 16 bits if that is exact. One that needs 32 stays in the mapped file."""
+        matrix = self._checked(name, *shape)
+        dtype = matrix.dtype if matrix.element_size() == 2 else narrowest_exact_type(matrix.float())
+        return matrix.to(dtype, copy=dtype != torch.float32)
+
+    def _checked(self, name: str, *shape: int) -> Tensor:
         if name not in self._unused:
             raise ExportError(f"The checkpoint has no tensor {name}. {self._advice}.")
         tensor = self._unused.pop(name)
@@ -83,8 +94,8 @@ class Tensors:
             )
         if not tensor.is_floating_point() or tensor.element_size() == 1:
             raise ExportError(f"The checkpoint's {name} is quantized ({tensor.dtype}). Export the original weights.")
-        tensor = tensor.detach().float()
-        if not all(bound.isfinite() for bound in tensor.aminmax()):
+        tensor = tensor.detach()
+        if not all(bound.float().isfinite() for bound in tensor.aminmax()):
             raise ExportError(f"The checkpoint's {name} holds NaN or infinity. Export an earlier, healthy checkpoint.")
         return tensor
 
@@ -93,7 +104,7 @@ class Tensors:
     ) -> Linear:
         """Join the named layers, each of `outputs` rows, into one. The layers in `unbiased` get a bias of zeros."""
         names = list(names)
-        weights = [self.take(f"{name}.weight", outputs, inputs) for name in names]
+        weights = [self._matrix(f"{name}.weight", outputs, inputs) for name in names]
         parts = (torch.zeros(outputs) if name in unbiased else self.take(f"{name}.bias", outputs) for name in names)
         biases = torch.cat(list(parts)) if bias else None
         return Linear(weights[0] if len(names) == 1 else torch.cat(weights), biases)

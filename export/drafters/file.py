@@ -59,7 +59,7 @@ def fingerprint(model: Transformer) -> str:
     """Hash the weights as they are after loading, so that the format of the checkpoint does not matter."""
     digest = xxhash.xxh3_128()
     for parameter in model.parameters():
-        digest.update(parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(parameter.detach().cpu().float().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -172,11 +172,11 @@ def channel_sizes(rows: Tensor) -> Tensor:
 
 
 def copy_layers(stack: Stack, indices: Sequence[int]) -> Stack:
-    """Copy a stack with only some of its layers. The copy shares the token embeddings."""
+    """Copy a stack with only some of its layers, in float32. The copy shares the token embeddings."""
     replacements = {id(stack.tokens): stack.tokens, id(stack.layers): nn.ModuleList()}
     copied = deepcopy(stack, replacements)
     copied.layers.extend(deepcopy([stack.layers[index] for index in indices]))
-    return copied
+    return copied.float()
 
 
 def input_norm(width: int) -> Norm:

@@ -2,19 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from specdec.export.model import eager
-from specdec.export.model.transformer import Attention, FeedForward, Linear, Norm
-
-RunSamples = Callable[[eager.TorchOps], None]  # runs every module on each sample, with the given ops
+from specdec.export.model.transformer import Attention, FeedForward, Linear, Norm, SpeechEncoder
 
 _FP16_SAFE = 65504 / 8  # a margin, because other inputs give larger activations than the samples
 _T5_FACTOR = 64.0
+_COLUMNS_AT_ONCE = 64  # so that transposing them stays within the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -33,41 +34,81 @@ class Overflows:
     scaled: Mapping[Linear, float] = field(default_factory=dict)
 
 
-class _InputWatcher(eager.TorchOps):
-    def __init__(self) -> None:
-        self.outputs: dict[Norm, list[Tensor]] = defaultdict(list)
-        self.readers: dict[Norm, dict[Linear, None]] = defaultdict(dict)
-        self.inputs: dict[Linear, list[Tensor]] = defaultdict(list)
-        self._made_by: dict[int, Norm] = {}
+class Activations(eager.TorchOps):
+    """Ops that also measure the activations of every layer that they run. They keep statistics, and not the tensors.
+
+    A median needs all of a layer's inputs at once, so those are kept. A speech encoder's inputs would take gigabytes.
+    It must therefore run only once, on a batch of all the samples, and its medians are taken during that pass.
+    """
+
+    def __init__(self, root: nn.Module, with_medians: bool) -> None:
+        self.root = root  # of the verifier and the drafter
+        self.readers: dict[Norm, dict[Linear, None]] = defaultdict(dict)  # the linear layers that read each norm
+        self.channel_peaks: dict[Norm | Linear, Tensor] = {}  # of a norm's output, or of a linear layer's input
+        self.output_peaks: dict[Linear, float] = defaultdict(float)
+        self.head_norms: dict[Linear, Tensor] = {}  # the largest norm of each head's queries, keys or values
+        self.inputs: dict[Linear, list[Tensor]] = defaultdict(list)  # of the layers that need a median
+        self._with_medians = with_medians
+        self._made_by = WeakIdKeyDictionary()  # a norm's output -> the norm
+        attentions = [module for module in root.modules() if isinstance(module, Attention)]
+        self._head_sizes = {each: a.head_size for a in attentions for each in (a.project, a.project_source)}
+        encoders = [module for module in root.modules() if isinstance(module, SpeechEncoder)]
+        self._run_once = {layer for encoder in encoders for layer in encoder.modules()}
 
     def norm(self, layer: Norm, x: Tensor) -> Tensor:
         y = super().norm(layer, x)
-        self.outputs[layer].append(y)
-        self._made_by[id(y)] = layer
+        self._note_channels(layer, y)
+        self._made_by[y] = layer
         return y
 
+    def split_batch(self, x: Tensor) -> Sequence[Tensor]:
+        rows = super().split_batch(x)
+        if x in self._made_by:
+            self._made_by.update((row, self._made_by[x]) for row in rows)
+        return rows
+
     def linear(self, layer: Linear, x: Tensor) -> Tensor:
-        if id(x) in self._made_by:
-            self.readers[self._made_by[id(x)]][layer] = None
-        elif layer.bias is not None:
-            self.inputs[layer].append(x.flatten(0, -2))
-        return super().linear(layer, x)
+        if x in self._made_by:
+            self.readers[self._made_by[x]][layer] = None
+        elif layer.bias is not None and self._with_medians:
+            rows = x.flatten(0, -2)
+            self.inputs[layer].append(_median_row(rows)[None] if layer in self._run_once else rows)
+        self._note_channels(layer, x)
+        y = super().linear(layer, x)
+        low, high = y.aminmax()
+        self.output_peaks[layer] = max(self.output_peaks[layer], -float(low), float(high))
+        if layer in self._head_sizes:
+            norms = y.flatten(0, -2).unflatten(-1, (-1, self._head_sizes[layer])).norm(dim=-1).amax(dim=0)
+            self.head_norms[layer] = torch.maximum(self.head_norms.get(layer, norms), norms)
+        return y
+
+    def _note_channels(self, layer: Norm | Linear, x: Tensor) -> None:
+        rows = x.flatten(0, -2)
+        peaks = torch.maximum(-rows.amin(dim=0), rows.amax(dim=0))
+        self.channel_peaks[layer] = torch.maximum(self.channel_peaks.get(layer, peaks), peaks)
 
 
-def calibrate_int8(run: RunSamples) -> Calibration:
+def _median_row(rows: Tensor) -> Tensor:
+    """Find each column's median: the lower of two middle values, as in torch.median, which is several times slower."""
+    middle = (len(rows) - 1) // 2
+    blocks = (np.ascontiguousarray(block.numpy().T) for block in rows.split(_COLUMNS_AT_ONCE, dim=1))
+    return torch.from_numpy(np.concatenate([np.partition(block, middle)[:, middle].copy() for block in blocks]))
+
+
+def calibrate_int8(activations: Activations, verifier: nn.Module) -> Calibration:
     """Even out the channels between each norm and the linear layers that read it (SmoothQuant, Xiao et al. 2023).
 
     A few channels are far larger than the rest, and would take all of int8's levels. The smoothing factors fold into
     the norm's own weight and bias.
     """
-    watcher = _InputWatcher()
-    run(watcher)
     smoothing: dict[Linear, Tensor] = {}
-    for norm, readers in watcher.readers.items():
-        activations = _relative(torch.cat([each.flatten(0, -2) for each in watcher.outputs[norm]]).abs().amax(dim=0))
-        weights = _relative(torch.stack([reader.weight.norm(dim=0) for reader in readers]).norm(dim=0))
-        smoothing |= dict.fromkeys(readers, (activations / weights).sqrt())
-    medians = {layer: torch.cat(inputs).median(dim=0).values for layer, inputs in watcher.inputs.items()}
+    in_verifier = set(verifier.modules())
+    for norm, readers in activations.readers.items():
+        # A drafter that shares the encoder must not change how the verifier is rounded.
+        deciding = [reader for reader in readers if reader in in_verifier] or readers
+        weights = _relative(torch.stack([reader.weight.float().norm(dim=0) for reader in deciding]).norm(dim=0))
+        smoothing |= dict.fromkeys(readers, (_relative(activations.channel_peaks[norm]) / weights).sqrt())
+    medians = {layer: _median_row(torch.cat(inputs)) for layer, inputs in activations.inputs.items()}
     return Calibration(smoothing, medians)
 
 
@@ -76,42 +117,28 @@ def _relative(sizes: Tensor) -> Tensor:
     return (sizes / sizes.median().clamp(min=1e-12)).clamp(0.125, 1e4)
 
 
-class _RangeWatcher(eager.TorchOps):
-    def __init__(self, attentions: Sequence[Attention], calibration: Calibration) -> None:
-        self.peaks: dict[Linear, float] = defaultdict(float)  # the largest magnitude in a layer's input or output
-        self.head_norms: dict[Linear, Tensor] = {}  # the largest norm of each head's queries, keys or values
-        self._head_sizes = {each: a.head_size for a in attentions for each in (a.project, a.project_source)}
-        self._smoothing = calibration.smoothing
-
-    def linear(self, layer: Linear, x: Tensor) -> Tensor:
-        y = super().linear(layer, x)
-        seen = x / self._smoothing[layer] if layer in self._smoothing else x
-        self.peaks[layer] = max(self.peaks[layer], float(seen.abs().max()), float(y.abs().max()))
-        if layer in self._head_sizes:
-            norms = y.flatten(0, -2).unflatten(-1, (-1, self._head_sizes[layer])).norm(dim=-1).amax(dim=0)
-            self.head_norms[layer] = torch.maximum(self.head_norms.get(layer, norms), norms)
-        return y
-
-
-def find_overflows(model: nn.Module, run: RunSamples, calibration: Calibration, drafter: nn.Module | None) -> Overflows:
-    attentions = [module for module in model.modules() if isinstance(module, Attention)]
-    watcher = _RangeWatcher(attentions, calibration)
-    run(watcher)
-    too_large: set[nn.Module] = {layer for layer, peak in watcher.peaks.items() if peak > _FP16_SAFE}
+def find_overflows(activations: Activations, calibration: Calibration, verifier: nn.Module) -> Overflows:
+    modules = list(activations.root.modules())
+    peaks: dict[Linear, float] = defaultdict(float)  # the largest magnitude in a layer's input or output
+    for layer, output_peak in activations.output_peaks.items():
+        inputs = activations.channel_peaks[layer] / calibration.smoothing.get(layer, 1.0)
+        peaks[layer] = max(float(inputs.max()), output_peak)
+    too_large: set[nn.Module] = {layer for layer, peak in peaks.items() if peak > _FP16_SAFE}
+    attentions = [module for module in modules if isinstance(module, Attention)]
     for attention in attentions:
         parts = [layer for layer in (attention.project, attention.project_source) if layer is not None]
-        norms = torch.cat([watcher.head_norms[layer] for layer in parts])
+        norms = torch.cat([activations.head_norms[layer] for layer in parts])
         if len(norms) < 3 * attention.heads:  # it has no keys and values of its own
             continue
         queries, keys, _ = norms.chunk(3)
         if too_large.intersection(parts) or (queries * keys).max() * attention.scale > _FP16_SAFE:  # bounds every score
             too_large.add(attention)
     # T5 was trained in bfloat16, and its feed-forward outputs can overflow float16 on text unlike the samples.
-    blocks = [module for module in model.modules() if isinstance(module, FeedForward)]
+    blocks = [module for module in modules if isinstance(module, FeedForward)]
     t5_outputs = [block.down for block in blocks if block.norm.bias is None]
-    scaled = {layer: _T5_FACTOR for layer in t5_outputs if watcher.peaks[layer] <= _FP16_SAFE * _T5_FACTOR}
+    scaled = {layer: _T5_FACTOR for layer in t5_outputs if peaks[layer] <= _FP16_SAFE * _T5_FACTOR}
     # Not every GPU has float32 products. A drafter can do without them, since its rounding changes no lossless output.
-    for layer in drafter.modules() if drafter else ():
-        if isinstance(layer, Linear) and layer in too_large and layer not in scaled:
-            scaled[layer] = 2.0 ** math.ceil(math.log2(watcher.peaks[layer] / _FP16_SAFE))
+    for module in too_large.difference(verifier.modules(), scaled):
+        if isinstance(module, Linear):
+            scaled[module] = 2.0 ** math.ceil(math.log2(peaks[module] / _FP16_SAFE))
     return Overflows(too_large - scaled.keys(), scaled)

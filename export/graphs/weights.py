@@ -94,7 +94,7 @@ class WeightFile:
         return None if factors is None else self._once("factors", factors, lambda: Weight(self._write(1 / factors)))
 
     def _smoothed(self, layer: Linear, rows: Tensor) -> Tensor:
-        return rows * self.smoothing[layer] if layer in self.smoothing else rows
+        return rows.float() * self.smoothing[layer] if layer in self.smoothing else rows.float()
 
     def bias(self, layer: Linear) -> Weight | None:
         """Store the layer's bias, corrected for the error that rounding its weights causes on the median input."""
@@ -102,8 +102,9 @@ class WeightFile:
             return None if layer.bias is None else self.exact(layer.bias)
 
         def store() -> Weight:
-            values, scales = quantize_rows(layer.weight)
-            lost = layer.weight - values * scales[:, None]
+            weight = layer.weight.float()
+            values, scales = quantize_rows(weight)
+            lost = weight - values * scales[:, None]
             return Weight(self._write(functional.linear(self._median_inputs[layer], lost, layer.bias)))
 
         return self._once("bias", layer.weight, store)

@@ -11,7 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from specdec.engines.verifier.slots import FRAMES_PER_POSITION, Inputs
-from specdec.export.model.transformer import TAPS, Activation, Attention, Linear, Norm, Padding, Table, Transformer
+from specdec.export.model.transformer import (
+    TAPS,
+    Activation,
+    Attention,
+    Linear,
+    Norm,
+    Padding,
+    Stack,
+    Table,
+    Transformer,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -36,7 +46,7 @@ class TorchOps:
         return rows if padding is None else rows * (ids != padding.token)[..., None]
 
     def linear(self, layer: Linear, x: Tensor) -> Tensor:
-        return functional.linear(x, layer.weight, layer.bias)
+        return functional.linear(x, layer.weight.to(x.dtype), layer.bias)
 
     def neighbours(self, x: Tensor, stride: int) -> Tensor:
         return functional.pad(x, (0, 0, 1, 1)).unfold(1, TAPS, stride).mT.flatten(2)
@@ -51,6 +61,10 @@ class TorchOps:
 
     def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
         return x.chunk(parts, dim=-1)
+
+    def split_batch(self, x: Tensor) -> Sequence[Tensor]:
+        """Split a batch into batches of one row."""
+        return torch.split(x, 1)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
@@ -123,18 +137,26 @@ def encode(model: Transformer, ids: Tensor, lengths: Tensor, ops: TorchOps = TOR
     return Encoded(model.encoder.forward(ops, x, attend_self), visible)
 
 
-_encoded_windows: WeakKeyDictionary[Transformer, dict[bytes, Encoded]] = WeakKeyDictionary()
+_encoded_windows: WeakKeyDictionary[Stack, dict[bytes, Encoded]] = WeakKeyDictionary()  # by encoder
+
+
+def encode_windows(model: Transformer, windows: Sequence[Inputs], ops: TorchOps = TORCH) -> None:
+    """Encode windows of features in one batch, and cache them: each takes seconds, and export asks for it often."""
+    features = np.stack(windows)
+    lengths = torch.full((len(features),), features.shape[1] // FRAMES_PER_POSITION)
+    encoded = encode(model, torch.from_numpy(features), lengths, ops)
+    known = _encoded_windows.setdefault(model.encoder, {})
+    for window, states in zip(features, ops.split_batch(encoded.states), strict=True):
+        known[window.tobytes()] = Encoded(states, encoded.visible[:1])
 
 
 def encode_one(model: Transformer, source: Inputs, ops: TorchOps = TORCH) -> Encoded:
-    """Encode one source. A window of features is cached: it takes seconds, and export's checks ask for it often."""
+    """Encode one source. A window of features that was encoded before does not pass through `ops` again."""
     if not isinstance(source, np.ndarray):
         return encode(model, torch.tensor([source]), torch.tensor([len(source)]), ops)
-    known = _encoded_windows.setdefault(model, {}) if ops is TORCH else {}
-    key = source.tobytes()
-    if key not in known:
-        known[key] = encode(model, torch.tensor(source[None]), torch.tensor([len(source) // FRAMES_PER_POSITION]), ops)
-    return known[key]
+    if source.tobytes() not in _encoded_windows.get(model.encoder, {}):
+        encode_windows(model, [source], ops)
+    return _encoded_windows[model.encoder][source.tobytes()]
 
 
 def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORCH) -> Trace:

@@ -103,6 +103,7 @@ def train(
         else:
             distiller = TextDistiller(os.fspath(texts), text_format, field, stack, encoding)
         checkpoint = read_checkpoint(name, options)
+        checkpoint.model.float()  # or every batch would widen its 16-bit matrices again
         verifier = _describe_verifier(name, options, checkpoint, path.resolve().parent)
         data_identity = {  # the keys are stored in files, and the error for a mismatch quotes them
             "model": verifier.fingerprint,

@@ -28,7 +28,7 @@ class NeuralState:
 class NeuralDrafter(ABC):
     no_copies_at_length: int | None = None  # at this fixed draft length, a copy never replaces its draft
     is_autoregressive = False  # it needs a pass for each token; otherwise one pass drafts them all
-    has_encoder = False
+    has_encoder = False  # of its own, which must run for a source before the first draft
 
     def __init__(self, info: NeuralDrafterInfo, verifier: Verifier, model: ModelInfo) -> None:
         self.max_length = info.block
@@ -73,10 +73,11 @@ class NeuralDrafter(ABC):
         """Guess up to `length` tokens for each hypothesis."""
 
     def _encode(self, hypothesis: Hypothesis) -> None:  # noqa: B027
-        """Run the drafter's own encoder, if it has one."""
+        """Run the drafter's own encoder."""
 
     def _first_state(self, hypothesis: Hypothesis) -> NeuralState:
-        self._encode(hypothesis)
+        if self.has_encoder:
+            self._encode(hypothesis)
         extra_ids = np.array(self._extra_ids(hypothesis.source.copyable), np.int32).tobytes()
         state = hypothesis.neural_state = NeuralState(extra_ids, hypothesis.position)
         return state

@@ -1,4 +1,4 @@
-"""Drafters that are whole models, with their own encoder."""
+"""Drafters that are whole models, with an encoder that is their own or is shared with the verifier."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,9 @@ from specdec.runtime.loop.request import Hypothesis
 class _CachedDrafter(NeuralDrafter):
     """Has its own KV cache, which must catch up on the tokens from steps in which it did not run."""
 
-    has_encoder = True
+    def __init__(self, info: NeuralDrafterInfo, verifier: Verifier, model: ModelInfo) -> None:
+        super().__init__(info, verifier, model)
+        self.has_encoder = not info.shares_encoder
 
     def _encode(self, hypothesis: Hypothesis) -> None:
         self._verifier.encode([hypothesis.source], hypothesis.slot, "drafter_encoder")

@@ -46,9 +46,7 @@ class GpuBackend:
         self._device = device
         self._steps: dict[tuple[object, ...], _GpuCall] = {}
         self._launches: dict[tuple[object, ...], Launch] = {}
-        self._fetched: Array = np.empty(
-            0, np.uint8
-        )  # pinned memory for logits and keys, which grows as needed
+        self._fetched: Array = np.empty(0, np.uint8)  # pinned memory for logits and keys, which grows as needed
         with ExitStack() as undo:
             undo.callback(device.close)
             self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(PORTABLE_TARGET, self.layout)

@@ -33,7 +33,25 @@ class GraphWriter(DraftStep[T]):
 
     def __init__(self, signature: Signature, parts: BundleParts) -> None:
         self.limits = parts.limits
-        self.cache_prefix = "drafter_" if "drafter_cross" in signature.caches else ""
+        self.cache_prefix = (
+            "drafter_" if "drafter_cross" in signature.caches and "cross" not in signature.caches else ""
+        )
+
+    def encode(self, model: Transformer, drafter: Transformer | None = None) -> None:
+        """Run the encoder, and fill the model's cross-attention KV caches and those of a `drafter` that shares it."""
+        states = self.encoder_states(model)
+        self._cache_states(model, states)
+        if drafter is not None:
+            self.cache_prefix = "drafter_"
+            self._cache_states(drafter, states)
+
+    def _cache_states(self, model: Transformer, states: T) -> None:
+        for index, attention, keys_values in model.source_keys_values(self.ops, states):
+            self.cache_source(index, attention, keys_values)
+
+    @abstractmethod
+    def encoder_states(self, model: Transformer) -> T:
+        """Run the encoder on the graph's source."""
 
     @abstractmethod
     def input(self, name: str, *sizes: int) -> T:

@@ -111,15 +111,18 @@ class CpuOps(OnnxOps):
 
 
 class CpuWriter(OnnxWriter):
+    _source_starts: Value  # in an encoder: a zero for each row, which is where its keys and values go in the caches
+
     def new_ops(self, parts: BundleParts) -> CpuOps:
         return CpuOps(self.graph, parts.modules, parts.weights)
 
-    def encode(self, model: Transformer) -> None:
+    def encoder_states(self, model: Transformer) -> Value:
         g = self.graph
         if g.declares("source_range"):  # the sources are padded
-            super().encode(model)
-            return
+            self._source_starts = g.cast(g.zeros_like(g.input("source_lengths")), "int64")
+            return super().encoder_states(model)
         source = self.source_input(model.encoder)
+        self._source_starts = g.op("Expand", g.constant(0), g.sizes(source, 0, 1))
         keys = g.count_to(g.constant([self.limits.source_length]) if model.is_speech else g.sizes(source, 1, 2))
         positions = g.unsqueeze(keys, 0)
         distances = self.distances(positions, keys)
@@ -129,19 +132,11 @@ class CpuWriter(OnnxWriter):
             inputs = [*self.ops.split(qkv, 3), None, None, self.distance_bias(attention, distances)]
             return g.op("MultiHeadAttention", *inputs, domain=ORT, num_heads=attention.heads, scale=attention.scale)
 
-        states = model.encoder.forward(self.ops, model.encoder.embed(self.ops, source, positions), attend)
-        starts = g.op("Expand", g.constant(0), g.sizes(source, 0, 1))
-        for index, attention, keys_values in model.source_keys_values(self.ops, states):
-            self.cache_source(index, attention, keys_values, starts)
+        return model.encoder.forward(self.ops, model.encoder.embed(self.ops, source, positions), attend)
 
-    def cache_source(
-        self, index: int, attention: Attention, keys_values: Sequence[Value], starts: Value | None = None
-    ) -> None:
-        """Write the source's keys and values at the start of the caches. `starts` holds a zero for each row."""
-        g = self.graph
-        starts = starts or g.cast(g.zeros_like(g.input("source_lengths")), "int64")
+    def cache_source(self, index: int, attention: Attention, keys_values: Sequence[Value]) -> None:
         for cache, new in zip(self.cache_inputs("cross", index, attention), keys_values, strict=True):
-            self.write_cache(attention, cache, new, starts)
+            self.write_cache(attention, cache, new, self._source_starts)
 
     def attend_source(self, index: int, attention: Attention, q: Value) -> Value:
         self.ops.enter(attention)

@@ -208,7 +208,7 @@ class NativeWriter(GraphWriter[Operand]):
     def positions(self, name: str) -> Operand:
         return TOKEN_POSITIONS
 
-    def encode(self, model: Transformer) -> None:
+    def encoder_states(self, model: Transformer) -> Operand:
         ops = self.ops
         encoder = model.encoder
         ops.rows["widths"] = "source_lengths"
@@ -224,8 +224,7 @@ class NativeWriter(GraphWriter[Operand]):
         states = encoder.forward(ops, x, lambda _, attention, qkv: self._attend(op, attention, qkv))
         if model.is_speech:
             ops.emit("save", input=states, tensor=ops.tensor("source_states", model.width))
-        for index, attention, keys_values in model.source_keys_values(ops, states):
-            self.cache_source(index, attention, keys_values)
+        return states
 
     def write_verifier(self, model: Transformer, states_layer: int | None) -> None:
         ops = self.ops

@@ -77,16 +77,14 @@ class OnnxWriter(GraphWriter[Value]):
             return self.input("source_features", encoder.frames, encoder.bins)
         return self.input("source_ids")
 
-    def encode(self, model: Transformer) -> None:
+    def encoder_states(self, model: Transformer) -> Value:
         ops = self.ops
         source = self.source_input(model.encoder)
         keys = self.input("source_range")
         mask = self.padding_mask(keys, self.input("source_lengths"))
         positions = self.positions("source_ids")
         attend = self._attend_row(mask, self.distances(positions, keys))
-        states = model.encoder.forward(ops, model.encoder.embed(ops, source, positions), attend)
-        for index, attention, keys_values in model.source_keys_values(ops, states):
-            self.cache_source(index, attention, keys_values)
+        return model.encoder.forward(ops, model.encoder.embed(ops, source, positions), attend)
 
     def write_verifier(self, model: Transformer, states_layer: int | None) -> None:
         g = self.graph

@@ -50,7 +50,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _dequantize(x: Tensor, scales: Tensor, axis: int) -> Tensor:
-    return x.to(scales.dtype).mul_(scales.unsqueeze(1 - axis))
+    widened = x.float() if x.is_cpu else x  # a CPU converts int8 to float16 faster through float32
+    return widened.to(scales.dtype).mul_(scales.unsqueeze(1 - axis))
 
 
 def _gather(table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from specdec.engines.backends.gpu.device import BoundGraph, Enqueue
 from specdec.engines.backends.gpu.launches import captured
+from specdec.engines.backends.gpu.pytorch.blocks import in_blocks
 from specdec.engines.backends.gpu.pytorch.fusion import fuse
 from specdec.engines.backends.gpu.pytorch.operators import Node, linear, matmul, read_graph
 from specdec.engines.backends.gpu.pytorch.placement import OnGpu, OnHost, Placement
@@ -41,7 +42,7 @@ class TorchRunner:
         """Load the graphs. If `cuda` is None, every address is in host memory.
 
         With `emulating`, nothing is fused, so that every value rounds and overflows where the graph says.
-        `save_memory` converts each weight at every use, and not once at load. That is several times slower.
+        `save_memory` converts each weight at every use, and not once at load, and computes large tensors in blocks.
         """
         self.name = "emulated" if emulating else "torch"
         self._cuda = cuda
@@ -83,7 +84,9 @@ class TorchRunner:
             nodes = _fold_constants(nodes, constants)
         if self._fuses:
             nodes = fuse(nodes, constants)
-        if self._placement.device.type == "cpu" and not self._save_memory:
+        if self._save_memory:
+            nodes = in_blocks(nodes, constants)
+        elif self._placement.device.type == "cpu":
             _widen_matrices(nodes, constants)
         steps, inputs = _needed_steps(nodes, {spec.name for spec in graph.outputs})
         results = [spec.name for spec in graph.outputs if spec.aliases is None]
