@@ -1,12 +1,13 @@
 """Time a speech bundle against faster-whisper in int8 on one recording, and score both transcripts.
 
 Run nothing else meanwhile. With --times, it measures our peak memory for the recording, and for that many copies of
-it joined end to end.
+it joined end to end. With --openvino, it also times OpenVINO GenAI: see openvino_whisper.py.
 """
 
 import argparse
 import tempfile
 import wave
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +33,16 @@ COLUMNS = {
 
 
 def speed(bundle: Bundle, args: argparse.Namespace) -> None:
-    options = {"num_beams": args.num_beams, "condition_on_prev_tokens": args.condition_on_prev_tokens}
-    systems = [System("faster-whisper", "faster-whisper", options, precision="int8")]
+    options = {name: vars(args)[name] for name in ("num_beams", "condition_on_prev_tokens", "word_timestamps")}
+    peer = partial(System, library="faster-whisper", options=options, precision="int8")
+    systems = [peer("faster-whisper")]
     if not args.condition_on_prev_tokens:  # which its batched pipeline ignores
-        systems.append(System("faster-whisper, batched", "faster-whisper", options, precision="int8", window_batch=8))
+        systems.append(peer("faster-whisper, batched", window_batch=8))
+        systems.append(peer("the same, no timestamps", window_batch=8, options=options | {"timestamps": False}))
+    if args.openvino:
+        python, model = args.openvino
+        command = [python, str(Path(__file__).with_name("openvino_whisper.py")), model]
+        systems.append(System("OpenVINO GenAI", "openvino", options, command=command))
     peers = len(systems)
     if args.num_beams == 1:
         systems.append(System("plain", "specdec", options | {"draft_length": 0}))
@@ -83,6 +90,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--num-beams", type=int, default=1)
     parser.add_argument("--condition-on-prev-tokens", action="store_true")
+    parser.add_argument("--word-timestamps", action="store_true")
+    parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "MODEL"))
     parser.add_argument("--times", type=int)
     args = parser.parse_args()
     (memory if args.times else speed)(Bundle.open(args.bundle), args)

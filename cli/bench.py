@@ -212,7 +212,9 @@ def _time_with_peers(
     peers, ours = sorted(measured[: -len(ways)], key=lambda peer: peer.seconds), measured[-len(ways) :]
     baseline = peers[0]
     same = sum(a == b for a, b in zip(ours[0].texts, (baseline if "beams" in ways else ours[-1]).texts, strict=True))
-    rows = [{name: value for name, value in vars(each).items() if name != "texts"} for each in peers + ours]
+    rows = [
+        {name: value for name, value in vars(each).items() if name not in ("texts", "words")} for each in peers + ours
+    ]
     for row in rows:
         row["speed"] = baseline.seconds / row["seconds"]
         row["memory"] = row["peak_mb"] and row["peak_mb"] / baseline.peak_mb

@@ -25,20 +25,21 @@ def specdec(job: WorkerJob) -> Decode:
         job["bundle"], job["device"], job["threads"], backend=job["backend"], max_batch_size=job["slots"], warm_up=True
     )
 
-    def transcribe(path: str) -> runtime.Result:
-        if not path:  # voice detection would skip the sound, and the model would not run
-            return decoder.transcribe(_short_sound(), **job["options"] | {"vad_filter": False}).as_result()
-        return decoder.transcribe(path, **job["options"]).as_result()
+    def output(result: runtime.Result) -> dict[str, Any]:
+        stats = result.stats
+        tokens = len(result.token_ids)
+        return {"text": result.text, "tokens": tokens, "steps": stats.steps, "encode": stats.encode_seconds}
+
+    def transcribe(path: str) -> dict[str, Any]:
+        # Voice detection would skip the short sound, and the model would not run.
+        options = job["options"] if path else job["options"] | {"vad_filter": False}
+        transcript = decoder.transcribe(path or _short_sound(), **options)
+        return output(transcript.as_result()) | {"words": _words(transcript.segments)}
 
     def decode(texts: list[str]) -> list[dict[str, Any]]:
         if "speech" in job:
-            results = list(map(transcribe, texts))
-        else:
-            results = decoder.generate_batch(texts, **job["options"] | {"truncate": True})
-        return [
-            {"text": r.text, "tokens": len(r.token_ids), "steps": r.stats.steps, "encode": r.stats.encode_seconds}
-            for r in results
-        ]
+            return list(map(transcribe, texts))
+        return list(map(output, decoder.generate_batch(texts, **job["options"] | {"truncate": True})))
 
     return decode
 
@@ -151,6 +152,7 @@ def faster_whisper(job: WorkerJob) -> Decode:
     rules = job["settings"]
     settings = {name: rules[name] for name in ("language", "task", "temperature", "no_speech_threshold")}
     settings |= {name: rules[name] for name in ("length_penalty", "repetition_penalty", "no_repeat_ngram_size")}
+    settings |= {name: rules[name] for name in ("word_timestamps", "multilingual")}
     if job["window_batch"] > 1:
         model = importlib.import_module("faster_whisper").BatchedInferencePipeline(model)
         settings["batch_size"] = job["window_batch"]
@@ -169,9 +171,14 @@ def faster_whisper(job: WorkerJob) -> Decode:
             **settings,
         )
         found = list(segments)
-        return {"text": "".join(each.text for each in found), "tokens": sum(len(each.tokens) for each in found)}
+        text = "".join(each.text for each in found)
+        return {"text": text, "tokens": sum(len(each.tokens) for each in found), "words": _words(found)}
 
     return lambda paths: list(map(transcribe, paths))
+
+
+def _words(segments: Sequence[Any]) -> list[tuple[str, float, float]]:
+    return [(word.word, word.start, word.end) for segment in segments for word in segment.words or ()]
 
 
 def _short_sound() -> Any:

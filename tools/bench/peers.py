@@ -61,6 +61,7 @@ class System:
     # Starting beside other systems saves time. But then no start-up time is measured, the planner's first timings are
     # disturbed, and a small GPU may lack the memory to warm up every shape.
     starts_alone: bool = True
+    command: Sequence[str] = ()  # a program that answers as peer_worker.py does, for a library in another environment
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Measurement:
     start_seconds: float  # from starting its process to its first result
     peak_mb: float | None  # of host memory
     texts: list[str]
+    words: Sequence[list[tuple[str, float, float]]] = ()  # of each text, with their start and end
 
 
 class _Worker:
@@ -82,7 +84,8 @@ class _Worker:
         self.label = label
         self.replies: list[dict[str, Any]] = []
         # The script is run by its path, so that a peer's process imports nothing from this package.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("peer_worker.py")), json.dumps(job)]
+        program = job["command"] or [sys.executable, "-P", str(Path(__file__).with_name("peer_worker.py"))]
+        command = [*program, json.dumps(job)]
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         pipe = subprocess.PIPE
         self._process = stack.enter_context(
@@ -131,6 +134,7 @@ class _Worker:
             start_seconds=self.start_seconds,
             peak_mb=self.replies[-1]["peak_mb"],
             texts=[output["text"] for output in outputs],
+            words=[list(map(tuple, output.get("words", ()))) for output in outputs],
         )
 
 
@@ -231,13 +235,15 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
         "bundle": str(system.bundle or bundle.path),
         "options": {**system.options, **({} if manifest.speech else AS_IN_TRANSFORMERS)},
         "slots": max(setup.batch_size, min(setup.batch_size * options.num_beams, manifest.limits.batch_size)),
+        "command": system.command,
         "replicas": system.replicas,
         "window_batch": system.window_batch,
         "type": _TYPES[precision],
     }
     if manifest.speech is not None:
         tokenizer = str(bundle.path / manifest.tokenizer.file)
-        return common | {"speech": True, "settings": vars(options), "tokenizer": tokenizer}
+        # One recording's windows are decoded together, so the Decoder keeps its default batch size.
+        return common | {"speech": True, "slots": None, "settings": vars(options), "tokenizer": tokenizer}
     unsupported = ["do_sample", "target_prefix", "sequence_bias", "stop_strings", "stop_before"]
     unsupported += ["target_lang"] if manifest.languages and manifest.languages.target != "first token" else []
     if given := [name for name in unsupported if getattr(options, name)]:
