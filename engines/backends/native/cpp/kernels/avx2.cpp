@@ -51,5 +51,6 @@ inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
 }  // namespace specdec
 
 #include "all.h"
+#include "avx2_product.h"
 
-const specdec::Kernels specdec::kAvx2 = specdec::all_kernels("avx2");
+const specdec::Kernels specdec::kAvx2 = specdec::with_octets(specdec::all_kernels("avx2"));

@@ -32,11 +32,17 @@ constexpr float kRounder = 0x1.8p23f;
 constexpr int ceil_div(int size, int unit) { return (size + unit - 1) / unit; }
 constexpr int round_up(int size, int unit) { return ceil_div(size, unit) * unit; }
 
+// An *octet* is the eight products that reach one 16-bit half of a lane in four steps. See avx2_product.h.
+constexpr int kOctets = kGroup / 8;
+
 // Quantized rows are laid out [tile][group][row in the tile].
 struct QuantizedGroup {
     int8_t values[kGroup];
     float scale;
     int32_t correction;  // takes kWeightOffset back out of a dot product
+    // Only the AVX2 kernels write and read these.
+    uint16_t octet_corrections[kOctets];
+    uint16_t octet_squares[kOctets];
 };
 
 constexpr size_t first_group(int row, int groups) {

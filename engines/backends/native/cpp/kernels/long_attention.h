@@ -16,6 +16,8 @@ constexpr int kKeysInASum = 128;
 constexpr float kWeightLevels = 32700;
 constexpr float kValueLevels = 511;
 
+constexpr int kRowsAhead = 12;  // that are prefetched
+
 inline void store_ints(int32_t* to, Ints x) { std::memcpy(to, &x, sizeof x); }
 
 inline Ints paired(Ints low, Ints high) { return Ints((Bits(low) & 0xffff) | Bits(high) << 16); }
@@ -25,12 +27,21 @@ inline Floats part_of(const float* row, int index, int size) {
     return index < size ? first_lanes(load(row + index), size - index) : Floats{};
 }
 
+// A head's rows lie far apart, so the CPU does not prefetch them by itself. The row may be past the last.
+inline void prefetch_row(const float* rows, size_t stride, int row, int size) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(rows) + row * stride * sizeof(float);
+    for (size_t byte = 0; byte < size * sizeof(float); byte += kCacheLine) {
+        prefetch(start + byte);
+    }
+}
+
 // Magnitudes are compared as integers, where a NaN is the largest. This minimum gives a row of zeros a scale.
 inline Ints least_peak() { return Ints(splat(1e-30f)); }
 
 inline float peak_of(const float* rows, size_t stride, int count, int size) {
     Ints peaks = least_peak();
     for (int row = 0; row < count; ++row) {
+        prefetch_row(rows, stride, row + kRowsAhead, size);
         for (int index = 0; index < size; index += kLanes) {
             peaks = larger(peaks, Ints(absolute(part_of(rows + row * stride, index, size))));
         }
@@ -104,7 +115,8 @@ public:
         float rates[kQueryTile];  // from a score to a power of two
         for (int row = 0; row < kQueryTile; ++row) {
             const float* query = head_.queries + smaller(queries.first + row, queries.end - 1) * head_.stride;
-            const float peak = peak_of(query, 0, 1, head_.size);
+            const float peak = peak_of(query, head_.stride, 1, head_.size);
+            prefetch_row(head_.output, head_.output_stride, queries.first + row, head_.size);
             store_pairs(query, head_.size, levels_ / peak, queries_ + row * channels_ / 2, 1);
             rates[row] = peak / levels_ * (key_peak_ / levels_) * head_.scale * 1.44269504f;
         }
@@ -143,6 +155,7 @@ private:
             store(value_peaks_ + index, Floats(least_peak()));
         }
         for (int key = 0; key < head_.keys; ++key) {
+            prefetch_row(head_.value_rows, head_.stride, key + kRowsAhead, head_.size);
             for (int index = 0; index < channels_; index += kLanes) {
                 float* peaks = value_peaks_ + index;
                 store(peaks, Floats(larger(load<Ints>(peaks), Ints(absolute(part(key, index))))));

@@ -53,7 +53,7 @@ const QuantizedGroup* Int8Weights::multiply(Pass& pass, Matrix from, Epilogue ep
 
     epilogue.scales = scales_;
     const Int8Product product = {quantized, groups, weights_, epilogue};
-    const ProductSize size = {from.count, groups * sizeof(QuantizedGroup), kTileRows, ceil_div(outputs_, kPanel),
+    const ProductSize size = {from.count, size_t(groups) * kGroup, kTileRows, ceil_div(outputs_, kPanel),
                               panel_bytes(groups)};
     share_product(pass.machine.pool, size,
                   [&](Range rows, Range panels) { pass.kernels.multiply_int8(product, rows, panels); });
