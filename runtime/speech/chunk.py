@@ -7,7 +7,7 @@ recording is one chunk. Within a chunk, each window starts where the segments of
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from specdec.engines.bundle.manifest import Manifest, SpeechInfo
 from specdec.engines.verifier.slots import FRAMES_PER_POSITION, Source
@@ -65,10 +65,13 @@ class Windows(NamedTuple):
         """The frames in a window."""
         return FRAMES_PER_POSITION * self.manifest.limits.source_length
 
-    def request(self, window: Window, frames: range, language: Language | None, is_doubtful: bool = False) -> Request:
+    def request(
+        self, window: Window, frames: range, language: Language | None, is_doubtful: bool = False, last_word: int = 0
+    ) -> Request:
+        """Make the request for a window. `WindowPlan` describes the arguments."""
         source = Source.of_features(window.features, self.context.latest)
-        earlier = self.context.given
-        plan = WindowPlan(self.manifest, self.options, self.text_of, source, language, earlier, frames, is_doubtful)
+        shared = self.manifest, self.options, self.text_of
+        plan = WindowPlan(*shared, source, language, self.context.given, frames, is_doubtful, last_word)
         return Request(source, partial(WindowSearch, plan), timeout=self.options.timeout)
 
 
@@ -110,7 +113,8 @@ class Chunk:
                 window = spectrogram.window(frames.start, self._passage)
             else:
                 window = spectrogram.joined([frames], self._passage)
-            return windows.request(window, frames, language, self._voice.is_doubtful(frames))
+            last_word = self._voice.last_word(frames) - frames.start if frames == rest else 0
+            return windows.request(window, frames, language, self._voice.is_doubtful(frames), last_word)
 
         while self._frame < self.frames.stop:
             window = spectrogram.window(self._frame)
@@ -146,7 +150,7 @@ class Chunk:
             if self._voice is not None:
                 frames = self._voice.fitted(frames, self._last_text.endswith(_PUNCTUATION), text.endswith(_PUNCTUATION))
             start, end = self._windows.spectrogram.seconds(frames)
-            known = vars(search.confidence) | {"language": search.language.code}
+            known: dict[str, Any] = vars(search.confidence) | {"language": search.language.code}
             segment = Segment(start, end, text, piece.tokens, window.start, **known)
             if output.finish_reason == "length" and resume_at is None and piece is pieces[-1]:
                 segment = dataclasses.replace(segment, text=text.rstrip("\ufffd"), finish_reason="length")

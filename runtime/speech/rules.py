@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.verifier.logits import NO_BOUNDS, BoundedEdits, Bounds, Edits
+from specdec.engines.verifier.slots import FRAMES_PER_POSITION
 from specdec.runtime.loop.rules import Rules
 from specdec.runtime.options import Options
 
@@ -12,14 +13,20 @@ class SpeechRules(Rules):
     """The rules for one window, whose history starts with the whole `prompt`.
 
     With timestamps, every segment of text starts and ends with one, and they never decrease.
+
+    Whisper opens a segment and then stops if it guesses that the segment runs past the window. That would cost another
+    window. So if a window is known to end in a pause, a segment that opens before the frame `last_word` must have text.
     """
 
-    def __init__(self, options: Options, manifest: Manifest, prompt: Sequence[int], timestamps: bool) -> None:
+    def __init__(
+        self, options: Options, manifest: Manifest, prompt: Sequence[int], timestamps: bool, last_word: int = 0
+    ) -> None:
         assert manifest.speech is not None
         super().__init__(options, manifest.limits.target_length, target_prefix=prompt[1:])
         self._start = len(prompt)
         self._speech = manifest.speech
         self._timestamps = timestamps
+        self._last_word = self._speech.timestamps.start + last_word // FRAMES_PER_POSITION  # as a timestamp
         # Words that a fine-tune added come after the timestamps, where no graph looks for text. So the searches must
         # choose among the logits on the host, as they do for biases.
         self.has_added_words = timestamps and manifest.model.vocab_size > self._speech.timestamps.stop
@@ -56,5 +63,6 @@ class SpeechRules(Rules):
             began = next((token for token in reversed(output) if token in times), times.start - 1)
             return Bounds(0, speech.no_timestamps, began + 1, times.stop)
         if len(output) == 1 or output[-2] in times:  # a segment has just begun
-            return Bounds(0, speech.no_timestamps, times.stop, times.stop)
+            must_go_on = len(output) > 1 and output[-1] < self._last_word and self._end_of_text > 0
+            return Bounds(0, self._end_of_text if must_go_on else speech.no_timestamps, times.stop, times.stop)
         return Bounds(self._end_of_text, speech.no_timestamps, output[-1], times.stop)  # a segment has just ended

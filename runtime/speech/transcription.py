@@ -69,6 +69,7 @@ class Transcription:
         self._started: deque[Chunk] = deque()  # in order; their segments are not all taken yet
         self._running: dict[Request, Chunk | None] = {}  # None for a request that only detects the language
         self._unsubmitted: list[Request] = []
+        self._detecting: Request | None = None  # a window with so much speech that its language holds for all
         self._segments: list[Segment] = []
         self._streamed_segments = 0
         self._skipped: list[Skipped] = []
@@ -119,11 +120,12 @@ class Transcription:
             on_failure.pop_all()
 
     def ready_check(self) -> Callable[[], bool]:
-        """Get a check for whether a window has finished, or there is a request to hand out."""
+        """Get a check for whether a window has finished, or there may be a request to hand out."""
         if not self._running or self._unsubmitted or self._has_room():
             return lambda: True
         requests = self.requests
-        return lambda: any(request.is_done() for request in requests)
+        detecting = self._detecting
+        return lambda: any(request.is_done() for request in requests) or _language_of(detecting) is not None
 
     more_check = ready_check
 
@@ -182,7 +184,8 @@ class Transcription:
     def _start_chunk(self) -> None:
         windows = self._windows
         first_window = self._waiting[0].frames[: windows.length]
-        if self._awaits_language and windows.voice and (speech := _speech_for_language(windows.voice, first_window)):
+        voice = windows.voice if self._awaits_language else None
+        if voice and (speech := _speech_for_language(voice, first_window)):
             options = self._options.replace(max_new_tokens=1, num_beams=1, temperature=0, word_timestamps=False)
             window = self._spectrogram.joined(speech)
             self._hand_out(windows._replace(options=options).request(window, range(window.frames), None), None)
@@ -190,6 +193,8 @@ class Transcription:
         chunk = self._waiting.popleft()
         self._started.append(chunk)
         self._continue(chunk)
+        if voice and voice.speech_in(first_window) >= _SPEECH_FOR_LANGUAGE and not voice.is_doubtful(first_window):
+            self._detecting = self.requests[-1]
 
     def _continue(self, chunk: Chunk) -> None:
         if (request := chunk.next_request(None if self._options.multilingual else self.language)) is not None:
@@ -205,16 +210,19 @@ class Transcription:
         if not self.has_more:
             return
         # Another thread may finish a request at any moment, so each is asked only once.
-        for request in [request for request in self._running if request.is_done()]:
+        finished = [request for request in self._running if request.is_done()]
+        if language := _language_of(self._detecting):
+            self.language, self._detecting = language, None
+        for request in finished:
             if request.error is not None or not request.search.outputs:
                 self._failed = self._failed or request
                 continue
             chunk = self._running.pop(request)
             self._stats.append(request.stats)
-            assert isinstance(request.search, WindowSearch)
             if chunk is None:
-                self.language = request.search.language
+                self.language = _language_of(request)
                 continue
+            assert isinstance(request.search, WindowSearch)
             chunk.add_window(request.search)
             if self._awaits_language:
                 self.language = chunk.language
@@ -236,6 +244,11 @@ class Transcription:
             if chunk in self._running.values():
                 return
             self._skipped += self._started.popleft().skipped
+
+
+def _language_of(request: Request | None) -> Language | None:
+    """Get a window's language, which is known after its first step."""
+    return request.search.language if request and isinstance(request.search, WindowSearch) else None
 
 
 def _speech_for_language(voice: Voice, window: range) -> list[range]:

@@ -83,6 +83,10 @@ class Voice:
     def holds_a_word(self, frames: range) -> bool:
         return self.speech_in(frames) >= _SLIVER
 
+    def last_word(self, frames: range) -> int:
+        """Get the last of these frames at which a word can start, or else the first frame."""
+        return max((run.stop - _SLIVER for run in self.runs_in(frames) if len(run) >= _SLIVER), default=frames.start)
+
     def chunks(self, passage: range, window: int) -> Iterator[range]:
         """Cut a passage in its pauses, into chunks of at most `window` frames. Speech without a pause is never cut."""
         start = passage.start
