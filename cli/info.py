@@ -74,11 +74,13 @@ def _describe_bundle(bundle: Bundle) -> tuple[msgspec.Struct, dict[str, Any]]:
 
 def _speech_rows(speech: SpeechInfo, limits: Limits) -> dict[str, str]:
     seconds = FRAMES_PER_POSITION * limits.source_length / FRAMES_PER_SECOND
+    heads = speech.alignment_heads
     return {
         "Limits": f"{LONGEST_HOURS} hours, {limits.target_length} tokens per window, batch {limits.batch_size}",
         "Input": f"audio, in windows of {seconds:g} s with {speech.bins} mel bins",
         "Languages": " ".join(speech.languages) or "en",
         "Voice detector": "Silero VAD" if speech.voice_detector else f"none. {HOW_TO_GAIN_A_DETECTOR}",
+        "Word times": f"from {len(heads)} alignment heads" if heads else "none. Export the model again to add them.",
     }
 
 

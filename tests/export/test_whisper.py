@@ -1,9 +1,11 @@
 """Exporting and training for Whisper: its settings, adapters, engines and drafters, and the real whisper-tiny."""
 
 import copy
+import functools
 import json
 import shutil
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import peft
@@ -11,6 +13,7 @@ import pytest
 import torch
 import transformers
 from support import speech
+from support.drafting import batch_of
 from support.exporting import export_unchecked
 from support.speech import ONE_ATTEMPT, sound
 
@@ -162,6 +165,52 @@ def test_a_drafter_must_read_the_same_features(whisper, tmp_path):
     other = speech.save(speech.make_model(num_mel_bins=128), "small", tmp_path / "other")
     with pytest.raises(ExportError, match=r"reads 200 frames of 128 mel bins, and .* reads 200 frames of 80"):
         export(whisper.folder(), tmp_path / "bundle", drafter=other, **SMALL)
+
+
+@pytest.fixture(scope="module")
+def distilled(whisper, made_once):
+    """`distilled(precision, shares)` has a drafter with one decoder layer. Its encoder may differ in one weight."""
+
+    def write(precision, shares, path):
+        model = copy.deepcopy(whisper.model("small"))
+        del model.model.decoder.layers[1]
+        model.config.decoder_layers = 1
+        model.model.encoder.layers[1].fc2.weight.data[0, 0] += 0 if shares else 1e-3
+        drafter = speech.save(model, "small", path.with_name(f"{path.name}-drafter"))
+        export(whisper.folder(), path, drafter=drafter, precision=precision, **SMALL)
+
+    return lambda *key: made_once("distilled-{}-{}".format(*key), functools.partial(write, *key))
+
+
+def test_a_drafter_with_the_verifiers_encoder_does_not_run_it_again(distilled, open_decoder, whisper, monkeypatch):
+    samples = sound(7, seed=1)
+    expected = speech.ids(whisper.model("small"), samples)
+    runs, accepted = {}, {}
+    for shares in (True, False):
+        decoder = open_decoder(distilled("fp32", shares))
+        verifier = batch_of(decoder).verifier
+        monkeypatch.setattr(verifier, "encode", spy := Mock(wraps=verifier.encode))
+        transcript = decoder.transcribe(samples, draft_length=3, **ONE_ATTEMPT)
+        assert transcript.token_ids == expected
+        runs[shares], accepted[shares] = spy.call_count, transcript.stats.accepted
+    assert runs[False] == 2 * runs[True] > 4
+    assert accepted[True] == pytest.approx(accepted[False], abs=2) and accepted[True] > 10
+
+
+def test_a_shared_encoder_is_stored_once_and_is_rounded_as_without_a_drafter(distilled, whisper, tmp_path):
+    sizes = [(distilled("int8", shares) / "weights.bin").stat().st_size for shares in (True, False)]
+    assert sizes[0] < sizes[1] - 40_000  # the encoder's weights
+    alone = export(whisper.folder(), tmp_path / "alone", precision="int8", **SMALL)
+    with runtime.Decoder(distilled("int8", True), "cpu") as drafting, runtime.Decoder(alone, "cpu") as plain:
+        expected = plain.transcribe(sound(7), draft_length=0, **ONE_ATTEMPT).segments
+        assert drafting.transcribe(sound(7), draft_length=0, **ONE_ATTEMPT).segments == expected
+
+
+def test_export_says_what_it_is_doing(whisper, tmp_path, cli):
+    done = cli("export", whisper.folder(), "-o", tmp_path / "bundle", "--precision", "int8", "--engines", "none")
+    stages = ["Measuring activations", "Writing int8 graphs", "(1 of 3)", "(3 of 3)", "Wrote"]
+    places = list(map(done.err.index, stages))
+    assert places == sorted(places)
 
 
 def test_a_lora_adapter_is_merged(whisper, tmp_path, cli):

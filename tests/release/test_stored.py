@@ -194,6 +194,15 @@ def test_a_speech_bundle_without_a_voice_detector_says_how_to_gain_one(stored, c
     assert "export the model again" in cli("info", "bundles/speech-attached-int8").out
 
 
+def test_a_speech_bundle_without_alignment_heads_says_to_export_again_and_still_writes_subtitles(stored, cli):
+    stored(7)
+    arguments = "transcribe", "bundles/speech-attached-int8", "recordings/0.wav"
+    refused = cli(*arguments, "--word-timestamps")
+    assert refused.status == 2 and "Export the model again" in refused.err
+    done = cli(*arguments, "--output-format", "srt")
+    assert done.status == 0 and " --> " in done.out and "cannot time words" in done.err
+
+
 def test_more_minutes_continue_a_speech_drafter_on_its_data(stored, cli):
     stored(7)
     distilled = {file: file.read_bytes() for file in Path("speech.pt.data").iterdir() if file.suffix != ".json"}

@@ -537,7 +537,8 @@ def test_a_language_may_be_spelt_in_any_usual_way(spelling, code, decoder):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"word_timestamps": True}, "word_timestamps. Timing each word is not supported"),
+        ({"return_token_timestamps": True}, "Use word_timestamps"),
+        ({"multilingual": True, "language": "de"}, "Leave one out"),
         ({"vad_parameters": {}}, "voice detection has no settings"),
         ({"beam_size": 5}, "Use num_beams"),
         ({"initial_prompt": "a"}, "Use prompt"),

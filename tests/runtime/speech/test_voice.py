@@ -12,8 +12,10 @@ from support import speech
 from support.speech import RATE, hum, sound
 
 from specdec import runtime
+from specdec.runtime.options import resolve_options
 from specdec.runtime.speech.audio import read_samples
 from specdec.runtime.speech.detector import STEP, Detection, VoiceDetector
+from specdec.runtime.speech.rules import SpeechRules
 from specdec.runtime.speech.timestamps import Cut, Piece, checked_by_voice, without_repeat
 from specdec.runtime.speech.voice import Voice
 
@@ -91,15 +93,43 @@ def test_a_segment_is_moved_to_its_speech():
     assert in_seconds(voice.fitted(overshooting)) == (9.8, 16.5)
 
 
-def test_without_timestamps_a_window_ends_in_a_pause():
-    assert voice_of((0, 20), (21, 40)).last_pause(range(3000)) == pytest.approx(2050, abs=5)
-    assert voice_of((0, 40)).last_pause(range(3000)) == 3000
+def test_a_passage_is_cut_in_a_late_and_long_pause_and_never_within_speech():
+    def cuts(*runs):
+        voice = voice_of(*runs)
+        return [in_seconds(chunk)[1] for chunk in voice.chunks(voice.passages[0], 3000)][:-1]
+
+    assert cuts((0, 20), (21, 40)) == [20.5]
+    assert cuts((0, 20), (21, 28), (29, 40)) == [28.5]
+    assert cuts((0, 26), (27, 28), (28.2, 40)) == [26.5]
+    assert cuts((0, 35), (36, 50)) == [35.5]
+    assert cuts((0, 40)) == cuts((0, 20), (21, 29)) == []
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1]), st.integers(1, 90)), min_size=1, max_size=30))
+def test_chunks_cover_their_passage_and_meet_only_where_no_one_speaks(stretches):
+    probabilities = np.concatenate([np.full(count, value) for value, count in stretches])
+    voice = Voice(probabilities, probabilities, len(probabilities) * STEP // 160)
+    for passage in voice.passages:
+        chunks = list(voice.chunks(passage, 300))
+        assert all(chunks) and [frame for chunk in chunks for frame in chunk] == list(passage)
+        assert not any(probabilities[chunk.start * 160 // STEP] for chunk in chunks[1:])
+
+
+def test_a_segment_that_opens_before_a_chunks_last_word_must_have_text(whisper):
+    manifest = whisper.decoder().manifest
+    options = resolve_options(manifest, {})
+    (end_token,) = options.eos_token_id
+    rules = SpeechRules(options, manifest, [1], timestamps=True, last_word=100)
+    zero = manifest.speech.timestamps.start
+    for time, is_banned in ((49, True), (50, False)):  # a timestamp counts two frames
+        assert rules.bans([1, zero, 65, zero + time, zero + time], end_token) == is_banned
+        assert not rules.bans([1, zero, 65, zero + time], end_token)
 
 
 def test_speech_that_a_window_left_out_is_decoded_again_and_text_after_its_sound_is_dropped():
     voice, window = voice_of((0, 5), (6, 10), (11, 15)), range(1540)
     first, second, third, invented = (
-        Piece(*times, []) for times in ((0, 500), (600, 1000), (1100, 1500), (1600, 1800))
+        Piece(*times, [], 0) for times in ((0, 500), (600, 1000), (1100, 1500), (1600, 1800))
     )
     whole = Cut([first, second, third], None)
     assert checked_by_voice(whole, window, voice) == whole
@@ -116,7 +146,7 @@ def test_words_that_are_decoded_twice_are_written_once():
 
     def rest(tokens, before):
         return without_repeat(
-            Piece(0, 1, [0, *tokens, 0]), before, lambda ids: "".join(spellings[i] for i in ids)
+            Piece(0, 1, [0, *tokens, 0], 0), before, lambda ids: "".join(spellings[i] for i in ids)
         ).tokens
 
     assert rest([1, 2, 3, 4, 5, 6], " Among the young ladies.") == [0, 5, 6, 0]
@@ -140,7 +170,7 @@ def test_no_run_of_speech_is_without_a_segment_or_a_listing(whisper):
     decoder = whisper.decoder()
     samples, _ = joined(4, *[part for start in range(12) for part in (ENGLISH[2000 * start :][:8000], 0.6)], 4)
     transcript = decoder.transcribe(samples, vad_filter=True, temperature=0)
-    runs = decoder._tasks.transcriber({"vad_filter": True})(samples).read()._voice.runs
+    runs = decoder._tasks.transcriber({"vad_filter": True})(samples).read()._windows.voice.runs
     words = [in_seconds(run) for run in runs if len(run) >= 50]
     assert len(words) > 6
     for start, end in words:

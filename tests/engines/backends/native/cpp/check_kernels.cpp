@@ -124,15 +124,17 @@ void in_tasks(int rows, int panels, Multiply multiply) {
     }
 }
 
-// `extreme` makes every product as large as it can be, which is what would saturate 16 bits.
-void check_int8_product(int rows, int inputs, int outputs, Activation activation, bool extras, bool extreme = false) {
+// With `extreme` above 0, all weights are about that large, and so are all activations. That is what would overflow 16
+// bits. Otherwise the weights are random, and each panel's are half as large as those of the one before.
+void check_int8_product(int rows, int inputs, int outputs, Activation activation, bool extras, int extreme = 0) {
     const int groups = ceil_div(inputs, kGroup);
     const int panels = ceil_div(outputs, kPanel);
     std::vector<uint8_t> packed(panels * panel_bytes(groups), 77);
     std::vector<Doubles> weights(outputs, Doubles(inputs));
     for (int output = 0; output < outputs; ++output) {
         for (int input = 0; input < inputs; ++input) {
-            int weight = extreme ? (output % 2 ? 127 : -128) : int(generator() % 256) - 128;
+            const int random = (int(generator() % 256) - 128) / (1 << output / kPanel % 4);
+            const int weight = extreme ? (output % 2 ? extreme : -extreme - 1) : random;
             weights[output][input] = weight;
             packed[output / kPanel * panel_bytes(groups) + (input / kQuad * kPanel + output % kPanel) * kQuad +
                    input % kQuad] = uint8_t(weight + kWeightOffset);
@@ -353,7 +355,11 @@ int main() {
             check_float_product(rows, inputs, outputs, type, Activation(rows % kActivations), rows % 3);
         }
     }
-    check_int8_product(2, 256, 32, Activation::kNone, false, true);
+    check_int8_product(2, 256, 32, Activation::kNone, false, 127);
+    check_int8_product(45, 200, 128, Activation::kGelu, true);
+    for (int extreme : {60, 61, 62, 63, 64, 65, 66, 127}) {  // eight such products fit in 16 bits up to about 63
+        check_int8_product(2 * kTileRows, 64, 32, Activation::kNone, false, extreme);
+    }
     for (int size : {5, 16, 24, 64, 80}) {
         for (int count = 1; count <= 2 * kQueryTile + 1; ++count) {
             const int visible = 1 + count * size * 7 % 150;
