@@ -93,7 +93,7 @@ def run(args: Namespace) -> int:
 
 
 def _output_format(args: Namespace) -> OutputFormat:
-    kind = args.output_format or format_named_by(args.output) or "txt"
+    kind: Any = args.output_format or format_named_by(args.output) or "txt"
     if args.max_line_width is not None and kind not in SUBTITLES:
         raise UsageError(f"--max-line-width is for subtitles, and the output is {kind}. Add --output-format srt or vtt")
     return OutputFormat(kind, args.max_line_width or MAX_LINE_WIDTH)

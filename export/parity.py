@@ -4,11 +4,14 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing
 
+import numpy as np
+import torch
 from msgspec.structs import replace
 
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import Example, Manifest, Precision
 from specdec.engines.errors import BundleError, DeviceError, ExportError, InputError
+from specdec.engines.verifier.contract import Row, Verifier
 from specdec.engines.verifier.logits import apply_edits
 from specdec.engines.verifier.replay import TOLERANCE, replay_examples
 from specdec.engines.verifier.slots import Inputs
@@ -70,6 +73,9 @@ def check_parity(
                     examples = tuple(_example(checkpoint, *numbered) for numbered in enumerate(decoded[:_EXAMPLES]))
                     manifest = replace(manifest, examples=examples)
                 replay_examples(Bundle(bundle.path, manifest), batch.verifier)
+                if checkpoint.speech is not None:  # the replay has left this source in the first slot
+                    errors = alignment_errors(checkpoint.model, batch.verifier, decoded[:1])
+                    _require_aligned(target.name, errors, precision)
 
                 if drafter is not None:
                     margins = drafter_margins(checkpoint.model, drafter, manifest, batch, sources[:slots])
@@ -107,6 +113,39 @@ def verifier_margins(model: Transformer, hypothesis: Hypothesis) -> list[float]:
             apply_edits(row, hypothesis.rules.edits(history[: index + 1]))
             margins.append(float(row.max() - row[token]) / unit)
     return margins
+
+
+@torch.inference_mode()
+def alignment_errors(model: Transformer, verifier: Verifier, hypotheses: Sequence[Hypothesis]) -> list[float]:
+    """Measure the error in each alignment head's attention scores, in standard deviations of those scores."""
+    width = verifier.slots.limits.draft_length + 1
+    for slot, hypothesis in enumerate(hypotheses):
+        if not verifier.slots.holds(slot, hypothesis.source):
+            verifier.encode([hypothesis.source], slot)
+    rows = [Row(hypothesis.history[:width], 0, wants_alignment=True) for hypothesis in hypotheses]
+    errors = []
+    for hypothesis, row, verdict in zip(hypotheses, rows, verifier.verify(rows), strict=True):
+        assert verdict.alignment is not None
+        source = eager.encode_one(model, hypothesis.source.inputs)
+        by_layer: list[torch.Tensor] = []
+        trace = eager.trace(model, source, torch.tensor([row.tokens]), cross_queries=by_layer)
+        by_head = np.split(verdict.alignment.queries, len(model.alignment_heads), axis=1)
+        for (layer, head), queries in zip(model.alignment_heads, by_head, strict=True):
+            columns = slice(head * queries.shape[1], (head + 1) * queries.shape[1])
+            expected = by_layer[layer][0, :, columns] @ trace.cross_cache[layer][0][0, :, columns].T
+            found = torch.tensor(queries) @ torch.tensor(verdict.alignment.fetch_keys(layer, head))
+            # Softmax ignores a shift of a whole row, and so does a standard deviation.
+            errors.append(float((found - expected).std(dim=1).mean() / expected.std(dim=1).mean().clamp(min=1e-6)))
+    return errors
+
+
+def _require_aligned(target: str, errors: list[float], precision: Precision) -> None:
+    if far := too_many_far(errors, precision, of_drafter=False):
+        fix = "Please report this as a bug." if precision == "fp32" else "Export it with --precision fp32."
+        raise ExportError(
+            f"In {precision}, {far} of the {target} verifier's {len(errors)} alignment heads are far from the torch "
+            f"model's, so word times would be wrong, and no bundle was written. {fix}"
+        )
 
 
 def drafter_margins(

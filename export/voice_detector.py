@@ -33,7 +33,7 @@ def _convolve_steps_together(graph: onnx.GraphProto) -> None:
 
     ONNX Runtime convolves a batch row by row, and here a row has only up to four outputs for each channel.
     """
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         nodes += _as_image(node) if node.op_type == "Conv" else [node]
     weights = {node.input[1] for node in graph.node if node.op_type == "Conv"}

@@ -31,7 +31,7 @@ class Task(Protocol[R]):
     requests: list[Request]  # the requests that it is working on
     has_more: bool  # whether it may hand out more requests after these finish
 
-    def more_check(self) -> Ready:
+    def more_requests_check(self) -> Ready:
         """Get a check for whether `next_requests` may have more."""
 
     def next_requests(self) -> list[Request]:
@@ -207,7 +207,7 @@ class Call:
         if isinstance(task, SpecDecError):
             return
         while task.has_more:
-            yield task.more_check()
+            yield task.more_requests_check()
             if self.submit([task]):  # so that the other tasks' further requests share a batch with these
                 self.submit(list(self._continuing))
         for request in task.requests:

@@ -94,7 +94,7 @@ class Decoder:
         if running.is_gpu:
             batching = Batching(running.slots, manifest.limits.encoder_windows)
         else:
-            batching = Batching(max_batch_size or _CPU_WINDOWS)
+            batching = Batching(max_batch_size or _CPU_WINDOWS, starts_alone=True)  # each encoding takes long
         try:
             self.tokenizer = Tokenizer.of(opened)  # after the graphs, whose loading is the peak in memory
             self._tasks = TaskFactory(opened, self.tokenizer, all_defaults, self.max_batch_size, batching)
@@ -272,11 +272,11 @@ class Decoder:
 
     def transcribe_iter(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> SegmentStream:
         """Yield a recording's segments as each window is finished. After the last, the stream has the `transcript`."""
-        return SegmentStream(self._scheduler, self._tasks.transcriber(options)(audio).read).start()
+        return SegmentStream(self._scheduler, self._tasks.transcriber(options, is_stream=True)(audio).read).start()
 
     def atranscribe_iter(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> AsyncSegmentStream:
         """Like `transcribe_iter`, for `async for`. The recording is read in a thread, when the stream is first used."""
-        return AsyncSegmentStream(self._scheduler, partial(self._tasks.transcriber(options), audio))
+        return AsyncSegmentStream(self._scheduler, partial(self._tasks.transcriber(options, is_stream=True), audio))
 
     def tokenize(self, source: TextOrIds, **options: Unpack[RequestOptions]) -> list[int]:
         """Get the ids that the encoder would read for an unsplit source, with the prefix and the special tokens."""

@@ -85,7 +85,7 @@ class TaskFactory:
             raise InputError(f"There are {len(all_sources)} sources and {len(all_targets)} targets. Give one for each.")
         return _one_by_one(new_task, zip(all_sources, all_targets, strict=True))
 
-    def transcriber(self, given: Given) -> Callable[[Audio], Transcription]:
+    def transcriber(self, given: Given, is_stream: bool = False) -> Callable[[Audio], Transcription]:
         """Check the options now. The function that is returned makes a recording's task, without reading it."""
         manifest = self._manifest
         if manifest.speech is None:
@@ -95,7 +95,8 @@ class TaskFactory:
             raise InputError(_TURBO_CANNOT_TRANSLATE)
         if options.vad_filter and self._detector is None:
             self._warnings.warn(_NO_DETECTOR)
-        batching = self._batching._replace(most=min(self._batching.most, self._slots // options.num_beams))
+        max_windows = min(self._batching.max_windows, self._slots // options.num_beams)
+        batching = Batching(max_windows, self._batching.per_encoding, self._batching.starts_alone and is_stream)
         return partial(Transcription, manifest, required(self._tokenizer), self._detector, options, batching)
 
     def transcription_tasks(self, recordings: Iterable[Audio], given: Given) -> Iterator[Callable[[], Transcription]]:

@@ -14,6 +14,7 @@ from unittest import mock
 
 import hypothesis
 import pytest
+import safetensors.torch
 import transformers
 from filelock import FileLock
 from support import fairseq_files, native, speech, tiny, toy
@@ -171,14 +172,23 @@ def pair(tmp_path_factory):
 def designs(zoo, lab, pair, made_once):
     """`designs(design, precision)` returns a small bundle with that design of drafter."""
 
+    def with_another_encoder(path):
+        """Copy the model, and change its encoder too little to change any draft."""
+        weights = shutil.copytree(zoo.folder("bart"), path) / "model.safetensors"
+        tensors = safetensors.torch.load(weights.read_bytes())
+        tensors["model.encoder.layers.0.fc2.bias"][0] += 1e-6
+        safetensors.torch.save_file(tensors, weights, {"format": "pt"})
+
     def bundle(design, precision):
-        if design in toy.DESIGNS:
+        if design == "autoregressive":
+            model, drafter = zoo.folder("bart"), made_once("bart with another encoder", with_another_encoder)
+        elif design in toy.DESIGNS:
             model = drafter = lab.drafter("t5-v1.1", design)
         elif design == "block":
             model, drafter, *_ = pair
         else:
             model = zoo.folder("bart")
-            drafter = model if design == "autoregressive" else design
+            drafter = model if design == "shared encoder" else design
         limits = toy.LIMITS | {"draft_lengths": [4]}
         make = functools.partial(export, model, drafter=drafter, precision=precision, engines="none", **limits)
         return made_once(f"design-{design}-{precision}", make)

@@ -57,11 +57,18 @@ def test_a_translation_example_prints_what_its_comments_say(example, run_example
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("example", examples_containing('Decoder("whisper")'))
+@pytest.mark.parametrize("example", examples_containing("decoder.transcribe_iter("))
 def test_the_speech_example_prints_the_transcript_and_its_segments(example, run_example, whisper_tiny):
     whole, *segments = run_example(example, whisper_tiny)
     assert whole.startswith("en ") and whole.endswith(END_OF_THE_RECORDING)
     assert segments[0].startswith("0.0 ") and segments[-1].endswith(END_OF_THE_RECORDING)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("example", examples_containing("in segment.words"))
+def test_the_word_times_example_prints_each_word_in_order(example, run_example, whisper_tiny):
+    starts, _, words, _ = zip(*map(str.split, run_example(example, whisper_tiny)), strict=True)
+    assert " ".join(words).endswith(END_OF_THE_RECORDING) and list(starts) == sorted(starts, key=float)
 
 
 @pytest.mark.hub

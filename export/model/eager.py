@@ -159,7 +159,10 @@ def encode_one(model: Transformer, source: Inputs, ops: TorchOps = TORCH) -> Enc
     return _encoded_windows[model.encoder][source.tobytes()]
 
 
-def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORCH) -> Trace:
+def trace(
+    model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORCH, cross_queries: list[Tensor] | None = None
+) -> Trace:
+    """Run the decoder over whole outputs. A list given as `cross_queries` gains those of each layer."""
     positions = torch.arange(ids.shape[1], device=ids.device)
     distances = positions - positions[:, None]
     cross = [keys_values for _, _, keys_values in model.source_keys_values(ops, source.states)]
@@ -172,6 +175,8 @@ def trace(model: Transformer, source: Encoded, ids: Tensor, ops: TorchOps = TORC
         return attend(attention, q, k, v, distances <= 0, distances)
 
     def attend_source(index: int, attention: Attention, q: Tensor) -> Tensor:
+        if cross_queries is not None:
+            cross_queries.append(q)
         return attend(attention, q, cross[index][0], cross[index][1], source.visible)
 
     x = model.decoder.embed(ops, ids, positions)

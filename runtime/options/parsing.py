@@ -10,8 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from specdec.engines.errors import InputError
-from specdec.runtime.options.resolve import check_options
-from specdec.runtime.options.schema import TEXT_OPTIONS, Option, find_option
+from specdec.runtime.options.schema import ALL_OPTIONS, Option, find_option
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
@@ -38,15 +37,15 @@ def parse_options(given: Mapping[str, Any], for_speech: bool = False) -> dict[st
 
 
 def parse_server_arguments(given: Mapping[str, Any], kind: type[Settings]) -> tuple[Settings, dict[str, Any]]:
-    """Split a server's arguments into its own settings and the default options. Any value may be text."""
-    options = {name: value for name, value in given.items() if name in TEXT_OPTIONS}
-    others = {name: value for name, value in given.items() if name not in TEXT_OPTIONS}
+    """Split a server's arguments into its own settings and the default options, which may still be text."""
+    options = {name: value for name, value in given.items() if name in ALL_OPTIONS}
+    others = {name: value for name, value in given.items() if name not in ALL_OPTIONS}
     try:
         settings = msgspec.convert(others, kind, strict=False)
     except msgspec.ValidationError as error:
         names = ", ".join(kind.__struct_fields__)
         raise InputError(f"{error}. The arguments are: {names}, and any request option.") from None
-    return settings, check_options(parse_options(options))
+    return settings, options
 
 
 @cache

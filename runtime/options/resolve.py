@@ -67,7 +67,6 @@ def resolve_options(manifest: Manifest, given: Given, defaults: Given | None = N
     options.logprobs |= options.top_logprobs > 0
     if is_speech:
         options.do_sample = False  # a window's temperature decides that
-        options.multilingual &= not checked.get("language")  # a call's own language overrides a default
     else:
         _resolve_languages(manifest, options, given)
     _check_search(options)
@@ -92,6 +91,8 @@ def merge_options(manifest: Manifest, earlier: Given, later: Given) -> dict[str,
         dropped.add("target_lang")
     if later.get("logprobs") is False:
         dropped.add("top_logprobs")
+    if later.get("language"):
+        dropped.add("multilingual")
     if rules_out_beams(later):
         dropped.add("num_beams")
     return {name: value for name, value in earlier.items() if name not in dropped} | dict(later)

@@ -99,7 +99,8 @@ class AudioCall(ApiCall[Transcript]):
             return Response(f"{text}\n", 200, headers, "text/plain")
         if wanted in _TEXT_FORMATS:
             kind, media_type = _TEXT_FORMATS[wanted]
-            return Response("".join(lines_of(transcript.segments, kind)), 200, headers, media_type)
+            cues = lines_of(transcript.segments, kind, duration=transcript.duration)
+            return Response("".join(cues), 200, headers, media_type)
         content = TranscribedText(text, AudioUsage(math.ceil(transcript.duration)))
         if wanted == "verbose_json":
             content = self._with_details(content, transcript)
@@ -130,7 +131,8 @@ def _skipped_field(transcript: Transcript) -> dict[str, Any]:
 
 
 def _segment(number: int, segment: Segment) -> dict[str, Any]:
-    fields = {"id": number, **_without_nulls(segment)}
+    fields = {"id": number, **vars(segment)}
+    del fields["words"]  # OpenAI lists them apart from the segments
     fields["tokens"] = fields.pop("token_ids")
     return fields
 

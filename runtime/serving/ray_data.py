@@ -39,7 +39,8 @@ class _Stage(ABC, Generic[R]):
         return {**batch, **{name: [row[name] for row in rows] for name in self._row(self._nothing, "")}}
 
     def _row(self, result: R, error: str) -> dict[str, Any]:
-        finish_reason = result.finish_reason if result.token_ids or result.text else ""
+        is_blank_text = isinstance(result, Result) and not (result.token_ids or result.text)
+        finish_reason = "" if error or is_blank_text else result.finish_reason
         return {"output": result.text, "finish_reason": finish_reason, "error": error, **self._details(result)}
 
     @abstractmethod

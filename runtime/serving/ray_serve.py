@@ -13,8 +13,9 @@ from fastapi import FastAPI
 from specdec.engines.bundle.manifest import Positive
 from specdec.engines.errors import MissingExtraError
 from specdec.runtime import Decoder, DeviceError, InputError, Result, SharedCores, Transcript
-from specdec.runtime.options.parsing import parse_server_arguments
-from specdec.runtime.options.schema import ALL_OPTIONS, SPEECH_ONLY, Count
+from specdec.runtime.options import check_options
+from specdec.runtime.options.parsing import parse_options, parse_server_arguments
+from specdec.runtime.options.schema import SPEECH_ONLY, Count
 from specdec.runtime.serving.app import MAX_AUDIO_BYTES, MAX_BODY_BYTES, create_app
 from specdec.runtime.serving.handler import RequestHandler
 from specdec.runtime.serving.logs import LogFormat, logging_to_stderr
@@ -64,6 +65,7 @@ class Replica:
 
         self._opened = ExitStack()
         logging.getLogger("specdec").setLevel(logging.INFO)
+        logging.getLogger("ray.serve").addFilter(_is_free_of_user_text)
         self._opened.enter_context(logging_to_stderr(settings.log_format))
         self._app = create_app(
             open_bundles(bundles, defaults, open_one, self._opened),
@@ -101,6 +103,11 @@ class Replica:
         self._opened.close()
 
 
+def _is_free_of_user_text(record: logging.LogRecord) -> bool:
+    """Ray logs the error of a call through a handle, and an InputError may quote the caller's text."""
+    return not (record.exc_info and isinstance(record.exc_info[1], InputError))
+
+
 def _bundles(settings: Settings) -> list[NamedBundle]:
     several = settings.bundles.split(",") if isinstance(settings.bundles, str) else settings.bundles or []
     given = several if settings.bundle is None else [settings.bundle, *several]
@@ -120,11 +127,10 @@ def app(arguments: Mapping[str, Any]) -> Any:
             `max_batch_size`, `max_queue`, `max_body_bytes`, `max_audio_bytes` and `log_format` are as for
             `specdec serve`. Any option for text or speech sets a default for every request.
     """
-    # Only a replica can check speech's options, since it needs the bundle for that.
-    settings, _ = parse_server_arguments(
-        {name: arguments[name] for name in arguments if name not in SPEECH_ONLY}, Settings
-    )
-    defaults = {name: value for name, value in arguments.items() if name in ALL_OPTIONS}
+    settings, defaults = parse_server_arguments(arguments, Settings)
+    # Fail before any replica starts. Only a replica can check the options of speech, since that needs the bundle.
+    for_text = {name: value for name, value in defaults.items() if name not in SPEECH_ONLY and name != "temperature"}
+    check_options(parse_options(for_text))
     bundles = _bundles(settings)
     deployment = serve.deployment(
         serve.ingress()(Replica),

@@ -36,7 +36,8 @@ class Context:
         # The spelling of a special token is ordinary text.
         parts = f" {options.prompt.strip()}".replace("<|", "<\0|").split("\0") if options.prompt.strip() else []
         self._prompt = [token for part in parts for token in tokenizer.encode_target(part)][-self._max_length :]
-        self.latest = self._prompt  # a drafter may copy from this, whether or not the model is given it
+        # A drafter may copy from this, whether or not the model is given it. Chunks add to it as they finish.
+        self.latest = self._prompt
 
     @property
     def given(self) -> list[int]:

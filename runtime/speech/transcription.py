@@ -1,7 +1,7 @@
 """The task for a recording: read it, decode its chunks together, and give their segments in order.
 
-A chunk's text depends on no other chunk, and so it is the same at any batch size. There are two exceptions, for which
-chunks run one at a time: until the language is known, and with `condition_on_prev_tokens`.
+A chunk's text is the same at any batch size, because chunks run together only while they are independent. They run one
+at a time until the language is known, and with `condition_on_prev_tokens`.
 """
 
 import dataclasses
@@ -33,8 +33,9 @@ _NEARLY_TOUCHING = 0.3  # seconds; no word fits between
 class Batching(NamedTuple):
     """How many of a recording's windows are decoded together."""
 
-    most: int = 1
+    max_windows: int = 1  # recordings.py changes this as it shares the batch among recordings
     per_encoding: int = 1  # new windows wait until there is room for this many, so that they share the encoder's pass
+    starts_alone: bool = False  # the first window runs alone, so that a stream's first text comes soon
 
 
 class Transcription:
@@ -53,6 +54,7 @@ class Transcription:
         self.started = monotonic()
         self.requests: list[Request] = []  # one for each window that is being decoded
         self.has_more = True
+        self.timeout = options.timeout
         self.batching = batching
         code = options.language if manifest.speech.languages else "en"
         self.language = None if code is None or options.multilingual else Language(code)
@@ -66,7 +68,7 @@ class Transcription:
         self._windows = Windows(manifest, options, text_of, self._spectrogram, None, context)
 
         self._waiting: deque[Chunk] = deque()  # not started
-        self._started: deque[Chunk] = deque()  # in order; their segments are not all taken yet
+        self._begun: deque[Chunk] = deque()  # in order; their segments are not all taken yet
         self._running: dict[Request, Chunk | None] = {}  # None for a request that only detects the language
         self._unsubmitted: list[Request] = []
         self._detecting: Request | None = None  # a window with so much speech that its language holds for all
@@ -99,7 +101,7 @@ class Transcription:
         """
         recording, self._recording = self._recording, None  # the caller's samples are not kept
         assert recording is not None
-        timeout = self._options.timeout
+        timeout = self.timeout
         with ExitStack() as reading, ExitStack() as on_failure:
             on_failure.callback(self.close)
             yield recording.may_block
@@ -127,7 +129,7 @@ class Transcription:
         detecting = self._detecting
         return lambda: any(request.is_done() for request in requests) or _language_of(detecting) is not None
 
-    more_check = ready_check
+    more_requests_check = ready_check  # a finished window may give both new segments and new requests
 
     def next_requests(self) -> list[Request]:
         self._collect_windows()
@@ -172,7 +174,9 @@ class Transcription:
         return self.language is None and not self._options.multilingual
 
     def _max_windows(self) -> int:
-        return 1 if self._awaits_language or self._options.condition_on_prev_tokens else self.batching.most
+        if self._awaits_language or self._options.condition_on_prev_tokens:
+            return 1
+        return 1 if self.batching.starts_alone and not self._stats else self.batching.max_windows
 
     def _has_room(self) -> bool:
         """Check whether to start more chunks now."""
@@ -191,7 +195,7 @@ class Transcription:
             self._hand_out(windows._replace(options=options).request(window, range(window.frames), None), None)
             return
         chunk = self._waiting.popleft()
-        self._started.append(chunk)
+        self._begun.append(chunk)
         self._continue(chunk)
         if voice and voice.speech_in(first_window) >= _SPEECH_FOR_LANGUAGE and not voice.is_doubtful(first_window):
             self._detecting = self.requests[-1]
@@ -236,14 +240,14 @@ class Transcription:
 
     def _take_segments(self) -> None:
         """Add to the transcript the segments that no unfinished chunk comes before."""
-        while self._started:
-            chunk = self._started[0]
+        while self._begun:
+            chunk = self._begun[0]
             self.language = self.language or chunk.language
             self._segments += chunk.segments
             chunk.segments = []
             if chunk in self._running.values():
                 return
-            self._skipped += self._started.popleft().skipped
+            self._skipped += self._begun.popleft().skipped
 
 
 def _language_of(request: Request | None) -> Language | None:

@@ -114,12 +114,14 @@ def shorten_at_pauses(words: list[TimedWord], segment: range, usual: int, before
             word.start = max(word.start, word.end - longest)
 
     first, last = words[0], words[-1]
+    # After a long pause, the first word or the second has taken the silence.
     if first.end - (0 if before is None else before.end) > 2 * longest:
         second = words[1] if len(words) > 1 else first
         if second is not first and second.end - first.start > 2 * longest and second.end - second.start > longest:
             first.end = second.start = second.end - longest
             first.start = first.end - longest
         first.start = max(first.start, first.end - longest)
+    # A word that reaches far out of its segment gives way to Whisper's own timestamps.
     if first.start + _TOLERANCE < segment.start < first.end:
         first.start = max(min(first.end - usual, segment.start), first.start)
     if last.start < segment.stop < last.end - _TOLERANCE:

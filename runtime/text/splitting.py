@@ -137,7 +137,7 @@ class SplitTask:
         self._held = self._split.gaps[0]  # text that is not sent yet, since a stop may start in it
         self._has_stopped = False
 
-    def more_check(self) -> Callable[[], bool]:
+    def more_requests_check(self) -> Callable[[], bool]:
         requests = self._awaited()
         return lambda: all(request.is_done() for request in requests)
 

@@ -182,7 +182,7 @@ class _FixedTask:
         requests, self._unsubmitted = self._unsubmitted, []
         return requests
 
-    def more_check(self) -> Callable[[], bool]:
+    def more_requests_check(self) -> Callable[[], bool]:
         return lambda: True
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from specdec.engines.bundle.manifest import Positive
 from specdec.runtime import Decoder, InputError, Result, Transcript
 from specdec.runtime.options.parsing import parse_options, parse_server_arguments
 from specdec.runtime.options.resolve import check_client_beams
-from specdec.runtime.options.schema import ALL_OPTIONS, Count
+from specdec.runtime.options.schema import Count
 from specdec.runtime.triton.base import AsyncModel, Outputs, Query
 from specdec.runtime.triton.tensors import SpeechTensors, Tensors, TextTensors
 from specdec.runtime.triton.unary import ADDRESS_PARAMETER, Relay
@@ -32,8 +32,7 @@ class DecodingModel(AsyncModel):
     async def load(self, args: dict[str, str]) -> None:
         # Names in upper case are Triton's own.
         given = {name: value["string_value"] for name, value in self.config["parameters"].items() if not name.isupper()}
-        options = {name: given.pop(name) for name in ALL_OPTIONS if name in given}
-        settings, _ = parse_server_arguments(given, TritonSettings)
+        settings, options = parse_server_arguments(given, TritonSettings)
         bundle = Path(args["model_repository"], args["model_version"], "bundle")
         self._is_speech = read_manifest(bundle).speech is not None
         defaults = parse_options(options, self._is_speech)

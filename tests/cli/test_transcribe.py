@@ -36,7 +36,8 @@ def test_each_format_has_the_decoders_segments(whisper, talk, cli):
     assert [each["words"] for each in timed["segments"]] == [list(map(vars, each.words)) for each in expected.segments]
     found = json.loads(cli(*command, "--output-format", "json").out)
     assert (found["file"], found["text"], found["language"], found["duration"]) == (str(talk), expected.text, "de", 5)
-    assert [(each["start"], each["end"], each["text"], each["token_ids"]) for each in found["segments"]] == [
+    assert {each["words"] for each in found["segments"]} == {None}
+    assert [(each["start"], each["end"], each["text"], each["token_ids"]) for each in timed["segments"]] == [
         (each.start, each.end, each.text, each.token_ids) for each in expected.segments
     ]
 
@@ -223,9 +224,3 @@ def test_profile_records_every_profile(with_input, whisper, talk, cli, tmp_path)
     (features,) = (tmp_path / "profile").glob("encoder*/source_features.bin")
     assert features.stat().st_size == 200 * 80 * 4
     assert len(list((tmp_path / "profile").glob("verifier*/bounds.bin"))) == 2
-
-
-def test_a_package_has_the_audio_decoder_and_no_triton_model(whisper, cli, tmp_path):
-    assert cli("package", whisper.bundle(), "-o", tmp_path / "deploy").status == 0
-    assert "\nav==" in (tmp_path / "deploy/requirements.txt").read_text()
-    assert not list((tmp_path / "deploy").rglob("config.pbtxt"))

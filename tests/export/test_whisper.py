@@ -18,10 +18,16 @@ from support.exporting import export_unchecked
 from support.speech import ONE_ATTEMPT, sound
 
 from specdec import runtime
+from specdec.engines.backends.gpu.pytorch import blocks
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import AxisRange
 from specdec.engines.errors import ExportError, InputError
 from specdec.export import export, voice_detector
+from specdec.export.checkpoints import tensors
+from specdec.export.checkpoints.checkpoint import read_checkpoint
+from specdec.export.checkpoints.load_options import LoadOptions
+from specdec.export.drafters.file import fingerprint
+from specdec.export.graphs.targets.onnx_writer import OnnxWriter
 from specdec.export.training.train import train
 from specdec.runtime.speech.audio import read_samples
 
@@ -204,6 +210,42 @@ def test_a_shared_encoder_is_stored_once_and_is_rounded_as_without_a_drafter(dis
     with runtime.Decoder(distilled("int8", True), "cpu") as drafting, runtime.Decoder(alone, "cpu") as plain:
         expected = plain.transcribe(sound(7), draft_length=0, **ONE_ATTEMPT).segments
         assert drafting.transcribe(sound(7), draft_length=0, **ONE_ATTEMPT).segments == expected
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_graphs_that_give_the_wrong_alignment_heads_are_refused(precision, whisper, tmp_path, monkeypatch):
+    write = OnnxWriter._write_alignment_queries
+    monkeypatch.setattr(
+        OnnxWriter,
+        "_write_alignment_queries",
+        lambda self, model, queries, swap: write(self, model, queries[::-1], swap),
+    )
+    with pytest.raises(ExportError, match="word times would be wrong"):
+        export(whisper.folder(), tmp_path / "bundle", precision=precision, **SMALL)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_matrices_give_the_weights_and_fingerprint_of_float32(dtype, whisper, tmp_path, monkeypatch):
+    model = copy.deepcopy(whisper.model("small")).to(dtype).float()
+    folder = speech.save(model, "small", tmp_path / "model")
+
+    def read(name):
+        loaded = read_checkpoint(str(folder), LoadOptions()).model
+        weights = export_unchecked(folder, tmp_path / name, precision="int8", **SMALL) / "weights.bin"
+        return {each.dtype for each in loaded.parameters()}, fingerprint(loaded), weights.read_bytes()
+
+    narrow_types, *narrow = read("narrow")
+    monkeypatch.setattr(tensors, "narrowest_exact_type", lambda matrix: torch.float32)
+    wide_types, *wide = read("wide")
+    assert narrow == wide and narrow_types > wide_types == {torch.float32}
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_the_gpu_graphs_pass_their_check_in_small_blocks(precision, whisper, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 2000)
+    monkeypatch.setattr(blocks.torch, "cat", joined := Mock(wraps=torch.cat))
+    export(whisper.folder(), tmp_path / "bundle", precision=precision, **SMALL)
+    assert {-1, -3} <= {call.args[1] for call in joined.call_args_list if len(call.args) > 1}
 
 
 def test_export_says_what_it_is_doing(whisper, tmp_path, cli):

@@ -185,19 +185,21 @@ def test_json_is_written_again_for_a_recording_with_another_path(job):
     assert Path(json.loads(Path("out/one.json").read_bytes())["file"]) == Path("moved/one.wav")
 
 
-def test_a_cut_or_unknown_output_is_written_again_and_an_edited_one_is_reported_and_kept(job):
+def test_an_unknown_output_is_written_again_and_an_edited_one_is_reported_and_kept(job):
     job(output="unbroken")
     job(files=["in/one.wav", "in/two.v2.wav"])
     expected = files_in("unbroken")
-    Path("out/one.srt").write_bytes(expected["one.srt"][:20])
-    Path("out/two.v2.srt").write_text("corrected by hand")
+    edits = {"one.srt": expected["one.srt"][:20], "two.v2.srt": b"corrected by hand"}
+    for name, content in edits.items():
+        Path("out", name).write_bytes(content)
     Path("out/a").mkdir()
     Path("out/a/talk.srt").write_text("from another program")
-    for _ in range(2):
+    for count in (2, 0):
         done = job("--resume")
-        assert done.status == 1 and "two.v2.srt has changed after the job wrote it" in done.err
-        assert files_in("out") == expected | {"two.v2.srt": b"corrected by hand"}
-    Path("out/two.v2.srt").unlink()
+        assert (done.status, len(done.read)) == (0, count) and "that are kept: 2" in done.err
+        assert files_in("out") == expected | edits
+    for name in edits:
+        Path("out", name).unlink()
     assert job("--resume").status == 0 and files_in("out") == expected
 
 
@@ -242,8 +244,11 @@ def test_a_name_that_is_not_unicode_can_be_resumed(job):
     assert [len(job("--resume", "-q", files=["in/a"]).read) for _ in range(2)] == [1, 0]
 
 
-def test_a_second_job_on_the_same_output_is_refused(job):
+def test_two_jobs_can_write_to_one_folder_but_the_second_cannot_resume(job):
     Path("out/.srt.resume").mkdir(parents=True)
     with FileLock("out/.srt.resume/lock"):
+        refused = job("--resume")
+        assert (refused.status, files_in("out")) == (1, {}) and "Another job is writing out." in refused.err
         done = job()
-    assert (done.status, files_in("out")) == (1, {}) and "Another job is writing out." in done.err
+        assert Path("out/.srt.resume/lock").exists()
+    assert (done.status, len(files_in("out"))) == (0, 4) and "keeps no record" in done.err

@@ -6,7 +6,7 @@ appended after its output is in place, so a kill at any moment loses only that o
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,7 +62,6 @@ class Ledger:
         self._depth = len(file.parent.parent.parts)
         self._job = _Job(FORMAT_VERSION, identity)
         self._outputs_name_recordings = outputs_name_recordings
-        self._altered: set[Path] = set()  # the outputs that have changed after the job wrote them
 
     def restart(self, outputs: list[Path]) -> None:
         """Forget these outputs. Those of other jobs in the same folder are still known."""
@@ -78,7 +77,7 @@ class Ledger:
         """Take each output's recording, and return the outputs that are complete. Refuse those of other settings."""
         entries = self._read()
         complete: set[Path] = set()
-        unknown, outdated = [], []
+        unknown, outdated, edited = [], [], []
         for output, recording in recordings.items():
             name = self._name(output)
             entry = entries.pop(name, None)
@@ -92,19 +91,14 @@ class Ledger:
                 outdated.append(output)
                 continue
             entries[name] = _Entry(entry.job, _Output(name, entry.output.content, current))
-            (complete if describe_file(output) == entry.output.content else self._altered).add(output)
+            complete.add(output)
+            if describe_file(output) != entry.output.content:
+                edited.append(output)
+        _warn("Outputs that have changed after the job wrote them, and that are kept", edited)
         _warn("Outputs that the job has no record of, and that are written again", unknown)
         _warn("Outputs whose recording has changed, and that are written again", outdated)
         self._rewrite(entries)
         return complete
-
-    def check_replaceable(self, output: Path, content: bytes) -> None:
-        """Let an output that was cut short be completed, but keep one that someone has edited."""
-        if output in self._altered and output.is_file() and not content.startswith(output.read_bytes()):
-            raise InputError(
-                f"{output} has changed after the job wrote it, and is left as it is. To have it written again, "
-                "move or delete it."
-            )
 
     def add(self, output: Path, content: bytes, recording: Fingerprint) -> None:
         line = _Output(self._name(output), FileInfo(len(content), xxhash.xxh3_128_hexdigest(content)), recording)
@@ -169,10 +163,17 @@ def open_ledger(
 ) -> Iterator[Ledger | None]:
     """Open and lock the ledger of a file, or of a folder's files in one format.
 
-    Yield None if it cannot be created and is not `required`.
+    Yield None if it is not `required`, and cannot be created or belongs to another job that is running.
     """
     file = progress_folder(output / kind if is_folder else output) / "ledger.jsonl"
-    with locking(file, output, required) as is_usable:
+    with ExitStack() as stack:
+        try:
+            is_usable = stack.enter_context(locking(file, output, required))
+        except InputError:
+            if required:
+                raise
+            log.warning("Another job is writing to %s too, so this one keeps no record for --resume.", output)
+            is_usable = False
         yield Ledger(file, identity, outputs_name_recordings=kind == "json") if is_usable else None
 
 

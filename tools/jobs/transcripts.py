@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, Literal
 
 from specdec.engines.storage import replacing
-from specdec.runtime import InputError, Segment, SpecDecError, Transcript
+from specdec.runtime import Segment, SpecDecError, Transcript
 from specdec.runtime.records.files import standard_input
 from specdec.runtime.result import TranscriptUpdate
-from specdec.runtime.speech.formats import as_plain_values, lines_of
+from specdec.runtime.speech.formats import TextFormat, as_plain_values, lines_of
 from specdec.tools.jobs.ledger import Fingerprint, Ledger, fingerprint
 from specdec.tools.jobs.recordings import Input
 
@@ -21,10 +21,11 @@ Outcome = tuple[Input, Transcript | SpecDecError]
 
 @dataclass(frozen=True)
 class OutputFormat:
-    kind: Any  # a TextFormat, or "json"
+    kind: TextFormat | Literal["json"]
     max_line_width: int
 
     def of_segments(self, segments: Iterable[Segment], duration: float) -> Iterator[bytes]:
+        assert self.kind != "json"
         return map(_encoded, lines_of(segments, self.kind, self.max_line_width, duration))
 
     def of_transcript(self, name: str, transcript: Transcript) -> bytes:
@@ -101,18 +102,13 @@ class FileWriter:
                 continue
             each, recording = self.inputs[update.index], self._fingerprints.pop(update.index, None)
             if isinstance(outcome, Transcript):
-                try:
-                    self._save(self._outputs[update.index], self._format.of_transcript(each.name, outcome), recording)
-                except InputError as error:
-                    outcome = error
+                self._save(self._outputs[update.index], self._format.of_transcript(each.name, outcome), recording)
             yield each, outcome
 
     def _save(self, output: Path, content: bytes, recording: Fingerprint | None) -> None:
         if is_pipe_or_device(output):
             output.write_bytes(content)
             return
-        if self._ledger is not None:
-            self._ledger.check_replaceable(output, content)
         output.parent.mkdir(parents=True, exist_ok=True)
         with replacing(output.resolve()) as file:  # through a symbolic link
             file.write(content)

@@ -19,7 +19,7 @@ from specdec.engines.verifier.logits import apply_edits, log_softmax, log_sum_ex
 from specdec.engines.verifier.slots import Source
 from specdec.export.model import eager
 from specdec.export.model.transformer import Transformer
-from specdec.export.parity import too_many_far, verifier_margins
+from specdec.export.parity import alignment_errors, too_many_far, verifier_margins
 from specdec.runtime import Decoder, Result
 from specdec.runtime.options import resolve_options
 from specdec.runtime.scheduling.batch import Batch
@@ -145,7 +145,7 @@ def check_transcription_threads(decoder: Decoder, model: Transformer) -> None:
 
 
 def check_windows(bundle: Bundle, batch: Batch, model: Transformer) -> None:
-    """Check greedy decoding with and without drafts, sampling and beams, with timestamps and language detection."""
+    """Check greedy decoding with and without drafts, sampling and beams, timestamps, languages and word times."""
     manifest = bundle.manifest
     tokenizer = required(Tokenizer.of(bundle))
     sounds = [random_sound(manifest.limits.source_length, seed) for seed in range(_WINDOWS)]
@@ -163,6 +163,8 @@ def check_windows(bundle: Bundle, batch: Batch, model: Transformer) -> None:
     searches = {"greedy search": greedy, "sampling": decode(temperature=0.7), "beam search": decode(num_beams=3)}
     for name, finished in searches.items():
         expect_near(name, [_logprob_error(model, search) for search in finished], manifest.precision)
+    errors = alignment_errors(model, batch.verifier, [search.hypotheses[0] for search in greedy[:2]])
+    expect_near("alignment heads", errors, manifest.precision)
 
 
 def _logprob_error(model: Transformer, search: WindowSearch) -> float:

@@ -33,9 +33,9 @@ class GraphWriter(DraftStep[T]):
 
     def __init__(self, signature: Signature, parts: BundleParts) -> None:
         self.limits = parts.limits
-        self.cache_prefix = (
-            "drafter_" if "drafter_cross" in signature.caches and "cross" not in signature.caches else ""
-        )
+        # Says whose caches are read and written. An encoder that fills both kinds starts with the verifier's.
+        is_drafters = "drafter_cross" in signature.caches and "cross" not in signature.caches
+        self.cache_prefix = "drafter_" if is_drafters else ""
 
     def encode(self, model: Transformer, drafter: Transformer | None = None) -> None:
         """Run the encoder, and fill the model's cross-attention KV caches and those of a `drafter` that shares it."""

@@ -88,6 +88,7 @@ def test_the_plan_shows_the_copies_of_format_1(tmp_path):
         ("heads", ["drafter"]),
         ("independent", ["drafter_encoder", "drafter"]),
         ("autoregressive", ["verifier", "drafter_encoder", "drafter"]),
+        ("shared encoder", ["encoder", "drafter"]),
         ("block", ["encoder", "verifier", "drafter_encoder", "drafter"]),
     ],
 )

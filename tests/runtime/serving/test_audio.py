@@ -88,7 +88,7 @@ def test_subtitles_are_cut_by_words_unless_a_default_or_the_bundle_rules_that_ou
         return written.pop()[0].words is not None
 
     written = []
-    monkeypatch.setattr(audio_routes, "lines_of", lambda segments, kind: written.append(segments) or ())
+    monkeypatch.setattr(audio_routes, "lines_of", lambda segments, *_, **__: written.append(segments) or ())
     assert has_words("srt") and has_words("vtt")
     decoder = service.decoder
     with monkeypatch.context() as patch:
@@ -234,11 +234,15 @@ def test_a_server_without_a_speech_model_takes_no_upload(zoo):
 
 
 def test_the_log_the_metrics_and_info_describe_it_without_the_clients_words(service, audio, talk, caplog):
+    def logged():
+        lines = (record.fields for record in caplog.records if record.name == "specdec.requests")
+        return [fields for fields in lines if fields["route"] == ROUTE]
+
     before = metrics(service)["specdec_audio_seconds_total", "whisper-1"]
     with caplog.at_level(logging.INFO, "specdec.requests"):
         audio.transcriptions.create(file=talk, model="whisper-1", prompt="secret")
-        eventually(lambda: [record for record in caplog.records if record.name == "specdec.requests"])
-    fields = next(record.fields for record in caplog.records if record.name == "specdec.requests")
+        eventually(logged)
+    (fields,) = logged()
     assert (fields["route"], fields["status"], fields["output_tokens"] > 0) == (ROUTE, 200, True)
     counted = metrics(service)["specdec_audio_seconds_total", "whisper-1"] - before
     assert (fields["audio_seconds"], counted) == pytest.approx((5, 5), abs=0.1)

@@ -153,11 +153,15 @@ def test_a_replica_takes_recordings_over_http_and_through_a_handle(zoo, whisper,
         assert handle.transcribe.remote(audio, model="speech").result().text == expected.text
     with pytest.raises(runtime.InputError, match="opens no paths"):
         handle.transcribe.remote(str(file), model="speech").result()
+    with pytest.raises(runtime.InputError, match="Klingon"):
+        handle.transcribe.remote(sound(1), model="speech", language="Klingon").result()
     assert handle.generate.remote("a " * 900, model="text", max_new_tokens=2).result().truncated
     assert 'specdec_audio_seconds_total{model="speech"} 15' in http.get("/metrics").text
     (pid,) = replicas()
     (log,) = cluster.glob(f"worker-*-{pid}.err")
     eventually(lambda: log.read_text().count("audio_seconds=5.0") == 3)
+    logs = [log, *cluster.glob("serve/replica_*.log")]
+    assert len(logs) > 1 and not [each for each in logs if "Klingon" in each.read_text()]
 
 
 def test_the_docs_example_for_recordings_in_ray_data_runs(whisper, cluster, tmp_path):

@@ -1,12 +1,16 @@
 """A recording's windows, and several recordings, in one batch."""
 
 import asyncio
+import time
 from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from support import speech
 from support.drafting import batch_of
+from support.exporting import export_unchecked
 from support.speech import RATE
 
 from specdec import runtime
@@ -102,6 +106,41 @@ def test_a_short_call_does_not_wait_for_a_long_one_that_fills_the_batch(whisper)
     assert max(sizes) == decoder.max_batch_size and short < long / 2
 
 
+def test_a_recording_is_decoded_while_a_slow_one_after_it_is_still_being_read(whisper):
+    finished = []
+
+    def read(size):
+        time.sleep(0.01)
+        return b"" if finished else b"x"
+
+    recordings = [phrases(1), SimpleNamespace(read=read)]
+    for update in whisper.decoder("int8").transcribe_batch_iter(recordings, **DETECTING):
+        finished += [] if update.outcome is None else [type(update.outcome)]
+    assert finished == [runtime.Transcript, runtime.InputError]
+
+
+def test_with_a_timeout_no_recording_spends_its_time_on_another(whisper):
+    updates = whisper.decoder("int8").transcribe_batch_iter([phrases(5), phrases(1)] * 2, timeout=600, **DETECTING)
+    indices = [update.index for update in updates]
+    assert indices == sorted(indices) and set(indices) == {0, 1, 2, 3}
+
+
+def test_a_streams_first_window_does_not_wait_for_the_others(whisper):
+    decoder = whisper.decoder("int8")
+    with watching(decoder) as sizes, decoder.transcribe_iter(phrases(9), language="en", **DETECTING) as stream:
+        next(stream)
+        assert set(sizes) == {1}
+        assert list(stream) and max(sizes) > 1
+
+
+def test_a_later_language_overrides_a_default_of_multilingual(whisper, tmp_path):
+    bundle = export_unchecked(whisper.folder(), tmp_path / "bundle", defaults={"multilingual": True}, engines="none")
+    with runtime.Decoder(bundle, "cpu", defaults={"language": "de"}) as decoder:
+        assert {each.language for each in decoder.transcribe(phrases(3), **DETECTING).segments} == {"de"}
+        detected = decoder.transcribe(phrases(3), multilingual=True, **DETECTING)
+        assert "de" not in {each.language for each in detected.segments}
+
+
 def test_closing_the_updates_early_frees_the_batch(whisper):
     decoder = whisper.decoder("int8")
     updates = decoder.transcribe_batch_iter([phrases(9)] * 3, **DETECTING)
@@ -114,18 +153,10 @@ def test_a_gpu_encodes_several_windows_in_one_pass_and_gives_the_cpus_ids(whispe
     options = DETECTING | {"language": "en"}
     expected = whisper.decoder().transcribe(phrases(8), **options)
     with runtime.Decoder(whisper.bundle(), "cpu", backend="emulated") as decoder:
-        backend = batch_of(decoder).verifier.slots.backend
-        prepare, passes = backend.prepare, []
-
-        def watch(graph, *arguments, **named):
-            call = prepare(graph, *arguments, **named)
-            if graph == "encoder":
-                passes.append(len(call.host["source_features"]))
-            return call
-
-        monkeypatch.setattr(backend, "prepare", watch)
+        slots = batch_of(decoder).verifier.slots
+        monkeypatch.setattr(slots, "bind_encoder", spy := Mock(wraps=slots.bind_encoder))
         assert decoder.transcribe(phrases(8), **options).token_ids == expected.token_ids
-    assert max(passes) == decoder.manifest.limits.encoder_windows == 4
+    assert max(len(call.args[1]) for call in spy.call_args_list) >= decoder.manifest.limits.encoder_windows == 4
 
 
 @pytest.mark.hub

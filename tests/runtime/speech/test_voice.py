@@ -118,7 +118,7 @@ def test_chunks_cover_their_passage_and_meet_only_where_no_one_speaks(stretches)
 def test_a_segment_that_opens_before_a_chunks_last_word_must_have_text(whisper):
     manifest = whisper.decoder().manifest
     options = resolve_options(manifest, {})
-    (end_token,) = options.eos_token_id
+    end_token = options.eos_token_id
     rules = SpeechRules(options, manifest, [1], timestamps=True, last_word=100)
     zero = manifest.speech.timestamps.start
     for time, is_banned in ((49, True), (50, False)):  # a timestamp counts two frames
@@ -230,7 +230,7 @@ def test_silence_hum_and_music_give_no_words(real):
     transcript = real.transcribe(samples)
     assert (transcript.text, transcript.language) == ("", "")
     assert transcript.skipped[0].start == pytest.approx(40, abs=0.3) and transcript.skipped[-1].end == 70
-    assert real.transcribe(samples, vad_filter=False).text
+    assert real.transcribe(samples, vad_filter=False, no_speech_threshold=None, temperature=0).text
 
 
 @pytest.mark.hub
