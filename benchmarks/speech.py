@@ -37,8 +37,8 @@ def speed(bundle: Bundle, args: argparse.Namespace) -> None:
     peer = partial(System, library="faster-whisper", options=options, precision="int8")
     systems = [peer("faster-whisper")]
     if not args.condition_on_prev_tokens:  # which its batched pipeline ignores
-        systems.append(peer("faster-whisper, batched", window_batch=8))
-        systems.append(peer("the same, no timestamps", window_batch=8, options=options | {"timestamps": False}))
+        # Its default is to write no timestamps. With them it is slower, and loses more words.
+        systems.append(peer("faster-whisper, batched", window_batch=8, options=options | {"timestamps": False}))
     if args.openvino:
         python, model = args.openvino
         command = [python, str(Path(__file__).with_name("openvino_whisper.py")), model]

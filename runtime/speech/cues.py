@@ -7,13 +7,14 @@ cheapest breaks that keep within the limits. Times are whole milliseconds, so th
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import regex
 
 from specdec.runtime.result import Segment
+from specdec.runtime.speech.partition import cheapest_spans
 from specdec.runtime.text.boundaries import find_boundaries
 from specdec.runtime.text.spans import UNSPACED
 
@@ -138,7 +139,7 @@ class _PendingWords:
                 total += _ORPHAN * max(1 - 4 * fill, 0)
             return total
 
-        spans = _cheapest_spans(len(words), cost)
+        spans = cheapest_spans(len(words), cost)
         for first, stop in spans[: max(len(spans) - held_back, 0)]:
             start = words[first].start
             end = min(max(words[stop - 1].end, start + _MIN_DURATION), start + _MAX_DURATION, next_starts[stop])
@@ -179,7 +180,7 @@ class _Text:
             return _EACH_LINE + _UNEVEN_LINES * fill**2 + self.break_costs[first + end]
 
         words = self._words[first:stop]
-        spans = _cheapest_spans(len(words), cost)
+        spans = cheapest_spans(len(words), cost)
         return ["".join(word.space + word.text for word in words[start:end]).lstrip() for start, end in spans]
 
     def _line_stop(self, first: int) -> int:
@@ -188,22 +189,6 @@ class _Text:
         while stop < len(self._words) and self.width(first, stop + 1) <= self._max_line_width:
             stop += 1
         return stop
-
-
-def _cheapest_spans(count: int, cost: Callable[[int, int], float | None]) -> list[tuple[int, int]]:
-    """Divide `range(count)` into spans with the lowest total cost. A span's cost is None if it is too long."""
-    totals = [0.0] + [math.inf] * count
-    firsts = [0] * (count + 1)  # where the best span that stops here starts
-    for first in range(count):
-        for stop in range(first + 1, count + 1):
-            if (own := cost(first, stop)) is None:
-                break
-            if totals[first] + own <= totals[stop]:
-                totals[stop], firsts[stop] = totals[first] + own, first
-    breaks = [count]
-    while breaks[-1]:
-        breaks.append(firsts[breaks[-1]])
-    return list(pairwise(reversed(breaks)))
 
 
 def _break_cost(before: _Word, after: _Word, is_sure_sentence_end: bool | None) -> float:

@@ -6,7 +6,6 @@ because Whisper loses words after a long pause and misjudges their times. A pass
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from specdec.engines.backends.contract import Array
 from specdec.runtime.speech.detector import STEP
 from specdec.runtime.speech.features import HOP
+from specdec.runtime.speech.partition import cheapest_spans
 
 # A run lasts while the probability is at least _MAYBE, and must reach _LIKELY. These two are Silero's own thresholds.
 _MAYBE = 0.35
@@ -30,11 +30,15 @@ _SHORT_PAUSE = 30  # anything shorter is part of a run
 _LONG_PAUSE = 300  # a shorter one stays, even at the recording's start or end, so a plain clip is decoded as it is
 _SHORTEST_CUT = 9  # a shorter pause may be within a word
 _SENTENCE_PAUSE = 60
-_FRAMES_FOR_A_LONGER_PAUSE = 10  # a chunk may end this much earlier, for each frame that its pause is longer
 _PADDING = 40  # before and after a passage, since the detector is late for soft sounds
 _SLIVER = 30  # less of a run than this holds no word
 _OVERSHOOT = 200  # Whisper's time for the end of a sentence may be this early or late
 _MARGIN = 20  # around a segment's speech
+
+# The costs of cutting a passage into chunks. These count windows.
+_SHORTEST_CUT_COST = 0.2  # a cut in a pause between sentences costs nothing
+_UNCUT_COST = 3  # for each window of a chunk that needs several
+_FEW_WORDS = 1 / 3  # Whisper is at its worst on a few words alone, so a shorter chunk costs the difference
 
 # Sound without speech is reported if it lasts, and is loud or stands out from its background. Levels are RMS.
 _LOUD = 10 ** (-45 / 20)
@@ -87,23 +91,26 @@ class Voice:
         """Get the last of these frames at which a word can start, or else the first frame."""
         return max((run.stop - _SLIVER for run in self.runs_in(frames) if len(run) >= _SLIVER), default=frames.start)
 
-    def chunks(self, passage: range, window: int) -> Iterator[range]:
-        """Cut a passage in its pauses, into chunks of at most `window` frames. Speech without a pause is never cut."""
-        start = passage.start
-        while passage.stop - start > window:
-            # Whisper is at its worst on a few words alone, so no chunk is very short.
-            allowed = range(start + window // 3, passage.stop - window // 6)
-            first = bisect_left(self._pauses, allowed.start, key=_middle)
-            beyond = bisect_right(self._pauses, min(start + window, allowed.stop), key=_middle)
-            if first < beyond:
-                pause = max(self._pauses[first:beyond], key=_worth_as_a_cut)
-            elif first < len(self._pauses) and _middle(self._pauses[first]) in allowed:
-                pause = self._pauses[first]
-            else:
-                break
-            yield range(start, _middle(pause))
-            start = _middle(pause)
-        yield range(start, passage.stop)
+    def chunks(self, passage: range, window: int) -> list[range]:
+        """Cut a passage in its pauses, into few chunks of up to `window` frames. Unbroken speech is never cut."""
+        if len(passage) <= window:
+            return [passage]
+        margin = window // 6  # so that no chunk holds only the passage's padding
+        first = bisect_left(self._pauses, passage.start + margin, key=_middle)
+        pauses = self._pauses[first : bisect_left(self._pauses, passage.stop - margin, key=_middle)]
+        cuts = [passage.start, *map(_middle, pauses), passage.stop]
+        # A long pause is more likely to end a sentence, which Whisper then gets whole.
+        cut_costs = [0, *(_SHORTEST_CUT_COST * max(1 - len(pause) / _SENTENCE_PAUSE, 0) for pause in pauses), 0]
+
+        def cost(start: int, stop: int) -> float | None:
+            if cuts[stop - 1] - cuts[start] > window:
+                return None
+            windows = (cuts[stop] - cuts[start]) / window
+            if windows > 1:  # Whisper's own timestamps must then cut it, which is slower and can lose words
+                return _UNCUT_COST * windows
+            return 1 + cut_costs[stop] + max(_FEW_WORDS - windows, 0)
+
+        return [range(cuts[start], cuts[stop]) for start, stop in cheapest_spans(len(cuts) - 1, cost)]
 
     def left_out(self, gap: range, ends_at_a_segment: bool) -> int | None:
         """Find the frame at which speech without text starts in a gap after a segment. Return None if there is none.
@@ -173,11 +180,6 @@ class Voice:
 
 def _middle(frames: range) -> int:
     return (frames.start + frames.stop) // 2
-
-
-def _worth_as_a_cut(pause: range) -> int:
-    """A late cut saves windows. A long pause is more likely to end a sentence, which Whisper then gets whole."""
-    return _middle(pause) + _FRAMES_FOR_A_LONGER_PAUSE * min(len(pause), _SENTENCE_PAUSE)
 
 
 def _to_steps(frames: range) -> slice:

@@ -93,7 +93,7 @@ def test_a_segment_is_moved_to_its_speech():
     assert in_seconds(voice.fitted(overshooting)) == (9.8, 16.5)
 
 
-def test_a_passage_is_cut_in_a_late_and_long_pause_and_never_within_speech():
+def test_a_passage_is_cut_in_long_pauses_into_few_chunks_and_never_within_speech():
     def cuts(*runs):
         voice = voice_of(*runs)
         return [in_seconds(chunk)[1] for chunk in voice.chunks(voice.passages[0], 3000)][:-1]
@@ -101,6 +101,7 @@ def test_a_passage_is_cut_in_a_late_and_long_pause_and_never_within_speech():
     assert cuts((0, 20), (21, 40)) == [20.5]
     assert cuts((0, 20), (21, 28), (29, 40)) == [28.5]
     assert cuts((0, 26), (27, 28), (28.2, 40)) == [26.5]
+    assert cuts((0, 26), (27, 29.5), (29.7, 59)) == [29.6]
     assert cuts((0, 35), (36, 50)) == [35.5]
     assert cuts((0, 40)) == cuts((0, 20), (21, 29)) == []
 
