@@ -31,7 +31,7 @@ _LIGHT_SIZE = 1024
 # `generate_iter` reads this many batches ahead, so that the batch stays full while one long output holds up the order.
 _BATCHES_AHEAD = 4
 # On a CPU, a call decodes this many windows together by default. More would take memory, and save next to no time.
-_CPU_WINDOWS = 6
+_CPU_WINDOWS = 8
 
 
 class Decoder:

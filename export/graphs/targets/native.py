@@ -198,6 +198,7 @@ class NativeWriter(GraphWriter[Operand]):
         super().__init__(signature, parts)
         self.ops = NativeOps(signature, parts)
         self._is_int8 = parts.weights.precision == "int8"
+        self._is_speech = isinstance(parts.modules.get_submodule("encoder"), SpeechEncoder)
         self._overflows = parts.overflows
         inputs = [tensor.name for tensor in signature.inputs]
         self.ops.rows["tokens"] = next((name for name in _TOKEN_INPUTS if name in inputs), "")
@@ -274,7 +275,7 @@ class NativeWriter(GraphWriter[Operand]):
             value_column=values.column,
             cache=f"{self.cache_prefix}cross",
             layer=index,
-            **self._head_fields(attention),
+            **self._head_fields(attention, is_cross=True),
         )
 
     def attend_source(self, index: int, attention: Attention, q: Operand) -> Operand:
@@ -292,11 +293,14 @@ class NativeWriter(GraphWriter[Operand]):
             fields |= {"distance_bias": self.ops.exact(bias.weight), "reach": len(bias.weight) // 2}
         width = attention.heads * attention.head_size
         scale = float(attention.scale)
-        return self.ops.compute(op, width, input=x, scale=scale, **self._head_fields(attention), **fields)
+        fields |= self._head_fields(attention, is_cross=op == "attend_source")
+        return self.ops.compute(op, width, input=x, scale=scale, **fields)
 
-    def _head_fields(self, attention: Attention) -> dict[str, Field]:
+    def _head_fields(self, attention: Attention, is_cross: bool) -> dict[str, Field]:
         fields: dict[str, Field] = {"heads": attention.heads, "head_size": attention.head_size}
-        if self._is_int8:  # without this field, keys and values are float32
+        if self._is_int8 and self._is_speech and is_cross:  # reading 1,500 positions is most of a step's time
+            fields["scaled_bytes"] = 1
+        elif self._is_int8:  # without either field, keys and values are float32
             fields["shrink"] = _SHRINK if attention in self._overflows.in_float32 else 1.0
         return fields
 

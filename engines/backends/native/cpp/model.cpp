@@ -1,6 +1,7 @@
 #include "model.h"
 
 #include <cfenv>
+#include <cstring>
 
 namespace specdec {
 namespace {
@@ -102,10 +103,16 @@ std::vector<float> Model::source_keys(int slot, int layer_index, int head, int l
     std::vector<float> block(size_t(stored.size) * kBlock);
     for (int first = 0; first < length; first += kBlock) {
         const uint8_t* start = stored.keys + first / kBlock * stored.block_stride;
-        machine_.kernels.widen(start, stored.type, int(block.size()), block.data());
+        std::vector<float> scales(kBlock, stored.shrink);
+        if (stored.type == FloatType::kScaledBytes) {
+            machine_.kernels.dequantize(reinterpret_cast<const int8_t*>(start), 1, int(block.size()), block.data());
+            std::memcpy(scales.data(), start + head_item_bytes(stored.size, stored.type), kBlock * sizeof(float));
+        } else {
+            machine_.kernels.widen(start, stored.type, int(block.size()), block.data());
+        }
         for (size_t channel = 0; channel < size_t(stored.size); ++channel) {
             for (int key = 0; key < std::min(kBlock, length - first); ++key) {
-                keys[channel * length + first + key] = block[channel * kBlock + key] * stored.shrink;
+                keys[channel * length + first + key] = block[channel * kBlock + key] * scales[key];
             }
         }
     }

@@ -1,4 +1,4 @@
-// Attention in float32, over keys and values in float32 or float16.
+// Attention in float32, over keys and values in float32, float16 or scaled bytes.
 #pragma once
 
 #include "functions.h"
@@ -12,6 +12,18 @@ constexpr int kKeysInATurn = 4 * kBlock;
 // How many vectors of sums each of `queries` queries can keep in registers.
 constexpr int vectors_for(int queries) { return kRegisters == 32 || queries <= 2 ? 4 : 2; }
 
+// Calls `body` with the cache's type as a constant that a template can take.
+template <class Body>
+inline void with_cache_type(const HeadCache& cache, Body body) {
+    if (cache.type == FloatType::kScaledBytes) {
+        body(std::integral_constant<FloatType, FloatType::kScaledBytes>{});
+    } else if (cache.type == FloatType::kFloat16) {
+        body(std::integral_constant<FloatType, FloatType::kFloat16>{});
+    } else {
+        body(std::integral_constant<FloatType, FloatType::kFloat32>{});
+    }
+}
+
 template <FloatType Type>
 inline uint8_t* keys_of(const HeadCache& cache, int position) {
     return cache.keys + position / kBlock * cache.block_stride + position % kBlock * item_bytes(Type);
@@ -23,12 +35,31 @@ inline uint8_t* value_of(const HeadCache& cache, int position) {
     return cache.values + position / kBlock * cache.block_stride + index * item_bytes(Type);
 }
 
+// With kScaledBytes, the scale of a position among `blocks`, which are a cache's keys or its values.
+inline float* scale_of(const HeadCache& cache, uint8_t* blocks, int position) {
+    uint8_t* block = blocks + position / kBlock * cache.block_stride;
+    return reinterpret_cast<float*>(block + head_item_bytes(cache.size, FloatType::kScaledBytes)) + position % kBlock;
+}
+
+// Stores the scale at which a row's largest value is the highest level, and returns its inverse.
+inline float store_scale(const float* row, int size, float* scale) {
+    Ints peaks = least_peak();
+    for (int index = 0; index < size; index += kLanes) {
+        peaks = larger(peaks, Ints(absolute(part_of(row, index, size))));
+    }
+    const int32_t bits = reduce<int32_t>(peaks, kLarger);
+    *scale = load<float>(&bits) / kLevels;
+    return 1 / *scale;
+}
+
 inline intptr_t distance(const uint8_t* from, const uint8_t* to) { return intptr_t(to) - intptr_t(from); }
 
 template <FloatType Type>
 inline void store_as(uint8_t* to, Floats x) {
     if constexpr (Type == FloatType::kFloat16) {
         store_halves(reinterpret_cast<uint16_t*>(to), x);
+    } else if constexpr (Type == FloatType::kScaledBytes) {
+        store_bytes(reinterpret_cast<int8_t*>(to), nearest_integer(x));
     } else {
         std::memcpy(to, &x, sizeof x);
     }
@@ -38,14 +69,19 @@ inline void store_as(uint8_t* to, Floats x) {
 template <FloatType Type>
 void store_position(const HeadCache& cache, int position, const float* key, const float* value) {
     constexpr size_t kItem = item_bytes(Type);
-    const float factor = 1 / cache.shrink;
     const int size = cache.size;
+    float key_factor = 1 / cache.shrink;
+    float value_factor = key_factor;
+    if constexpr (Type == FloatType::kScaledBytes) {
+        key_factor = store_scale(key, size, scale_of(cache, cache.keys, position));
+        value_factor = store_scale(value, size, scale_of(cache, cache.values, position));
+    }
     uint8_t* keys = keys_of<Type>(cache, position);
     uint8_t* values = value_of<Type>(cache, position);
     for (int index = 0; index < size; index += kLanes) {
-        store_as<Type>(values + index * kItem, load(value + index) * factor);
+        store_as<Type>(values + index * kItem, load(value + index) * value_factor);
         alignas(Floats) uint8_t items[kLanes * kItem];
-        store_as<Type>(items, load(key + index) * factor);
+        store_as<Type>(items, load(key + index) * key_factor);
         for (int lane = 0; lane < smaller(kLanes, size - index); ++lane) {
             std::memcpy(keys + (index + lane) * kBlock * kItem, items + lane * kItem, kItem);
         }
@@ -53,11 +89,7 @@ void store_position(const HeadCache& cache, int position, const float* key, cons
 }
 
 void store_key_value(const HeadCache& cache, int position, const float* key, const float* value) {
-    if (cache.type == FloatType::kFloat16) {
-        store_position<FloatType::kFloat16>(cache, position, key, value);
-    } else {
-        store_position<FloatType::kFloat32>(cache, position, key, value);
-    }
+    with_cache_type(cache, [&](auto type) { store_position<type>(cache, position, key, value); });
 }
 
 // Computes the scores of Queries queries, from `first_query` on, for Vectors * kLanes keys. It prefetches what lies
@@ -91,7 +123,16 @@ inline void score_keys(const Attention& group, int first_query, int first_key, i
             }
         }
     }
-    const Floats scale = splat(group.scale * group.cache.shrink);
+    Floats scales[Vectors];
+    UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+        scales[vector] = splat(group.scale * group.cache.shrink);
+        if constexpr (Type == FloatType::kScaledBytes) {
+            const float* own = scale_of(group.cache, group.cache.keys, first_key + vector * kLanes);
+            scales[vector] *= load(own);
+            prefetch(reinterpret_cast<uintptr_t>(own) + ahead);
+        }
+    }
     const float* biases = group.bias;
     UNROLL
     for (int query = 0; query < Queries; ++query) {
@@ -99,7 +140,7 @@ inline void score_keys(const Attention& group, int first_query, int first_key, i
         for (int vector = 0; vector < Vectors; ++vector) {
             int key = first_key + vector * kLanes;
             Floats bias = biases ? load(biases + key - first_query - query) : Floats{};
-            store(scores + (first_query + query) * stride + key, fma(sums[query][vector], scale, bias));
+            store(scores + (first_query + query) * stride + key, fma(sums[query][vector], scales[vector], bias));
         }
     }
 }
@@ -140,6 +181,11 @@ __attribute__((noinline)) void add_values(const HeadCache& cache, Range keys, in
     for (int key = keys.first; key < keys.end;) {
         const uint8_t* value = value_of<Type>(cache, key) + channel * kItem;
         uintptr_t next = reinterpret_cast<uintptr_t>(value_of<Type>(cache, key)) + ahead + channel * kBlock * kItem;
+        const float* scale = nullptr;
+        if constexpr (Type == FloatType::kScaledBytes) {
+            scale = scale_of(cache, cache.values, key);
+            prefetch(reinterpret_cast<uintptr_t>(scale) + ahead);
+        }
         for (int end = smaller(round_up(key + 1, kBlock), keys.end); key < end; ++key, value += padded * kItem) {
             Floats columns[Vectors];
             UNROLL
@@ -150,9 +196,10 @@ __attribute__((noinline)) void add_values(const HeadCache& cache, Range keys, in
                 }
             }
             next += Vectors * kLanes * kItem;
+            const float factor = Type == FloatType::kScaledBytes ? *scale++ : 1;
             UNROLL
             for (int query = 0; query < Queries; ++query) {
-                Floats weight = splat(weights[query * stride + key]);
+                Floats weight = splat(weights[query * stride + key] * factor);
                 UNROLL
                 for (int vector = 0; vector < Vectors; ++vector) {
                     sums[query][vector] = fma(weight, columns[vector], sums[query][vector]);
@@ -246,11 +293,7 @@ void attend(const Attention& attention) {
         group.bias = group.bias ? group.bias - first : nullptr;
         const bool moves_on = attention.prefetch_next && first + group.count == attention.count;
         const intptr_t next_head = moves_on ? 2 * distance(group.cache.keys, group.cache.values) : 0;
-        if (group.cache.type == FloatType::kFloat16) {
-            attend_group<FloatType::kFloat16>(group, next_head);
-        } else {
-            attend_group<FloatType::kFloat32>(group, next_head);
-        }
+        with_cache_type(group.cache, [&](auto type) { attend_group<type>(group, next_head); });
     }
 }
 

@@ -56,10 +56,13 @@ constexpr size_t int8_place(int input, int output_in_panel) {
     return (size_t(input / kQuad) * kPanel + output_in_panel) * kQuad + input % kQuad;
 }
 
-// How floats are stored. Kernels widen them to float32 in registers, which is exact.
-enum class FloatType { kFloat32, kFloat16, kBfloat16 };
+// How floats are stored. Kernels widen them to float32 in registers, which is exact. Only a KV cache has kScaledBytes:
+// int8 levels, with a scale for each key and each value.
+enum class FloatType { kFloat32, kFloat16, kBfloat16, kScaledBytes };
 
-constexpr size_t item_bytes(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
+constexpr size_t item_bytes(FloatType type) {
+    return type == FloatType::kFloat32 ? 4 : type == FloatType::kScaledBytes ? 1 : 2;
+}
 
 enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
@@ -98,19 +101,24 @@ struct Range {
 };
 
 // One head's keys and values, in blocks of kBlock positions. A block of keys is [size][kBlock], so that their scores
-// need no sum across lanes. A block of values is [kBlock][size rounded up to kBlock].
+// need no sum across lanes. A block of values is [kBlock][size rounded up to kBlock]. With kScaledBytes, a
+// block ends in its kBlock scales.
 struct HeadCache {
     uint8_t* keys;
     uint8_t* values;
     size_t block_stride;  // in bytes
     int size;
-    FloatType type;  // float32 or float16
+    FloatType type;  // any but bfloat16
     float shrink;    // a power of two that divides keys and values, to keep them in float16's range
 };
 
-// The room for one block of keys, or of values.
-constexpr size_t head_block_bytes(int size, FloatType type) {
+// The room for one block of keys, or of values, before any scales.
+constexpr size_t head_item_bytes(int size, FloatType type) {
     return size_t(kBlock) * round_up(size, kBlock) * item_bytes(type);
+}
+
+constexpr size_t head_block_bytes(int size, FloatType type) {
+    return head_item_bytes(size, type) + (type == FloatType::kScaledBytes ? kBlock * sizeof(float) : 0);
 }
 
 // Some queries of one head.

@@ -22,11 +22,6 @@ inline void store_ints(int32_t* to, Ints x) { std::memcpy(to, &x, sizeof x); }
 
 inline Ints paired(Ints low, Ints high) { return Ints((Bits(low) & 0xffff) | Bits(high) << 16); }
 
-// Loads one vector of a row, with zeros past the row's end.
-inline Floats part_of(const float* row, int index, int size) {
-    return index < size ? first_lanes(load(row + index), size - index) : Floats{};
-}
-
 // A head's rows lie far apart, so the CPU does not prefetch them by itself. The row may be past the last.
 inline void prefetch_row(const float* rows, size_t stride, int row, int size) {
     const uintptr_t start = reinterpret_cast<uintptr_t>(rows) + row * stride * sizeof(float);
@@ -34,9 +29,6 @@ inline void prefetch_row(const float* rows, size_t stride, int row, int size) {
         prefetch(start + byte);
     }
 }
-
-// Magnitudes are compared as integers, where a NaN is the largest. This minimum gives a row of zeros a scale.
-inline Ints least_peak() { return Ints(splat(1e-30f)); }
 
 inline float peak_of(const float* rows, size_t stride, int count, int size) {
     Ints peaks = least_peak();

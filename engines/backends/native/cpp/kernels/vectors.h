@@ -15,13 +15,17 @@ inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 
 using Bits = Vector<uint32_t, kLanes>;
 
-// Loads kLanes stored floats, and widens them.
+inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Loads kLanes stored floats, and widens them. The caller applies any scale.
 template <FloatType Type>
 inline Floats load_as(const uint8_t* from) {
     if constexpr (Type == FloatType::kFloat32) {
         return load(from);
     } else if constexpr (Type == FloatType::kFloat16) {
         return load_halves(reinterpret_cast<const uint16_t*>(from));
+    } else if constexpr (Type == FloatType::kScaledBytes) {
+        return to_floats(load_bytes(reinterpret_cast<const int8_t*>(from)));
     } else {
         return Floats(__builtin_convertvector(load<Vector<uint16_t, kLanes>>(from), Bits) << 16);
     }
@@ -37,6 +41,8 @@ inline void with_type(FloatType type, Body body) {
             return body(std::integral_constant<FloatType, FloatType::kFloat16>{});
         case FloatType::kBfloat16:
             return body(std::integral_constant<FloatType, FloatType::kBfloat16>{});
+        case FloatType::kScaledBytes:  // no weights have this type
+            return;
     }
 }
 
@@ -53,8 +59,6 @@ inline Floats interleave(Floats even, Floats odd, int half) {
 }
 
 inline Floats splat(float x) { return x - Floats{}; }
-
-inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
 inline Floats absolute(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 
@@ -73,6 +77,14 @@ inline Floats first_lanes(Floats x, int count, float filler = 0) {
     static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load<Ints>(kIndices) < count ? x : splat(filler);
 }
+
+// Loads one vector of a row, with zeros past the row's end.
+inline Floats part_of(const float* row, int index, int size) {
+    return index < size ? first_lanes(load(row + index), size - index) : Floats{};
+}
+
+// Magnitudes are compared as integers, where a NaN is the largest. This minimum gives a row of zeros a scale.
+inline Ints least_peak() { return Ints(splat(1e-30f)); }
 
 // Combines the two halves of a vector until one lane is left.
 template <class Lane, int Count = kLanes, class Combine>

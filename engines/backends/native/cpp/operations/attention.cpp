@@ -7,10 +7,13 @@
 namespace specdec {
 namespace {
 
-// Keys and values are float16 if the instruction has a `shrink` for them, and otherwise float32.
+// Keys and values are float32, unless the instruction asks for `scaled_bytes`, or has a `shrink` for float16.
 HeadShape read_shape(Instruction& in) {
     int heads = in.size("heads");
     int size = in.integer("head_size", 1, kLargestSize / 3 / heads);
+    if (in.flag("scaled_bytes")) {
+        return {heads, size, FloatType::kScaledBytes, 1};
+    }
     if (!in.has("shrink")) {
         return {heads, size, FloatType::kFloat32, 1};
     }

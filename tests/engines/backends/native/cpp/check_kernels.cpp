@@ -212,11 +212,24 @@ void check_float_product(int rows, int inputs, int outputs, FloatType type, Acti
 void check_attention(int count, int visible, int size, bool causal, FloatType type, float shrink) {
     const int length = visible + (causal ? count - 1 : 0);
     const size_t block_stride = head_block_bytes(size, type) + kCacheLine;
-    std::vector<uint8_t> key_blocks(ceil_div(length, kBlock) * block_stride - kCacheLine, 0xff);  // NaN in both types
+    std::vector<uint8_t> key_blocks(ceil_div(length, kBlock) * block_stride - kCacheLine, 0xff);  // NaN as any float
     std::vector<uint8_t> value_blocks = key_blocks;
     const HeadCache cache = {key_blocks.data(), value_blocks.data(), block_stride, size, type, shrink};
-    auto stored = [&](float x) {
-        return type == FloatType::kFloat16 ? reference::half_precision(x / shrink) * shrink : x;
+    auto stored = [&](const Floats& row) {
+        float peak = 0;
+        for (int index = 0; index < size; ++index) {
+            peak = std::isnan(row[index]) || std::abs(row[index]) > peak ? std::abs(row[index]) : peak;
+        }
+        const float step = peak / kLevels;
+        Doubles rounded(row.begin(), row.begin() + size);
+        for (double& x : rounded) {
+            if (type == FloatType::kFloat16) {
+                x = reference::half_precision(x / shrink) * shrink;
+            } else if (type == FloatType::kScaledBytes) {
+                x = double(std::nearbyint(float(x) * (1 / step))) * step;
+            }
+        }
+        return rounded;
     };
     std::vector<Doubles> keys, values;
     for (int position = 0; position < length; ++position) {
@@ -225,12 +238,8 @@ void check_attention(int count, int visible, int size, bool causal, FloatType ty
             key[0] = value[0] = NAN;  // which only the last query may notice
         }
         kernels.store(cache, position, key.data(), value.data());
-        keys.emplace_back();
-        values.emplace_back();
-        for (int index = 0; index < size; ++index) {
-            keys.back().push_back(stored(key[index]));
-            values.back().push_back(stored(value[index]));
-        }
+        keys.push_back(stored(key));
+        values.push_back(stored(value));
     }
 
     const Floats queries = random_rows(count, size), line = random_row(count + length, 3);
@@ -366,8 +375,9 @@ int main() {
             const bool causal = count % 2 == size % 3 % 2;
             check_attention(count, visible, size, causal, FloatType::kFloat16, count % 4 ? 1 : 1 << 20);
             check_attention(count, visible, size, !causal, FloatType::kFloat32, 1);
+            check_attention(count, visible, size, causal, FloatType::kScaledBytes, 1);
         }
-        for (FloatType type : {FloatType::kFloat16, FloatType::kFloat32}) {
+        for (FloatType type : {FloatType::kFloat16, FloatType::kFloat32, FloatType::kScaledBytes}) {
             check_attention(1, 1, size, true, type, 1);
             check_attention(kQueryGroup + 2, 70, size, size > 20, type, 1);
         }
