@@ -1,6 +1,7 @@
 """The decoupled Triton model. It holds the only Decoder, so all clients' requests share a batch."""
 
 import asyncio
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ class DecodingModel(AsyncModel):
     async def unload(self) -> None:
         await self._relay.close()
         self._decoder.close()
+        self._audio_seconds = None  # Triton's process for this model crashes if a metric is left until it exits
 
     async def respond(self, query: Query, sender: Any) -> Any:
         if ADDRESS_PARAMETER in query.parameters:
@@ -86,13 +88,18 @@ class _Counter(NamedTuple):
 
 
 def _audio_counter(model: str, version: str) -> _Counter | None:
-    """Add a counter to Triton's /metrics, unless its metrics are switched off."""
+    """Add a counter to Triton's /metrics, unless its metrics are switched off.
+
+    During a reload the old and the new model both exist. If their counters had the same labels, the old model would
+    delete the new one's, and the next request would crash the server.
+    """
+    labels = {"model": model, "version": version, "process": str(os.getpid())}
     try:
         family = triton.MetricFamily(
             name="specdec_audio_seconds_total",
             description="Seconds of audio that were transcribed",
             kind=triton.MetricFamily.COUNTER,
         )
-        return _Counter(family, family.Metric(labels={"model": model, "version": version}))
+        return _Counter(family, family.Metric(labels=labels))
     except triton.TritonModelException:
         return None

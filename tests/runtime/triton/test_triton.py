@@ -318,7 +318,7 @@ def test_skipped_sound_is_reported_and_a_recording_may_be_empty(infer):
 def test_a_stream_gives_each_segment_with_its_words_and_the_audio_is_counted(whisper, server):
     def seconds_counted():
         metrics = server.http.get(f"http://127.0.0.1:{server.metrics_port}/metrics").text
-        return float(re.search(r'^specdec_audio_seconds_total{model="whisper",version="1"} (.*)', metrics, re.M)[1])
+        return float(re.search(r'^specdec_audio_seconds_total{model="whisper",.*version="1"} (.*)', metrics, re.M)[1])
 
     samples, before = sound(5), seconds_counted()
     expected = whisper.decoder("int8").transcribe(samples, word_timestamps=True, **SPEECH_SETTINGS)
@@ -337,6 +337,23 @@ def test_a_stream_gives_each_segment_with_its_words_and_the_audio_is_counted(whi
         5,
         pytest.approx(5),
     )
+
+
+def test_a_speech_model_still_counts_after_it_is_reloaded(installed, tmp_path):
+    model = shutil.copytree(installed / "models/whisper", tmp_path / "models/whisper")
+    flags = "--model-control-mode=explicit", "--load-model=whisper"
+    with triton.running(installed / "triton", installed / "python", model.parent, tmp_path / "log", *flags) as own:
+
+        def counters():
+            metrics = own.http.get(f"http://127.0.0.1:{own.metrics_port}/metrics").text
+            return dict(re.findall(r"^(specdec_audio_seconds_total{.*}) (.*)", metrics, re.M))
+
+        (old,) = counters()
+        (model / "1/model.py").touch()
+        assert own.http.post("/v2/repository/models/whisper/load").is_success
+        eventually(lambda: old not in counters())
+        assert own.http.post("/v2/models/whisper/generate", json={"audio_samples": sound(1).tolist()}).is_success
+        assert list(map(float, counters().values())) == [1]
 
 
 def test_a_bad_recording_fails_alone_and_a_path_is_never_opened(infer, tmp_path):

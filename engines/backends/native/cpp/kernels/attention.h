@@ -128,9 +128,11 @@ inline void score_keys(const Attention& group, int first_query, int first_key, i
     for (int vector = 0; vector < Vectors; ++vector) {
         scales[vector] = splat(group.scale * group.cache.shrink);
         if constexpr (Type == FloatType::kScaledBytes) {
-            const float* own = scale_of(group.cache, group.cache.keys, first_key + vector * kLanes);
+            const int key = first_key + vector * kLanes;
+            const float* own = scale_of(group.cache, group.cache.keys, key);
             scales[vector] *= load(own);
             prefetch(reinterpret_cast<uintptr_t>(own) + ahead);
+            prefetch(reinterpret_cast<uintptr_t>(scale_of(group.cache, group.cache.values, key)));
         }
     }
     const float* biases = group.bias;
@@ -181,11 +183,6 @@ __attribute__((noinline)) void add_values(const HeadCache& cache, Range keys, in
     for (int key = keys.first; key < keys.end;) {
         const uint8_t* value = value_of<Type>(cache, key) + channel * kItem;
         uintptr_t next = reinterpret_cast<uintptr_t>(value_of<Type>(cache, key)) + ahead + channel * kBlock * kItem;
-        const float* scale = nullptr;
-        if constexpr (Type == FloatType::kScaledBytes) {
-            scale = scale_of(cache, cache.values, key);
-            prefetch(reinterpret_cast<uintptr_t>(scale) + ahead);
-        }
         for (int end = smaller(round_up(key + 1, kBlock), keys.end); key < end; ++key, value += padded * kItem) {
             Floats columns[Vectors];
             UNROLL
@@ -196,10 +193,9 @@ __attribute__((noinline)) void add_values(const HeadCache& cache, Range keys, in
                 }
             }
             next += Vectors * kLanes * kItem;
-            const float factor = Type == FloatType::kScaledBytes ? *scale++ : 1;
             UNROLL
             for (int query = 0; query < Queries; ++query) {
-                Floats weight = splat(weights[query * stride + key] * factor);
+                Floats weight = splat(weights[query * stride + key]);
                 UNROLL
                 for (int vector = 0; vector < Vectors; ++vector) {
                     sums[query][vector] = fma(weight, columns[vector], sums[query][vector]);
@@ -257,7 +253,11 @@ void attend_group(const Attention& group, intptr_t next_head) {
     }
     float weight_sums[kQueryGroup];
     for (int query = 0; query < group.count; ++query) {
-        weight_sums[query] = exponentiate(scores + query * stride, group.visible + (group.causal ? query : 0));
+        float* weights = scores + query * stride;
+        weight_sums[query] = exponentiate(weights, group.visible + (group.causal ? query : 0));
+        for (int key = 0; Type == FloatType::kScaledBytes && key < keys; key += kLanes) {
+            store(weights + key, load(weights + key) * load(scale_of(cache, cache.values, key)));
+        }
     }
 
     std::memset(totals, 0, sizeof(float) * group.count * padded);

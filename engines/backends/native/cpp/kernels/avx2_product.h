@@ -150,7 +150,8 @@ __attribute__((noinline)) void add_columns(const QuantizedGroup* rows, const uin
     }
 }
 
-// `rows` are whole tiles. Each tile prefetches its share of the next panel.
+// Each tile prefetches its share of the next panel. The last tile's rows are rounded up to a multiple of kOctetRows:
+// the input has room for whole tiles, and the spare rows' totals are dropped.
 void multiply_tiles(const Int8Product& shared, Range rows, int panel) {
     alignas(kCacheLine) static constexpr float kZeros[kOctetRows * kPanel] = {};
     const Int8Product product = shared;  // a copy, which no store to the output can change
@@ -159,19 +160,20 @@ void multiply_tiles(const Int8Product& shared, Range rows, int panel) {
     for (int group = 0; group < product.groups; ++group) {
         weight_squares[group] = largest_squares(weights + panel_bytes(group));
     }
-    const int lines = ceil_div(panel_bytes(1) / kCacheLine, (rows.end - rows.first) / kTileRows);
+    const int lines = ceil_div(panel_bytes(1) / kCacheLine, ceil_div(rows.end - rows.first, kTileRows));
     uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + panel_bytes(product.groups);
 
     for (int first_row = rows.first; first_row < rows.end; first_row += kTileRows) {
-        const Range tile = {first_row, first_row + kTileRows};
+        const Range tile = {first_row, smaller(first_row + kTileRows, rows.end)};
         prefetch_outputs<kPanel>(product.epilogue, tile, panel);
-        const QuantizedGroup* input = product.input + first_group(first_row, product.groups);
+        const QuantizedGroup* inputs = product.input + first_group(first_row, product.groups);
         alignas(kCacheLine) float totals[kTileRows * kPanel];
         for (int group = 0; group < product.groups; ++group) {
             for (int line = 0; line < lines; ++line, ahead += kCacheLine) {
                 prefetch(ahead);
             }
-            for (int row = 0; row < kTileRows; row += kOctetRows, input += kOctetRows) {
+            for (int row = 0; row < tile.end - tile.first; row += kOctetRows) {
+                const QuantizedGroup* input = inputs + size_t(group) * kTileRows + row;
                 float* own = totals + row * kPanel;
                 const float* earlier = group == 0 ? kZeros : own;
                 if (octets_fit(input, weight_squares[group])) {
@@ -189,12 +191,8 @@ void multiply_with_octets(const Int8Product& product, Range rows, Range panels) 
     if (rows.end - rows.first < kLeastOctetRows || product.groups > kMostOctetGroups) {
         return multiply_int8(product, rows, panels);
     }
-    const int tiles_end = rows.end / kTileRows * kTileRows;
     for (int panel = panels.first; panel < panels.end; ++panel) {
-        multiply_tiles(product, {rows.first, tiles_end}, panel);
-        if (tiles_end < rows.end) {
-            multiply_int8(product, {tiles_end, rows.end}, {panel, panel + 1});
-        }
+        multiply_tiles(product, rows, panel);
     }
 }
 
