@@ -39,7 +39,8 @@ def installed(zoo, whisper, made_once):
 
     def prepare(folder):
         bundles = {name: zoo.bundle(KIND, precision) for name, precision in PRECISIONS.items()}
-        for name, bundle in (bundles | {"whisper": whisper.bundle("int8")}).items():
+        # Whisper is in fp32. Triton has another NumPy, and int8 would magnify the last bits of its features.
+        for name, bundle in (bundles | {"whisper": whisper.bundle()}).items():
             write_package(Bundle.open(bundle), folder / name, name=name)
             shutil.copytree(folder / name / "models", folder / "models", dirs_exist_ok=True)
         lone = folder / "models/lone/config.pbtxt"
@@ -299,7 +300,7 @@ def assert_same_segments(found, expected):
 def test_a_recording_is_a_files_bytes_or_samples_and_the_config_has_its_defaults(whisper, infer, tmp_path):
     samples = np.concatenate([sound(5), np.zeros(1600, np.float32)])  # a string tensor must keep its last zero bytes
     file = write_audio(tmp_path / "talk.wav", samples).read_bytes()
-    expected = whisper.decoder("int8").transcribe(samples, **SPEECH_SETTINGS)
+    expected = whisper.decoder().transcribe(samples, **SPEECH_SETTINGS)
     for given in ({"audio_input": file}, {"audio_base64": base64.encodebytes(file)}, {"audio_samples": samples}):
         answer = infer(given, "whisper_unary")
         assert (output(answer, "text_output"), output(answer, "language")) == (expected.text, "de")
@@ -321,7 +322,7 @@ def test_a_stream_gives_each_segment_with_its_words_and_the_audio_is_counted(whi
         return float(re.search(r'^specdec_audio_seconds_total{model="whisper",.*version="1"} (.*)', metrics, re.M)[1])
 
     samples, before = sound(5), seconds_counted()
-    expected = whisper.decoder("int8").transcribe(samples, word_timestamps=True, **SPEECH_SETTINGS)
+    expected = whisper.decoder().transcribe(samples, word_timestamps=True, **SPEECH_SETTINGS)
     body = {"audio_samples": samples.tolist(), "parameters": {"stream": True, "word_timestamps": True}}
     streamed = events(server.http.post("/v2/models/whisper/generate_stream", json=body))
     assert [event["text_output"] for event in streamed] == [*(each.text for each in expected.segments), ""]
