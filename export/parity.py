@@ -141,10 +141,9 @@ def alignment_errors(model: Transformer, verifier: Verifier, hypotheses: Sequenc
 
 def _require_aligned(target: str, errors: list[float], precision: Precision) -> None:
     if far := too_many_far(errors, precision, of_drafter=False):
-        fix = "Please report this as a bug." if precision == "fp32" else "Export it with --precision fp32."
         raise ExportError(
             f"In {precision}, {far} of the {target} verifier's {len(errors)} alignment heads are far from the torch "
-            f"model's, so word times would be wrong, and no bundle was written. {fix}"
+            f"model's, so word times would be wrong, and no bundle was written. {_advice(precision)}"
         )
 
 
@@ -178,13 +177,17 @@ def too_many_far(margins: list[float], precision: Precision, of_drafter: bool) -
 
 def _require_near(target: str, graph: str, margins: list[float], precision: Precision, runs_in: Precision) -> None:
     if far := too_many_far(margins, runs_in, of_drafter=graph == "drafter"):
-        fix = "Please report this as a bug." if precision == "fp32" else "Export it with --precision fp32."
+        fix = _advice(precision)
         if graph == "drafter":
             fix += " To go without this drafter, pass --drafter copy."
         raise ExportError(
             f"In {precision}, {far} of the {target} {graph}'s {len(margins)} sample tokens are far from the torch "
             f"model's choice, so no bundle was written. {fix}"
         )
+
+
+def _advice(precision: Precision) -> str:
+    return "Please report this as a bug." if precision == "fp32" else "Export it with --precision fp32."
 
 
 def _example(checkpoint: Checkpoint, number: int, hypothesis: Hypothesis) -> Example:
