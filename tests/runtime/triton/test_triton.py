@@ -90,8 +90,11 @@ def infer(request, server):
 
 
 @contextmanager
-def streaming(server, model, text, parameters):
-    """The responses to one request on a gRPC stream. Leaving the block cancels it."""
+def streaming(server, model, text, parameters, cancel=True):
+    """The responses to one request on a gRPC stream. Leaving the block cancels it, or else waits for its end.
+
+    Never cancel a stream that is about to end. Triton 2.51 then sometimes keeps the request, and cannot shut down.
+    """
     responses = queue.Queue()
     with connect(server, grpc) as client:
         client.start_stream(lambda result, error: responses.put(error or result))
@@ -99,7 +102,7 @@ def streaming(server, model, text, parameters):
         try:
             yield iter(lambda: responses.get(timeout=120), None)
         finally:
-            client.stop_stream(cancel_requests=True)
+            client.stop_stream(cancel_requests=cancel)
 
 
 def generate(server, model, text=TEXT, route="generate", **parameters):
@@ -135,7 +138,7 @@ def test_a_stream_joins_to_the_text_over_grpc_and_http(zoo, server):
     text, options = "It rains. It pours. It stops.", {"split": "sentences", "max_new_tokens": 20}
     expected = zoo.decoder(KIND, "int8").generate(text, **options)
     pieces = []
-    with streaming(server, "t5", text, {"stream": True, **options}) as responses:
+    with streaming(server, "t5", text, {"stream": True, **options}, cancel=False) as responses:
         for response in responses:
             pieces.append(response.as_numpy("text_output").item().decode())
             if response.as_numpy("finish_reason") is not None:
