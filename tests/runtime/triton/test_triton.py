@@ -319,12 +319,18 @@ def test_skipped_sound_is_reported_and_a_recording_may_be_empty(infer):
     assert output(infer({"audio_samples": sound(0)}, "whisper_unary"), "segments") == "[]"
 
 
-def test_a_stream_gives_each_segment_with_its_words_and_the_audio_is_counted(whisper, server):
-    def seconds_counted():
-        metrics = server.http.get(f"http://127.0.0.1:{server.metrics_port}/metrics").text
-        return float(re.search(r'^specdec_audio_seconds_total{model="whisper",.*version="1"} (.*)', metrics, re.M)[1])
+def audio_counters(server):
+    """The seconds of audio, by each counter's labels."""
+    eventually(lambda: "Started Metrics Service" in server.log.read_text())  # which is after the server is ready
+    metrics = server.http.get(f"http://127.0.0.1:{server.metrics_port}/metrics").text
+    found = re.findall(r"^specdec_audio_seconds_total{(.*)} (.*)", metrics, re.M)
+    return {labels: float(seconds) for labels, seconds in found}
 
-    samples, before = sound(5), seconds_counted()
+
+def test_a_stream_gives_each_segment_with_its_words_and_the_audio_is_counted(whisper, server):
+    ((labels, before),) = audio_counters(server).items()
+    assert 'model="whisper"' in labels and 'version="1"' in labels
+    samples = sound(5)
     expected = whisper.decoder().transcribe(samples, word_timestamps=True, **SPEECH_SETTINGS)
     body = {"audio_samples": samples.tolist(), "parameters": {"stream": True, "word_timestamps": True}}
     streamed = events(server.http.post("/v2/models/whisper/generate_stream", json=body))
@@ -336,28 +342,20 @@ def test_a_stream_gives_each_segment_with_its_words_and_the_audio_is_counted(whi
     assert words and [word["word"] for word in found] == [word.word for word in words]
     # Triton has another NumPy, whose rounding can move a random model's alignment.
     assert np.median([abs(one["end"] - other.end) for one, other in zip(found, words, strict=True)]) < 0.03
-    assert (streamed[-1]["language"], streamed[-1]["duration"], seconds_counted() - before) == (
-        "de",
-        5,
-        pytest.approx(5),
-    )
+    assert (streamed[-1]["language"], streamed[-1]["duration"]) == ("de", 5)
+    assert audio_counters(server) == {labels: pytest.approx(before + 5)}
 
 
 def test_a_speech_model_still_counts_after_it_is_reloaded(installed, tmp_path):
     model = shutil.copytree(installed / "models/whisper", tmp_path / "models/whisper")
     flags = "--model-control-mode=explicit", "--load-model=whisper"
     with triton.running(installed / "triton", installed / "python", model.parent, tmp_path / "log", *flags) as own:
-
-        def counters():
-            metrics = own.http.get(f"http://127.0.0.1:{own.metrics_port}/metrics").text
-            return dict(re.findall(r"^(specdec_audio_seconds_total{.*}) (.*)", metrics, re.M))
-
-        (old,) = counters()
+        (old,) = audio_counters(own)
         (model / "1/model.py").touch()
         assert own.http.post("/v2/repository/models/whisper/load").is_success
-        eventually(lambda: old not in counters())
+        eventually(lambda: old not in audio_counters(own))
         assert own.http.post("/v2/models/whisper/generate", json={"audio_samples": sound(1).tolist()}).is_success
-        assert list(map(float, counters().values())) == [1]
+        assert list(audio_counters(own).values()) == [1]
 
 
 def test_a_bad_recording_fails_alone_and_a_path_is_never_opened(infer, tmp_path):
