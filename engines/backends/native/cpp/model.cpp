@@ -101,19 +101,23 @@ std::vector<float> Model::source_keys(int slot, int layer_index, int head, int l
     const HeadCache stored = cache.head(slot, layer, head, length);
     std::vector<float> keys(size_t(stored.size) * length);
     std::vector<float> block(size_t(stored.size) * kBlock);
+    auto fill = [&](int first, int count, auto item) {
+        for (int channel = 0; channel < stored.size; ++channel) {
+            for (int key = 0; key < count; ++key) {
+                keys[size_t(channel) * length + first + key] = item(key, channel);
+            }
+        }
+    };
     for (int first = 0; first < length; first += kBlock) {
         const uint8_t* start = stored.keys + first / kBlock * stored.block_stride;
-        std::vector<float> scales(kBlock, stored.shrink);
+        const int count = std::min(kBlock, length - first);
         if (stored.type == FloatType::kScaledBytes) {
-            machine_.kernels.dequantize(reinterpret_cast<const int8_t*>(start), 1, int(block.size()), block.data());
-            std::memcpy(scales.data(), start + head_item_bytes(stored.size, stored.type), kBlock * sizeof(float));
+            const float* scales = reinterpret_cast<const float*>(start + head_item_bytes(stored.size, stored.type));
+            fill(first, count,
+                 [&](int key, int channel) { return int8_t(start[key_byte_place(key, channel)]) * scales[key]; });
         } else {
             machine_.kernels.widen(start, stored.type, int(block.size()), block.data());
-        }
-        for (size_t channel = 0; channel < size_t(stored.size); ++channel) {
-            for (int key = 0; key < std::min(kBlock, length - first); ++key) {
-                keys[channel * length + first + key] = block[channel * kBlock + key] * scales[key];
-            }
+            fill(first, count, [&](int key, int channel) { return block[channel * kBlock + key] * stored.shrink; });
         }
     }
     return keys;

@@ -5,6 +5,7 @@
 //   any(mask)                        whether a comparison held in any lane
 //   load_halves, store_halves        float16 in memory
 //   load_bytes, store_bytes          int8 in memory
+//   load_byte_pairs                  int8 in memory, widened to two 16-bit halves in each lane
 //   dot_start, dot                   adds kQuad products of weights and activations to each lane
 //   dot_pairs(sums, a, b)            adds the two products of 16-bit halves to each lane
 //
@@ -13,6 +14,7 @@
 #pragma once
 
 #include "attention.h"
+#include "byte_attention.h"
 #include "float_product.h"
 #include "int8_product.h"
 #include "long_attention.h"
@@ -22,8 +24,10 @@ namespace specdec {
 namespace {
 
 constexpr Kernels all_kernels(const char* name) {
-    return {name,        kFloatPanel, kFloatRows, quantize, multiply_int8, multiply_floats, store_key_value, attend,
-            attend_long, normalize,   dequantize, widen,    dot_rows,      sum_exp,         find_above};
+    return {name,          kFloatPanel,     kFloatRows,      quantize,   nullptr,
+            multiply_int8, multiply_floats, store_key_value, attend,     store_scaled,
+            attend_scaled, attend_long,     normalize,       dequantize, widen,
+            dot_rows,      sum_exp,         find_above};
 }
 
 }  // namespace

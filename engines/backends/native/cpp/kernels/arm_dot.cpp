@@ -21,6 +21,10 @@ inline void store_halves(uint16_t* to, Floats x) { vst1_u16(to, vreinterpret_u16
 
 inline Ints load_bytes(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
 
+inline Ints load_byte_pairs(const uint8_t* from) {
+    return vreinterpretq_s32_s16(vmovl_s8(vreinterpret_s8_u8(vld1_u8(from))));
+}
+
 inline void store_bytes(int8_t* to, Ints x) {
     int16x4_t words = vmovn_s32(x);
     int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));

@@ -1,4 +1,4 @@
-// Attention in float32, over keys and values in float32, float16 or scaled bytes.
+// Attention in float32, over keys and values in float32 or float16.
 #pragma once
 
 #include "functions.h"
@@ -12,18 +12,6 @@ constexpr int kKeysInATurn = 4 * kBlock;
 // How many vectors of sums each of `queries` queries can keep in registers.
 constexpr int vectors_for(int queries) { return kRegisters == 32 || queries <= 2 ? 4 : 2; }
 
-// Calls `body` with the cache's type as a constant that a template can take.
-template <class Body>
-inline void with_cache_type(const HeadCache& cache, Body body) {
-    if (cache.type == FloatType::kScaledBytes) {
-        body(std::integral_constant<FloatType, FloatType::kScaledBytes>{});
-    } else if (cache.type == FloatType::kFloat16) {
-        body(std::integral_constant<FloatType, FloatType::kFloat16>{});
-    } else {
-        body(std::integral_constant<FloatType, FloatType::kFloat32>{});
-    }
-}
-
 template <FloatType Type>
 inline uint8_t* keys_of(const HeadCache& cache, int position) {
     return cache.keys + position / kBlock * cache.block_stride + position % kBlock * item_bytes(Type);
@@ -35,31 +23,12 @@ inline uint8_t* value_of(const HeadCache& cache, int position) {
     return cache.values + position / kBlock * cache.block_stride + index * item_bytes(Type);
 }
 
-// With kScaledBytes, the scale of a position among `blocks`, which are a cache's keys or its values.
-inline float* scale_of(const HeadCache& cache, uint8_t* blocks, int position) {
-    uint8_t* block = blocks + position / kBlock * cache.block_stride;
-    return reinterpret_cast<float*>(block + head_item_bytes(cache.size, FloatType::kScaledBytes)) + position % kBlock;
-}
-
-// Stores the scale at which a row's largest value is the highest level, and returns its inverse.
-inline float store_scale(const float* row, int size, float* scale) {
-    Ints peaks = least_peak();
-    for (int index = 0; index < size; index += kLanes) {
-        peaks = larger(peaks, Ints(absolute(part_of(row, index, size))));
-    }
-    const int32_t bits = reduce<int32_t>(peaks, kLarger);
-    *scale = load<float>(&bits) / kLevels;
-    return 1 / *scale;
-}
-
 inline intptr_t distance(const uint8_t* from, const uint8_t* to) { return intptr_t(to) - intptr_t(from); }
 
 template <FloatType Type>
 inline void store_as(uint8_t* to, Floats x) {
     if constexpr (Type == FloatType::kFloat16) {
         store_halves(reinterpret_cast<uint16_t*>(to), x);
-    } else if constexpr (Type == FloatType::kScaledBytes) {
-        store_bytes(reinterpret_cast<int8_t*>(to), nearest_integer(x));
     } else {
         std::memcpy(to, &x, sizeof x);
     }
@@ -69,19 +38,14 @@ inline void store_as(uint8_t* to, Floats x) {
 template <FloatType Type>
 void store_position(const HeadCache& cache, int position, const float* key, const float* value) {
     constexpr size_t kItem = item_bytes(Type);
+    const float factor = 1 / cache.shrink;
     const int size = cache.size;
-    float key_factor = 1 / cache.shrink;
-    float value_factor = key_factor;
-    if constexpr (Type == FloatType::kScaledBytes) {
-        key_factor = store_scale(key, size, scale_of(cache, cache.keys, position));
-        value_factor = store_scale(value, size, scale_of(cache, cache.values, position));
-    }
     uint8_t* keys = keys_of<Type>(cache, position);
     uint8_t* values = value_of<Type>(cache, position);
     for (int index = 0; index < size; index += kLanes) {
-        store_as<Type>(values + index * kItem, load(value + index) * value_factor);
+        store_as<Type>(values + index * kItem, load(value + index) * factor);
         alignas(Floats) uint8_t items[kLanes * kItem];
-        store_as<Type>(items, load(key + index) * key_factor);
+        store_as<Type>(items, load(key + index) * factor);
         for (int lane = 0; lane < smaller(kLanes, size - index); ++lane) {
             std::memcpy(keys + (index + lane) * kBlock * kItem, items + lane * kItem, kItem);
         }
@@ -89,7 +53,11 @@ void store_position(const HeadCache& cache, int position, const float* key, cons
 }
 
 void store_key_value(const HeadCache& cache, int position, const float* key, const float* value) {
-    with_cache_type(cache, [&](auto type) { store_position<type>(cache, position, key, value); });
+    if (cache.type == FloatType::kFloat16) {
+        store_position<FloatType::kFloat16>(cache, position, key, value);
+    } else {
+        store_position<FloatType::kFloat32>(cache, position, key, value);
+    }
 }
 
 // Computes the scores of Queries queries, from `first_query` on, for Vectors * kLanes keys. It prefetches what lies
@@ -123,18 +91,7 @@ inline void score_keys(const Attention& group, int first_query, int first_key, i
             }
         }
     }
-    Floats scales[Vectors];
-    UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) {
-        scales[vector] = splat(group.scale * group.cache.shrink);
-        if constexpr (Type == FloatType::kScaledBytes) {
-            const int key = first_key + vector * kLanes;
-            const float* own = scale_of(group.cache, group.cache.keys, key);
-            scales[vector] *= load(own);
-            prefetch(reinterpret_cast<uintptr_t>(own) + ahead);
-            prefetch(reinterpret_cast<uintptr_t>(scale_of(group.cache, group.cache.values, key)));
-        }
-    }
+    const Floats scale = splat(group.scale * group.cache.shrink);
     const float* biases = group.bias;
     UNROLL
     for (int query = 0; query < Queries; ++query) {
@@ -142,22 +99,14 @@ inline void score_keys(const Attention& group, int first_query, int first_key, i
         for (int vector = 0; vector < Vectors; ++vector) {
             int key = first_key + vector * kLanes;
             Floats bias = biases ? load(biases + key - first_query - query) : Floats{};
-            store(scores + (first_query + query) * stride + key, fma(sums[query][vector], scales[vector], bias));
+            store(scores + (first_query + query) * stride + key, fma(sums[query][vector], scale, bias));
         }
     }
 }
 
 // Turns scores into weights, and returns their sum.
 inline float exponentiate(float* scores, int count) {
-    Floats peaks = splat(-INFINITY);
-    int key = 0;
-    for (; key + 2 * kLanes <= count; key += 2 * kLanes) {
-        peaks = larger(larger(load(scores + key), load(scores + key + kLanes)), peaks);
-    }
-    for (; key < count; key += kLanes) {
-        peaks = larger(first_lanes(load(scores + key), count - key, -INFINITY), peaks);
-    }
-    const float peak = reduce<float>(peaks, kLarger);
+    const float peak = largest_score(scores, count);
     return sum(count, [&](int index) {
         Floats weights = exp_negative(load(scores + index) - peak);
         store(scores + index, weights);
@@ -253,11 +202,7 @@ void attend_group(const Attention& group, intptr_t next_head) {
     }
     float weight_sums[kQueryGroup];
     for (int query = 0; query < group.count; ++query) {
-        float* weights = scores + query * stride;
-        weight_sums[query] = exponentiate(weights, group.visible + (group.causal ? query : 0));
-        for (int key = 0; Type == FloatType::kScaledBytes && key < keys; key += kLanes) {
-            store(weights + key, load(weights + key) * load(scale_of(cache, cache.values, key)));
-        }
+        weight_sums[query] = exponentiate(scores + query * stride, group.visible + (group.causal ? query : 0));
     }
 
     std::memset(totals, 0, sizeof(float) * group.count * padded);
@@ -293,7 +238,11 @@ void attend(const Attention& attention) {
         group.bias = group.bias ? group.bias - first : nullptr;
         const bool moves_on = attention.prefetch_next && first + group.count == attention.count;
         const intptr_t next_head = moves_on ? 2 * distance(group.cache.keys, group.cache.values) : 0;
-        with_cache_type(group.cache, [&](auto type) { attend_group<type>(group, next_head); });
+        if (group.cache.type == FloatType::kFloat16) {
+            attend_group<FloatType::kFloat16>(group, next_head);
+        } else {
+            attend_group<FloatType::kFloat32>(group, next_head);
+        }
     }
 }
 

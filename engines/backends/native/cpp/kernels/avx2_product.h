@@ -17,8 +17,7 @@ using Octets = Vector<uint16_t, kOctets>;  // a value for each octet of a group
 
 constexpr int kOctetSteps = 4;
 constexpr int kOctetRows = kTileRows / 2;  // whose sums stay in registers
-constexpr int kLeastOctetRows = 16;        // with fewer, measuring the weights would cost more than it saves
-constexpr int kMostOctetGroups = 256;
+constexpr int kLeastOctetRows = 16;        // with fewer, the product waits for memory or computes too many spare rows
 
 // `halved_squares` keeps a sum of squares within 16 bits. The high half of the product of two such sums must be below
 // this, which is 32767^2 / 2^18, less 1.6% because -128 is measured as -127.
@@ -77,6 +76,13 @@ inline Octets largest_squares(const uint8_t* weights) {
         pairs[pair] = _mm_cvtsi128_si32(_mm_max_epu16(peaks, _mm_srli_si128(peaks, 4)));
     }
     return Octets(pairs);
+}
+
+void measure_panel(const uint8_t* panel, int groups, uint16_t* octet_squares) {
+    for (int group = 0; group < groups; ++group) {
+        const Octets squares = largest_squares(panel + panel_bytes(group));
+        std::memcpy(octet_squares + group * kOctets, &squares, sizeof squares);
+    }
 }
 
 inline bool octets_fit(const QuantizedGroup* rows, Octets weight_squares) {
@@ -156,10 +162,7 @@ void multiply_tiles(const Int8Product& shared, Range rows, int panel) {
     alignas(kCacheLine) static constexpr float kZeros[kOctetRows * kPanel] = {};
     const Int8Product product = shared;  // a copy, which no store to the output can change
     const uint8_t* weights = product.weights + panel * panel_bytes(product.groups);
-    Octets weight_squares[kMostOctetGroups];
-    for (int group = 0; group < product.groups; ++group) {
-        weight_squares[group] = largest_squares(weights + panel_bytes(group));
-    }
+    const uint16_t* weight_squares = product.octet_squares + size_t(panel) * product.groups * kOctets;
     const int lines = ceil_div(panel_bytes(1) / kCacheLine, ceil_div(rows.end - rows.first, kTileRows));
     uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + panel_bytes(product.groups);
 
@@ -176,7 +179,7 @@ void multiply_tiles(const Int8Product& shared, Range rows, int panel) {
                 const QuantizedGroup* input = inputs + size_t(group) * kTileRows + row;
                 float* own = totals + row * kPanel;
                 const float* earlier = group == 0 ? kZeros : own;
-                if (octets_fit(input, weight_squares[group])) {
+                if (octets_fit(input, load<Octets>(weight_squares + group * kOctets))) {
                     add_columns<true>(input, weights + panel_bytes(group), earlier, own);
                 } else {
                     add_columns<false>(input, weights + panel_bytes(group), earlier, own);
@@ -188,7 +191,7 @@ void multiply_tiles(const Int8Product& shared, Range rows, int panel) {
 }
 
 void multiply_with_octets(const Int8Product& product, Range rows, Range panels) {
-    if (rows.end - rows.first < kLeastOctetRows || product.groups > kMostOctetGroups) {
+    if (rows.end - rows.first < kLeastOctetRows) {
         return multiply_int8(product, rows, panels);
     }
     for (int panel = panels.first; panel < panels.end; ++panel) {
@@ -198,6 +201,7 @@ void multiply_with_octets(const Int8Product& product, Range rows, Range panels) 
 
 constexpr Kernels with_octets(Kernels kernels) {
     kernels.quantize = quantize_with_octets;
+    kernels.measure_panel = measure_panel;
     kernels.multiply_int8 = multiply_with_octets;
     return kernels;
 }

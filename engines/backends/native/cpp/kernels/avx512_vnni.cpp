@@ -29,6 +29,10 @@ inline Ints load_bytes(const int8_t* from) {
     return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
+inline Ints load_byte_pairs(const uint8_t* from) {
+    return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+}
+
 inline void store_bytes(int8_t* to, Ints x) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(__m512i(x)));
 }

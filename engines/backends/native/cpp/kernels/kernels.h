@@ -81,6 +81,7 @@ struct Int8Product {
     const QuantizedGroup* input;
     int groups;
     const uint8_t* weights;
+    const uint16_t* octet_squares;  // of the weights, as [panel][group][octet]
     Epilogue epilogue;
 };
 
@@ -101,8 +102,7 @@ struct Range {
 };
 
 // One head's keys and values, in blocks of kBlock positions. A block of keys is [size][kBlock], so that their scores
-// need no sum across lanes. A block of values is [kBlock][size rounded up to kBlock]. With kScaledBytes, a
-// block ends in its kBlock scales.
+// need no sum across lanes. A block of values is [kBlock][size rounded up to kBlock].
 struct HeadCache {
     uint8_t* keys;
     uint8_t* values;
@@ -121,6 +121,14 @@ constexpr size_t head_block_bytes(int size, FloatType type) {
     return head_item_bytes(size, type) + (type == FloatType::kScaledBytes ? kBlock * sizeof(float) : 0);
 }
 
+// With kScaledBytes, neighbouring terms of a sum lie together, and a block ends in its kBlock scales. A block of keys
+// is [pair of channels][key][2], and a block of values is [kBlock channels][pair of keys][channel][2].
+constexpr size_t key_byte_place(int key, int channel) { return (size_t(channel / 2) * kBlock + key) * 2 + channel % 2; }
+
+constexpr size_t value_byte_place(int key, int channel) {
+    return size_t(channel / kBlock) * kBlock * kBlock + (key / 2 * kBlock + channel % kBlock) * 2 + key % 2;
+}
+
 // Some queries of one head.
 struct Attention {
     HeadCache cache;
@@ -134,11 +142,15 @@ struct Attention {
     bool prefetch_next;  // prefetch the next head's keys, which follow this head's values
     float* output;
     size_t output_stride;
-    float* scratch;  // attention_scratch() floats
+    float* scratch;  // attention_scratch() floats, or byte_attention_scratch() for kScaledBytes
 };
 
 constexpr size_t attention_scratch(int queries, int keys, int size) {
     return size_t(queries < kQueryGroup ? queries : kQueryGroup) * (round_up(keys, kBlock) + round_up(size, kBlock));
+}
+
+constexpr size_t byte_attention_scratch(int keys, int size) {
+    return size_t(kQueryTile + 1) * round_up(keys, kBlock) + size_t(2 * kQueryTile) * round_up(size, kBlock);
 }
 
 // One head of a long sequence, all of whose queries see all its keys. Up to a vector past a head's part is read.
@@ -176,12 +188,18 @@ struct Kernels {
 
     // `factors` may be null. `groups` is the row's first_group().
     void (*quantize)(const float* row, const float* factors, int width, QuantizedGroup* groups);
+    // Writes Int8Product::octet_squares for one panel. It is null in the kernels that do not read them.
+    void (*measure_panel)(const uint8_t* panel, int groups, uint16_t* octet_squares);
     // `rows` starts at a multiple of kTileRows.
     void (*multiply_int8)(const Int8Product& product, Range rows, Range panels);
     void (*multiply_floats)(const FloatProduct& product, Range rows, Range panels);
 
     void (*store)(const HeadCache& cache, int position, const float* key, const float* value);
     void (*attend)(const Attention& attention);
+    // The same two for a cache of kScaledBytes. Every query sees `visible` keys, without a bias, and `scale` is above
+    // 0.
+    void (*store_scaled)(const HeadCache& cache, int position, const float* key, const float* value);
+    void (*attend_scaled)(const Attention& attention);
 
     void (*attend_long)(const LongAttention& attention, Range queries);
     void (*normalize)(const Norm& norm, const float* row, int width, float* output);

@@ -73,15 +73,15 @@ inline void multiply_pairs(const int32_t* rows, size_t stride, const int32_t* co
     }
 }
 
-// kWeightLevels * 2^x for x <= 0, rounded into the low 16 bits. The cubic is good to 1e-4.
-inline Ints weight_levels(Floats x) {
+// kWeightLevels * 2^x for x <= 0. The cubic is good to 1e-4.
+inline Floats weights_of(Floats x) {
     constexpr float kCubic[] = {0.05517166f * kWeightLevels, 0.24261112f * kWeightLevels, 0.69326099f * kWeightLevels,
                                 0.99992807f * kWeightLevels};
     constexpr int kMantissaBits = 23;
     x = larger(x, splat(-20));
     const Floats rounded = x + kRounder;
     const Floats near_one = polynomial(x - (rounded - kRounder), kCubic);
-    return Ints(Floats(Bits(near_one) + (Bits(rounded) << kMantissaBits)) + kRounder);
+    return Floats(Bits(near_one) + (Bits(rounded) << kMantissaBits));
 }
 
 // One head's keys and values as levels, and the room for a tile of queries. All of it lies in the caller's scratch.
@@ -110,7 +110,7 @@ public:
             const float peak = peak_of(query, head_.stride, 1, head_.size);
             prefetch_row(head_.output, head_.output_stride, queries.first + row, head_.size);
             store_pairs(query, head_.size, levels_ / peak, queries_ + row * channels_ / 2, 1);
-            rates[row] = peak / levels_ * (key_peak_ / levels_) * head_.scale * 1.44269504f;
+            rates[row] = peak / levels_ * (key_peak_ / levels_) * head_.scale * kLog2E;
         }
         score();
         float weight_sums[kQueryTile];
@@ -188,8 +188,8 @@ private:
             peaks = larger(peaks, larger(load<Ints>(scores + key), load<Ints>(scores + key + kLanes)));
         }
         const uint32_t peak = reduce<int32_t>(peaks, kLarger);
-        auto weights_at = [&](int key) {
-            return weight_levels(to_floats(Ints(load<Bits>(scores + key) - peak)) * rate);
+        auto weights_at = [&](int key) {  // rounded into the low 16 bits
+            return Ints(weights_of(to_floats(Ints(load<Bits>(scores + key) - peak)) * rate) + kRounder);
         };
         const Ints ones = Ints{} + 0x10001;
         Ints total = {};

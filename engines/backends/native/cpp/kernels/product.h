@@ -39,18 +39,28 @@ inline void prefetch_outputs(const Epilogue& epilogue, Range rows, int panel) {
     }
 }
 
-// Applies the epilogue to `totals`, which is [rows][Panel].
+// Applies the epilogue to `totals`, which is [rows][Panel] and is overwritten. Each stage has a loop of its own. The
+// CPU overlaps the turns of a short loop, and would wait for each result in a long one.
 template <int Panel>
-inline void finish(const Epilogue& epilogue, const float* totals, Range rows, int panel) {
-    for (int row = rows.first; row < rows.end; ++row) {
+inline void finish(const Epilogue& shared, float* totals, Range rows, int panel) {
+    constexpr int kVectors = Panel / kLanes;
+    const Epilogue epilogue = shared;  // a copy, which no store can change
+    const int count = (rows.end - rows.first) * Panel;
+    UNROLL
+    for (int lane = 0; lane < Panel; lane += kLanes) {
+        const Floats scales = epilogue.scales ? load(epilogue.scales + panel * Panel + lane) : splat(1);
+        const Floats bias = epilogue.bias ? load(epilogue.bias + panel * Panel + lane) : Floats{};
+        for (int index = lane; index < count; index += Panel) {
+            store(totals + index, fma(load(totals + index), scales, bias));
+        }
+    }
+    activate(epilogue.activation, totals, count);
+    for (int row = rows.first; row < rows.end; ++row, totals += Panel) {
+        const size_t start = row * epilogue.stride + panel * Panel;
         UNROLL
-        for (int lane = 0; lane < Panel; lane += kLanes) {
-            int column = panel * Panel + lane;
-            size_t at = row * epilogue.stride + column;
-            Floats total = load(totals + (row - rows.first) * Panel + lane);
-            Floats bias = epilogue.bias ? load(epilogue.bias + column) : Floats{};
-            Floats y = epilogue.scales ? fma(total, load(epilogue.scales + column), bias) : total + bias;
-            y = activate(epilogue.activation, y);
+        for (int vector = 0; vector < kVectors; ++vector) {
+            const size_t at = start + vector * kLanes;
+            Floats y = load(totals + vector * kLanes);
             if (epilogue.multiplier) {
                 y *= load(epilogue.multiplier + at);
             }

@@ -43,7 +43,18 @@ float sum_exp(const float* values, int count, float largest) {
 }
 
 int find_above(const float* values, Range range, float threshold) {
+    constexpr int kVectors = 4;  // that are tested together, until one of them has such a value
     int index = range.first;
+    for (; index + kVectors * kLanes <= range.end; index += kVectors * kLanes) {
+        Ints are_within = ~Ints{};
+        UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) {
+            are_within &= load(values + index + vector * kLanes) <= threshold;
+        }
+        if (any(~are_within)) {
+            break;
+        }
+    }
     while (index + kLanes <= range.end && !any(~(load(values + index) <= threshold))) {
         index += kLanes;
     }

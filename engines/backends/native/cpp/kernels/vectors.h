@@ -17,15 +17,13 @@ using Bits = Vector<uint32_t, kLanes>;
 
 inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
-// Loads kLanes stored floats, and widens them. The caller applies any scale.
+// Loads kLanes stored floats, and widens them.
 template <FloatType Type>
 inline Floats load_as(const uint8_t* from) {
     if constexpr (Type == FloatType::kFloat32) {
         return load(from);
     } else if constexpr (Type == FloatType::kFloat16) {
         return load_halves(reinterpret_cast<const uint16_t*>(from));
-    } else if constexpr (Type == FloatType::kScaledBytes) {
-        return to_floats(load_bytes(reinterpret_cast<const int8_t*>(from)));
     } else {
         return Floats(__builtin_convertvector(load<Vector<uint16_t, kLanes>>(from), Bits) << 16);
     }
@@ -100,6 +98,18 @@ inline Lane reduce(Vector<Lane, Count> x, Combine combine) {
 
 constexpr auto kPlus = [](auto a, auto b) { return a + b; };
 constexpr auto kLarger = [](auto a, auto b) { return larger(a, b); };
+
+inline float largest_score(const float* scores, int count) {
+    Floats peaks = splat(-INFINITY);
+    int key = 0;
+    for (; key + 2 * kLanes <= count; key += 2 * kLanes) {
+        peaks = larger(larger(load(scores + key), load(scores + key + kLanes)), peaks);
+    }
+    for (; key < count; key += kLanes) {
+        peaks = larger(first_lanes(load(scores + key), count - key, -INFINITY), peaks);
+    }
+    return reduce<float>(peaks, kLarger);
+}
 
 // The sum of `count` terms, which `terms(index)` gives a vector at a time. It always runs in kBlock lanes, so that
 // every instruction set rounds alike.

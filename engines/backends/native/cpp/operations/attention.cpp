@@ -7,19 +7,22 @@
 namespace specdec {
 namespace {
 
-// Keys and values are float32, unless the instruction asks for `scaled_bytes`, or has a `shrink` for float16.
+// Keys and values are float32, unless the instruction has a `shrink` for float16.
 HeadShape read_shape(Instruction& in) {
     int heads = in.size("heads");
     int size = in.integer("head_size", 1, kLargestSize / 3 / heads);
-    if (in.flag("scaled_bytes")) {
-        return {heads, size, FloatType::kScaledBytes, 1};
-    }
     if (!in.has("shrink")) {
         return {heads, size, FloatType::kFloat32, 1};
     }
     float shrink = in.real("shrink");
     require(shrink >= 1, "a cache's shrink is below 1");
     return {heads, size, FloatType::kFloat16, shrink};
+}
+
+// Only a source's keys and values may be `scaled_bytes`.
+HeadShape read_source_shape(Instruction& in) {
+    const HeadShape shape = read_shape(in);
+    return in.flag("scaled_bytes") ? HeadShape{shape.heads, shape.size, FloatType::kScaledBytes, 1} : shape;
 }
 
 // T5's relative position bias: what is added to a score for the distance between its key and its query.
@@ -59,8 +62,8 @@ struct AttentionOperation : Operation {
     Value input;
     Value output;
 
-    AttentionOperation(Instruction& in, int parts)
-        : shape(read_shape(in)),
+    AttentionOperation(Instruction& in, int parts, HeadShape shape)
+        : shape(shape),
           scale(in.real("scale")),
           input(in.input("input", parts * shape.width())),
           output(in.output(shape.width())) {}
@@ -103,7 +106,7 @@ struct AttendAll : AttentionOperation {
     int margin = 0;
 
     explicit AttendAll(Instruction& in)
-        : AttentionOperation(in, 3),
+        : AttentionOperation(in, 3, read_shape(in)),
           longest(in.has("lengths") ? in.machine.capacities.output : in.machine.capacities.source),
           bias(in, shape.heads, longest) {
         if (in.has("lengths")) {
@@ -142,7 +145,9 @@ struct AttendAll : AttentionOperation {
 struct AttendLong : AttentionOperation {
     static constexpr int kMostParts = 4;  // of a head's queries; each part rounds the head's keys and values again
 
-    explicit AttendLong(Instruction& in) : AttentionOperation(in, 3) { require(scale > 0, "a scale is not above 0"); }
+    explicit AttendLong(Instruction& in) : AttentionOperation(in, 3, read_shape(in)) {
+        require(scale > 0, "a scale is not above 0");
+    }
 
     void run(Pass& pass) const override {
         Matrix from = pass.read(input, pass.tokens());
@@ -178,7 +183,7 @@ struct AttendOutput : AttentionOperation {
     DistanceBias bias;
 
     explicit AttendOutput(Instruction& in)
-        : AttentionOperation(in, 3),
+        : AttentionOperation(in, 3, read_shape(in)),
           cache(in.machine.output_cache(in.text("cache"))),
           layer(cache.layer(in.integer("layer", 0, kLargestSize), shape)),
           bias(in, shape.heads, cache.capacity()) {}
@@ -212,9 +217,11 @@ struct AttendSource : AttentionOperation {
     Cache::Layer layer;
 
     explicit AttendSource(Instruction& in)
-        : AttentionOperation(in, 1),
+        : AttentionOperation(in, 1, read_source_shape(in)),
           cache(in.machine.source_cache(in.text("cache"))),
-          layer(cache.layer(in.integer("layer", 0, kLargestSize), shape)) {}
+          layer(cache.layer(in.integer("layer", 0, kLargestSize), shape)) {
+        require(scale > 0, "a scale is not above 0");
+    }
 
     // Neighbouring rows that share a source, as beams do, read it only once.
     struct Readers {
@@ -246,11 +253,17 @@ struct AttendSource : AttentionOperation {
         for_each_head(pass, int(all.size()), [&](int index, int head, Memory& scratch) {
             const Readers& readers = all[index];
             Attention attention = queries_of(from, to, readers.first_token, readers.tokens, head);
-            attention.scratch = scratch.reserve<float>(attention_scratch(readers.tokens, readers.length, shape.size));
             attention.cache = cache.head(readers.slot, layer, head, readers.length);
             attention.visible = readers.length;
             attention.prefetch_next = true;
-            pass.kernels.attend(attention);
+            if (shape.type == FloatType::kScaledBytes) {
+                attention.scratch = scratch.reserve<float>(byte_attention_scratch(readers.length, shape.size));
+                pass.kernels.attend_scaled(attention);
+            } else {
+                attention.scratch =
+                    scratch.reserve<float>(attention_scratch(readers.tokens, readers.length, shape.size));
+                pass.kernels.attend(attention);
+            }
         });
     }
 };
@@ -266,7 +279,7 @@ struct StoreSource : Operation {
     Cache::Layer layer;
 
     explicit StoreSource(Instruction& in)
-        : shape(read_shape(in)),
+        : shape(read_source_shape(in)),
           keys(in.input("keys")),
           key_column(in.integer("key_column", 0, keys.width - shape.width())),
           values(in.input("values")),
@@ -285,14 +298,15 @@ struct StoreSource : Operation {
                 first_tokens.push_back(row.first_token + position);
             }
         }
+        const auto store = shape.type == FloatType::kScaledBytes ? pass.kernels.store_scaled : pass.kernels.store;
         pass.machine.pool.run(int(first_tokens.size()), [&](int task, int) {
             const Row& row = pass.rows()[pass.row_of_token(first_tokens[task])];
             const int end = std::min(first_tokens[task] + kBlock, row.first_token + row.width);
             for (int head = 0; head < shape.heads; ++head) {
                 const HeadCache to = cache.head(row.slot, layer, head, row.width);
                 for (int token = first_tokens[task]; token < end; ++token) {
-                    pass.kernels.store(to, token - row.first_token, key_rows[token] + key_column + head * shape.size,
-                                       value_rows[token] + value_column + head * shape.size);
+                    store(to, token - row.first_token, key_rows[token] + key_column + head * shape.size,
+                          value_rows[token] + value_column + head * shape.size);
                 }
             }
         });

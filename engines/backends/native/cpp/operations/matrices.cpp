@@ -38,6 +38,20 @@ void share_product(Pool& pool, ProductSize size, const Multiply& multiply) {
 Int8Weights::Int8Weights(Instruction& in, int inputs, int outputs)
     : Int8Weights(inputs, outputs, in.optional_floats("factors", inputs),
                   in.machine.weights.int8_matrix(in.offset("weights"), inputs, outputs), in.floats("scales", outputs)) {
+    measure(in.machine);
+}
+
+void Int8Weights::measure(Machine& machine) {
+    if (!machine.kernels.measure_panel) {
+        return;
+    }
+    const int groups = ceil_div(inputs_, kGroup);
+    const int panels = ceil_div(outputs_, kPanel);
+    octet_squares_.resize(size_t(panels) * groups * kOctets);
+    machine.pool.run(panels, [&](int panel, int) {
+        uint16_t* squares = &octet_squares_[size_t(panel) * groups * kOctets];
+        machine.kernels.measure_panel(weights_ + panel * panel_bytes(groups), groups, squares);
+    });
 }
 
 const QuantizedGroup* Int8Weights::multiply(Pass& pass, Matrix from, Epilogue epilogue) const {
@@ -52,7 +66,7 @@ const QuantizedGroup* Int8Weights::multiply(Pass& pass, Matrix from, Epilogue ep
     });
 
     epilogue.scales = scales_;
-    const Int8Product product = {quantized, groups, weights_, epilogue};
+    const Int8Product product = {quantized, groups, weights_, octet_squares_.data(), epilogue};
     const ProductSize size = {from.count, size_t(groups) * kGroup, kTileRows, ceil_div(outputs_, kPanel),
                               panel_bytes(groups)};
     share_product(pass.machine.pool, size,

@@ -9,10 +9,12 @@ class Int8Weights {
 public:
     // Reads the fields `weights`, `scales` and `factors`.
     Int8Weights(Instruction& in, int inputs, int outputs);
-    // The arrays are the caller's.
+    // The arrays are the caller's, who calls `measure` once the weights are written.
     Int8Weights(int inputs, int outputs, const float* factors, const uint8_t* weights, const float* scales)
         : inputs_(inputs), outputs_(outputs), factors_(factors), weights_(weights), scales_(scales) {}
 
+    // Notes what the kernels need to know of the weights in advance.
+    void measure(Machine& machine);
     // Returns the quantized rows, which last until the next product.
     const QuantizedGroup* multiply(Pass& pass, Matrix from, Epilogue epilogue) const;
 
@@ -22,6 +24,7 @@ private:
     const float* factors_;  // what the input is multiplied by before it is quantized; may be null
     const uint8_t* weights_;
     const float* scales_;
+    std::vector<uint16_t> octet_squares_;
 };
 
 class FloatWeights {

@@ -39,6 +39,7 @@ Screen::Screen(Machine& machine, const FloatWeights& head, const float* bias)
             quantize(panel + column, kernels.float_panel, index * kernels.float_panel + column);
         }
     });
+    int8_.measure(machine);
     // Raise each bias by its allowance for rounding, and by FLT_MIN for products that underflow. Minus infinity stays.
     for (int token = 0; token < vocabulary_; ++token) {
         const float own = bias ? bias[token] : 0;

@@ -153,7 +153,11 @@ void check_int8_product(int rows, int inputs, int outputs, Activation activation
     }
 
     Outputs found(rows, outputs, activation, extras, /*scaled=*/true);
-    const Int8Product product = {quantized.data(), groups, packed.data(), found.epilogue};
+    std::vector<uint16_t> squares(panels * groups * kOctets);
+    for (int panel = 0; kernels.measure_panel && panel < panels; ++panel) {
+        kernels.measure_panel(&packed[panel * panel_bytes(groups)], groups, &squares[panel * groups * kOctets]);
+    }
+    const Int8Product product = {quantized.data(), groups, packed.data(), squares.data(), found.epilogue};
     in_tasks(rows, panels, [&](Range some, Range others) { kernels.multiply_int8(product, some, others); });
     found.check(rounded, weights);
 }
@@ -212,24 +216,11 @@ void check_float_product(int rows, int inputs, int outputs, FloatType type, Acti
 void check_attention(int count, int visible, int size, bool causal, FloatType type, float shrink) {
     const int length = visible + (causal ? count - 1 : 0);
     const size_t block_stride = head_block_bytes(size, type) + kCacheLine;
-    std::vector<uint8_t> key_blocks(ceil_div(length, kBlock) * block_stride - kCacheLine, 0xff);  // NaN as any float
+    std::vector<uint8_t> key_blocks(ceil_div(length, kBlock) * block_stride - kCacheLine, 0xff);  // NaN in both types
     std::vector<uint8_t> value_blocks = key_blocks;
     const HeadCache cache = {key_blocks.data(), value_blocks.data(), block_stride, size, type, shrink};
-    auto stored = [&](const Floats& row) {
-        float peak = 0;
-        for (int index = 0; index < size; ++index) {
-            peak = std::isnan(row[index]) || std::abs(row[index]) > peak ? std::abs(row[index]) : peak;
-        }
-        const float step = peak / kLevels;
-        Doubles rounded(row.begin(), row.begin() + size);
-        for (double& x : rounded) {
-            if (type == FloatType::kFloat16) {
-                x = reference::half_precision(x / shrink) * shrink;
-            } else if (type == FloatType::kScaledBytes) {
-                x = double(std::nearbyint(float(x) * (1 / step))) * step;
-            }
-        }
-        return rounded;
+    auto stored = [&](float x) {
+        return type == FloatType::kFloat16 ? reference::half_precision(x / shrink) * shrink : x;
     };
     std::vector<Doubles> keys, values;
     for (int position = 0; position < length; ++position) {
@@ -238,8 +229,12 @@ void check_attention(int count, int visible, int size, bool causal, FloatType ty
             key[0] = value[0] = NAN;  // which only the last query may notice
         }
         kernels.store(cache, position, key.data(), value.data());
-        keys.push_back(stored(key));
-        values.push_back(stored(value));
+        keys.emplace_back();
+        values.emplace_back();
+        for (int index = 0; index < size; ++index) {
+            keys.back().push_back(stored(key[index]));
+            values.back().push_back(stored(value[index]));
+        }
     }
 
     const Floats queries = random_rows(count, size), line = random_row(count + length, 3);
@@ -259,6 +254,72 @@ void check_attention(int count, int visible, int size, bool causal, FloatType ty
             } else {
                 expect_near(found[query * size + index], wanted[index], 1e-5 * shrink, "attention");
             }
+        }
+    }
+}
+
+// With `flat`, every query, key, weight and value is at its highest level, which is where a sum would overflow.
+void check_byte_attention(int count, int length, int size, bool flat) {
+    const FloatType type = FloatType::kScaledBytes;
+    const size_t block_stride = head_block_bytes(size, type) + kCacheLine;
+    std::vector<uint8_t> key_blocks(ceil_div(length, kBlock) * block_stride - kCacheLine, 0xff);  // a scale of NaN
+    std::vector<uint8_t> value_blocks = key_blocks;
+    const HeadCache cache = {key_blocks.data(), value_blocks.data(), block_stride, size, type, 1};
+    auto new_row = [&](float largest) {
+        Floats row = random_row(size, largest);
+        std::fill_n(row.begin(), flat ? size : 0, 1.0f);
+        return row;
+    };
+    auto stored = [&](const Floats& row) {
+        float peak = 1e-30f;
+        for (int index = 0; index < size; ++index) {
+            peak = std::max(peak, std::abs(row[index]));
+        }
+        const float step = peak / kLevels;
+        Doubles rounded;
+        for (int index = 0; index < size; ++index) {
+            rounded.push_back(double(std::nearbyint(row[index] * (1 / step))) * step);
+        }
+        return rounded;
+    };
+    std::vector<Doubles> keys, values;
+    for (int position = 0; position < length; ++position) {
+        const Floats key = new_row(1.0f / (1 + position % 2)), value = new_row(position % 3 / 2.0f);
+        kernels.store_scaled(cache, position, key.data(), value.data());
+        keys.push_back(stored(key));
+        values.push_back(stored(value));
+    }
+    Floats queries;
+    for (int query = 0; query < count; ++query) {
+        const Floats row = new_row(1);
+        queries.insert(queries.end(), row.begin(), row.end());
+    }
+
+    const size_t stride = queries.size() / count;
+    const float scale = 8 / std::sqrt(float(size));
+    auto attend = [&](int first, int some) {
+        Floats found(some * size), scratch(byte_attention_scratch(length, size), NAN);
+        kernels.attend_scaled({cache, &queries[first * stride], stride, some, scale, length, false, nullptr, true,
+                               found.data(), size_t(size), scratch.data()});
+        return found;
+    };
+    const Floats found = attend(0, count);
+    for (int query = 0; query < count; ++query) {
+        Doubles x(&queries[query * stride], &queries[query * stride] + size);
+        const Doubles wanted = reference::attend(x, keys, values, length, scale, nullptr);
+        const Floats alone = attend(query, 1);
+        for (int index = 0; index < size; ++index) {
+            expect_near(found[query * size + index], wanted[index], 1e-3, "attention to bytes");
+            expect(found[query * size + index] == alone[index], "attention to bytes, for a query alone");
+        }
+    }
+    for (float poison : {NAN, INFINITY}) {
+        for (int part = 0; part < 3; ++part) {  // a query, a key and a value
+            Floats key = new_row(1), value = new_row(1);
+            queries[0] = 1;
+            (part == 0 ? queries : part == 1 ? key : value)[0] = poison;
+            kernels.store_scaled(cache, length - 1, key.data(), value.data());
+            expect(!std::isfinite(attend(0, 1)[0]), "an overflow in attention to bytes");
         }
     }
 }
@@ -369,15 +430,18 @@ int main() {
     for (int extreme : {60, 61, 62, 63, 64, 65, 66, 127}) {  // eight such products fit in 16 bits up to about 63
         check_int8_product(2 * kTileRows, 64, 32, Activation::kNone, false, extreme);
     }
+    check_byte_attention(2, 1, 64, false);
+    check_byte_attention(2, 600, 64, true);
+    check_byte_attention(1, 20, 600, true);
     for (int size : {5, 16, 24, 64, 80}) {
         for (int count = 1; count <= 2 * kQueryTile + 1; ++count) {
             const int visible = 1 + count * size * 7 % 150;
             const bool causal = count % 2 == size % 3 % 2;
             check_attention(count, visible, size, causal, FloatType::kFloat16, count % 4 ? 1 : 1 << 20);
             check_attention(count, visible, size, !causal, FloatType::kFloat32, 1);
-            check_attention(count, visible, size, causal, FloatType::kScaledBytes, 1);
+            check_byte_attention(count, 2 * visible - count % 2, size, false);
         }
-        for (FloatType type : {FloatType::kFloat16, FloatType::kFloat32, FloatType::kScaledBytes}) {
+        for (FloatType type : {FloatType::kFloat16, FloatType::kFloat32}) {
             check_attention(1, 1, size, true, type, 1);
             check_attention(kQueryGroup + 2, 70, size, size > 20, type, 1);
         }
