@@ -15,8 +15,8 @@ import regex
 
 from specdec.runtime.result import Segment
 from specdec.runtime.speech.partition import cheapest_spans
+from specdec.runtime.speech.words import LACKS_SPACES
 from specdec.runtime.text.boundaries import find_boundaries
-from specdec.runtime.text.spans import UNSPACED
 
 MAX_LINE_WIDTH = 42
 
@@ -45,7 +45,6 @@ _UNEVEN_LINES = 30.0
 _SPACES = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")  # a line break would end a cue, and an escape would steer a terminal
 _ZERO_WIDTH = regex.compile(r"[\p{Mn}\p{Me}\p{Cf}]")
 _WIDE = regex.compile(r"[\p{East_Asian_Width=W}\p{East_Asian_Width=F}]")
-_UNSPACED = regex.compile(rf"{UNSPACED.pattern}|[\p{{Han}}\p{{Tibetan}}]")
 _CHARACTER = regex.compile(r" ?\X")
 _CLAUSE_END = regex.compile(r"(?:[,;:，、；：،؛…–—)）]|\.\.\.|--)[\p{Pe}\p{Pf}\"']*$")
 _SHORT_WORD = regex.compile(r"\p{Cased}{1,3}\.?")
@@ -229,7 +228,7 @@ def _whole_words(pieces: Iterable[tuple[str, int, int]]) -> list[_Word]:
         has_space |= spaced.startswith(" ")
         if not (text := spaced.strip()):
             continue
-        if has_space or _UNSPACED.match(text) or (words and _UNSPACED.match(words[-1].text[-1])):
+        if has_space or LACKS_SPACES.match(text) or (words and LACKS_SPACES.match(words[-1].text[-1])):
             words.append(_Word(" " * has_space, text, start, end))
         elif words:
             words[-1] = words[-1]._replace(text=words[-1].text + text, end=end)

@@ -1,15 +1,19 @@
 """Group a segment's timed tokens into words, and correct the times of the words beside a pause."""
 
-import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 from typing import NamedTuple
 
-from specdec.runtime.speech.alignment import TimedToken
+import regex
 
-_WITHOUT_SPACES = re.compile(r"(CJK|IDEOGRAPHIC|HIRAGANA|(HALFWIDTH )?KATAKANA|THAI|LAO|MYANMAR|KHMER|TIBETAN)\b")
+from specdec.runtime.speech.alignment import TimedToken
+from specdec.runtime.text.spans import UNSPACED
+
+# A character of a script that is written without spaces, or the wide punctuation of one.
+LACKS_SPACES = regex.compile(rf"{UNSPACED.pattern}|[\p{{Han}}\p{{Tibetan}}]")
+
 _OPENING = "\"'¿¡-"  # besides brackets and opening quotation marks
 _SENTENCE_ENDS = tuple(".!?。！？")
 
@@ -78,23 +82,18 @@ def _starts_word(unit: _Unit, word: list[_Unit]) -> bool:
     if not any(each.is_spoken for each in word):
         return False
     first = unit.text[:1]
+    lacks_spaces = bool(LACKS_SPACES.search(word[-1].text[-1:] + first))
     if not unit.is_spoken:
         mark = unit.text.strip()[:1]
         opens = mark != "" and unicodedata.category(mark) in ("Ps", "Pi")
         if first.isspace():  # a space alone comes before a character of several tokens
             return opens or mark in _OPENING
-        return opens and _lacks_spaces(word[-1].text[-1:] + first)
+        return opens and lacks_spaces
     if first.isspace():
         return True
     if unicodedata.category(first)[0] == "M":  # an accent or a vowel sign
         return False
-    return _lacks_spaces(word[-1].text[-1:] + first)
-
-
-def _lacks_spaces(text: str) -> bool:
-    """Check for a character of a script that is written without spaces, or for the wide punctuation of one."""
-    names = (unicodedata.name(character, "") for character in text)
-    return any(_WITHOUT_SPACES.match(name) or name.startswith("FULLWIDTH") or "CORNER" in name for name in names)
+    return lacks_spaces
 
 
 def usual_length(words: Sequence[TimedWord]) -> int:
