@@ -101,8 +101,9 @@ def streaming(server, model, text, parameters, cancel=True):
         client.async_stream_infer(model, inputs(grpc, text), parameters=parameters)
         try:
             yield iter(lambda: responses.get(timeout=120), None)
-        finally:
             client.stop_stream(cancel_requests=cancel)
+        finally:
+            client.stop_stream(cancel_requests=True)  # after a failure; it does nothing to a stopped stream
 
 
 def generate(server, model, text=TEXT, route="generate", **parameters):

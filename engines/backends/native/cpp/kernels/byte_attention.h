@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kColumnVectors = kBlock / kLanes;
 constexpr int kPairBytes = 2 * kBlock;  // one pair of each column
-constexpr int kBlocksInASum = 8;        // these stay in the L1 cache, and the next as many are prefetched
+constexpr int kBlocksInASum = 8;        // these fit the L1 cache, and the sum of more than 32 could overflow
 
 inline float* scales_of(const HeadCache& cache, uint8_t* blocks, int block) {
     return reinterpret_cast<float*>(blocks + block * cache.block_stride + head_item_bytes(cache.size, cache.type));
@@ -165,7 +165,7 @@ private:
     }
 
     // Overwrites the first half of a query's scores with levels: each key's weight times its value's scale. Returns the
-    // sum of the weights alone.
+    // sum of the weights alone. That is not taken from the levels, since a key whose value is tiny must still count.
     __attribute__((noinline)) float weigh(float* scores, float rate) const {
         const float* value_scales = value_scales_;
         for (int key = head_.visible; key < padded_; ++key) {

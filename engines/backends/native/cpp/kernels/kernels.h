@@ -122,7 +122,7 @@ constexpr size_t head_block_bytes(int size, FloatType type) {
 }
 
 // With kScaledBytes, neighbouring terms of a sum lie together, and a block ends in its kBlock scales. A block of keys
-// is [pair of channels][key][2], and a block of values is [kBlock channels][pair of keys][channel][2].
+// is [channel / 2][key][channel % 2]. A block of values is [channel / kBlock][key / 2][channel % kBlock][key % 2].
 constexpr size_t key_byte_place(int key, int channel) { return (size_t(channel / 2) * kBlock + key) * 2 + channel % 2; }
 
 constexpr size_t value_byte_place(int key, int channel) {
@@ -196,8 +196,8 @@ struct Kernels {
 
     void (*store)(const HeadCache& cache, int position, const float* key, const float* value);
     void (*attend)(const Attention& attention);
-    // The same two for a cache of kScaledBytes. Every query sees `visible` keys, without a bias, and `scale` is above
-    // 0.
+    // The same two for a cache of kScaledBytes. They take `causal` as false, `bias` as null and `prefetch_next` as
+    // true. The scale must be above 0.
     void (*store_scaled)(const HeadCache& cache, int position, const float* key, const float* value);
     void (*attend_scaled)(const Attention& attention);
 

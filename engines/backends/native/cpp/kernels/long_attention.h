@@ -78,7 +78,7 @@ inline Floats weights_of(Floats x) {
     constexpr float kCubic[] = {0.05517166f * kWeightLevels, 0.24261112f * kWeightLevels, 0.69326099f * kWeightLevels,
                                 0.99992807f * kWeightLevels};
     constexpr int kMantissaBits = 23;
-    x = larger(x, splat(-20));
+    x = larger(x, splat(-40));  // where even kMostLongKeys weights add up to nothing
     const Floats rounded = x + kRounder;
     const Floats near_one = polynomial(x - (rounded - kRounder), kCubic);
     return Floats(Bits(near_one) + (Bits(rounded) << kMantissaBits));

@@ -22,7 +22,11 @@ HeadShape read_shape(Instruction& in) {
 // Only a source's keys and values may be `scaled_bytes`.
 HeadShape read_source_shape(Instruction& in) {
     const HeadShape shape = read_shape(in);
-    return in.flag("scaled_bytes") ? HeadShape{shape.heads, shape.size, FloatType::kScaledBytes, 1} : shape;
+    if (!in.flag("scaled_bytes")) {
+        return shape;
+    }
+    require(shape.type == FloatType::kFloat32, "a cache of scaled bytes has a shrink");
+    return {shape.heads, shape.size, FloatType::kScaledBytes, 1};
 }
 
 // T5's relative position bias: what is added to a score for the distance between its key and its query.
@@ -220,7 +224,7 @@ struct AttendSource : AttentionOperation {
         : AttentionOperation(in, 1, read_source_shape(in)),
           cache(in.machine.source_cache(in.text("cache"))),
           layer(cache.layer(in.integer("layer", 0, kLargestSize), shape)) {
-        require(scale > 0, "a scale is not above 0");
+        require(scale > 0 || shape.type != FloatType::kScaledBytes, "a scale is not above 0");
     }
 
     // Neighbouring rows that share a source, as beams do, read it only once.

@@ -124,8 +124,9 @@ void in_tasks(int rows, int panels, Multiply multiply) {
     }
 }
 
-// With `extreme` above 0, all weights are about that large, and so are all activations. That is what would overflow 16
-// bits. Otherwise the weights are random, and each panel's are half as large as those of the one before.
+// With `extreme` above 0, all activations are as large as they can be, and the weights of the last panel's last group
+// are about `extreme`. That is what would overflow 16 bits. Other weights are then small. Without it the weights are
+// random, and each panel's are half as large as those of the one before.
 void check_int8_product(int rows, int inputs, int outputs, Activation activation, bool extras, int extreme = 0) {
     const int groups = ceil_div(inputs, kGroup);
     const int panels = ceil_div(outputs, kPanel);
@@ -134,7 +135,8 @@ void check_int8_product(int rows, int inputs, int outputs, Activation activation
     for (int output = 0; output < outputs; ++output) {
         for (int input = 0; input < inputs; ++input) {
             const int random = (int(generator() % 256) - 128) / (1 << output / kPanel % 4);
-            const int weight = extreme ? (output % 2 ? extreme : -extreme - 1) : random;
+            const bool is_last = output / kPanel == panels - 1 && input / kGroup == groups - 1;
+            const int weight = !extreme ? random : !is_last ? random / 8 : output % 2 ? extreme : -extreme - 1;
             weights[output][input] = weight;
             packed[output / kPanel * panel_bytes(groups) + (input / kQuad * kPanel + output % kPanel) * kQuad +
                    input % kQuad] = uint8_t(weight + kWeightOffset);
@@ -258,16 +260,20 @@ void check_attention(int count, int visible, int size, bool causal, FloatType ty
     }
 }
 
-// With `flat`, every query, key, weight and value is at its highest level, which is where a sum would overflow.
-void check_byte_attention(int count, int length, int size, bool flat) {
+// In a flat head every query, key and value is at its highest level, which is where a sum would overflow. Only its
+// first key and value are negative, so that wrong weights would show. A peaked head is the opposite: all keys but the
+// first are negative, and get no weight.
+enum class Head { kRandom, kFlat, kPeaked };
+
+void check_byte_attention(int count, int length, int size, Head head) {
     const FloatType type = FloatType::kScaledBytes;
     const size_t block_stride = head_block_bytes(size, type) + kCacheLine;
     std::vector<uint8_t> key_blocks(ceil_div(length, kBlock) * block_stride - kCacheLine, 0xff);  // a scale of NaN
     std::vector<uint8_t> value_blocks = key_blocks;
     const HeadCache cache = {key_blocks.data(), value_blocks.data(), block_stride, size, type, 1};
-    auto new_row = [&](float largest) {
+    auto new_row = [&](float largest, bool is_negative = false) {
         Floats row = random_row(size, largest);
-        std::fill_n(row.begin(), flat ? size : 0, 1.0f);
+        std::fill_n(row.begin(), head == Head::kRandom ? 0 : size, is_negative ? -1.0f : 1.0f);
         return row;
     };
     auto stored = [&](const Floats& row) {
@@ -283,8 +289,14 @@ void check_byte_attention(int count, int length, int size, bool flat) {
         return rounded;
     };
     std::vector<Doubles> keys, values;
+    for (int position = length; position % kBlock != 0 && count % 2 == 0; ++position) {
+        const Floats stale = random_row(size, 1000);  // as a longer source leaves in its slot
+        kernels.store_scaled(cache, position, stale.data(), stale.data());
+    }
     for (int position = 0; position < length; ++position) {
-        const Floats key = new_row(1.0f / (1 + position % 2)), value = new_row(position % 3 / 2.0f);
+        const bool is_negative = (position == 0) == (head == Head::kFlat);
+        const Floats key = new_row(1.0f / (1 + position % 2), is_negative);
+        const Floats value = new_row(position % 3 / 2.0f, is_negative);
         kernels.store_scaled(cache, position, key.data(), value.data());
         keys.push_back(stored(key));
         values.push_back(stored(value));
@@ -309,7 +321,8 @@ void check_byte_attention(int count, int length, int size, bool flat) {
         const Doubles wanted = reference::attend(x, keys, values, length, scale, nullptr);
         const Floats alone = attend(query, 1);
         for (int index = 0; index < size; ++index) {
-            expect_near(found[query * size + index], wanted[index], 1e-3, "attention to bytes");
+            expect_near(found[query * size + index], wanted[index], head == Head::kRandom ? 1e-3 : 1e-4,
+                        "attention to bytes");
             expect(found[query * size + index] == alone[index], "attention to bytes, for a query alone");
         }
     }
@@ -428,18 +441,19 @@ int main() {
     check_int8_product(2, 256, 32, Activation::kNone, false, 127);
     check_int8_product(45, 200, 128, Activation::kGelu, true);
     for (int extreme : {60, 61, 62, 63, 64, 65, 66, 127}) {  // eight such products fit in 16 bits up to about 63
-        check_int8_product(2 * kTileRows, 64, 32, Activation::kNone, false, extreme);
+        check_int8_product(2 * kTileRows, 128, 64, Activation::kNone, false, extreme);
     }
-    check_byte_attention(2, 1, 64, false);
-    check_byte_attention(2, 600, 64, true);
-    check_byte_attention(1, 20, 600, true);
+    check_byte_attention(2, 1, 64, Head::kRandom);
+    check_byte_attention(2, 600, 64, Head::kFlat);
+    check_byte_attention(1, 20, 600, Head::kFlat);
+    check_byte_attention(1, 1500, 64, Head::kPeaked);
     for (int size : {5, 16, 24, 64, 80}) {
         for (int count = 1; count <= 2 * kQueryTile + 1; ++count) {
             const int visible = 1 + count * size * 7 % 150;
             const bool causal = count % 2 == size % 3 % 2;
             check_attention(count, visible, size, causal, FloatType::kFloat16, count % 4 ? 1 : 1 << 20);
             check_attention(count, visible, size, !causal, FloatType::kFloat32, 1);
-            check_byte_attention(count, 2 * visible - count % 2, size, false);
+            check_byte_attention(count, 2 * visible - count % 2, size, Head::kRandom);
         }
         for (FloatType type : {FloatType::kFloat16, FloatType::kFloat32}) {
             check_attention(1, 1, size, true, type, 1);
