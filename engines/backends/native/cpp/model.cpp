@@ -1,7 +1,6 @@
 #include "model.h"
 
 #include <cfenv>
-#include <cstring>
 
 namespace specdec {
 namespace {
