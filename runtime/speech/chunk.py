@@ -72,7 +72,8 @@ class Windows(NamedTuple):
         """Make the request for a window. `WindowPlan` describes the arguments."""
         source = Source.of_features(window.features, self.context.latest)
         shared = self.manifest, self.options, self.text_of
-        plan = WindowPlan(*shared, source, language, self.context.given, frames, is_doubtful, last_word)
+        bans_specials = self.voice is not None  # without voice detection, the ids are to be transformers'
+        plan = WindowPlan(*shared, source, language, self.context.given, frames, is_doubtful, last_word, bans_specials)
         return Request(source, partial(WindowSearch, plan), timeout=self.options.timeout)
 
 

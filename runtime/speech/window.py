@@ -48,6 +48,7 @@ class WindowPlan(NamedTuple):
     frames: range = range(0)  # of the recording, which the window holds before any padding
     is_doubtful: bool = False  # the voice detector is not sure that it holds speech
     last_word: int = 0  # if the window ends in a pause, the last of its frames at which a word can start
+    bans_specials: bool = False  # such as a language's token, in the output
 
 
 class WindowSearch:
@@ -186,7 +187,9 @@ class WindowSearch:
             seed = random.Random(f"{options.seed or 0} {plan.frames.start} {len(self._temperatures)}").getrandbits(64)
             options = options.replace(do_sample=True, temperature=max(temperature, 1e-6), num_beams=1, seed=seed)
         self.hottest = max(self.hottest, temperature)
-        rules = SpeechRules(options, plan.manifest, self.prompt, plan.options.timestamps, plan.last_word)
+        rules = SpeechRules(
+            options, plan.manifest, self.prompt, plan.options.timestamps, plan.last_word, plan.bans_specials
+        )
         for hypothesis in self.hypotheses:
             hypothesis.history = self.prompt.copy()
             hypothesis.logprobs = []

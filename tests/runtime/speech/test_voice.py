@@ -1,5 +1,6 @@
 """Voice detection: Silero's own probabilities, the passages that are made of them, and what Whisper then writes."""
 
+import copy
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import speech
+from support.exporting import export_unchecked
 from support.speech import RATE, hum, sound
 
 from specdec import runtime
@@ -125,6 +127,23 @@ def test_a_segment_that_opens_before_a_chunks_last_word_must_have_text(whisper):
     for time, is_banned in ((49, True), (50, False)):  # a timestamp counts two frames
         assert rules.bans([1, zero, 65, zero + time, zero + time], end_token) == is_banned
         assert not rules.bans([1, zero, 65, zero + time], end_token)
+
+
+@pytest.mark.parametrize("options", [{}, {"timestamps": False}, {"num_beams": 2}, {"temperature": 1}], ids=str)
+def test_a_language_token_is_written_only_without_voice_detection(options, whisper, tmp_path):
+    """This model prefers a language's token to every word."""
+    model = copy.deepcopy(whisper.model("small"))
+    german = model.generation_config.lang_to_id["<|de|>"]
+    with torch.no_grad():
+        norm, head = model.model.decoder.layer_norm, model.proj_out.weight
+        norm.weight[0], norm.bias[0] = 0, 1
+        head[german, 0] = 100
+    bundle = export_unchecked(speech.save(model, "small", tmp_path / "model"), tmp_path / "bundle", engines="none")
+    options = {"language": "en", "temperature": 0, "no_speech_threshold": None, "suppress_tokens": []} | options
+    with runtime.Decoder(bundle, "cpu") as decoder:
+        assert german in decoder.transcribe(ENGLISH[:24_000], vad_filter=False, **options).token_ids
+        detected = decoder.transcribe(ENGLISH[:24_000], vad_filter=True, **options)
+    assert detected.text and german not in detected.token_ids
 
 
 def test_speech_that_a_window_left_out_is_decoded_again_and_text_after_its_sound_is_dropped():
