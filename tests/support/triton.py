@@ -44,9 +44,9 @@ def install(package, environment):
     subprocess.run([*pip, "-r", "requirements-triton.txt"], cwd=package, check=True)
 
 
-def is_ready(http):
+def is_ready(http, url="/v2/health/ready"):
     try:
-        return http.get("/v2/health/ready").is_success
+        return http.get(url).is_success
     except httpx.ConnectError:
         return False
 

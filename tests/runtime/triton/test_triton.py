@@ -322,8 +322,9 @@ def test_skipped_sound_is_reported_and_a_recording_may_be_empty(infer):
 
 def audio_counters(server):
     """The seconds of audio, by each counter's labels."""
-    eventually(lambda: "Started Metrics Service" in server.log.read_text())  # which is after the server is ready
-    metrics = server.http.get(f"http://127.0.0.1:{server.metrics_port}/metrics").text
+    url = f"http://127.0.0.1:{server.metrics_port}/metrics"
+    eventually(lambda: triton.is_ready(server.http, url))  # this port opens after the others
+    metrics = server.http.get(url).text
     found = re.findall(r"^specdec_audio_seconds_total{(.*)} (.*)", metrics, re.M)
     return {labels: float(seconds) for labels, seconds in found}
 
