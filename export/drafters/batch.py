@@ -72,12 +72,13 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
-def run_on_one(model: Transformer, source: Inputs, history: Sequence[int]) -> Batch:
+def run_on_one(model: Transformer, source: Inputs, history: Sequence[int], ops: eager.TorchOps = eager.TORCH) -> Batch:
     """Run the verifier over one source, and the start token and output in `history`."""
     if isinstance(source, np.ndarray):
         no_token = [model.vocab_size]
-        return run_verifier(model, [(no_token, history[1:])], history[0], states=eager.encode_one(model, source).states)
-    return run_verifier(model, [(source, history[1:])], history[0])
+        states = eager.encode_one(model, source, ops).states
+        return run_verifier(model, [(no_token, history[1:])], history[0], ops, states=states)
+    return run_verifier(model, [(source, history[1:])], history[0], ops)
 
 
 def ahead(x: Tensor, length: int, fill: int = 0) -> Tensor:

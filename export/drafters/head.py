@@ -11,6 +11,7 @@ from torch.nn import functional
 from specdec.export.drafters.batch import NO_TOKEN, Batch, ahead
 from specdec.export.graphs.targets.contract import GraphWriter
 from specdec.export.model import eager
+from specdec.export.model.repeatable import exact_linear
 from specdec.export.model.transformer import Linear, T, Table, Transformer
 
 _CANDIDATES = 12  # at each position, for the link to choose among
@@ -49,7 +50,7 @@ class Link(nn.Module):
         """Project every token as a previous token and as a following token, so that a graph only looks them up."""
         if self._tables is None:
             rows = self.standardized(rows)
-            self._tables = Table(rows @ self.previous.T), Table(rows @ self.following.T)
+            self._tables = Table(exact_linear(rows, self.previous)), Table(exact_linear(rows, self.following))
         return self._tables
 
     def forward(self, context: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:

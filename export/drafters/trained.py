@@ -145,7 +145,7 @@ class TrainedDesign(Design):
         return NeuralDrafterInfo(self.convention, longest, shortlist, self.config.extras, score=self.score)
 
     def run_sample(self, verifier: Transformer, source: Inputs, history: Sequence[int], ops: eager.TorchOps) -> None:
-        batch = run_on_one(verifier, source, history)
+        batch = run_on_one(verifier, source, history, eager.FLOAT64)  # as precise as `ops`, and not measured again
         states = self.states(batch, min(_CALIBRATION_LENGTH, self.config.block), ops)
         ops.linear(self.head.common, states)
         if self.head.link is not None:

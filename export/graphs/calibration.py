@@ -1,4 +1,7 @@
-"""Calibration: run the torch model on samples, and measure the activations that int8 and fp16 must hold."""
+"""Calibration: run the torch model on samples, and measure the activations that int8 and fp16 must hold.
+
+The model runs in float64, and the results are rounded to a few bits, so that every CPU writes the same bundle.
+"""
 
 import math
 from collections import defaultdict
@@ -11,10 +14,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from specdec.export.model import eager
+from specdec.export.model.repeatable import float64_blocks, to_fixed_point
 from specdec.export.model.transformer import Attention, FeedForward, Linear, Norm, SpeechEncoder
 
 _FP16_SAFE = 65504 / 8  # a margin, because other inputs give larger activations than the samples
 _T5_FACTOR = 64.0
+_MEDIAN_BITS = 16  # of a layer's largest median. A median near zero has no exact digits of its own
 _COLUMNS_AT_ONCE = 64  # so that transposing them stays within the CPU's cache
 
 
@@ -34,7 +39,7 @@ class Overflows:
     scaled: Mapping[Linear, float] = field(default_factory=dict)
 
 
-class Activations(eager.TorchOps):
+class Activations(eager.Float64Ops):
     """Ops that also measure the activations of every layer that they run. They keep statistics, and not the tensors.
 
     A median needs all of a layer's inputs at once, so those are kept. A speech encoder's inputs would take gigabytes.
@@ -71,7 +76,7 @@ class Activations(eager.TorchOps):
         if x in self._made_by:
             self.readers[self._made_by[x]][layer] = None
         elif layer.bias is not None and self._with_medians:
-            rows = x.flatten(0, -2)
+            rows = x.flatten(0, -2).float()  # rounding keeps their order, so it only rounds the median
             self.inputs[layer].append(_median_row(rows)[None] if layer in self._run_once else rows)
         self._note_channels(layer, x)
         y = super().linear(layer, x)
@@ -106,9 +111,14 @@ def calibrate_int8(activations: Activations, verifier: nn.Module) -> Calibration
     for norm, readers in activations.readers.items():
         # A drafter that shares the encoder must not change how the verifier is rounded.
         deciding = [reader for reader in readers if reader in in_verifier] or readers
-        weights = _relative(torch.stack([reader.weight.float().norm(dim=0) for reader in deciding]).norm(dim=0))
-        smoothing |= dict.fromkeys(readers, (_relative(activations.channel_peaks[norm]) / weights).sqrt())
-    medians = {layer: _median_row(torch.cat(inputs)) for layer, inputs in activations.inputs.items()}
+        squares = [rows.square().sum(dim=0) for reader in deciding for rows in float64_blocks(reader.weight)]
+        weights = _relative(torch.stack(squares).sum(dim=0).sqrt())
+        factors = (_relative(activations.channel_peaks[norm]) / weights).sqrt()
+        smoothing |= dict.fromkeys(readers, factors.bfloat16().float())
+    medians = {
+        layer: to_fixed_point(_median_row(torch.cat(inputs)).double(), _MEDIAN_BITS)
+        for layer, inputs in activations.inputs.items()
+    }
     return Calibration(smoothing, medians)
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from specdec.engines.bundle.manifest import Precision
 from specdec.engines.errors import ExportError
 from specdec.export.graphs.calibration import Calibration
+from specdec.export.model.repeatable import exact_linear
 from specdec.export.model.transformer import Linear, Norm
 
 WEIGHTS = "weights.bin"
@@ -105,7 +106,8 @@ class WeightFile:
             weight = layer.weight.float()
             values, scales = quantize_rows(weight)
             lost = weight - values * scales[:, None]
-            return Weight(self._write(functional.linear(self._median_inputs[layer], lost, layer.bias)))
+            assert layer.bias is not None
+            return Weight(self._write(layer.bias + exact_linear(lost, self._median_inputs[layer][None])[:, 0]))
 
         return self._once("bias", layer.weight, store)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from specdec.engines.verifier.slots import FRAMES_PER_POSITION, Inputs
+from specdec.export.model.repeatable import float64_blocks
 from specdec.export.model.transformer import (
     TAPS,
     Activation,
@@ -32,6 +33,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class TorchOps:
+    dtype = torch.float32  # of the activations
+
     def cast(self, weight: Tensor) -> Tensor:
         """Convert a weight to the type that these ops compute in."""
         return weight
@@ -52,9 +55,10 @@ class TorchOps:
         return functional.pad(x, (0, 0, 1, 1)).unfold(1, TAPS, stride).mT.flatten(2)
 
     def norm(self, layer: Norm, x: Tensor) -> Tensor:
+        weight = self.cast(layer.weight)
         if layer.bias is None:
-            return functional.rms_norm(x, layer.weight.shape, layer.weight, layer.epsilon)
-        return functional.layer_norm(x, layer.weight.shape, layer.weight, layer.bias, layer.epsilon)
+            return functional.rms_norm(x, weight.shape, weight, layer.epsilon)
+        return functional.layer_norm(x, weight.shape, weight, self.cast(layer.bias), layer.epsilon)
 
     def activate(self, kind: Activation, x: Tensor) -> Tensor:
         return _ACTIVATIONS[kind](x)
@@ -73,7 +77,31 @@ class TorchOps:
         return a * b
 
 
+class Float64Ops(TorchOps):
+    """Computes in float64, so that rounded results are the same on every CPU. The weights stay in their own types."""
+
+    dtype = torch.float64
+
+    def cast(self, weight: Tensor) -> Tensor:
+        return weight.double()
+
+    def lookup(self, table: Table, indices: Tensor) -> Tensor:
+        return super().lookup(table, indices).double()
+
+    def linear(self, layer: Linear, x: Tensor) -> Tensor:
+        y = x.new_empty(*x.shape[:-1], len(layer.weight))
+        start = 0
+        for rows in float64_blocks(layer.weight):
+            y[..., start : start + len(rows)] = functional.linear(x, rows)
+            start += len(rows)
+        return y if layer.bias is None else y.add_(layer.bias.double())
+
+    def neighbours(self, x: Tensor, stride: int) -> Tensor:
+        return super().neighbours(x.double(), stride)
+
+
 TORCH = TorchOps()
+FLOAT64 = Float64Ops()
 
 
 @dataclass
@@ -106,15 +134,15 @@ def attend(
     """Attend with q, k and v of [batch, length, heads * size]. `distances` is key position minus query position."""
     queries, keys, values = (split_heads(attention, x) for x in (q, k, v))
     bias = None if distances is None else distance_bias(attention, distances)
-    mask = visible if bias is None else torch.where(visible, bias, -torch.inf)
+    mask = visible if bias is None else torch.where(visible, bias.to(queries.dtype), -torch.inf)
     context = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=attention.scale)
     return merge_heads(context, q.dtype)
 
 
 def split_heads(attention: Attention, x: Tensor) -> Tensor:
-    """Reshape to [batch, heads, length, size], in float32. Attention's products are too small to gain by bfloat16."""
+    """Reshape to [batch, heads, length, size], in at least float32. Attention is too small to gain by bfloat16."""
     split: Tensor = x.unflatten(-1, (attention.heads, -1)).transpose(1, 2)
-    return split.to(torch.float32, memory_format=torch.contiguous_format)
+    return split.to(torch.promote_types(x.dtype, torch.float32), memory_format=torch.contiguous_format)
 
 
 def merge_heads(context: Tensor, dtype: torch.dtype) -> Tensor:
@@ -156,7 +184,8 @@ def encode_one(model: Transformer, source: Inputs, ops: TorchOps = TORCH) -> Enc
         return encode(model, torch.tensor([source]), torch.tensor([len(source)]), ops)
     if source.tobytes() not in _encoded_windows.get(model.encoder, {}):
         encode_windows(model, [source], ops)
-    return _encoded_windows[model.encoder][source.tobytes()]
+    encoded = _encoded_windows[model.encoder][source.tobytes()]
+    return Encoded(encoded.states.to(ops.dtype), encoded.visible)
 
 
 def trace(

@@ -56,7 +56,8 @@ def _buckets(config: T5Config, bidirectional: bool) -> torch.Tensor:
         count //= 2
     distance = signed.abs() if bidirectional else (-signed).clamp(min=0)
     near = count // 2
-    far = near + (torch.log(distance.clamp(min=1) / near) / math.log(reach / near) * (count - near)).long()
+    logs = (distance.clamp(min=1) / near).double().log().float()  # a float32 logarithm differs by CPU
+    far = near + (logs / math.log(reach / near) * (count - near)).long()
     bucket = torch.where(distance < near, distance, far.clamp(max=count - 1))
     return bucket + count * (signed > 0) if bidirectional else bucket
 
