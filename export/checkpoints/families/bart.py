@@ -38,17 +38,21 @@ def fairseq_sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Te
 
 
 def sinusoids_from(first: int, count: int, width: int) -> Tensor:
-    """Compute the sines and then the cosines, not interleaved. They are in float32, as they were in training."""
-    rates = torch.exp(torch.arange(width // 2) * -(math.log(10000) / (width // 2 - 1)))
-    angles = torch.arange(first, first + count)[:, None] * rates
-    return torch.cat([angles.sin(), angles.cos(), torch.zeros(count, width % 2)], dim=1)
+    """Compute the sines and then the cosines, not interleaved.
+
+    Each step is rounded to float32, as in training. The functions run in float64, since in float32 they differ by CPU.
+    """
+    rates = (torch.arange(width // 2) * -(math.log(10000) / (width // 2 - 1))).double().exp().float()
+    angles = (torch.arange(first, first + count)[:, None] * rates).double()
+    return torch.cat([angles.sin(), angles.cos(), torch.zeros(count, width % 2)], dim=1).float()
 
 
 def _sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
     """Read the table if the checkpoint stores it, or else compute the sines and then the cosines."""
     if name in tensors.names:
         return tensors.take(name, count, width)
-    angles = torch.arange(count).double()[:, None] / 10000 ** (torch.arange(0, width, 2).double() / width)
+    periods = [10000 ** (channel / width) for channel in range(0, width, 2)]  # torch's powers differ by CPU
+    angles = torch.arange(count)[:, None] / torch.tensor(periods, dtype=torch.float64)
     return torch.cat([angles.sin(), angles[:, : width // 2].cos()], dim=1).float()
 
 
