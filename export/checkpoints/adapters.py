@@ -1,7 +1,6 @@
 """Merge a PEFT adapter into its base model, and check that the merged model computes the same outputs."""
 
 import copy
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -115,21 +114,9 @@ def _merged(adapted: Any, folder: Path) -> Any:
         if is_head or isinstance(module, torch.nn.Embedding):
             module.weight = torch.nn.Parameter(module.weight.detach().clone())
     try:
-        # A merge in float32 differs by CPU. Only one layer at a time is in float64, to save memory.
-        for layer in _adapted_layers(adapted):
-            layer.double().merge(safe_merge=True)
-            layer.float()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "All adapters are already merged")
-            return adapted.merge_and_unload(safe_merge=True)
+        return adapted.merge_and_unload(safe_merge=True)
     except Exception as error:
         raise _cannot_merge(folder, brief(error)) from error
-
-
-def _adapted_layers(adapted: Any) -> list[Any]:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    return [module for module in adapted.modules() if isinstance(module, BaseTunerLayer)]
 
 
 def _cannot_merge(folder: Path, cause: str) -> ExportError:

@@ -6,10 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import peft
 import pytest
 import torch
-import transformers
 from support import tiny
 from support.exporting import export_unchecked
 
@@ -27,20 +25,10 @@ for job in json.loads(sys.argv[1]):
 """
 
 
-def save_adapter(base, folder):
-    settings = peft.LoraConfig(r=8, target_modules=["q_proj", "fc1"], init_lora_weights=False, use_dora=True)
-    model = peft.get_peft_model(transformers.AutoModelForSeq2SeqLM.from_pretrained(base), settings)
-    model.save_pretrained(folder)
-    return folder
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_another_cpu_writes_the_same_files(zoo, lab, whisper, tmp_path):
     cases = {
         "bart": (zoo.folder("bart"), "int8"),
-        "sinusoids": (zoo.folder("m2m100"), "fp32"),
         "whisper": (whisper.folder(), "int8"),
-        "adapter": (save_adapter(zoo.folder("bart"), tmp_path / "adapter"), "fp32"),
         "attached": (lab.drafter("bart", "attached"), "fp32"),
         "independent": (lab.drafter("t5-v1.1", "independent"), "fp16"),
     }

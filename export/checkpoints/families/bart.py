@@ -38,13 +38,10 @@ def fairseq_sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Te
 
 
 def sinusoids_from(first: int, count: int, width: int) -> Tensor:
-    """Compute the sines and then the cosines, not interleaved.
-
-    Each step is rounded to float32, as in training. The functions run in float64, since in float32 they differ by CPU.
-    """
-    rates = (torch.arange(width // 2) * -(math.log(10000) / (width // 2 - 1))).double().exp().float()
-    angles = (torch.arange(first, first + count)[:, None] * rates).double()
-    return torch.cat([angles.sin(), angles.cos(), torch.zeros(count, width % 2)], dim=1).float()
+    """Compute the sines and then the cosines, not interleaved. They are in float32, as they were in training."""
+    rates = torch.exp(torch.arange(width // 2) * -(math.log(10000) / (width // 2 - 1)))
+    angles = torch.arange(first, first + count)[:, None] * rates
+    return torch.cat([angles.sin(), angles.cos(), torch.zeros(count, width % 2)], dim=1)
 
 
 def _sinusoids(tensors: Tensors, name: str, count: int, width: int) -> Tensor:
