@@ -22,7 +22,7 @@ CPP = Path("engines/backends/native/cpp")
 
 # Contraction would fuse a * b + c in only some loops, so a row's result would depend on its place in the batch.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fvisibility=hidden", "-pthread"]
-LINK_FLAGS = ["-pthread"]
+LINK_FLAGS = ["-pthread", "-ldl"]
 if os.environ.get("SPECDEC_SANITIZE"):
     SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     FLAGS += [*SANITIZERS, "-Og", "-g1", "-fno-wrapv", "-DSPECDEC_SANITIZED"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from specdec.engines.bundle.manifest import GraphSpec, Limits, Precision
 from specdec.engines.bundle.signatures import graph_signatures
@@ -15,6 +15,7 @@ from specdec.export.checkpoints.checkpoint import Checkpoint
 from specdec.export.drafters.autoregressive import AutoregressiveDesign
 from specdec.export.drafters.contract import Design
 from specdec.export.graphs.calibration import Activations, Calibration, Overflows, calibrate_int8, find_overflows
+from specdec.export.graphs.screen import make_screen
 from specdec.export.graphs.targets.contract import BundleParts, Target
 from specdec.export.graphs.targets.portable import PRODUCT_TYPES
 from specdec.export.graphs.weights import WEIGHTS, WeightFile
@@ -49,9 +50,12 @@ def write_graphs(
     has_int8 = any(drafter_precision(target, drafter, precision) == "int8" for target in targets)
     has_float16 = PRODUCT_TYPES[precision] == "float16"
     activations = Activations(modules, with_medians=has_int8)
+    screen = None
     if has_int8 or has_float16:
         log.info("Measuring activations on %d samples", len(sources))
-        _run_samples(checkpoint, drafter, sources, activations)
+        final_states = _run_samples(checkpoint, drafter, sources, activations)
+        if precision == "int8":
+            screen = make_screen(model.head, final_states)
     int8_calibration = calibrate_int8(activations, model) if has_int8 else Calibration()
     calibration = int8_calibration if precision == "int8" else Calibration()
     overflows = find_overflows(activations, calibration, model) if has_float16 else Overflows()
@@ -64,7 +68,7 @@ def write_graphs(
 
     log.info("Writing %s graphs for %s parameters", precision, f"{checkpoint.info.parameters:,}")
     with (folder / WEIGHTS).open("wb") as file:
-        parts = BundleParts(modules, limits, WeightFile(file, precision, calibration), overflows)
+        parts = BundleParts(modules, limits, WeightFile(file, precision, calibration), overflows, screen=screen)
         graphs = {}
         for target in targets:
             drafter_parts = parts
@@ -107,14 +111,20 @@ def _write_target(
 
 
 @torch.no_grad()
-def _run_samples(checkpoint: Checkpoint, drafter: Design | None, sources: list[Inputs], ops: eager.TorchOps) -> None:
+def _run_samples(checkpoint: Checkpoint, drafter: Design | None, sources: list[Inputs], ops: eager.TorchOps) -> Tensor:
+    """Run both models through `ops`, and return the states that the verifier's head reads."""
     length = min(_CALIBRATION_TOKENS, checkpoint.model.decoder.max_length or _CALIBRATION_TOKENS)
     if checkpoint.model.is_speech:
         parts = [checkpoint.model, *(drafter.children() if drafter else ())]
         for model in {part.encoder: part for part in parts if isinstance(part, Transformer)}.values():
             eager.encode_windows(model, sources, ops)
+    final_states = []
     for source in sources:
         history = [checkpoint.info.start_token, *sample_output(checkpoint, source)[:length]]
-        eager.score(checkpoint.model, source, history[:-1], ops)
+        encoded = eager.encode_one(checkpoint.model, source, ops)
+        final = eager.trace(checkpoint.model, encoded, torch.tensor([history[:-1]]), ops).final
+        ops.linear(checkpoint.model.head, final)
+        final_states.append(final[0])
         if drafter is not None:
             drafter.run_sample(checkpoint.model, source, history, ops)
+    return torch.cat(final_states)

@@ -245,8 +245,10 @@ WANTS_LOGITS = 1
 WANTS_RANKS = 2  # and gaps
 WANTS_TOP = 4  # the row's edits then apply to log-probabilities, and show only in `top_scores`
 WANTS_NOTHING = 8  # if no row of a speech model's pass wants a verdict, the pass ends before the head
+WANTS_WHOLE_HEAD = 16  # an int8 head is not screened. WANTS_LOGITS and WANTS_RANKS imply it
 
 MAX_TOP = 128  # the largest size of the axis `top`
+SCREENED_TOP = 16  # a screened int8 head scores at least this many of a beam's likeliest tokens
 
 _ALL_TOKENS = ("tokens",)
 

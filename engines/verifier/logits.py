@@ -150,6 +150,7 @@ class TopWanted(NamedTuple):
     tokens: int  # how many
     edits: Edits  # these apply to the log-probabilities, not to the logits
     renormalize: bool = False  # normalize again after the edits
+    exact: bool = False  # otherwise an int8 head may estimate the unlikely tokens' share of the probability
 
 
 # A token, its log-probability after the edits, and its log-probability before them.

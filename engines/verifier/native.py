@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.bundle.signatures import MAX_TOP, WANTS_LOGITS, WANTS_NOTHING, WANTS_RANKS, WANTS_TOP
+from specdec.engines.bundle.signatures import MAX_TOP, SCREENED_TOP, WANTS_LOGITS, WANTS_NOTHING, WANTS_RANKS, WANTS_TOP, WANTS_WHOLE_HEAD
 from specdec.engines.verifier.contract import Row, Verdict, add_alignment
 from specdec.engines.verifier.logits import BoundedEdits, Edits, TopToken, TopWanted, bounds_of, top_tokens
 from specdec.engines.verifier.slots import Slots, Source, fill_rows, require
@@ -53,6 +53,8 @@ class NativeVerifier:
                 wanted |= WANTS_LOGITS
             else:
                 wanted |= WANTS_TOP
+                if row.top.exact or row.top.tokens > SCREENED_TOP:
+                    wanted |= WANTS_WHOLE_HEAD
                 edits.append(row.top.edits)
                 top = max(top, row.top.tokens)
             edits += [{}] * (len(ids) - len(edits))

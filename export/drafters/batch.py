@@ -4,7 +4,7 @@ In training a drafter drafts from every *anchor* at once. Anchor t is the moment
 verifier has then cached the positions below t, and has not yet been fed the last token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,25 @@ class Batch:
     targets: Tensor  # [batch, anchors]: the token that follows it; NO_TOKEN on padding
     source: eager.Encoded
     trace: eager.Trace
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def split(self, parts: int) -> Iterator["Batch"]:
+        """Divide the rows evenly among at most this many batches."""
+        parts = min(parts, len(self))
+        for part in range(parts):
+            yield self._take(slice(part * len(self) // parts, (part + 1) * len(self) // parts))
+
+    def _take(self, rows: slice) -> "Batch":
+        def of_layers(caches: list[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
+            return [[x[rows] for x in keys_values] for keys_values in caches]
+
+        whole = self.trace
+        entering = [x[rows] for x in whole.entering]
+        trace = eager.Trace(whole.final[rows], entering, of_layers(whole.self_cache), of_layers(whole.cross_cache))
+        source = eager.Encoded(self.source.states[rows], self.source.visible[rows])
+        return Batch(self.source_ids[rows], self.source_lengths[rows], self.last[rows], self.targets[rows], source, trace)
 
 
 def run_verifier(

@@ -1,4 +1,4 @@
-"""Mixed precision for training: compute in bfloat16 where that is faster, and keep the weights in float32."""
+"""Mixed precision for training: compute in bfloat16 or multiply in int8, and keep the weights in float32."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from specdec.export.model import int8_products
 from specdec.export.model.eager import TorchOps
 from specdec.export.model.transformer import Linear, Norm, Table
 
@@ -16,6 +17,13 @@ class MixedOps(TorchOps):
     def __init__(self, device: torch.device) -> None:
         self.dtype = torch.bfloat16 if _bf16_is_quicker(device) else torch.float32
         self._frozen: dict[Tensor, Tensor] = {}
+        in_int8 = device.type == "cpu" and self.dtype == torch.float32 and int8_products.is_available()
+        self._int8_linear = int8_products.Int8Linear() if in_int8 else None
+
+    def note_update(self) -> None:
+        """Call this whenever the trained weights have changed."""
+        if self._int8_linear is not None:
+            self._int8_linear.forget_trained_weights()
 
     def cast(self, weight: Tensor) -> Tensor:
         if weight.requires_grad:
@@ -28,7 +36,11 @@ class MixedOps(TorchOps):
         return super().lookup(table, indices).to(self.dtype)
 
     def linear(self, layer: Linear, x: Tensor) -> Tensor:
-        return functional.linear(x, self.cast(layer.weight), None if layer.bias is None else self.cast(layer.bias))
+        bias = None if layer.bias is None else self.cast(layer.bias)
+        if self._int8_linear is None:
+            return functional.linear(x, self.cast(layer.weight), bias)
+        product = self._int8_linear(x, layer.weight)
+        return product if bias is None else product + bias
 
     def norm(self, layer: Norm, x: Tensor) -> Tensor:
         weight = self.cast(layer.weight)

@@ -1,5 +1,6 @@
 """A drafter in training: its shortlist of tokens, its updates, and its score on held-out pairs."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
@@ -21,6 +22,7 @@ from specdec.export.training.optimizer import Optimizer
 # as its memory allows: an update is about a thousand kernels, and with a small batch the GPU would wait for launches.
 _CPU_BATCH_TOKENS = 720
 _GPU_BATCH_TOKENS = {64: 20160, 30: 10080, 14: 5040, 7: 2520, 0: 1260}  # minimum GiB of GPU memory -> tokens
+_CPU_POSITIONS_AT_ONCE = 1100  # of drafts. So few stay in the CPU's cache, and reuse the memory of the part before
 _REFERENCE_WIDTH = 512  # those numbers are for a model of this width. A wider model takes proportionally more memory
 _SPEECH_COST = 2  # with its long source, a speech token takes as long as this many text tokens
 _LEARNING_RATE = 0.011  # relative to each weight's own size
@@ -121,20 +123,31 @@ class Learner:
         The host waits for a GPU only in the few steps in which the optimizer recomputes its axes.
         """
         length = min(_DRAFT_LENGTHS[self.steps % len(_DRAFT_LENGTHS)], self.drafter.config.block)
-        loss = self.drafter.loss(batch, length, progress, self._ops)
-        torch.autograd.backward(loss)
+        loss = torch.zeros((), device=self.device)
+        for part in batch.split(self._count_parts(batch, length)):
+            share = self.drafter.loss(part, length, progress, self._ops) * (len(part) / len(batch))
+            torch.autograd.backward(share)
+            loss += share.detach()
         warm_up = min((progress + 2e-3) / _WARM_UP, 1.0)
         decay = 1.01 - progress
         age = 1 + (self.earlier_steps + self.steps) / _DECAY_UPDATES
         self.optimizer.step(_LEARNING_RATE * age**-_DECAY_POWER * warm_up * decay, discard=~loss.isfinite())
+        self._ops.note_update()
         self.steps += 1
+
+    def _count_parts(self, batch: Batch, length: int) -> int:
+        """Count the parts that a batch is computed in. With bfloat16 it is whole, since each new size is costly."""
+        if self.device.type != "cpu" or self._ops.dtype != torch.float32:
+            return 1
+        return math.ceil(batch.targets.numel() * length / _CPU_POSITIONS_AT_ONCE)
 
     @torch.no_grad()
     def tokens_per_step(self, batches: Sequence[Batch]) -> float:
         """Compute the tokens per step that lossless decoding would reach if every step drafted a whole block."""
         tokens = steps = 0
-        for batch in batches:
-            right: Tensor = self.drafter.evaluate(batch, self.drafter.config.block, self._ops).right
+        block = self.drafter.config.block
+        for batch in (part for whole in batches for part in whole.split(self._count_parts(whole, block))):
+            right: Tensor = self.drafter.evaluate(batch, block, self._ops).right
             lengths = (batch.targets != NO_TOKEN).sum(dim=1).tolist()
             accepted_by_anchor = right.int().cumprod(dim=-1).sum(dim=-1).tolist()
             for accepted, length in zip(accepted_by_anchor, lengths, strict=True):

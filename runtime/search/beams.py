@@ -58,7 +58,8 @@ class BeamSearch:
         return Row(history[-1:], position, top=self._wanted(hypothesis))
 
     def _wanted(self, beam: Hypothesis) -> TopWanted:
-        return TopWanted(self._top_count, self._rules.edits(beam.history), self._options.renormalize_logits)
+        options = self._options
+        return TopWanted(self._top_count, self._rules.edits(beam.history), options.renormalize_logits, options.logprobs)
 
     def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
         """Extend every beam by a token."""

@@ -31,3 +31,17 @@ class BoundProgram:
     ) -> None: ...
     def run(self) -> None:
         """Run one whole pass, without holding the GIL."""
+
+PANEL: int  # a product writes whole panels of this many outputs
+
+def has_openmp() -> bool:
+    """Say whether the process has loaded an OpenMP runtime, as importing torch does on Linux."""
+
+class TrainingMatrix:
+    """The right side of an int8 product, which runs on OpenMP's threads."""
+
+    def __init__(self, kernels: str, weights: Array, factors: Array | None, threads: int) -> None:
+        """Round `weights`, [outputs, inputs], after dividing each input's weights by its factor."""
+
+    def multiply(self, left: Array, output: Array) -> None:
+        """Write left @ weights.T into `output`, whose width is rounded up to a multiple of PANEL."""

@@ -11,6 +11,7 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import GraphSpec, Limits
 from specdec.engines.bundle.signatures import Layout, Signature
 from specdec.export.graphs.calibration import Overflows
+from specdec.export.graphs.screen import Screen
 from specdec.export.graphs.weights import WeightFile
 from specdec.export.model.step import DraftStep
 from specdec.export.model.transformer import Ops, T, Table, Transformer
@@ -24,6 +25,7 @@ class BundleParts(NamedTuple):
     weights: WeightFile
     overflows: Overflows
     int8_weights: WeightFile | None = None  # if given, the graph's matrices are stored here, whatever the precision
+    screen: Screen | None = None  # of the verifier's head, in int8
 
 
 class GraphWriter(DraftStep[T]):

@@ -21,6 +21,7 @@ from specdec.engines.bundle.signatures import NATIVE, Signature
 from specdec.engines.errors import DeviceError
 from specdec.engines.threads import default_threads
 from specdec.engines.verifier.logits import NO_BOUNDS
+from specdec.export.graphs.screen import Screen
 from specdec.export.graphs.targets.contract import BundleParts, GraphWriter, Target
 from specdec.export.graphs.weights import Weight
 from specdec.export.model.transformer import (
@@ -106,7 +107,7 @@ class NativeOps:
         stored = self.weights.table(table.weight)
         return self.compute(op, width, table=stored.values.offset, rows=rows, width=width, **_storage(stored), **fields)
 
-    def linear(self, layer: Linear, x: Operand, op: str = "linear") -> Operand:
+    def linear(self, layer: Linear, x: Operand, op: str = "linear", **fields: Field) -> Operand:
         width = len(layer.weight)
         stored = self._matrices.matrix(layer)
         bias = self._matrices.bias(layer)
@@ -120,16 +121,23 @@ class NativeOps:
             **_storage(stored),
             transposed=1 if stored.transposed else None,
             bias=None if bias is None else bias.values.offset,
+            **fields,
         )
 
     def neighbours(self, x: Operand, stride: int) -> Operand:
         return self.compute("neighbours", TAPS * x.width, input=x, stride=stride)
 
-    def head(self, layer: Linear, states: Operand, needs_all_logits: bool) -> Operand:
-        """Apply the head. In floats, skip the tokens that cannot be the best. In int8, refine the best few."""
+    def head(self, layer: Linear, states: Operand, is_speech: bool, screen: Screen | None) -> Operand:
+        """Apply the head, and skip the tokens that cannot be the best. In int8, then refine the best few."""
         if self.weights.precision != "int8":
-            return self.linear(layer, states, "linear" if needs_all_logits else "screened_head")
-        logits = self.linear(layer, states)
+            # A speech model reports each token's log-probability, which depends on all the logits.
+            return self.linear(layer, states, "linear" if is_speech else "screened_head")
+        if screen is None:
+            logits = self.linear(layer, states)
+        else:
+            parts = screen._asdict()
+            fields = {name: self.exact(each) if isinstance(each, Tensor) else each for name, each in parts.items()}
+            logits = self.linear(layer, states, "coded_head", bounded=1 if is_speech else None, **fields)
         stored = self.weights.remainders(layer)
         factors = self._factors(layer)
         self.emit(
@@ -200,6 +208,7 @@ class NativeWriter(GraphWriter[Operand]):
         self._is_int8 = parts.weights.precision == "int8"
         self._is_speech = isinstance(parts.modules.get_submodule("encoder"), SpeechEncoder)
         self._overflows = parts.overflows
+        self._screen = parts.screen
         inputs = [tensor.name for tensor in signature.inputs]
         self.ops.rows["tokens"] = next((name for name in _TOKEN_INPUTS if name in inputs), "")
 
@@ -239,8 +248,7 @@ class NativeWriter(GraphWriter[Operand]):
         if model.is_speech:
             ops.emit("end_if_unwanted")
             ops.tensor("bounds", len(NO_BOUNDS))
-        # A speech model reports each token's log-probability, which depends on all the logits.
-        logits = ops.head(model.head, final, needs_all_logits=model.is_speech)
+        logits = ops.head(model.head, final, model.is_speech, self._screen)
         ops.emit("verdict", input=logits, bounded=1 if model.is_speech else None)
         ops.tensor("logits", model.vocab_size)
         for name in ("edit_ids", "edit_factors"):

@@ -21,15 +21,6 @@ private:
     std::fenv_t callers_;
 };
 
-const Kernels& kernels_named(const std::string& name) {
-    for (const Kernels* kernels : supported_kernels()) {
-        if (name == kernels->name) {
-            return *kernels;
-        }
-    }
-    throw Fault("this CPU cannot run the kernels " + name);
-}
-
 Capacities checked(Capacities capacities) {
     require_within("the number of slots", capacities.slots, 1, kMostSlots);
     require_within("the longest source", capacities.source, 1, kLargestSize);

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "model.h"
+#include "training_matrix.h"
 
 namespace py = pybind11;
 
@@ -86,6 +87,31 @@ py::array_t<float> source_keys(Model& model, int slot, int layer, int head, int 
     return py::array_t<float>(keys.size(), keys.data());
 }
 
+using FloatArray = py::array_t<float, 0>;
+using ContiguousFloats = py::array_t<float, py::array::c_style>;
+
+StridedMatrix strided(const FloatArray& array) {
+    require(array.ndim() == 2, "an array is not a matrix");
+    const int rows = require_within("a matrix's rows", array.shape(0), 1, kLargestSize);
+    const int columns = require_within("a matrix's columns", array.shape(1), 1, kLargestSize);
+    return {array.data(), rows, columns, array.strides(0) / array.itemsize(), array.strides(1) / array.itemsize()};
+}
+
+TrainingMatrix round_matrix(const std::string& kernels, const FloatArray& weights,
+                            const std::optional<ContiguousFloats>& factors, int threads) {
+    const StridedMatrix matrix = strided(weights);
+    require(!factors || factors->size() == matrix.columns, "there is not one factor for each input");
+    require_within("the number of threads", threads, 1, kLargestSize);
+    return {kernels_named(kernels), matrix, factors ? factors->data() : nullptr, threads};
+}
+
+void multiply_matrix(const TrainingMatrix& right, const FloatArray& left, ContiguousFloats output) {
+    const StridedMatrix matrix = strided(left);
+    require(matrix.columns == right.inputs(), "the two sides of a product do not match");
+    require(output.size() == int64_t(matrix.rows) * round_up(right.outputs(), kPanel), "the output has another size");
+    right.multiply(matrix, output.mutable_data());
+}
+
 std::vector<std::string> kernel_names() {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) {
@@ -112,6 +138,11 @@ PYBIND11_MODULE(_native, module) {
         .def(py::init<std::shared_ptr<Model>, std::string, const std::map<std::string, py::buffer>&, int, int>(),
              "model"_a.none(false), "program"_a, "arrays"_a, "first_slot"_a, "end_slot"_a)
         .def("run", &BoundProgram::run, WithoutGil());
+    module.attr("PANEL") = kPanel;
+    module.def("has_openmp", has_openmp);
+    py::class_<TrainingMatrix>(module, "TrainingMatrix")
+        .def(py::init(&round_matrix), "kernels"_a, "weights"_a, "factors"_a, "threads"_a)
+        .def("multiply", multiply_matrix, "left"_a, "output"_a.noconvert());
 }
 
 }  // namespace specdec

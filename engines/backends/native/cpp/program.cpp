@@ -8,8 +8,8 @@ namespace {
 std::unique_ptr<Operation> read_operation(Instruction& instruction) {
     const std::string& name = instruction.text("op");
     for (const Operations* family :
-         {&kLookupOperations, &kRowOperations, &kLinearOperations, &kHeadOperations, &kAttentionOperations,
-          &kVerdictOperations, &kDraftOperations, &kFrameOperations}) {
+         {&kLookupOperations, &kRowOperations, &kLinearOperations, &kHeadOperations, &kCodedHeadOperations,
+          &kAttentionOperations, &kVerdictOperations, &kDraftOperations, &kFrameOperations}) {
         if (auto found = family->find(name); found != family->end()) {
             std::unique_ptr<Operation> operation = found->second(instruction);
             instruction.require_all_taken();

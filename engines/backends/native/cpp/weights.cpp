@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kRowsInAPage = 64;    // of a table's rows that have been read
 constexpr int kInputsInARead = 16;  // of a matrix that is being packed
+constexpr int kOutputsInARead = 4096;
 
 // kQuad rows of a matrix, for one panel's outputs.
 void interleave(const uint8_t* __restrict rows, size_t stride, uint8_t* __restrict packed) {
@@ -141,6 +142,47 @@ const uint8_t* Weights::int8_matrix(int64_t offset, int inputs, int outputs) {
         }
     });
     return known = packed;
+}
+
+const uint8_t* Weights::int8_rows(int64_t offset, int inputs, int outputs) {
+    file_.require_range(offset, int64_t(inputs) * outputs);
+    const size_t stride = round_up(inputs, kGroup);
+    uint8_t* all = arena_.take<uint8_t>(round_up(outputs, kPanel) * stride);
+
+    // A task fills one cache line of each of its outputs. As above, padding may hold anything.
+    const int spans = ceil_div(outputs, kOutputsInARead);
+    std::vector<std::vector<uint8_t>> buffers(pool_.threads());
+    pool_.run(spans * ceil_div(inputs, kGroup), [&](int task, int thread) {
+        constexpr size_t kReadStride = kOutputsInARead + kCacheLine;
+        const int first_input = task / spans * kGroup;
+        const int first = task % spans * kOutputsInARead;
+        const int count = std::min(kOutputsInARead, outputs - first);
+        std::vector<uint8_t>& read = buffers[thread];
+        read.resize(kGroup * kReadStride);
+        for (int input = 0; input < std::min(kGroup, inputs - first_input); ++input) {
+            file_.read(offset + int64_t(first_input + input) * outputs + first, count, &read[input * kReadStride]);
+        }
+        for (int start = 0; start < count; start += kPanel) {
+            uint8_t panel[panel_bytes(1)];
+            for (int input = 0; input < kGroup; input += kQuad) {
+                interleave(&read[input * kReadStride + start], kReadStride, panel + int8_place(input, 0));
+            }
+            for (int output = 0; output < kPanel; ++output) {
+                uint8_t* line = all + (first + start + output) * stride + first_input;
+                for (int input = 0; input < kGroup; input += kQuad) {
+                    std::memcpy(line + input, panel + int8_place(input, output), kQuad);
+                }
+            }
+        }
+    });
+    return all;
+}
+
+const uint8_t* Weights::bytes(int64_t offset, size_t count) {
+    file_.require_range(offset, count);
+    uint8_t* values = arena_.take<uint8_t>(count);
+    file_.read(offset, count, values);
+    return values;
 }
 
 const uint8_t* Weights::float_matrix(FloatMatrixShape shape, int panel) {

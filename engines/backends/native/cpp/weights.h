@@ -65,7 +65,7 @@ struct FloatMatrixShape {
     bool transposed;  // it is stored [outputs][inputs], because it is an embedding table too
 };
 
-// Loads each tensor once, however many instructions name it.
+// Loads each tensor once, however many instructions name it. Only a head uses `int8_rows` and `bytes`, which load anew.
 class Weights {
 public:
     Weights(const std::string& path, Pool& pool) : file_(path), pool_(pool) {}
@@ -75,6 +75,9 @@ public:
     std::vector<int32_t> integers(int64_t offset, int count) const;
     // int8 that is stored [inputs][outputs], packed into panels.
     const uint8_t* int8_matrix(int64_t offset, int inputs, int outputs);
+    // The same, as [outputs rounded up to kPanel][inputs rounded up to kGroup], with kWeightOffset added.
+    const uint8_t* int8_rows(int64_t offset, int inputs, int outputs);
+    const uint8_t* bytes(int64_t offset, size_t count);
     // Floats, packed into panels of `panel` outputs. They keep their type.
     const uint8_t* float_matrix(FloatMatrixShape shape, int panel);
     // `scales` is null for a table of floats.

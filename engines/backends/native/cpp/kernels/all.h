@@ -8,6 +8,7 @@
 //   load_byte_pairs                  int8 in memory, widened to two 16-bit halves in each lane
 //   dot_start, dot                   adds kQuad products of weights and activations to each lane
 //   dot_pairs(sums, a, b)            adds the two products of 16-bit halves to each lane
+//   look_up(table, indices)          replaces each byte, from 0 to 15, with that entry of 16 bytes in memory
 //
 // The kernels have internal linkage, so that the linker cannot give one instruction set's code to another. The inline
 // functions that they share with other files are safe only through the order in which setup.py links.
@@ -19,15 +20,15 @@
 #include "int8_product.h"
 #include "long_attention.h"
 #include "rows.h"
+#include "scan.h"
 
 namespace specdec {
 namespace {
 
 constexpr Kernels all_kernels(const char* name) {
-    return {name,          kFloatPanel,     kFloatRows,      quantize,   nullptr,
-            multiply_int8, multiply_floats, store_key_value, attend,     store_scaled,
-            attend_scaled, attend_long,     normalize,       dequantize, widen,
-            dot_rows,      sum_exp,         find_above};
+    return {name,      kFloatPanel, kFloatRows,      quantize, nullptr,      multiply_int8, multiply_floats,
+            scan,      estimate,    store_key_value, attend,   store_scaled, attend_scaled, attend_long,
+            normalize, dequantize,  widen,           dot_rows, sum_exp,      find_above};
 }
 
 }  // namespace

@@ -46,6 +46,10 @@ inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
     return vaddq_s32(sums, vpaddq_s32(low, vmull_high_s16(left, right)));
 }
 
+inline Ints look_up(const uint8_t* table, Ints indices) {
+    return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(indices)));
+}
+
 }  // namespace
 }  // namespace specdec
 

@@ -51,6 +51,11 @@ inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
     return sums;
 }
 
+inline Ints look_up(const uint8_t* table, Ints indices) {
+    const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table)));
+    return Ints(_mm256_shuffle_epi8(entries, __m256i(indices)));
+}
+
 }  // namespace
 }  // namespace specdec
 

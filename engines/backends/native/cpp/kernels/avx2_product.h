@@ -17,7 +17,6 @@ using Octets = Vector<uint16_t, kOctets>;  // a value for each octet of a group
 
 constexpr int kOctetSteps = 4;
 constexpr int kOctetRows = kTileRows / 2;  // whose sums stay in registers
-constexpr int kLeastOctetRows = 16;        // with fewer, the product waits for memory or computes too many spare rows
 
 // `halved_squares` keeps a sum of squares within 16 bits. The high half of the product of two such sums must be below
 // this, which is 32767^2 / 2^18, less 1.6% because -128 is measured as -127.

@@ -47,6 +47,11 @@ inline Ints dot_pairs(Ints sums, Ints a, Ints b) {
     return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
 
+inline Ints look_up(const uint8_t* table, Ints indices) {
+    const __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table)));
+    return Ints(_mm512_shuffle_epi8(entries, __m512i(indices)));
+}
+
 }  // namespace
 }  // namespace specdec
 

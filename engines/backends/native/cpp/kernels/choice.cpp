@@ -1,4 +1,5 @@
 // Which kernels this CPU can run. Unlike the kernels' files, this one is compiled for any CPU of the architecture.
+#include "../fault.h"
 #include "kernels.h"
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -25,6 +26,15 @@ std::vector<const Kernels*> supported_kernels() {
     supported.push_back(&kArmDot);  // every Apple silicon Mac has it
 #endif
     return supported;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+    for (const Kernels* kernels : supported_kernels()) {
+        if (name == kernels->name) {
+            return *kernels;
+        }
+    }
+    throw Fault("this CPU cannot run the kernels " + name);
 }
 
 }  // namespace specdec

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace specdec {
@@ -34,6 +35,8 @@ constexpr int round_up(int size, int unit) { return ceil_div(size, unit) * unit;
 
 // An *octet* is the eight products that reach one 16-bit half of a lane in four steps. See avx2_product.h.
 constexpr int kOctets = kGroup / 8;
+// A product of fewer rows has no use for octets: it waits for memory, or would compute too many spare rows.
+constexpr int kLeastOctetRows = 16;
 
 // Quantized rows are laid out [tile][group][row in the tile].
 struct QuantizedGroup {
@@ -181,6 +184,38 @@ struct Norm {
     float epsilon;
 };
 
+// A coded head splits each token's weights into *parts* of kQuad, and has the 4-bit index of a centroid for each part.
+constexpr int kCentroids = 16;
+constexpr int kCodeBlock = 64;       // tokens whose codes lie together
+constexpr int kEntryLevels = 15;     // a look-up table's entries are from 0 to twice this
+constexpr int kPartsInAByteSum = 8;  // so this many entries add up within a byte
+constexpr int kMostParts = 2048;     // and this many within 16 bits
+constexpr int kScanRows = 4;         // that share one read of the codes
+
+// A block of codes is [part / 2][token % kBlock][token / kBlock]. An even part is in a byte's low half.
+constexpr size_t code_block_bytes(int parts) { return size_t(parts / 2) * kCodeBlock; }
+
+struct CodedHead {
+    const uint8_t* codes;
+    int parts;           // a multiple of kPartsInAByteSum
+    const float* norms;  // this and the next two are by token, for whole blocks
+    const float* means;
+    const float* errors;
+};
+
+// One state's view of a coded head. With `sum` as the sum of a token's entries, the token's bound is
+// (sum * step + least) * norms[token] + means[token] + shift + errors[token] * margin.
+struct ScanRow {
+    uint8_t* entries;  // [part][centroid]
+    float step;
+    float least;
+    float shift;
+    float spread;  // times errors[token], the standard deviation of a guess's error
+    float margin;
+    float* bounds;
+    float* block_peaks;  // the largest bound in each block
+};
+
 struct Kernels {
     const char* name;
     int float_panel;  // outputs whose float weights lie together; it divides kPanel
@@ -193,6 +228,12 @@ struct Kernels {
     // `rows` starts at a multiple of kTileRows.
     void (*multiply_int8)(const Int8Product& product, Range rows, Range panels);
     void (*multiply_floats)(const FloatProduct& product, Range rows, Range panels);
+
+    // Writes the `bounds` and `block_peaks` of `count` rows.
+    void (*scan)(const CodedHead& head, const ScanRow* rows, int count, Range blocks);
+    // Replaces them with estimates: each guess plus half its error's variance, moved toward the token's mean until only
+    // the share `trust` of the distance is left. An estimate never exceeds its bound.
+    void (*estimate)(const CodedHead& head, const ScanRow& row, float trust, int blocks);
 
     void (*store)(const HeadCache& cache, int position, const float* key, const float* value);
     void (*attend)(const Attention& attention);
@@ -218,5 +259,7 @@ extern const Kernels kArmDot;
 
 // The kernels that this CPU can run, the fastest first.
 std::vector<const Kernels*> supported_kernels();
+// Throws a Fault if this CPU cannot run them.
+const Kernels& kernels_named(const std::string& name);
 
 }  // namespace specdec

@@ -1,6 +1,9 @@
 #include "matrices.h"
 
 #include <algorithm>
+#include <cstring>
+
+#include "../kernels/vector_types.h"
 
 namespace specdec {
 namespace {
@@ -33,6 +36,49 @@ void share_product(Pool& pool, ProductSize size, const Multiply& multiply) {
     });
 }
 
+const QuantizedGroup* quantize_rows(Pass& pass, Matrix from, const float* factors, int width) {
+    const int groups = ceil_div(width, kGroup);
+    const int tiles = ceil_div(from.count, kTileRows);
+    auto* quantized = pass.machine.quantized.reserve<QuantizedGroup>(first_group(tiles * kTileRows, groups));
+    // By tile, since a tile's rows share cache lines.
+    pass.for_each(tiles, size_t(kTileRows) * width, [&](int tile, int) {
+        for (int row = tile * kTileRows; row < std::min((tile + 1) * kTileRows, from.count); ++row) {
+            pass.kernels.quantize(from[row], factors, width, quantized + first_group(row, groups));
+        }
+    });
+    return quantized;
+}
+
+// Packs the weights of kPanel outputs into a panel, by transposing four quads of four outputs at a time. Meanwhile it
+// prefetches the `next` outputs' weights.
+void pack_panel(const uint8_t* const* outputs, const uint8_t* const* next, int groups, uint8_t* panel) {
+    using Quads = Vector<uint32_t, 4>;
+    using Halves = Vector<uint64_t, 2>;
+    for (int output = 0; output < kPanel; output += 4) {
+        const uint8_t* const four[] = {outputs[output], outputs[output + 1], outputs[output + 2], outputs[output + 3]};
+        for (int line = 0; line < groups * kGroup; line += kCacheLine) {
+            for (int place = 0; place < 4; ++place) {
+                __builtin_prefetch(next[output + place] + line, 0, 2);
+            }
+            for (int input = line; input < line + kCacheLine; input += sizeof(Quads)) {
+                Quads in[4];
+                for (int place = 0; place < 4; ++place) {
+                    std::memcpy(&in[place], four[place] + input, sizeof(Quads));
+                }
+                const Halves a = Halves(Quads{in[0][0], in[1][0], in[0][1], in[1][1]});
+                const Halves b = Halves(Quads{in[2][0], in[3][0], in[2][1], in[3][1]});
+                const Halves c = Halves(Quads{in[0][2], in[1][2], in[0][3], in[1][3]});
+                const Halves d = Halves(Quads{in[2][2], in[3][2], in[2][3], in[3][3]});
+                const Halves out[] = {{a[0], b[0]}, {a[1], b[1]}, {c[0], d[0]}, {c[1], d[1]}};
+                uint8_t* to = panel + size_t(input) * kPanel + output * kQuad;
+                for (int step = 0; step < 4; ++step) {
+                    std::memcpy(to + step * kQuad * kPanel, &out[step], sizeof(Halves));
+                }
+            }
+        }
+    }
+}
+
 }  // namespace
 
 Int8Weights::Int8Weights(Instruction& in, int inputs, int outputs)
@@ -56,15 +102,7 @@ void Int8Weights::measure(Machine& machine) {
 
 const QuantizedGroup* Int8Weights::multiply(Pass& pass, Matrix from, Epilogue epilogue) const {
     const int groups = ceil_div(inputs_, kGroup);
-    const int tiles = ceil_div(from.count, kTileRows);
-    auto* quantized = pass.machine.quantized.reserve<QuantizedGroup>(first_group(tiles * kTileRows, groups));
-    // By tile, since a tile's rows share cache lines.
-    pass.for_each(tiles, size_t(kTileRows) * inputs_, [&](int tile, int) {
-        for (int row = tile * kTileRows; row < std::min((tile + 1) * kTileRows, from.count); ++row) {
-            pass.kernels.quantize(from[row], factors_, inputs_, quantized + first_group(row, groups));
-        }
-    });
-
+    const QuantizedGroup* quantized = quantize_rows(pass, from, factors_, inputs_);
     epilogue.scales = scales_;
     const Int8Product product = {quantized, groups, weights_, octet_squares_.data(), epilogue};
     const ProductSize size = {from.count, size_t(groups) * kGroup, kTileRows, ceil_div(outputs_, kPanel),
@@ -72,6 +110,62 @@ const QuantizedGroup* Int8Weights::multiply(Pass& pass, Matrix from, Epilogue ep
     share_product(pass.machine.pool, size,
                   [&](Range rows, Range panels) { pass.kernels.multiply_int8(product, rows, panels); });
     return quantized;
+}
+
+Int8Rows::Int8Rows(Instruction& in, int inputs, int outputs)
+    : inputs_(inputs),
+      outputs_(outputs),
+      groups_(ceil_div(inputs, kGroup)),
+      factors_(in.optional_floats("factors", inputs)),
+      bias_(in.optional_floats("bias", outputs)),
+      weights_(in.machine.weights.int8_rows(in.offset("weights"), inputs, outputs)),
+      scales_(in.floats("scales", outputs)) {}
+
+const QuantizedGroup* Int8Rows::quantize(Pass& pass, Matrix from) const {
+    return quantize_rows(pass, from, factors_, inputs_);
+}
+
+void Int8Rows::multiply(Pass& pass, const QuantizedGroup* input, Range rows, Matrix to) const {
+    const int panels = ceil_div(outputs_, kPanel);
+    const size_t bytes = panel_bytes(groups_);
+    pass.machine.pool.run(panels, [&](int index, int thread) {
+        uint8_t* panel = pass.machine.scratch[thread].reserve<uint8_t>(bytes + groups_ * kOctets * sizeof(uint16_t));
+        auto* octet_squares = reinterpret_cast<uint16_t*>(panel + bytes);
+        const int first = index * kPanel;
+        const uint8_t* outputs[2 * kPanel];
+        for (int place = 0; place < 2 * kPanel; ++place) {
+            outputs[place] = weights_of(std::min(first + place, panels * kPanel - 1));
+        }
+        pack_panel(outputs, outputs + kPanel, groups_, panel);
+        if (pass.kernels.measure_panel && rows.end - rows.first >= kLeastOctetRows) {
+            pass.kernels.measure_panel(panel, groups_, octet_squares);
+        }
+        const float* bias = bias_ ? bias_ + first : nullptr;
+        const Epilogue epilogue = {scales_ + first, bias,     Activation::kNone, nullptr, nullptr,
+                                   to.data + first, to.stride};
+        pass.kernels.multiply_int8({input, groups_, panel, octet_squares, epilogue}, rows, {0, 1});
+    });
+}
+
+void Int8Rows::score(const Kernels& kernels, const QuantizedGroup* row, Span<const int> outputs, float* results,
+                     Memory& scratch) const {
+    uint8_t* panel = scratch.reserve<uint8_t>(panel_bytes(groups_));
+    for (size_t first = 0; first < outputs.size; first += kPanel) {
+        const uint8_t* weights[2 * kPanel];
+        float scales[kPanel], bias[kPanel], sums[kPanel];
+        for (int place = 0; place < 2 * kPanel; ++place) {
+            const int output = outputs[std::min(first + place, outputs.size - 1)];
+            weights[place] = weights_of(output);
+            if (place < kPanel) {
+                scales[place] = scales_[output];
+                bias[place] = bias_ ? bias_[output] : 0;
+            }
+        }
+        pack_panel(weights, weights + kPanel, groups_, panel);
+        const Epilogue epilogue = {scales, bias, Activation::kNone, nullptr, nullptr, sums, kPanel};
+        kernels.multiply_int8({row, groups_, panel, nullptr, epilogue}, {0, 1}, {0, 1});
+        std::copy_n(sums, std::min<size_t>(kPanel, outputs.size - first), results + first);
+    }
 }
 
 FloatWeights::FloatWeights(Instruction& in, int inputs, int outputs)

@@ -27,6 +27,33 @@ private:
     std::vector<uint16_t> octet_squares_;
 };
 
+// int8 weights with each output's lying together, so that a few outputs can be computed without reading the rest. They
+// are packed into panels as they are used, and so give the same bits as Int8Weights.
+class Int8Rows {
+public:
+    // Reads the fields `weights`, `scales`, `factors` and `bias`.
+    Int8Rows(Instruction& in, int inputs, int outputs);
+
+    // The result lasts until the next product.
+    const QuantizedGroup* quantize(Pass& pass, Matrix from) const;
+    // Computes every output of some rows, which start at a multiple of kTileRows.
+    void multiply(Pass& pass, const QuantizedGroup* input, Range rows, Matrix to) const;
+    // Computes the `outputs` of one row. `row` is its first_group().
+    void score(const Kernels& kernels, const QuantizedGroup* row, Span<const int> outputs, float* results,
+               Memory& scratch) const;
+
+private:
+    const uint8_t* weights_of(int output) const { return weights_ + size_t(output) * groups_ * kGroup; }
+
+    int inputs_;
+    int outputs_;
+    int groups_;
+    const float* factors_;  // this and the bias may be null
+    const float* bias_;
+    const uint8_t* weights_;
+    const float* scales_;
+};
+
 class FloatWeights {
 public:
     // Reads the fields `weights`, `type` and `transposed`.

@@ -28,6 +28,7 @@ extern const Operations kLookupOperations;
 extern const Operations kRowOperations;
 extern const Operations kLinearOperations;
 extern const Operations kHeadOperations;
+extern const Operations kCodedHeadOperations;
 extern const Operations kAttentionOperations;
 extern const Operations kVerdictOperations;
 extern const Operations kDraftOperations;

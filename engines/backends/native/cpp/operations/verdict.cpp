@@ -9,13 +9,9 @@ namespace specdec {
 namespace {
 
 // A speech model's timestamp rules, as in engines/verifier/logits.py.
-constexpr int kBoundsSize = 4;
-
-void apply_bounds(const Kernels& kernels, const int32_t* bounds, float* logits, int width) {
-    const int first_text = std::clamp(bounds[0], 0, width);
-    const int end_text = std::clamp(bounds[1], first_text, width);
-    const int first_timestamp = std::clamp(bounds[2], end_text, width);
-    const int end_timestamp = std::clamp(bounds[3], first_timestamp, width);
+void apply_bounds(const Kernels& kernels, const Bounds& bounds, float* logits, int width) {
+    const auto [first_text, end_text] = bounds.text;
+    const auto [first_timestamp, end_timestamp] = bounds.timestamps;
     std::fill(logits, logits + first_text, -INFINITY);
     std::fill(logits + end_text, logits + first_timestamp, -INFINITY);
     std::fill(logits + end_timestamp, logits + width, -INFINITY);
@@ -67,21 +63,20 @@ struct Verdict : Operation {
     void run(Pass& pass) const override {
         Matrix rows = pass.read(input, pass.tokens());
         const VerdictTensors tensors(pass, input.width);
-        const int32_t* all_bounds =
-            bounded ? pass.integers("bounds", size_t(pass.tokens()) * kBoundsSize).data : nullptr;
+        const std::vector<Bounds> all_bounds = read_bounds(pass, bounded, input.width);
         float* best_logprobs = bounded ? pass.floats("best_logprobs", pass.tokens()).data : nullptr;
         pass.for_each(pass.tokens(), input.width, [&](int token, int) {
             const Row& row = pass.rows()[pass.row_of_token(token)];
             const int wants = tensors.wants[pass.row_of_token(token)];
             float* logits = rows[token];
-            const int32_t* bounds = bounded ? all_bounds + size_t(token) * kBoundsSize : nullptr;
+            const Bounds* bounds = bounded ? &all_bounds[token] : nullptr;
             if (wants & kWantsLogits) {
                 std::copy_n(logits, input.width, &tensors.logits[size_t(token) * input.width]);
             }
             if (!(wants & kWantsTop)) {
                 apply(tensors.edits[token], logits);
                 if (bounds) {
-                    apply_bounds(pass.kernels, bounds, logits, input.width);
+                    apply_bounds(pass.kernels, *bounds, logits, input.width);
                 }
             }
             Scored best;
@@ -104,7 +99,7 @@ struct Verdict : Operation {
 
     // For beams, whose rules edit log-probabilities.
     void write_top(const Kernels& kernels, const VerdictTensors& tensors, int token, float* logits, float largest,
-                   const int32_t* bounds, float* best_logprobs) const {
+                   const Bounds* bounds, float* best_logprobs) const {
         const float normalizer = largest + std::log(kernels.sum_exp(logits, input.width, largest));
         const Edits& edits = tensors.edits[token];
         std::vector<float> unedited(edits.count);
@@ -113,7 +108,7 @@ struct Verdict : Operation {
         }
         apply(edits, logits, normalizer);
         if (bounds) {
-            apply_bounds(kernels, bounds, logits, input.width);
+            apply_bounds(kernels, *bounds, logits, input.width);
         }
         std::vector<Scored> top(tensors.top);
         find_top(kernels, logits, input.width, top.data(), tensors.top);

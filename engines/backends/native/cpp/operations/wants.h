@@ -1,6 +1,7 @@
-// What a verifier pass is asked for: each row's `wants`, and each token's edits. engines/bundle/signatures.py has both.
+// What a verifier pass is asked for: each row's `wants`, and each token's edits and bounds. See signatures.py.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -14,6 +15,7 @@ constexpr int kWantsLogits = 1;
 constexpr int kWantsRanks = 2;
 constexpr int kWantsTop = 4;
 constexpr int kWantsNothing = 8;
+constexpr int kWantsWholeHead = 16;
 
 constexpr float kBanned = 0;  // as in engines/verifier/logits.py
 
@@ -60,6 +62,32 @@ inline std::vector<Edits> read_edits(const Pass& pass, int vocabulary) {
         }
     }
     return edits;
+}
+
+// The tokens that a speech model's timestamp rules allow, as in engines/verifier/logits.py.
+struct Bounds {
+    Range text;
+    Range timestamps;
+
+    bool allow(int token) const {
+        return (text.first <= token && token < text.end) || (timestamps.first <= token && token < timestamps.end);
+    }
+};
+
+// Returns each token's bounds, cut to the vocabulary. Unless the program is `bounded`, every token is text.
+inline std::vector<Bounds> read_bounds(const Pass& pass, bool bounded, int vocabulary) {
+    constexpr size_t kEdges = 4;
+    std::vector<Bounds> all(pass.tokens(), {{0, vocabulary}, {vocabulary, vocabulary}});
+    if (bounded) {
+        const int32_t* edges = pass.integers("bounds", pass.tokens() * kEdges).data;
+        for (Bounds& bounds : all) {
+            int least = 0;
+            for (int* edge : {&bounds.text.first, &bounds.text.end, &bounds.timestamps.first, &bounds.timestamps.end}) {
+                least = *edge = std::clamp(*edges++, least, vocabulary);
+            }
+        }
+    }
+    return all;
 }
 
 }  // namespace specdec
