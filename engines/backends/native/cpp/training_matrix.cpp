@@ -135,8 +135,6 @@ void TrainingMatrix::multiply(StridedMatrix left, float* output) const {
         const int first = task * task_rows;
         const int count = std::min(task_rows, left.rows - first);
         auto* quantized = reinterpret_cast<QuantizedGroup*>(scratch + kRowsAtOnce * stride);
-        const size_t last_tile = first_group(count - 1, groups_) / kTileRows * kTileRows;
-        std::fill_n(quantized + last_tile, size_t(groups_) * kTileRows, QuantizedGroup{});  // it has spare rows
         for (int row = 0; row < count; ++row) {
             if (row % kRowsAtOnce == 0) {
                 copy_rows(left, first + row, std::min(kRowsAtOnce, count - row), scratch, stride);

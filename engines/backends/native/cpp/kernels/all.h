@@ -5,6 +5,7 @@
 //   any(mask)                        whether a comparison held in any lane
 //   load_halves, store_halves        float16 in memory
 //   load_bytes, store_bytes          int8 in memory
+//   store_four_as_bytes              store_bytes for four vectors
 //   load_byte_pairs                  int8 in memory, widened to two 16-bit halves in each lane
 //   dot_start, dot                   adds kQuad products of weights and activations to each lane
 //   dot_pairs(sums, a, b)            adds the two products of 16-bit halves to each lane

@@ -31,6 +31,12 @@ inline void store_bytes(int8_t* to, Ints x) {
     std::memcpy(to, &bytes, kLanes);
 }
 
+inline void store_four_as_bytes(int8_t* to, const Ints* x) {
+    for (int vector = 0; vector < 4; ++vector) {
+        store_bytes(to + vector * kLanes, x[vector]);
+    }
+}
+
 // Arm multiplies signed bytes by signed ones. So `dot` takes the offset out of the weights, and needs no correction.
 inline Ints dot_start(int32_t) { return Ints{}; }
 

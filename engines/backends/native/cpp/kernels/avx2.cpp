@@ -36,6 +36,14 @@ inline void store_bytes(int8_t* to, Ints x) {
     _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(words, words));
 }
 
+inline void store_four_as_bytes(int8_t* to, const Ints* x) {
+    const __m256i first = _mm256_packs_epi32(__m256i(x[0]), __m256i(x[1]));
+    const __m256i second = _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3]));
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), order);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bytes);
+}
+
 inline Ints dot_start(int32_t correction) { return Ints{} + correction; }
 
 inline Ints dot(Ints sums, Ints weights, Ints activations) {

@@ -1,4 +1,4 @@
-// A faster int8 product of many rows for AVX2, with the same bits as the plain one.
+// A faster int8 product of several rows for AVX2, with the same bits as the plain one.
 //
 // AVX2 needs two multiplications for each step: one adds neighbouring products into 16 bits, and one widens those sums
 // to 32. Here four steps are added in 16 bits and widened together, which takes five multiplications instead of eight.
@@ -16,7 +16,7 @@ using Shorts = Vector<uint16_t, 2 * kLanes>;
 using Octets = Vector<uint16_t, kOctets>;  // a value for each octet of a group
 
 constexpr int kOctetSteps = 4;
-constexpr int kOctetRows = kTileRows / 2;  // whose sums stay in registers
+constexpr int kLeastOctetRows = 2;  // a single row waits for memory
 
 // `halved_squares` keeps a sum of squares within 16 bits. The high half of the product of two such sums must be below
 // this, which is 32767^2 / 2^18, less 1.6% because -128 is measured as -127.
@@ -84,10 +84,11 @@ void measure_panel(const uint8_t* panel, int groups, uint16_t* octet_squares) {
     }
 }
 
+template <int Rows>
 inline bool octets_fit(const QuantizedGroup* rows, Octets weight_squares) {
     Octets squares = load<Octets>(rows[0].octet_squares);
     UNROLL
-    for (int row = 1; row < kOctetRows; ++row) {
+    for (int row = 1; row < Rows; ++row) {
         squares = larger(squares, load<Octets>(rows[row].octet_squares));
     }
     const __m128i bounds = _mm_mulhi_epu16(__m128i(squares), __m128i(weight_squares));
@@ -95,34 +96,39 @@ inline bool octets_fit(const QuantizedGroup* rows, Octets weight_squares) {
 }
 
 // Like add_group, for octets that fit.
-inline void add_octets(const QuantizedGroup* rows, const uint8_t* weights, const float* earlier, float* totals) {
-    Ints sums[kOctetRows][kSumVectors];
+template <int Rows>
+inline void add_octets(const QuantizedGroup* rows, const uint8_t* weights, const float* earlier, float* totals,
+                       Lookahead* ahead) {
+    Ints sums[Rows][kSumVectors];
     UNROLL
     for (int pair = 0; pair < kOctets / 2; ++pair) {
-        Shorts octets[kOctetRows][kSumVectors];
+        Shorts octets[Rows][kSumVectors];
         UNROLL
         for (int count = 0; count < kOctetSteps; ++count) {
             const int step = pair * kOctetSteps + count;
+            if (ahead) {
+                ahead->prefetch_next();
+            }
             Ints columns[kSumVectors];
             UNROLL
             for (int vector = 0; vector < kSumVectors; ++vector) {
                 columns[vector] = load<Ints>(weights + step * kStepBytes + vector * sizeof(Ints));
             }
             UNROLL
-            for (int row = 0; row < kOctetRows; ++row) {
+            for (int row = 0; row < Rows; ++row) {
                 const Ints quad = Ints{} + load<int32_t>(rows[row].values + step * kQuad);
                 const Shorts corrections = Shorts(Ints{} + load<int32_t>(rows[row].octet_corrections + 2 * pair));
                 UNROLL
                 for (int vector = 0; vector < kSumVectors; ++vector) {
                     Shorts sum = count == 0 ? corrections : octets[row][vector];
                     sum += multiply_bytes(columns[vector], quad);
-                    asm("" : "+x"(sum));  // as in `dot`
+                    keep_order(sum);
                     octets[row][vector] = sum;
                 }
             }
         }
         UNROLL
-        for (int row = 0; row < kOctetRows; ++row) {
+        for (int row = 0; row < Rows; ++row) {
             UNROLL
             for (int vector = 0; vector < kSumVectors; ++vector) {
                 const Ints widened = Ints(_mm256_madd_epi16(__m256i(octets[row][vector]), _mm256_set1_epi16(1)));
@@ -139,31 +145,37 @@ inline void add_octets(const QuantizedGroup* rows, const uint8_t* weights, const
     }
 }
 
-// Adds one group of a whole panel to the totals of kOctetRows rows. If this were inlined, GCC would compute what the
-// two ways share before it chooses one, and spill that.
-template <bool Fit>
+// Adds one group of a whole panel to the totals of Rows rows. If this were inlined, GCC would compute what the two ways
+// share before it chooses one, and spill that.
+template <int Rows, bool Fit, bool Streams>
 __attribute__((noinline)) void add_columns(const QuantizedGroup* rows, const uint8_t* weights, const float* earlier,
-                                           float* totals) {
+                                           float* totals, Lookahead& shared) {
+    Lookahead own = shared;  // a copy, which stays in registers
+    Lookahead* ahead = Streams ? &own : nullptr;
 #pragma GCC unroll 1
     for (int column = 0; column < kPanel; column += kSumVectors * kLanes) {
         asm volatile("" ::: "memory");  // as in add_panel
         if constexpr (Fit) {
-            add_octets(rows, weights + column * kQuad, earlier + column, totals + column);
+            add_octets<Rows>(rows, weights + column * kQuad, earlier + column, totals + column, ahead);
         } else {
-            add_group<kOctetRows>(rows, weights + column * kQuad, earlier + column, totals + column, nullptr);
+            add_group<Rows>(rows, weights + column * kQuad, earlier + column, totals + column, ahead);
         }
     }
+    shared = own;
 }
 
-// Each tile prefetches its share of the next panel. The last tile's rows are rounded up to a multiple of kOctetRows:
-// the input has room for whole tiles, and the spare rows' totals are dropped.
+// A single tile `Streams` through the weights, and prefetches as it goes. With several, each tile prefetches its share
+// of the next panel before each group, which takes fewer instructions.
+template <bool Streams>
 void multiply_tiles(const Int8Product& shared, Range rows, int panel) {
-    alignas(kCacheLine) static constexpr float kZeros[kOctetRows * kPanel] = {};
+    alignas(kCacheLine) static constexpr float kZeros[kSumRows * kPanel] = {};
     const Int8Product product = shared;  // a copy, which no store to the output can change
-    const uint8_t* weights = product.weights + panel * panel_bytes(product.groups);
+    const size_t bytes = panel_bytes(product.groups);
+    const uint8_t* weights = product.weights + panel * bytes;
     const uint16_t* weight_squares = product.octet_squares + size_t(panel) * product.groups * kOctets;
     const int lines = ceil_div(panel_bytes(1) / kCacheLine, ceil_div(rows.end - rows.first, kTileRows));
-    uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + panel_bytes(product.groups);
+    uintptr_t next_panel = reinterpret_cast<uintptr_t>(weights) + bytes;
+    Lookahead ahead(weights, bytes, Streams ? ceil_div(rows.end - rows.first, kSumRows) : 1);
 
     for (int first_row = rows.first; first_row < rows.end; first_row += kTileRows) {
         const Range tile = {first_row, smaller(first_row + kTileRows, rows.end)};
@@ -171,18 +183,24 @@ void multiply_tiles(const Int8Product& shared, Range rows, int panel) {
         const QuantizedGroup* inputs = product.input + first_group(first_row, product.groups);
         alignas(kCacheLine) float totals[kTileRows * kPanel];
         for (int group = 0; group < product.groups; ++group) {
-            for (int line = 0; line < lines; ++line, ahead += kCacheLine) {
-                prefetch(ahead);
+            for (int line = 0; !Streams && line < lines; ++line, next_panel += kCacheLine) {
+                prefetch(next_panel);
             }
-            for (int row = 0; row < tile.end - tile.first; row += kOctetRows) {
+            auto add_run = [&](auto run, int row) __attribute__((always_inline)) {
                 const QuantizedGroup* input = inputs + size_t(group) * kTileRows + row;
                 float* own = totals + row * kPanel;
                 const float* earlier = group == 0 ? kZeros : own;
-                if (octets_fit(input, load<Octets>(weight_squares + group * kOctets))) {
-                    add_columns<true>(input, weights + panel_bytes(group), earlier, own);
+                if (octets_fit<run>(input, load<Octets>(weight_squares + group * kOctets))) {
+                    add_columns<run, true, Streams>(input, weights + panel_bytes(group), earlier, own, ahead);
                 } else {
-                    add_columns<false>(input, weights + panel_bytes(group), earlier, own);
+                    add_columns<run, false, Streams>(input, weights + panel_bytes(group), earlier, own, ahead);
                 }
+            };
+            if (tile.end - tile.first == kTileRows) {
+                add_run(std::integral_constant<int, kTileRows / 2>{}, 0);
+                add_run(std::integral_constant<int, kTileRows / 2>{}, kTileRows / 2);
+            } else {
+                in_even_runs<kSumRows>(tile.end - tile.first, add_run);
             }
         }
         finish<kPanel>(product.epilogue, totals, tile, panel);
@@ -190,11 +208,12 @@ void multiply_tiles(const Int8Product& shared, Range rows, int panel) {
 }
 
 void multiply_with_octets(const Int8Product& product, Range rows, Range panels) {
-    if (rows.end - rows.first < kLeastOctetRows) {
+    const int count = rows.end - rows.first;
+    if (count < kLeastOctetRows || !product.octet_squares) {
         return multiply_int8(product, rows, panels);
     }
     for (int panel = panels.first; panel < panels.end; ++panel) {
-        multiply_tiles(product, rows, panel);
+        (count <= kTileRows ? multiply_tiles<true> : multiply_tiles<false>)(product, rows, panel);
     }
 }
 

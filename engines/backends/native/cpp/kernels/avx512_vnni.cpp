@@ -37,6 +37,12 @@ inline void store_bytes(int8_t* to, Ints x) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(__m512i(x)));
 }
 
+inline void store_four_as_bytes(int8_t* to, const Ints* x) {
+    for (int vector = 0; vector < 4; ++vector) {
+        store_bytes(to + vector * kLanes, x[vector]);
+    }
+}
+
 inline Ints dot_start(int32_t correction) { return Ints{} + correction; }
 
 inline Ints dot(Ints sums, Ints weights, Ints activations) {

@@ -13,35 +13,63 @@ constexpr int kSumVectors = 2;
 constexpr int kSumRows = kRegisters == 32 ? kTileRows : 5;
 
 inline Floats swap_neighbours(Floats x) {
-    auto pairs = Vector<uint64_t, kLanes / 2>(x);
-    return Floats(pairs << 32 | pairs >> 32);
+    Floats swapped = {};
+    UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+        swapped[lane] = x[lane ^ 1];
+    }
+    return swapped;
 }
 
-void quantize(const float* row, const float* factors, int width, QuantizedGroup* groups) {
-    constexpr int kVectors = kGroup / kLanes;
-    constexpr float kLeastPeak = 1e-30f;  // so that a group of zeros has a scale
+constexpr int kGroupVectors = kGroup / kLanes;
 
-    for (int start = 0; start < width; start += kGroup) {
-        Floats values[kVectors];
-        Ints peaks = Ints(splat(kLeastPeak));  // compared as integers, where a NaN is the largest
+// Loads a group of a row, times its factors. Only a row's last group may have fewer than kGroup values `left`.
+inline void load_group(const float* row, const float* factors, int left, Floats* values) {
+    UNROLL
+    for (int vector = 0; vector < kGroupVectors; ++vector) {
+        values[vector] = load(row + vector * kLanes);
+    }
+    if (factors) {
         UNROLL
-        for (int vector = 0; vector < kVectors; ++vector) {
-            int index = start + vector * kLanes;
-            Floats x = factors ? load(row + index) * load(factors + index) : load(row + index);
-            x = first_lanes(x, width - index);
-            peaks = larger(peaks, larger(Ints(absolute(x)), Ints(absolute(x + swap_neighbours(x)))));
-            values[vector] = x;
+        for (int vector = 0; vector < kGroupVectors; ++vector) {
+            values[vector] *= load(factors + vector * kLanes);
         }
-        int32_t peak_bits = reduce<int32_t>(peaks, kLarger);
-        float peak = load<float>(&peak_bits);
+    }
+    if (left < kGroup) {
+        UNROLL
+        for (int vector = 0; vector < kGroupVectors; ++vector) {
+            values[vector] = first_lanes(values[vector], left - vector * kLanes);
+        }
+    }
+}
 
+// The peaks of all groups are found first. In one loop, the CPU would wait for each before it could round the group.
+void quantize(const float* row, const float* factors, int width, QuantizedGroup* groups) {
+    Floats values[kGroupVectors];
+    for (int start = 0; start < width; start += kGroup) {
+        load_group(row + start, factors ? factors + start : nullptr, width - start, values);
+        Ints peaks = least_peak();
+        UNROLL
+        for (const Floats x : values) {
+            peaks = larger(peaks, larger(Ints(absolute(x)), Ints(absolute(x + swap_neighbours(x)))));
+        }
+        const int32_t peak_bits = reduce<int32_t>(peaks, kLarger);
+        groups[size_t(start / kGroup) * kTileRows].scale = load<float>(&peak_bits);
+    }
+    for (int start = 0; start < width; start += kGroup) {
+        load_group(row + start, factors ? factors + start : nullptr, width - start, values);
         QuantizedGroup& group = groups[size_t(start / kGroup) * kTileRows];
+        const float peak = group.scale;
         Bits total = {};
         UNROLL
-        for (int vector = 0; vector < kVectors; ++vector) {
-            Ints levels = nearest_integer(values[vector] * (kLevels / peak));
-            store_bytes(group.values + vector * kLanes, levels);
-            total += Bits(levels);
+        for (int first = 0; first < kGroupVectors; first += kQuad) {
+            Ints levels[kQuad];
+            UNROLL
+            for (int vector = 0; vector < kQuad; ++vector) {
+                levels[vector] = nearest_integer(values[first + vector] * (kLevels / peak));
+                total += Bits(levels[vector]);
+            }
+            store_four_as_bytes(group.values + first * kLanes, levels);
         }
         group.scale = peak * (1.0f / kLevels);
         group.correction = std::isfinite(peak) ? -kWeightOffset * int32_t(reduce<uint32_t>(total, kPlus)) : 0;

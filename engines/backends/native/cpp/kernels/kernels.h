@@ -35,8 +35,6 @@ constexpr int round_up(int size, int unit) { return ceil_div(size, unit) * unit;
 
 // An *octet* is the eight products that reach one 16-bit half of a lane in four steps. See avx2_product.h.
 constexpr int kOctets = kGroup / 8;
-// A product of fewer rows has no use for octets: it waits for memory, or would compute too many spare rows.
-constexpr int kLeastOctetRows = 16;
 
 // Quantized rows are laid out [tile][group][row in the tile].
 struct QuantizedGroup {
@@ -84,7 +82,7 @@ struct Int8Product {
     const QuantizedGroup* input;
     int groups;
     const uint8_t* weights;
-    const uint16_t* octet_squares;  // of the weights, as [panel][group][octet]
+    const uint16_t* octet_squares;  // of the weights, as [panel][group][octet]; may be null
     Epilogue epilogue;
 };
 

@@ -13,20 +13,28 @@ using Words = Vector<uint16_t, 2 * kLanes>;
 // high bytes alone, so the low bytes' sums are what is left.
 template <int Rows>
 inline void sum_entries(const ScanRow* rows, const uint8_t* codes, int parts, Words* all, Words* odd) {
-    for (int first = 0; first < parts; first += kPartsInAByteSum) {
+    const size_t next_block = code_block_bytes(parts);
+    for (size_t first = 0; first < size_t(parts) * kCentroids; first += kPartsInAByteSum * kCentroids) {
+        const uint8_t* tables[Rows];
+        UNROLL
+        for (int row = 0; row < Rows; ++row) {
+            tables[row] = opaque(rows[row].entries + first);
+        }
         Bytes sums[Rows] = {};
         UNROLL
-        for (int part = 0; part < kPartsInAByteSum; part += 2) {
-            const uint8_t* pair = codes + (first + part) / 2 * kCodeBlock;
-            prefetch(reinterpret_cast<uintptr_t>(pair) + code_block_bytes(parts));
-            const Ints low = load<Ints>(pair) & 0x0F0F0F0F;
-            const Ints high = Ints(load<Bits>(pair) >> 4) & 0x0F0F0F0F;
+        for (int part = 0; part < kPartsInAByteSum; ++part) {
+            const uint8_t* pair = codes + part / 2 * kCodeBlock;
+            if (part % 2 == 0) {
+                prefetch(reinterpret_cast<uintptr_t>(pair) + next_block);
+            }
+            const Ints indices = Ints(load<Bits>(pair) >> part % 2 * 4) & 0x0F0F0F0F;
             UNROLL
             for (int row = 0; row < Rows; ++row) {
-                const uint8_t* table = rows[row].entries + (first + part) * kCentroids;
-                sums[row] += Bytes(look_up(table, low)) + Bytes(look_up(table + kCentroids, high));
+                sums[row] += Bytes(look_up(tables[row] + part * kCentroids, indices));
+                keep_order(sums[row]);
             }
         }
+        codes += kPartsInAByteSum / 2 * kCodeBlock;
         UNROLL
         for (int row = 0; row < Rows; ++row) {
             all[row] += Words(sums[row]);

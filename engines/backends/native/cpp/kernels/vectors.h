@@ -183,6 +183,14 @@ inline const T* opaque(const T* pointer) {
     return pointer;
 }
 
+// Makes GCC finish this sum here. Otherwise it reorders the additions into a tree, and runs out of 16 registers.
+template <class V>
+inline void keep_order(V& sum) {
+    if constexpr (kRegisters == 16) {
+        asm("" : "+x"(sum));
+    }
+}
+
 // Prefetches into the L2 cache. Prefetching into L1 makes a pass of four tokens 1.5 times slower on Zen 4. The address
 // is a number, since it may lie past the end of its array.
 inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }

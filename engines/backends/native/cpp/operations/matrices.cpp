@@ -11,6 +11,8 @@ namespace {
 constexpr size_t kInputBytesInATask = 128 << 10;  // these stay in a core's own cache as it reads the panels
 constexpr int kLeastRowsInATask = 36;             // with fewer, a task would wait for its weights
 constexpr size_t kWeightBytesInATask = 32 << 10;
+constexpr int kMostRowsSplitByColumns = 64;
+constexpr size_t kLeastFloatsToSplit = 4096;
 
 struct ProductSize {
     int rows;
@@ -40,10 +42,19 @@ const QuantizedGroup* quantize_rows(Pass& pass, Matrix from, const float* factor
     const int groups = ceil_div(width, kGroup);
     const int tiles = ceil_div(from.count, kTileRows);
     auto* quantized = pass.machine.quantized.reserve<QuantizedGroup>(first_group(tiles * kTileRows, groups));
-    // By tile, since a tile's rows share cache lines.
-    pass.for_each(tiles, size_t(kTileRows) * width, [&](int tile, int) {
-        for (int row = tile * kTileRows; row < std::min((tile + 1) * kTileRows, from.count); ++row) {
-            pass.kernels.quantize(from[row], factors, width, quantized + first_group(row, groups));
+    // A task has a whole tile, since a tile's rows share cache lines. Threads have divided a product of few rows by its
+    // outputs, so they divide its result in the same way, and each finds its part in its own cache.
+    const bool is_split = from.count <= kMostRowsSplitByColumns && size_t(from.count) * width >= kLeastFloatsToSplit;
+    const int spans = is_split ? std::min(pass.machine.pool.threads(), ceil_div(groups, 4)) : 1;
+    pass.machine.pool.run(spans * tiles, [&](int task, int) {
+        const int span = task / tiles;
+        const int first_row = task % tiles * kTileRows;
+        const int group = groups * span / spans;
+        const int start = group * kGroup;
+        const int end = std::min(groups * (span + 1) / spans * kGroup, width);
+        for (int row = first_row; row < std::min(first_row + kTileRows, from.count); ++row) {
+            pass.kernels.quantize(from[row] + start, factors ? factors + start : nullptr, end - start,
+                                  quantized + first_group(row, groups) + size_t(group) * kTileRows);
         }
     });
     return quantized;
@@ -130,14 +141,15 @@ void Int8Rows::multiply(Pass& pass, const QuantizedGroup* input, Range rows, Mat
     const size_t bytes = panel_bytes(groups_);
     pass.machine.pool.run(panels, [&](int index, int thread) {
         uint8_t* panel = pass.machine.scratch[thread].reserve<uint8_t>(bytes + groups_ * kOctets * sizeof(uint16_t));
-        auto* octet_squares = reinterpret_cast<uint16_t*>(panel + bytes);
         const int first = index * kPanel;
         const uint8_t* outputs[2 * kPanel];
         for (int place = 0; place < 2 * kPanel; ++place) {
             outputs[place] = weights_of(std::min(first + place, panels * kPanel - 1));
         }
         pack_panel(outputs, outputs + kPanel, groups_, panel);
-        if (pass.kernels.measure_panel && rows.end - rows.first >= kLeastOctetRows) {
+        const bool is_worth_measuring = pass.kernels.measure_panel && rows.end - rows.first > 2 * kTileRows;
+        auto* octet_squares = is_worth_measuring ? reinterpret_cast<uint16_t*>(panel + bytes) : nullptr;
+        if (octet_squares) {
             pass.kernels.measure_panel(panel, groups_, octet_squares);
         }
         const float* bias = bias_ ? bias_ + first : nullptr;
