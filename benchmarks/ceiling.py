@@ -41,6 +41,9 @@ def work_of(program: Path, source_length: int, is_int8: bool) -> Work:
         if each["op"] == "screened_head":  # its int8 products are at least twice as fast
             products += widths[each["input"]] * each["width"] / 2
             weight_bytes += widths[each["input"]] * each["width"]
+        if each["op"] == "coded_head":  # its scan takes about a quarter of a product's instructions
+            products += widths[each["input"]] * each["width"] / 4
+            weight_bytes += widths[each["input"]] * each["width"] // 8
         if each["op"] in ("attend_all", "attend_source") and not is_int8:
             products += 2 * source_length * heads_width
         if each["op"] == "attend_source":

@@ -7,7 +7,7 @@ it joined end to end. With --openvino, it also times OpenVINO GenAI: see openvin
 import argparse
 import tempfile
 import wave
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from wer import word_error_rate
 from specdec.engines.bundle import Bundle
 from specdec.runtime.speech.audio import read_samples
 from specdec.runtime.speech.features import SAMPLE_RATE
-from specdec.tools.bench.peers import Setup, System, compare
+from specdec.tools.bench.peers import Setup, System, compare, peer_settings
 from specdec.tools.tables import FigureTable
 
 COLUMNS = {
@@ -34,11 +34,8 @@ COLUMNS = {
 
 def speed(bundle: Bundle, args: argparse.Namespace) -> None:
     options = {name: vars(args)[name] for name in ("num_beams", "condition_on_prev_tokens", "word_timestamps")}
-    peer = partial(System, library="faster-whisper", options=options, precision="int8")
-    systems = [peer("faster-whisper")]
-    if not args.condition_on_prev_tokens:  # which its batched pipeline ignores
-        # Its default is to write no timestamps. With them it is slower, and loses more words.
-        systems.append(peer("faster-whisper, batched", window_batch=8, options=options | {"timestamps": False}))
+    setup = Setup("cpu", args.threads)
+    systems = [replace(each, precision="int8") for each in peer_settings("faster-whisper", options, setup, args.rounds)]
     if args.openvino:
         python, model = args.openvino
         command = [python, str(Path(__file__).with_name("openvino_whisper.py")), model]
@@ -49,7 +46,7 @@ def speed(bundle: Bundle, args: argparse.Namespace) -> None:
     if args.num_beams == 1 and bundle.manifest.neural_drafter is not None:
         systems.append(System("copying", "specdec", options | {"copy_only": True}))
     systems.append(System("default", "specdec", options))
-    rows = compare(bundle, args.against, systems, [str(args.recording)] * args.rounds, Setup("cpu", args.threads))
+    rows = compare(bundle, args.against, systems, [str(args.recording)] * args.rounds, setup)
     reference = args.recording.with_suffix(".txt").read_text(encoding="utf-8")
     figures = [
         {

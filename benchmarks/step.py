@@ -8,11 +8,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from statistics import mean, median
 from time import perf_counter
-from types import SimpleNamespace
 from typing import Any
 
 from specdec import runtime
-from specdec.engines.backends.native import _native
+from specdec.engines.backends.native import backend
 from specdec.runtime.records.files import read_lines
 from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.scheduling.batcher import Batcher
@@ -34,8 +33,16 @@ def timing(name: str, function: Callable[..., None]) -> Callable[..., None]:
 
 def add_timers() -> None:
     """Time every native pass, every step including the scheduler's part, and the joins within steps."""
-    bind = _native.BoundProgram
-    _native.BoundProgram = lambda model, name, *rest: SimpleNamespace(run=timing(name, bind(model, name, *rest).run))
+    run_pass = backend._run_pass
+
+    def timed_pass(name: str, run: Callable[..., float | None], *arguments: object) -> float | None:
+        start = perf_counter()
+        drafting = run_pass(name, run, *arguments)  # only a verifier's call that also drafts returns its seconds
+        times[name.split()[0]].append(perf_counter() - start - (drafting or 0))
+        times["drafter"] += [drafting] if drafting else []
+        return drafting
+
+    backend._run_pass = timed_pass
     Batcher.step = timing("step", Batcher.step)
     Batch.join = timing("join", Batch.join)
     Batch.join_fast_lane = timing("join", Batch.join_fast_lane)

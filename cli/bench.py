@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -188,16 +187,12 @@ def _beams_or_greedy(lines: list[Record], runs: list[tuple[float, list[str]]]) -
 def _time_with_peers(
     args: Namespace, bundle: Bundle, lines: list[Record], options: dict[str, Any], ways: dict[str, dict[str, Any]]
 ) -> tuple[Figures, str]:
-    from specdec.tools.bench.peers import BATCHES_PER_TURN, Setup, System, compare
+    from specdec.tools.bench.peers import Setup, System, compare, peer_settings
 
     with arguments.open_decoder(args) as decoder:  # to find the device, so that the peers run on the same one
         setup = Setup(decoder.device, args.threads or default_threads(), args.batch_size, decoder.backend, args.starts)
     count = len(lines)
-    systems = [System(peer, peer, options) for peer in args.peers]
-    # CTranslate2 may decode batches faster if its threads are divided among replicas, so it is timed both ways.
-    replicas = min(setup.threads, math.ceil(count / setup.batch_size), BATCHES_PER_TURN)
-    if "ctranslate2" in args.peers and setup.device == "cpu" and setup.batch_size > 1 and replicas > 1:
-        systems.append(System(f"ctranslate2, {replicas} replicas", "ctranslate2", options, replicas=replicas))
+    systems = [system for peer in args.peers for system in peer_settings(peer, options, setup, count)]
     if args.peer_precisions:
         systems = [
             dataclasses.replace(system, label=f"{system.label}, {precision}", precision=precision)

@@ -1,6 +1,6 @@
 """The interface between the loop and a verifier: rows go in, and verdicts come out, whichever back end runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -94,12 +94,15 @@ class Verifier(Protocol):
 
 @runtime_checkable
 class ChainingVerifier(Verifier, Protocol):
-    """A verifier whose graph does greedy acceptance, so that the drafter can run before the host has the verdicts."""
+    """A verifier that does greedy acceptance itself, so that the drafter can run before Python has the verdicts."""
 
-    drafter_seconds: float  # the seconds of the last `verify` call that the drafter used
+    drafter_seconds: float | None  # that the drafter used in the last `verify` call; None if it did not run
 
-    def chain_drafter(self, drafter: Call) -> None:
-        """Have the next `verify` run this call after the verifier, which supplies the inputs in FROM_VERIFIER."""
+    def chain_drafter(self, drafter: Call, end_tokens: Collection[int]) -> None:
+        """Have the next `verify` run this call after the verifier, which supplies the inputs in FROM_VERIFIER.
+
+        It may leave the drafter out, for example if every row has reached one of the `end_tokens`.
+        """
 
 
 def add_alignment(slots: Slots, call: Call, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> None:

@@ -1,11 +1,20 @@
 """The verifier for programs in the NATIVE layout. Nothing is padded, and the kernels compute the verdicts."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.bundle.signatures import MAX_TOP, SCREENED_TOP, WANTS_LOGITS, WANTS_NOTHING, WANTS_RANKS, WANTS_TOP, WANTS_WHOLE_HEAD
+from specdec.engines.backends.native.backend import run_and_draft
+from specdec.engines.bundle.signatures import (
+    MAX_TOP,
+    SCREENED_TOP,
+    WANTS_LOGITS,
+    WANTS_NOTHING,
+    WANTS_RANKS,
+    WANTS_TOP,
+    WANTS_WHOLE_HEAD,
+)
 from specdec.engines.verifier.contract import Row, Verdict, add_alignment
 from specdec.engines.verifier.logits import BoundedEdits, Edits, TopToken, TopWanted, bounds_of, top_tokens
 from specdec.engines.verifier.slots import Slots, Source, fill_rows, require
@@ -18,6 +27,11 @@ class NativeVerifier:
 
     def __init__(self, slots: Slots) -> None:
         self.slots = slots
+        self.drafter_seconds: float | None = None
+        self._chained: tuple[Call, tuple[int, ...]] | None = None
+
+    def chain_drafter(self, drafter: Call, end_tokens: Collection[int]) -> None:
+        self._chained = drafter, tuple(end_tokens)
 
     def padded_width(self, batch: int, width: int) -> int:
         return width
@@ -36,6 +50,8 @@ class NativeVerifier:
             first_slot += len(together)
 
     def verify(self, rows: Sequence[Row]) -> list[Verdict]:
+        chained, self._chained = self._chained, None
+        self.drafter_seconds = None
         ids: list[int] = []
         widths = []
         positions = []
@@ -59,6 +75,8 @@ class NativeVerifier:
                 top = max(top, row.top.tokens)
             edits += [{}] * (len(ids) - len(edits))
             wants.append(wanted)
+            if row.forced or not row.wants_verdict:  # its search may accept tokens that are not the best
+                chained = None
         self.slots.require_step(positions, max(widths))
 
         call = self.slots.backend.bind("verifier", {"batch": len(rows), "tokens": len(ids), "top": top})
@@ -70,11 +88,20 @@ class NativeVerifier:
         host["wants"][:] = wants
         self._fill_edits(host, edits)
         if self.slots.is_speech:
-            verdicts = _verify_speech(call, rows, edits)
+            host["bounds"][:] = list(map(bounds_of, edits))
+            if not any(row.wants_verdict for row in rows):
+                host["wants"].fill(WANTS_NOTHING)
+        if chained is None:
+            call.run()
+        else:
+            self.drafter_seconds = run_and_draft(call, *chained)
+        verdicts = _read_verdicts(host, rows)
+        if self.slots.is_speech:
+            logprobs = host["best_logprobs"].tolist()
+            for verdict in verdicts:
+                verdict.best_logprobs = logprobs[verdict.state_row : verdict.state_row + len(verdict.best)]
             add_alignment(self.slots, call, rows, verdicts)
-            return verdicts
-        call.run()
-        return _read_verdicts(host, rows)
+        return verdicts
 
     def bind_drafter(self, positions: Sequence[int], width: int) -> Call:
         return self.slots.bind_unpadded_drafter(positions, width)
@@ -89,20 +116,6 @@ class NativeVerifier:
         host["edit_counts"][:] = counts
         host["edit_ids"][:total] = list(chain.from_iterable(edits))
         host["edit_factors"][:total] = [factor for each in edits for factor in each.values()]
-
-
-def _verify_speech(call: Call, rows: Sequence[Row], edits: list[Edits]) -> list[Verdict]:
-    """Finish `verify` for a speech model, whose pass also takes bounds and gives log-probabilities."""
-    host = call.host
-    host["bounds"][:] = list(map(bounds_of, edits))
-    if not any(row.wants_verdict for row in rows):
-        host["wants"].fill(WANTS_NOTHING)
-    call.run()
-    verdicts = _read_verdicts(host, rows)
-    logprobs = host["best_logprobs"].tolist()
-    for verdict in verdicts:
-        verdict.best_logprobs = logprobs[verdict.state_row : verdict.state_row + len(verdict.best)]
-    return verdicts
 
 
 def _kernels_can_rank(wanted: TopWanted) -> bool:

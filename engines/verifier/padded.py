@@ -1,7 +1,7 @@
 """The verifiers for the portable graphs of the GPU back ends. Only what a search needs is copied back to the host."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from typing import cast
 
@@ -114,12 +114,12 @@ class PaddedVerifier(_PortableVerifier):
 
     def __init__(self, slots: Slots) -> None:
         super().__init__(slots)
-        self.drafter_seconds = 0.0
+        self.drafter_seconds: float | None = None
         self._drafter: Call | None = None
         self._ranker = Ranker(self._backend, slots)
         self._accepts_drafts = self._backend.signatures["verifier"].accepts_drafts
 
-    def chain_drafter(self, drafter: Call) -> None:
+    def chain_drafter(self, drafter: Call, end_tokens: Collection[int]) -> None:
         self._drafter = drafter
 
     def verify(self, rows: Sequence[Row]) -> list[Verdict]:
@@ -129,7 +129,8 @@ class PaddedVerifier(_PortableVerifier):
             _fill_acceptance(call, rows)
         ranked = self._ranker.tops_by_slot(rows)
         ranking = self._ranker.bind(call, rows, ranked) if ranked else None
-        verdicts, self.drafter_seconds = self._run(call, rows, ranking, list(ranked), drafter)
+        verdicts, seconds = self._run(call, rows, ranking, list(ranked), drafter)
+        self.drafter_seconds = None if drafter is None else seconds
         if ranking is not None:
             self._ranker.read(call, ranking, rows, ranked, verdicts)
         return verdicts

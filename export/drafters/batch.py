@@ -48,7 +48,9 @@ class Batch:
         entering = [x[rows] for x in whole.entering]
         trace = eager.Trace(whole.final[rows], entering, of_layers(whole.self_cache), of_layers(whole.cross_cache))
         source = eager.Encoded(self.source.states[rows], self.source.visible[rows])
-        return Batch(self.source_ids[rows], self.source_lengths[rows], self.last[rows], self.targets[rows], source, trace)
+        return Batch(
+            self.source_ids[rows], self.source_lengths[rows], self.last[rows], self.targets[rows], source, trace
+        )
 
 
 def run_verifier(

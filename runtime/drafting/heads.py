@@ -18,6 +18,7 @@ class _ChainedPass(NamedTuple):
     call: Call
     hypotheses: list[Hypothesis]  # in the order of their slots at that time
     length: int
+    verifier: ChainingVerifier
 
 
 class HeadsDrafter(NeuralDrafter):
@@ -50,6 +51,8 @@ class HeadsDrafter(NeuralDrafter):
     def _chained_drafts(self, ran: _ChainedPass, hypotheses: Sequence[Hypothesis]) -> list[Draft] | None:
         """Read a chained pass. A hypothesis that joined later gets no draft, which costs less than another pass."""
         self.chained_pass = None
+        if ran.verifier.drafter_seconds is None:
+            return None
         for hypothesis in hypotheses:
             if not hypothesis.policy.takes_best:
                 return None
@@ -64,7 +67,7 @@ class HeadsDrafter(NeuralDrafter):
     def bind(self, hypotheses: Sequence[Hypothesis], positions: Sequence[int], length: int) -> Call:
         """Bind the drafter's graph, and fill in every input but `state_rows` and `last_ids`.
 
-        In a chained pass, the device copies those two from the verifier's outputs.
+        In a chained pass, the back end copies those two from the verifier's outputs.
         """
         call = self._bind(positions, length)
         fill_extra_ids(call, [each.neural_state or self._first_state(each) for each in hypotheses])
@@ -96,19 +99,20 @@ class AttachedDrafter(HeadsDrafter):
 
 
 class ChainedDrafter:
-    """Runs a drafter from above on the GPU right after the verifier, so that a step waits for the device once.
+    """Runs a drafter from above in the verifier's own call. So a step waits only once, for the GPU or for the GIL.
 
-    This cannot change an output: the host still decides what is accepted, and the drafter writes to no cache.
+    This cannot change an output: Python still decides what is accepted, and the accepted tokens' KV cache is only read.
     """
 
     def __init__(self, drafter: HeadsDrafter, verifier: ChainingVerifier) -> None:
         self._drafter = drafter
         self._verifier = verifier
+        self.is_cheap = verifier.slots.backend.is_gpu  # so it is worth running even if a copy will probably replace it
 
     @property
     def seconds(self) -> float:
         """The seconds of the last verifier call that the drafter used."""
-        return self._verifier.drafter_seconds
+        return self._verifier.drafter_seconds or 0.0
 
     def queue(self, hypotheses: Sequence[Hypothesis], drafts: Sequence[list[int]], length: int) -> None:
         """Have the pass that verifies `drafts` also draft `length` tokens, for the next step."""
@@ -119,8 +123,8 @@ class ChainedDrafter:
         # The furthest position that any hypothesis can reach bounds how much of the caches is read.
         furthest = max([len(each.history) + len(drafts[each.slot]) for each in hypotheses])
         call = self._drafter.bind(hypotheses, [min(furthest, last)] * len(hypotheses), length)
-        self._verifier.chain_drafter(call)
-        self._drafter.chained_pass = _ChainedPass(call, list(hypotheses), length)
+        self._verifier.chain_drafter(call, hypotheses[0].rules.end_tokens)
+        self._drafter.chained_pass = _ChainedPass(call, list(hypotheses), length, self._verifier)
 
 
 @cache

@@ -28,6 +28,12 @@ _LEARN_EVERY = 3  # steps between updates of the neural drafter's statistics, si
 _EAGER_STEPS = 500  # the first steps, which all update them
 _ROWS_TO_LEARN_FROM = 8
 
+# Looking for a copy takes time, even if none is found. The planner keeps an account, in units of a step's time: copies
+# pay in what they save, and each look takes out what it costs. While the account is empty, no copy is looked for.
+_ALLOWANCE = 0.004  # paid in at every step, so that it looks again soon, in case the text has changed
+_MAX_BALANCE = 2.0
+_MIN_BALANCE = -0.5  # a look may have been interrupted
+
 _MAX_SAMPLED_TOKENS = 128  # drafted in a step if all rows sample, since the host draws each from a whole row of logits
 
 
@@ -40,7 +46,7 @@ class Planner:
         neural: NeuralDrafter | None,
         chained: ChainedDrafter | None = None,
     ) -> None:
-        """`max_length` is the bundle's longest draft. `chained` runs `neural` on a GPU, right after the verifier."""
+        """`max_length` is the bundle's longest draft. `chained` runs `neural` right after the verifier."""
         self.costs = costs
         self.copier = copier
         self.neural = neural
@@ -52,11 +58,19 @@ class Planner:
         self._pending: list[tuple[Draft, list[int], int]] = []
         self._neural_steps = 0
         self._timed_steps = 0
+        self._balance = _MAX_BALANCE
         self._draft_start = self._draft_end = 0.0
 
     def draft(self, hypotheses: Sequence[Hypothesis]) -> list[list[int]]:
         """Get the drafted tokens to verify for each hypothesis."""
         self._draft_start = perf_counter()
+        plan = self._plan(hypotheses)
+        planned = plan.length if plan else 0
+        is_optional = planned == 0 and _drafts_are_optional(hypotheses)
+        if is_optional and self._balance < 0:
+            self._balance += _ALLOWANCE
+            self._draft_end = self._draft_start
+            return [[] for _ in hypotheses]
         room = list(map(self.room, hypotheses))
         if sum(room) > _MAX_SAMPLED_TOKENS:
             share = max(_MAX_SAMPLED_TOKENS // len(room), 1)
@@ -68,16 +82,28 @@ class Planner:
             return [[] for _ in hypotheses]
         # A drafter that was chained to the last verifier pass was drafting for this step.
         chained_seconds = 0.0 if self.chained is None else self.chained.seconds
-        plan = self._plan(hypotheses)
-        planned = plan.length if plan else 0
         drafts = self._copies(hypotheses, room, planned)
-        if self.neural is not None:
-            self._add_neural_drafts(self.neural, hypotheses, room, plan, drafts, chained_seconds)
+        neural_length = self._neural_length(hypotheses, room, planned, drafts)
+        if self.neural is not None and neural_length:
+            self._add_neural_drafts(self.neural, hypotheses, room, plan, drafts, neural_length, chained_seconds)
         tokens = self._cut(hypotheses, drafts, spent=perf_counter() - self._draft_start + chained_seconds)
         if self.neural is not None and self.chained is not None:
-            self.chained.queue(hypotheses, tokens, _chained_length(self.neural, hypotheses, planned))
+            is_wanted = neural_length > 0 or self.chained.is_cheap
+            next_length = _chained_length(self.neural, hypotheses, planned) if is_wanted else 0
+            self.chained.queue(hypotheses, tokens, next_length)
+        if is_optional:
+            self._settle_account(drafts, tokens)
         self._draft_end = perf_counter()
         return tokens
+
+    def _settle_account(self, drafts: list[Draft], tokens: list[list[int]]) -> None:
+        batch = len(drafts)
+        lengths = list(map(len, tokens))
+        expected = sum([sum(draft.probs[:length]) for draft, length in zip(drafts, lengths, strict=True) if length])
+        plain = self.costs.seconds(batch, 1)
+        verifying = self.costs.seconds(batch, self.costs.even_width(batch, batch + sum(lengths), 1 + max(lengths)))
+        saved = 1 + expected / batch - (verifying + perf_counter() - self._draft_start) / plain
+        self._balance = min(max(self._balance + saved + _ALLOWANCE, _MIN_BALANCE), _MAX_BALANCE)
 
     def room(self, hypothesis: Hypothesis) -> int:
         """Get the longest draft that the bundle, the request and the output's length limit allow."""
@@ -141,12 +167,10 @@ class Planner:
         room: list[int],
         plan: DraftPlan | None,
         drafts: list[Draft],
+        length: int,
         chained_seconds: float,
     ) -> None:
-        """Run the neural drafter if any hypothesis wants it. Its draft replaces each copy that is not better."""
-        length = self._neural_length(neural, hypotheses, room, plan.length if plan else 0, drafts)
-        if length == 0:
-            return
+        """Run the neural drafter. Its draft replaces each copy that is not better."""
         untimed = DraftLimit(length)  # such a draft never stops early
         timed = untimed if plan is None else DraftLimit(length, plan.min_prob, calibration=self._calibration)
         limits = []
@@ -170,15 +194,12 @@ class Planner:
                 drafts[slot] = guess
 
     def _neural_length(
-        self,
-        neural: NeuralDrafter,
-        hypotheses: Sequence[Hypothesis],
-        room: list[int],
-        planned: int,
-        copies: list[Draft],
+        self, hypotheses: Sequence[Hypothesis], room: list[int], planned: int, copies: list[Draft]
     ) -> int:
         """Get the longest neural draft that any hypothesis wants. One pass drafts that far for all of them."""
-        assert self._speedup is not None
+        neural = self.neural
+        if neural is None or self._speedup is None:
+            return 0
         length = 0
         for slot, hypothesis in enumerate(hypotheses):
             policy = hypothesis.policy
@@ -234,8 +255,13 @@ class Planner:
 _copy_limit = cache(DraftLimit)  # every row needs one at every step, and few of them differ
 
 
+def _drafts_are_optional(hypotheses: Sequence[Hypothesis]) -> bool:
+    """Check that no hypothesis asks for drafts whatever they cost."""
+    return not [each for each in hypotheses if not each.policy.timed and each.policy.max_length]
+
+
 def _chained_length(neural: NeuralDrafter, hypotheses: Sequence[Hypothesis], planned: int) -> int:
-    """Get the draft length for the next step, or 0 if only the host can tell which tokens this step accepts."""
+    """Get the draft length for the next step, or 0 if only Python can tell which tokens this step accepts."""
     length = 0
     for hypothesis in hypotheses:
         policy = hypothesis.policy

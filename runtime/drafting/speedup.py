@@ -32,7 +32,7 @@ _MIN_SPARE_PROB = 0.05  # the mean probability that a spare position needs
 # A drafter that gives no speedup is paused. Later it gets a short trial, since the text may have changed.
 _TRIAL_ROWS = 12  # steps times the batch size
 _TRIAL_LENGTH = 2
-_TRIAL_SHARE = 0.01  # of all time, including the encoding and catching up that a trial needs
+_TRIAL_SHARE = 0.004  # of all time, including the encoding and catching up that a trial needs
 _MIN_PAUSE = 128  # steps
 
 

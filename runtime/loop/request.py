@@ -25,7 +25,7 @@ class DraftPolicy:
     timed: bool = False  # verify as many tokens as give the highest throughput, by measured times
     repeatable: bool = False  # verify the tokens that are likely to be accepted, whatever the machine's load
     relaxed: bool = False  # beta is above 1, so the output depends on what is drafted
-    takes_best: bool = True  # only the best token is accepted, which a GPU can decide without the host
+    takes_best: bool = True  # only the best token is accepted, which a back end can decide without Python
     sampled: bool = False
     copy_only: bool = False  # never use the neural drafter
 

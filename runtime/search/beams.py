@@ -44,6 +44,7 @@ class BeamSearch:
         self._totals = {self.hypotheses[0]: 0.0}  # log-probabilities of the live beams; others only hold a slot
         self._finished: list[_Finished] = []  # the best first
         self._ranks_on_host = self._rules.has_biases or options.top_logprobs > 0
+        self._is_exact = options.logprobs  # whether a screened head may not estimate the softmax
         # Candidates from each beam. Enough of them continue, even if every end token is among them.
         self._top_count = options.num_beams + max(options.num_beams, len(self._rules.end_tokens))
 
@@ -58,8 +59,8 @@ class BeamSearch:
         return Row(history[-1:], position, top=self._wanted(hypothesis))
 
     def _wanted(self, beam: Hypothesis) -> TopWanted:
-        options = self._options
-        return TopWanted(self._top_count, self._rules.edits(beam.history), options.renormalize_logits, options.logprobs)
+        edits = self._rules.edits(beam.history)
+        return TopWanted(self._top_count, edits, self._options.renormalize_logits, self._is_exact)
 
     def accept(self, rows: Sequence[Row], verdicts: Sequence[Verdict]) -> Sequence[Fork]:
         """Extend every beam by a token."""

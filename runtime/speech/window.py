@@ -288,6 +288,7 @@ class _WindowBeams(BeamSearch):
     def __init__(self, first: Hypothesis, options: Options, stats: Stats, beams: list[Hypothesis]) -> None:
         super().__init__(first, options.replace(renormalize_logits=True, logprobs=True), stats, beams)
         self._ranks_normalized = options.renormalize_logits
+        self._is_exact = False  # as in greedy search, the log-probabilities only give a window's confidence
 
     def _next_tokens(self, beam: Hypothesis, verdict: Verdict) -> Sequence[TopToken]:
         is_forced = self._rules.forced(beam.position) is not None

@@ -211,9 +211,9 @@ def test_bench_runs_faster_whisper_with_the_same_settings(whisper_tiny, cli):
     pytest.importorskip("faster_whisper")
     flags = "--json", "--no-timestamps", "--max-new-tokens", "7", "--language", "en", *FLAGS
     done = cli("bench", whisper_tiny, "-i", speech.SPOKEN["en"], "--against", "openai/whisper-tiny", *flags)
-    peer, *ours = json.loads(done.out)["systems"]
-    assert [each["system"] for each in (peer, *ours)] == ["faster-whisper", "plain", "speculative"]
-    assert 0 < peer["tokens"] <= 7 == ours[0]["tokens"]
+    tokens = {each["system"]: each["tokens"] for each in json.loads(done.out)["systems"]}
+    assert tokens.keys() == {"faster-whisper", "faster-whisper, batched", "plain", "speculative"}
+    assert all(0 < count <= 7 for count in tokens.values()) and tokens["plain"] == 7
 
 
 @pytest.mark.parametrize("with_input", [False, True])

@@ -61,7 +61,7 @@ def test_bench_runs_the_peers_with_the_same_settings(t5_small, cli):
     tokens = {system["system"]: system["tokens"] for system in report["systems"]}
     assert tokens == {
         "ctranslate2": 63,
-        "ctranslate2, 2 replicas": 63,
+        "ctranslate2, 2 replicas of 1 thread": 63,
         "transformers": 60,
         "plain": 60,
         "speculative": 60,
@@ -73,20 +73,29 @@ def test_bench_runs_the_peers_with_the_same_settings(t5_small, cli):
 @pytest.mark.parametrize("beams", [1, 2])
 def test_the_peers_table_is_relative_to_the_fastest_peer(zoo, cli, monkeypatch, beams):
     def compare(bundle, model, systems, texts, setup, advance):
-        assert [system.replicas for system in systems[:3]] == [1, 1, 2]
-        seconds = {"ctranslate2": 6, "transformers": 12, "ctranslate2, 2 replicas": 3, "plain": 2}
+        jobs = [peers.worker_job(bundle, system, setup) for system in systems[:4]]
+        assert [(job["threads"], job["replicas"]) for job in jobs] == [(4, 1), (4, 2), (2, 2), (4, 1)]
+        seconds = {"ctranslate2": 6, "transformers": 12, "plain": 2}
+        seconds |= {"ctranslate2, 2 replicas of 2 threads": 3, "ctranslate2, 2 replicas of 1 thread": 4}
         return [peers.Measurement(s.label, seconds.get(s.label, 1), None, 9, None, 1, 50, texts) for s in systems]
 
     monkeypatch.setattr(peers, "compare", compare)
     flags = "--against", "model", "--device", "cpu", "--batch-size", 2, "--threads", 4, "--num-beams", beams
     lines = cli("bench", zoo.bundle("t5"), "-i", "-", *flags, stdin=b"a\nb\nc\n").out.splitlines()
-    assert [re.split(r"  +", line)[:3] for line in lines[2:6]] == [
-        ["ctranslate2, 2 replicas", "1000.0", "1.00x"],
+    assert [re.split(r"  +", line)[:3] for line in lines[2:7]] == [
+        ["ctranslate2, 2 replicas of 2 threads", "1000.0", "1.00x"],
+        ["ctranslate2, 2 replicas of 1 thread", "1333.3", "0.75x"],
         ["ctranslate2", "2000.0", "0.50x"],
         ["transformers", "4000.0", "0.25x"],
         ["plain", "666.7", "1.50x"] if beams == 1 else ["beams", "333.3", "3.00x"],
     ]
     assert (lines[-1] == "Speculation: 2.00x. Same text on 3 of 3.") == (beams == 1)
+
+
+def test_single_texts_are_timed_on_fewer_threads_but_never_on_replicas():
+    systems = peers.peer_settings("ctranslate2", {}, peers.Setup("cpu", threads=16), texts=100)
+    assert [(system.threads, system.replicas) for system in systems] == [(None, 1), (8, 1), (4, 1), (1, 1)]
+    assert len(peers.peer_settings("ctranslate2", {}, peers.Setup("cuda:0", 16, batch_size=8), texts=100)) == 1
 
 
 def test_peers_can_be_timed_in_other_precisions_than_the_bundles(zoo, cli, monkeypatch):

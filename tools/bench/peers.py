@@ -35,6 +35,7 @@ from specdec.tools.bench.timing import rotated
 log = logging.getLogger("specdec")
 
 BATCHES_PER_TURN = 16
+_WINDOW_BATCH = 8  # the default of faster-whisper's batched pipeline
 
 _TYPES = {"fp32": "float32", "int8": "int8", "fp16": "float16", "bf16": "bfloat16"}
 _CHARACTERS_PER_TURN = 1000  # at batch size 1
@@ -56,6 +57,7 @@ class System:
     options: Mapping[str, Any]  # request options, which the peers follow too
     bundle: Path | None = None  # replaces the bundle that the other systems use
     precision: Precision | None = None  # of a peer. The default is the bundle's
+    threads: int | None = None  # if a peer is to use fewer than the setup's
     replicas: int = 1  # CTranslate2 divides its threads among this many copies of the model
     window_batch: int = 1  # above 1, faster-whisper runs its batched pipeline with this batch size
     # Starting beside other systems saves time. But then no start-up time is measured, the planner's first timings are
@@ -75,6 +77,26 @@ class Measurement:
     peak_mb: float | None  # of host memory
     texts: list[str]
     words: Sequence[list[tuple[str, float, float]]] = ()  # of each text, with their start and end
+
+
+def peer_settings(library: str, options: Mapping[str, Any], setup: Setup, texts: int) -> list[System]:
+    """List the settings of a peer that are worth timing. Which of them is the quickest depends on the CPU."""
+    systems = [System(library, library, options)]
+    if library == "faster-whisper" and not options.get("condition_on_prev_tokens"):  # which batches ignore
+        # The default of its batched pipeline is to write no timestamps. With them it is slower, and loses more words.
+        batched = {"timestamps": False, **options}
+        systems.append(System(f"{library}, batched", library, batched, window_batch=_WINDOW_BATCH))
+    if library != "ctranslate2" or setup.device != "cpu":
+        return systems
+    # Its threads scale poorly. So batches may be quicker on replicas with fewer threads, and single texts on fewer.
+    batches = min(math.ceil(texts / setup.batch_size), BATCHES_PER_TURN) if setup.batch_size > 1 else 1
+    for each in sorted({setup.threads // 2, setup.threads // 4, 1} - {0, setup.threads}, reverse=True):
+        replicas = min(setup.threads // each, batches)
+        label = f"{each} thread" + ("s" if each > 1 else "")
+        if replicas > 1:
+            label = f"{replicas} replicas of {label}"
+        systems.append(System(f"{library}, {label}", library, options, threads=each * replicas, replicas=replicas))
+    return systems
 
 
 class _Worker:
@@ -236,6 +258,7 @@ def worker_job(bundle: Bundle, system: System, setup: Setup) -> WorkerJob:
         "options": {**system.options, **({} if manifest.speech else AS_IN_TRANSFORMERS)},
         "slots": max(setup.batch_size, min(setup.batch_size * options.num_beams, manifest.limits.batch_size)),
         "command": system.command,
+        "threads": system.threads or setup.threads,
         "replicas": system.replicas,
         "window_batch": system.window_batch,
         "type": _TYPES[precision],

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from specdec.engines.backends.contract import Array
 from specdec.engines.bundle.manifest import Instruction
@@ -31,6 +31,9 @@ class BoundProgram:
     ) -> None: ...
     def run(self) -> None:
         """Run one whole pass, without holding the GIL."""
+
+    def run_and_draft(self, drafter: BoundProgram, end_tokens: Sequence[int], /) -> float | None:
+        """Run this verifier, accept greedily, and run the drafter. Return its seconds, or None if all rows ended."""
 
 PANEL: int  # a product writes whole panels of this many outputs
 

@@ -1,8 +1,10 @@
 """The native-cpu back end: one call into the extension runs a whole pass over host buffers."""
 
 import os
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,6 +15,11 @@ from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec, Program
 from specdec.engines.bundle.signatures import NATIVE, Signature
 from specdec.engines.errors import BundleError, DeviceError, InputError, pip_command
+
+if TYPE_CHECKING:
+    from specdec.engines.backends.native._native import BoundProgram
+
+Returned = TypeVar("Returned")
 
 KERNELS_VARIABLE = "SPECDEC_KERNELS"
 
@@ -39,6 +46,33 @@ def choose_kernels() -> str:
     if named not in supported:
         raise InputError(f"Bad {KERNELS_VARIABLE}={named!r}. Unset it, or name one of: {', '.join(supported)}.")
     return named
+
+
+@dataclass(frozen=True, slots=True)
+class NativeCall(Call):
+    program: "BoundProgram"
+
+
+def run_and_draft(verifier: Call, drafter: Call, end_tokens: Sequence[int]) -> float | None:
+    """Verify, accept greedily and draft, in one call. Return the drafter's seconds, or None if every row has ended.
+
+    The drafter writes to the KV cache after the accepted tokens, so the caller must not accept more than those.
+    """
+    assert isinstance(verifier, NativeCall) and isinstance(drafter, NativeCall)
+    return _run_pass("verifier or the drafter", verifier.program.run_and_draft, drafter.program, end_tokens)
+
+
+def _run_pass(name: str, run: Callable[..., Returned], *arguments: object) -> Returned:
+    try:
+        return run(*arguments)
+    except MemoryError:
+        raise DeviceError(f"The {name} ran out of memory. Lower max_batch_size.") from None
+    except Exception as error:
+        from specdec.engines.backends.native._native import Fault
+
+        if not isinstance(error, Fault):
+            raise
+        raise DeviceError(f"The {name} refused a pass: {error}. Restore the bundle, or export it again.") from None
 
 
 class NativeBackend:
@@ -111,24 +145,12 @@ class NativeBackend:
     def _bind_uncached(self, name: str, sizes: tuple[tuple[str, int], ...], first_slot: int) -> Call:
         axes = dict(sizes)
         tensors = self.graphs[name].tensors
-        fault = self._native.Fault
         try:
             arrays = {spec.name: buffers.view(self._memory[spec.buffer], spec, axes) for spec in tensors}
             bound = self._native.BoundProgram(self._model, name, arrays, first_slot, first_slot + axes["batch"])
-        except (fault, ValueError) as error:
+        except (self._native.Fault, ValueError) as error:
             raise self._damaged(error) from None
-
-        def run() -> None:
-            try:
-                bound.run()
-            except fault as error:
-                raise DeviceError(
-                    f"The {name} refused a pass: {error}. Restore the bundle, or export it again."
-                ) from None
-            except MemoryError:
-                raise DeviceError(f"The {name} ran out of memory. Lower max_batch_size.") from None
-
-        return Call(arrays, run)
+        return NativeCall(arrays, partial(_run_pass, name, bound.run), bound)
 
     def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:
         try:

@@ -7,7 +7,12 @@ from itertools import islice
 import pytest
 import torch
 
+from specdec.export.checkpoints.checkpoint import read_checkpoint
+from specdec.export.checkpoints.load_options import LoadOptions
+from specdec.export.drafters.attached import AttachedDesign
+from specdec.export.drafters.batch import run_verifier
 from specdec.export.drafters.head import _top
+from specdec.export.model import int8_products
 from specdec.export.model.eager import TORCH
 from specdec.export.model.mixed import MixedOps
 from specdec.export.model.transformer import Norm
@@ -31,6 +36,41 @@ def test_the_quick_norm_has_torchs_values_and_gradients():
     ours, theirs = (ops.norm(norm, x) for ops in (mixed, TORCH))
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(y, [x, norm.weight], direction) for y in (ours, theirs)))
+
+
+@pytest.mark.skipif(not int8_products.is_available(), reason="needs the native kernels and OpenMP")
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 33, 5), (300, 200, 70), (1100, 64, 96)])
+def test_an_int8_layer_has_nearly_torchs_values_and_gradients(rows, inputs, outputs):
+    """As in T5, the weights of one channel are up to a thousand times those of another."""
+    torch.manual_seed(0)
+    by_input, by_output = torch.logspace(0, 3, inputs), torch.logspace(0, 3, outputs)
+    weight = (torch.randn(outputs, inputs) * by_input * by_output[:, None]).requires_grad_()
+    x = (torch.randn(2, rows, inputs) / by_input).requires_grad_()
+    direction = torch.randn(2, rows, outputs) / by_output
+    linear = int8_products.Int8Linear()
+
+    def at_unit_scale(y):
+        for_x, for_weight = torch.autograd.grad(y, [x, weight], direction)
+        return y / by_output, for_x / by_input, for_weight * by_input * by_output[:, None]
+
+    for _ in range(2):
+        for ours, theirs in zip(at_unit_scale(linear(x, weight)), at_unit_scale(x @ weight.T), strict=True):
+            assert (ours - theirs).norm() <= 0.03 * theirs.norm()
+        weight.data.neg_()
+        linear.forget_trained_weights()
+
+
+def test_a_batch_in_parts_has_the_states_of_the_whole(zoo):
+    model = read_checkpoint(str(zoo.folder("t5")), LoadOptions()).model
+    drafter = AttachedDesign(model, AttachedDesign.default_config("attached", model, 16), torch.arange(30), 0)
+    batch = run_verifier(model, [([5 + row] * (row + 1), [9, 4 + row, 7][: row % 3 + 1]) for row in range(5)], 0)
+    with torch.no_grad():
+        drafter.initialize(model, [batch])
+    drafter.trim(batch)
+    assert [list(map(len, batch.split(parts))) for parts in (1, 2, 9)] == [[5], [2, 3], [1] * 5]
+    torch.testing.assert_close(
+        torch.cat([drafter.states(part, 3) for part in batch.split(2)]), drafter.states(batch, 3)
+    )
 
 
 def test_the_optimizer_beats_adam_at_any_rate_where_inputs_are_correlated():

@@ -7,6 +7,7 @@ import pytest
 from specdec.engines.verifier.packed import PackedVerifier
 from specdec.engines.verifier.padded import FirstPaddedVerifier
 from specdec.engines.verifier.slots import Source
+from specdec.runtime.drafting import planner as planning
 from specdec.runtime.drafting.contract import Draft
 from specdec.runtime.drafting.costs import VerifierCosts, fastest_lengths
 from specdec.runtime.drafting.planner import Planner
@@ -129,3 +130,21 @@ def test_sampled_requests_draft_less_in_a_large_batch():
     for pairs, expected in ((4, [16, 16]), (16, [4, 16])):
         batch = [hypothesis(do_sample=sampled, draft_length=16) for _ in range(pairs) for sampled in (True, False)]
         assert list(map(len, planner.draft(batch))) == expected * pairs
+
+
+def test_copies_that_do_not_pay_take_under_a_hundredth_of_the_time_and_come_back_when_they_do(monkeypatch):
+    copier = FakeDrafter(0.0)
+    monkeypatch.setattr(planning, "perf_counter", lambda: 0.06 * len(copier.limits))  # a look takes 6% of a step
+    planner = Planner(costs_of(0.7, 0.3), 16, copier, neural=None)
+
+    def looks_in(steps, **settings):
+        before = len(copier.limits)
+        for _ in range(steps):
+            planner.draft([hypothesis(**settings)])
+        return len(copier.limits) - before
+
+    looks_in(100)
+    assert 0 < 0.06 * looks_in(1000) / 1000 < 0.01
+    assert looks_in(10, draft_length=4) == 10
+    copier.rate = 0.9
+    assert looks_in(120) > 100

@@ -1,6 +1,9 @@
 #include "model.h"
 
 #include <cfenv>
+#include <chrono>
+
+#include "acceptance.h"
 
 namespace specdec {
 namespace {
@@ -67,6 +70,17 @@ void Model::run(const std::string& program, const Tensors& tensors, Range slots)
     std::lock_guard lock(mutex_);
     const DefaultRounding rounding;
     found->second.run(tensors, slots);
+}
+
+std::optional<double> Model::verify_and_draft(const Tensors& verifier, const Tensors& drafter, Range slots,
+                                              const std::vector<int>& end_tokens) {
+    run("verifier", verifier, slots);
+    const auto start = std::chrono::steady_clock::now();
+    if (!accept_drafts(verifier, drafter, slots.end - slots.first, end_tokens)) {
+        return std::nullopt;
+    }
+    run("drafter", drafter, slots);
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 void Model::copy_slot(int from, int to, const std::map<std::string, int>& lengths) {

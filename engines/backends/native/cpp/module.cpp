@@ -37,6 +37,10 @@ public:
 
     void run() const { model_->run(program_, tensors_, slots_); }
 
+    std::optional<double> run_and_draft(const BoundProgram& drafter, const std::vector<int>& end_tokens) const {
+        return model_->verify_and_draft(tensors_, drafter.tensors_, slots_, end_tokens);
+    }
+
 private:
     // If two tensors overlapped, an operation could overwrite an index that it has already checked.
     void require_no_overlap() const {
@@ -137,7 +141,8 @@ PYBIND11_MODULE(_native, module) {
     py::class_<BoundProgram>(module, "BoundProgram")
         .def(py::init<std::shared_ptr<Model>, std::string, const std::map<std::string, py::buffer>&, int, int>(),
              "model"_a.none(false), "program"_a, "arrays"_a, "first_slot"_a, "end_slot"_a)
-        .def("run", &BoundProgram::run, WithoutGil());
+        .def("run", &BoundProgram::run, WithoutGil())
+        .def("run_and_draft", &BoundProgram::run_and_draft, WithoutGil());
     module.attr("PANEL") = kPanel;
     module.def("has_openmp", has_openmp);
     py::class_<TrainingMatrix>(module, "TrainingMatrix")

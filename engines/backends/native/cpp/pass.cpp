@@ -21,6 +21,10 @@ Span<T> find(const std::map<std::string, Span<T>>& tensors, const std::string& n
 
 }  // namespace
 
+Span<int32_t> Tensors::integer_tensor(const std::string& name, size_t least) const {
+    return find(integers, name, least);
+}
+
 Pass::Pass(Machine& machine, const std::vector<int>& buffer_of_value, const RowLayout& layout, const Tensors& tensors,
            Range slots)
     : machine(machine),
@@ -47,7 +51,7 @@ Pass::Pass(Machine& machine, const std::vector<int>& buffer_of_value, const RowL
 }
 
 Span<int32_t> Pass::integers(const std::string& name, size_t least) const {
-    return find(tensors_.integers, name, least);
+    return tensors_.integer_tensor(name, least);
 }
 
 Span<float> Pass::floats(const std::string& name, size_t least) const { return find(tensors_.floats, name, least); }

@@ -23,6 +23,9 @@ struct Span {
 struct Tensors {
     std::map<std::string, Span<int32_t>> integers;
     std::map<std::string, Span<float>> floats;
+
+    // It must have room for `least` items.
+    Span<int32_t> integer_tensor(const std::string& name, size_t least = 0) const;
 };
 
 // What an instruction computes: rows of floats. The number of rows depends on the pass.

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import fairseq_files, tiny, toy
-from support.drafting import poison_inputs, record_guesses
+from support.drafting import batch_of, poison_inputs, record_guesses
 from support.graphs import encode, feed, verifier_for
 from support.native import need_kernels
 
 from specdec import runtime
+from specdec.engines.backends.native import backend as native_backend
 from specdec.engines.backends.native.backend import KERNELS_VARIABLE, NativeBackend
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.signatures import MAX_TOP
@@ -97,7 +98,7 @@ def test_the_heads_remainders_bring_the_best_logits_nearer(tmp_path, monkeypatch
         return np.abs(found.max(axis=1) - expected.max(axis=1)).mean()
 
     refined = error_of_the_best("refined")
-    monkeypatch.setattr(NativeOps, "head", lambda ops, layer, states, needs_all_logits: ops.linear(layer, states))
+    monkeypatch.setattr(NativeOps, "head", lambda ops, layer, states, *_: ops.linear(layer, states))
     assert refined < 0.7 * error_of_the_best("rounded")
 
 
@@ -168,7 +169,7 @@ def test_beams_that_share_and_copy_caches_score_as_their_outputs_do_alone(zoo, k
 
 
 def test_drafts_rules_and_moving_slots_change_no_id(zoo, monkeypatch):
-    options = {"max_new_tokens": 40, "eos_token_id": list(range(100, 110)), "repetition_penalty": 1.1}
+    options = {"max_new_tokens": 40, "eos_token_id": list(range(95, 115)), "repetition_penalty": 1.1}
     with native_decoder(zoo.bundle("bart", "int8"), max_batch_size=4) as decoder:
         poison_inputs(decoder, monkeypatch)
         alone = [decoder.generate(source, draft_length=0, **options).token_ids for source in SOURCES]
@@ -194,6 +195,30 @@ def test_a_trained_drafters_program_drafts_what_torch_does(released, drafting, m
     }
     same = [draft == expected[source][position][: len(draft)] for (source, position), draft in seen.items()]
     assert sum(same) > 0.9 * len(same) > 8
+
+
+@pytest.mark.parametrize("design", ["attached", "heads"])
+def test_one_call_verifies_and_drafts_and_leaves_the_accepted_tokens_cache_alone(drafting, monkeypatch, design):
+    calls, run_pass = [], native_backend._run_pass
+
+    def spy(name, *arguments):
+        calls.append((name, run_pass(name, *arguments)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(native_backend, "_run_pass", spy)
+    with native_decoder(drafting(design)) as decoder:
+        batch_of(decoder).planner.copier = None
+        calls.clear()
+        result = decoder.generate(max(TEXTS, key=len), draft_length=1)
+        steps = result.stats.steps
+        assert [name for name, _ in calls] == ["encoder", "drafter", *["verifier or the drafter"] * steps]
+        assert [seconds is None for _, seconds in calls[2:]] == [False] * (steps - 1) + [True]  # no draft after the end
+
+        # A forced token is accepted though it is not the best, so the drafter must not write over its keys.
+        for text in TEXTS:
+            options = {"target_prefix": result.token_ids[::-1][1:6], "logprobs": True}
+            plain, drafted = (decoder.generate(text, draft_length=length, **options) for length in (0, 4))
+            assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs)
 
 
 def test_the_verifier_as_its_own_drafter_has_nearly_every_draft_accepted(drafting):

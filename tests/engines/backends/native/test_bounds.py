@@ -13,6 +13,7 @@ from support.manifests import write_with_checksum
 from support.native import need_kernels, rewrite
 
 from specdec import runtime
+from specdec.engines.backends.contract import Call
 from specdec.engines.backends.native.backend import NativeBackend
 from specdec.engines.bundle import Bundle
 from specdec.engines.verifier.contract import Row
@@ -140,6 +141,7 @@ def test_a_pass_with_any_index_changed_runs_or_is_refused(drafting, monkeypatch,
     with runtime.Decoder(drafting(design, precision), backend="native-cpu") as decoder:
         backend, refused, tried = batch_of(decoder).verifier.slots.backend, set(), set()
         bind = backend.bind
+        batch_of(decoder).planner.chained = None  # so that each program has a call of its own
 
         def meddling(graph, axes, first_slot=0):
             call = bind(graph, axes, first_slot)
@@ -159,7 +161,7 @@ def test_a_pass_with_any_index_changed_runs_or_is_refused(drafting, monkeypatch,
                 tried.add(graph)
                 call.run()
 
-            return type(call)(call.host, run)
+            return Call(call.host, run)
 
         monkeypatch.setattr(backend, "bind", meddling)
         decoder.generate_batch(SOURCES, draft_length=3, max_new_tokens=5)

@@ -417,6 +417,55 @@ void check_rows(int width) {
     }
 }
 
+// With `largest`, every entry is as large as it can be, which is what would overflow the sums.
+void check_scan(int count, int parts, bool largest) {
+    constexpr int kBlocks = 3, kTokens = kBlocks * kCodeBlock;
+    constexpr float kTrust = 0.7f;
+    std::vector<uint8_t> codes(kBlocks * code_block_bytes(parts));
+    std::generate(codes.begin(), codes.end(), generator);
+    const Floats norms = random_row(kTokens), means = random_row(kTokens), errors = random_row(kTokens);
+    const CodedHead head = {codes.data(), parts, norms.data(), means.data(), errors.data()};
+    std::vector<uint8_t> entries(count * parts * kCentroids);
+    std::generate(entries.begin(), entries.end(),
+                  [&] { return largest ? 2 * kEntryLevels : generator() % (2 * kEntryLevels + 1); });
+    Floats bounds(count * kTokens), peaks(count * kBlocks);
+    std::vector<ScanRow> rows;
+    for (int row = 0; row < count; ++row) {
+        rows.push_back({&entries[row * parts * kCentroids], 0.25f / parts, -2, float(row), 0.5f, 2.5f,
+                        &bounds[row * kTokens], &peaks[row * kBlocks]});
+    }
+    kernels.scan(head, rows.data(), count, {0, 1});
+    kernels.scan(head, rows.data(), count, {1, kBlocks});
+
+    for (const ScanRow& row : rows) {
+        auto expect_row = [&](const Doubles& wanted, const char* what) {
+            for (int token = 0; token < kTokens; ++token) {
+                expect_near(row.bounds[token], wanted[token], 1e-5, what);
+            }
+            for (int block = 0; block < kBlocks; ++block) {
+                const float* first = row.bounds + block * kCodeBlock;
+                expect(row.block_peaks[block] == *std::max_element(first, first + kCodeBlock), "a block's peak");
+            }
+        };
+        Doubles wanted_bounds, estimates;
+        for (int token = 0; token < kTokens; ++token) {
+            const uint8_t* own = &codes[token / kCodeBlock * code_block_bytes(parts)];
+            own += token % kBlock * kQuad + token % kCodeBlock / kBlock;
+            double sum = 0;
+            for (int part = 0; part < parts; ++part) {
+                sum += row.entries[part * kCentroids + (own[part / 2 * kCodeBlock] >> part % 2 * 4 & 15)];
+            }
+            const double varying = (sum * row.step + row.least) * norms[token];
+            const double mean = double(means[token]) + row.shift, deviation = errors[token] * row.spread;
+            wanted_bounds.push_back(varying + mean + errors[token] * row.margin);
+            estimates.push_back(std::min(mean + kTrust * (varying + deviation * deviation / 2), wanted_bounds.back()));
+        }
+        expect_row(wanted_bounds, "a bound");
+        kernels.estimate(head, row, kTrust, kBlocks);
+        expect_row(estimates, "an estimate");
+    }
+}
+
 void check_that_overflow_shows() {
     for (float poison : {NAN, INFINITY, -INFINITY}) {
         Floats row = random_row(kGroup);
@@ -441,8 +490,14 @@ int main() {
     check_int8_product(2, 256, 32, Activation::kNone, false, 127);
     check_int8_product(45, 200, 128, Activation::kGelu, true);
     for (int extreme : {60, 61, 62, 63, 64, 65, 66, 127}) {  // eight such products fit in 16 bits up to about 63
-        check_int8_product(2 * kTileRows, 128, 64, Activation::kNone, false, extreme);
+        for (int rows : {3, 5, 2 * kTileRows}) {
+            check_int8_product(rows, 128, 64, Activation::kNone, false, extreme);
+        }
     }
+    for (int rows = 1; rows <= 2 * kScanRows + 1; ++rows) {
+        check_scan(rows, rows * kPartsInAByteSum, false);
+    }
+    check_scan(1, kMostParts, true);
     check_byte_attention(2, 1, 64, Head::kRandom);
     check_byte_attention(2, 600, 64, Head::kFlat);
     check_byte_attention(1, 20, 600, Head::kFlat);
