@@ -35,7 +35,8 @@ COLUMNS = {
 def speed(bundle: Bundle, args: argparse.Namespace) -> None:
     options = {name: vars(args)[name] for name in ("num_beams", "condition_on_prev_tokens", "word_timestamps")}
     setup = Setup("cpu", args.threads)
-    systems = [replace(each, precision="int8") for each in peer_settings("faster-whisper", options, setup, args.rounds)]
+    settings = peer_settings(bundle, "faster-whisper", options, setup, args.rounds)
+    systems = [replace(each, precision="int8") for each in settings]
     if args.openvino:
         python, model = args.openvino
         command = [python, str(Path(__file__).with_name("openvino_whisper.py")), model]

@@ -38,7 +38,7 @@ def add_timers() -> None:
     def timed_pass(name: str, run: Callable[..., float | None], *arguments: object) -> float | None:
         start = perf_counter()
         drafting = run_pass(name, run, *arguments)  # only a verifier's call that also drafts returns its seconds
-        times[name.split()[0]].append(perf_counter() - start - (drafting or 0))
+        times[name].append(perf_counter() - start - (drafting or 0))
         times["drafter"] += [drafting] if drafting else []
         return drafting
 

@@ -192,7 +192,7 @@ def _time_with_peers(
     with arguments.open_decoder(args) as decoder:  # to find the device, so that the peers run on the same one
         setup = Setup(decoder.device, args.threads or default_threads(), args.batch_size, decoder.backend, args.starts)
     count = len(lines)
-    systems = [system for peer in args.peers for system in peer_settings(peer, options, setup, count)]
+    systems = [system for peer in args.peers for system in peer_settings(bundle, peer, options, setup, count)]
     if args.peer_precisions:
         systems = [
             dataclasses.replace(system, label=f"{system.label}, {precision}", precision=precision)

@@ -98,10 +98,11 @@ class ChainingVerifier(Verifier, Protocol):
 
     drafter_seconds: float | None  # that the drafter used in the last `verify` call; None if it did not run
 
-    def chain_drafter(self, drafter: Call, end_tokens: Collection[int]) -> None:
+    def chain_drafter(self, drafter: Call | None, end_tokens: Collection[int] = ()) -> None:
         """Have the next `verify` run this call after the verifier, which supplies the inputs in FROM_VERIFIER.
 
-        It may leave the drafter out, for example if every row has reached one of the `end_tokens`.
+        None cancels an earlier call. The verifier may leave the drafter out, for example if every row has reached one
+        of the `end_tokens`.
         """
 
 

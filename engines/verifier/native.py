@@ -30,8 +30,8 @@ class NativeVerifier:
         self.drafter_seconds: float | None = None
         self._chained: tuple[Call, tuple[int, ...]] | None = None
 
-    def chain_drafter(self, drafter: Call, end_tokens: Collection[int]) -> None:
-        self._chained = drafter, tuple(end_tokens)
+    def chain_drafter(self, drafter: Call | None, end_tokens: Collection[int] = ()) -> None:
+        self._chained = None if drafter is None else (drafter, tuple(end_tokens))
 
     def padded_width(self, batch: int, width: int) -> int:
         return width
@@ -75,8 +75,6 @@ class NativeVerifier:
                 top = max(top, row.top.tokens)
             edits += [{}] * (len(ids) - len(edits))
             wants.append(wanted)
-            if row.forced or not row.wants_verdict:  # its search may accept tokens that are not the best
-                chained = None
         self.slots.require_step(positions, max(widths))
 
         call = self.slots.backend.bind("verifier", {"batch": len(rows), "tokens": len(ids), "top": top})
@@ -91,7 +89,7 @@ class NativeVerifier:
             host["bounds"][:] = list(map(bounds_of, edits))
             if not any(row.wants_verdict for row in rows):
                 host["wants"].fill(WANTS_NOTHING)
-        if chained is None:
+        if chained is None or any(map(_may_accept_more, rows)):
             call.run()
         else:
             self.drafter_seconds = run_and_draft(call, *chained)
@@ -116,6 +114,14 @@ class NativeVerifier:
         host["edit_counts"][:] = counts
         host["edit_ids"][:total] = list(chain.from_iterable(edits))
         host["edit_factors"][:total] = [factor for each in edits for factor in each.values()]
+
+
+def _may_accept_more(row: Row) -> bool:
+    """Check whether a search may accept drafted tokens that are not the best, by force or by its own choice.
+
+    A chained drafter writes to the KV cache right after the best tokens, and would overwrite the keys of those others.
+    """
+    return len(row.tokens) > 1 and bool(row.forced or row.wants_logits or row.wants_ranks or not row.wants_verdict)
 
 
 def _kernels_can_rank(wanted: TopWanted) -> bool:

@@ -119,7 +119,7 @@ class PaddedVerifier(_PortableVerifier):
         self._ranker = Ranker(self._backend, slots)
         self._accepts_drafts = self._backend.signatures["verifier"].accepts_drafts
 
-    def chain_drafter(self, drafter: Call, end_tokens: Collection[int]) -> None:
+    def chain_drafter(self, drafter: Call | None, end_tokens: Collection[int] = ()) -> None:
         self._drafter = drafter
 
     def verify(self, rows: Sequence[Row]) -> list[Verdict]:

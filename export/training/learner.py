@@ -22,9 +22,9 @@ from specdec.export.training.optimizer import Optimizer
 # as its memory allows: an update is about a thousand kernels, and with a small batch the GPU would wait for launches.
 _CPU_BATCH_TOKENS = 720
 _GPU_BATCH_TOKENS = {64: 20160, 30: 10080, 14: 5040, 7: 2520, 0: 1260}  # minimum GiB of GPU memory -> tokens
-_CPU_POSITIONS_AT_ONCE = 1100  # of drafts. So few stay in the CPU's cache, and reuse the memory of the part before
 _REFERENCE_WIDTH = 512  # those numbers are for a model of this width. A wider model takes proportionally more memory
 _SPEECH_COST = 2  # with its long source, a speech token takes as long as this many text tokens
+_CPU_POSITIONS_AT_ONCE = 1100  # draft positions. With more, a part's tensors leave the CPU's cache and fragment memory
 _LEARNING_RATE = 0.011  # relative to each weight's own size
 # The rate also falls with the updates of all runs so far, so that a short run does not undo the work of a long one.
 _DECAY_POWER = 0.35
@@ -136,7 +136,10 @@ class Learner:
         self.steps += 1
 
     def _count_parts(self, batch: Batch, length: int) -> int:
-        """Count the parts that a batch is computed in. With bfloat16 it is whole, since each new size is costly."""
+        """Count the parts that a batch is computed in. With bfloat16 it is whole, since each new size is costly.
+
+        Each part averages its own loss. A batch's rows are of similar length, so that hardly changes the gradient.
+        """
         if self.device.type != "cpu" or self._ops.dtype != torch.float32:
             return 1
         return math.ceil(batch.targets.numel() * length / _CPU_POSITIONS_AT_ONCE)

@@ -60,7 +60,8 @@ class HeadsDrafter(NeuralDrafter):
         if hypotheses == ran.hypotheses:  # as in most steps
             return guesses
         by_hypothesis = dict(zip(ran.hypotheses, guesses, strict=True))
-        if by_hypothesis.keys().isdisjoint(hypotheses):
+        missing = [hypothesis for hypothesis in hypotheses if hypothesis not in by_hypothesis]
+        if len(missing) == len(hypotheses) or any(each.neural_state for each in missing):  # as after the fast lane
             return None
         return [by_hypothesis.get(hypothesis) or Draft() for hypothesis in hypotheses]
 
@@ -101,7 +102,8 @@ class AttachedDrafter(HeadsDrafter):
 class ChainedDrafter:
     """Runs a drafter from above in the verifier's own call. So a step waits only once, for the GPU or for the GIL.
 
-    This cannot change an output: Python still decides what is accepted, and the accepted tokens' KV cache is only read.
+    This cannot change an output: Python still decides what is accepted, and a verifier leaves the drafter out
+    if it could overwrite the KV cache of an accepted token.
     """
 
     def __init__(self, drafter: HeadsDrafter, verifier: ChainingVerifier) -> None:
@@ -113,6 +115,10 @@ class ChainedDrafter:
     def seconds(self) -> float:
         """The seconds of the last verifier call that the drafter used."""
         return self._verifier.drafter_seconds or 0.0
+
+    def cancel(self) -> None:
+        """Forget a pass that was queued in a step that was then interrupted."""
+        self._verifier.chain_drafter(None)
 
     def queue(self, hypotheses: Sequence[Hypothesis], drafts: Sequence[list[int]], length: int) -> None:
         """Have the pass that verifies `drafts` also draft `length` tokens, for the next step."""

@@ -64,6 +64,8 @@ class Planner:
     def draft(self, hypotheses: Sequence[Hypothesis]) -> list[list[int]]:
         """Get the drafted tokens to verify for each hypothesis."""
         self._draft_start = perf_counter()
+        if self.chained is not None:
+            self.chained.cancel()
         plan = self._plan(hypotheses)
         planned = plan.length if plan else 0
         is_optional = planned == 0 and _drafts_are_optional(hypotheses)
@@ -198,8 +200,9 @@ class Planner:
     ) -> int:
         """Get the longest neural draft that any hypothesis wants. One pass drafts that far for all of them."""
         neural = self.neural
-        if neural is None or self._speedup is None:
+        if neural is None:
             return 0
+        assert self._speedup is not None
         length = 0
         for slot, hypothesis in enumerate(hypotheses):
             policy = hypothesis.policy

@@ -11,23 +11,28 @@ import torch
 from support import tiny
 from support.exporting import export_unchecked
 
+from specdec.export.graphs import screen
 from specdec.export.model.repeatable import exact_linear
 
 # The oldest instructions in torch and in its math library, and another way to divide the work.
-OTHER_CPU = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "OMP_NUM_THREADS": "2"}
+OTHER_CPU = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "OMP_NUM_THREADS": "3"}
 if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
     OTHER_CPU["MKL_VML_DEBUG_CPU_TYPE"] = "3"  # on AMD, only this gives the library another version of exp
 EXPORT_ALL = """
 import json, sys
 from support.exporting import export_unchecked
+from specdec.export.graphs import screen
+screen._MAX_SCORED_SHARE = 1.0
 for job in json.loads(sys.argv[1]):
     export_unchecked(**job)
 """
 
 
-def test_another_cpu_writes_the_same_files(zoo, lab, whisper, tmp_path):
+def test_another_cpu_writes_the_same_files(lab, whisper, tmp_path, monkeypatch):
+    monkeypatch.setattr(screen, "_MAX_SCORED_SHARE", 1.0)  # or a random model would get no screen
+    large_head = tiny.save(tiny.make_model("bart", vocab_size=4203, d_model=96), "bart", tmp_path / "model")
     cases = {
-        "bart": (zoo.folder("bart"), "int8"),
+        "bart": (large_head, "int8"),
         "whisper": (whisper.folder(), "int8"),
         "attached": (lab.drafter("bart", "attached"), "fp32"),
         "independent": (lab.drafter("t5-v1.1", "independent"), "fp16"),
@@ -46,6 +51,7 @@ def test_another_cpu_writes_the_same_files(zoo, lab, whisper, tmp_path):
         for job in jobs("here"):
             export_unchecked(**job)
     assert other.returncode == 0
+    assert "coded_head" in (tmp_path / "here/bart/verifier.native.json").read_text()
     files = [file.relative_to(tmp_path / "here") for file in sorted(tmp_path.glob("here/*/*"))]
     assert {file.parent.name for file in files if file.name == "weights.bin"} == cases.keys()
     assert not [

@@ -92,10 +92,11 @@ def test_the_peers_table_is_relative_to_the_fastest_peer(zoo, cli, monkeypatch, 
     assert (lines[-1] == "Speculation: 2.00x. Same text on 3 of 3.") == (beams == 1)
 
 
-def test_single_texts_are_timed_on_fewer_threads_but_never_on_replicas():
-    systems = peers.peer_settings("ctranslate2", {}, peers.Setup("cpu", threads=16), texts=100)
+def test_single_texts_are_timed_on_fewer_threads_but_never_on_replicas(zoo):
+    bundle = Bundle.open(zoo.bundle("t5"))
+    systems = peers.peer_settings(bundle, "ctranslate2", {}, peers.Setup("cpu", threads=16), texts=100)
     assert [(system.threads, system.replicas) for system in systems] == [(None, 1), (8, 1), (4, 1), (1, 1)]
-    assert len(peers.peer_settings("ctranslate2", {}, peers.Setup("cuda:0", 16, batch_size=8), texts=100)) == 1
+    assert len(peers.peer_settings(bundle, "ctranslate2", {}, peers.Setup("cuda:0", 16, batch_size=8), texts=100)) == 1
 
 
 def test_peers_can_be_timed_in_other_precisions_than_the_bundles(zoo, cli, monkeypatch):

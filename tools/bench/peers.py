@@ -79,11 +79,11 @@ class Measurement:
     words: Sequence[list[tuple[str, float, float]]] = ()  # of each text, with their start and end
 
 
-def peer_settings(library: str, options: Mapping[str, Any], setup: Setup, texts: int) -> list[System]:
+def peer_settings(bundle: Bundle, library: str, options: Mapping[str, Any], setup: Setup, texts: int) -> list[System]:
     """List the settings of a peer that are worth timing. Which of them is the quickest depends on the CPU."""
     systems = [System(library, library, options)]
-    if library == "faster-whisper" and not options.get("condition_on_prev_tokens"):  # which batches ignore
-        # The default of its batched pipeline is to write no timestamps. With them it is slower, and loses more words.
+    if library == "faster-whisper" and not vars(resolve_options(bundle.manifest, options))["condition_on_prev_tokens"]:
+        # Its batched pipeline ignores that option. By default it writes no timestamps, with which it is slower.
         batched = {"timestamps": False, **options}
         systems.append(System(f"{library}, batched", library, batched, window_batch=_WINDOW_BATCH))
     if library != "ctranslate2" or setup.device != "cpu":

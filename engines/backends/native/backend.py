@@ -59,7 +59,7 @@ def run_and_draft(verifier: Call, drafter: Call, end_tokens: Sequence[int]) -> f
     The drafter writes to the KV cache after the accepted tokens, so the caller must not accept more than those.
     """
     assert isinstance(verifier, NativeCall) and isinstance(drafter, NativeCall)
-    return _run_pass("verifier or the drafter", verifier.program.run_and_draft, drafter.program, end_tokens)
+    return _run_pass("verifier", verifier.program.run_and_draft, drafter.program, end_tokens)
 
 
 def _run_pass(name: str, run: Callable[..., Returned], *arguments: object) -> Returned:

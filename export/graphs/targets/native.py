@@ -228,8 +228,9 @@ class NativeWriter(GraphWriter[Operand]):
             source = ops.compute("load_frames", bins, tensor=features, frames=frames, width=bins)
         else:
             source = self.input("source_ids")
-        # attend_long computes in 16-bit integers, so it is only for int8.
-        op = "attend_long" if model.is_speech and self._is_int8 else "attend_all"
+        # attend_long computes in 16-bit integers, so it is only for int8. It has no distance bias.
+        has_bias = any(layer.attention.distance_bias is not None for layer in encoder)
+        op = "attend_long" if self._is_int8 and not has_bias else "attend_all"
         x = encoder.embed(ops, source, TOKEN_POSITIONS)
         states = encoder.forward(ops, x, lambda _, attention, qkv: self._attend(op, attention, qkv))
         if model.is_speech:

@@ -1,4 +1,4 @@
-// int8 products for training a drafter, on a CPU without bfloat16. export/model/mixed.py is the caller.
+// int8 products for training a drafter, on a CPU without bfloat16. export/model/int8_products.py is the caller.
 //
 // These run on PyTorch's own OpenMP threads. Those spin between operations, and would compete with a Pool for the
 // cores.

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import fairseq_files, tiny, toy
-from support.drafting import batch_of, poison_inputs, record_guesses
+from support.drafting import batch_of, poison_inputs, record_guesses, request_for
 from support.graphs import encode, feed, verifier_for
 from support.native import need_kernels
 
@@ -198,7 +198,7 @@ def test_a_trained_drafters_program_drafts_what_torch_does(released, drafting, m
 
 
 @pytest.mark.parametrize("design", ["attached", "heads"])
-def test_one_call_verifies_and_drafts_and_leaves_the_accepted_tokens_cache_alone(drafting, monkeypatch, design):
+def test_one_call_verifies_and_drafts(drafting, monkeypatch, design):
     calls, run_pass = [], native_backend._run_pass
 
     def spy(name, *arguments):
@@ -211,14 +211,50 @@ def test_one_call_verifies_and_drafts_and_leaves_the_accepted_tokens_cache_alone
         calls.clear()
         result = decoder.generate(max(TEXTS, key=len), draft_length=1)
         steps = result.stats.steps
-        assert [name for name, _ in calls] == ["encoder", "drafter", *["verifier or the drafter"] * steps]
+        assert [name for name, _ in calls] == ["encoder", "drafter", *["verifier"] * steps]
         assert [seconds is None for _, seconds in calls[2:]] == [False] * (steps - 1) + [True]  # no draft after the end
 
-        # A forced token is accepted though it is not the best, so the drafter must not write over its keys.
-        for text in TEXTS:
-            options = {"target_prefix": result.token_ids[::-1][1:6], "logprobs": True}
-            plain, drafted = (decoder.generate(text, draft_length=length, **options) for length in (0, 4))
-            assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs)
+
+@pytest.mark.parametrize(
+    "wish", [{"forced": {0: 9}}, {"wants_logits": True}, {"wants_ranks": True}, {"wants_verdict": False}]
+)
+def test_a_chained_drafter_spares_the_keys_of_tokens_that_python_may_accept(drafting, wish):
+    with native_decoder(drafting("attached")) as decoder:
+        batch = batch_of(decoder)
+        batch.join([request_for(decoder, decoder.tokenize(TEXTS[0]))])
+        tokens = [decoder.manifest.model.start_token, 9, 9, 9]
+
+        def next_score(chains, **wishes):
+            batch.planner.chained.queue(batch.hypotheses, [tokens[1:]], 4 * chains)
+            batch.verifier.verify([Row(tokens, 0, **wishes)])
+            return batch.verifier.verify([Row([9], len(tokens))])[0].scores
+
+        assert next_score(False) == next_score(True, **wish) != next_score(True)
+        batch.abandon()
+
+
+def test_a_drafter_that_was_chained_in_an_interrupted_step_does_not_run_later(drafting):
+    with native_decoder(drafting("attached")) as decoder:
+        expected = decoder.generate_batch(TEXTS[:2], draft_length=0)
+        batch = batch_of(decoder)
+        batch.join([request_for(decoder, decoder.tokenize(TEXTS[0]))])
+        batch.planner.chained.queue(batch.hypotheses, [[]], 4)
+        batch.abandon()
+        assert [each.text for each in decoder.generate_batch(TEXTS[:2], draft_length=0)] == [e.text for e in expected]
+
+
+def test_rows_that_sat_out_a_step_of_the_fast_lane_still_get_drafts(drafting):
+    with native_decoder(drafting("attached")) as decoder:
+        batch, source = batch_of(decoder), decoder.tokenize(max(TEXTS, key=len))
+        batch.planner.copier = None
+        slow, fast = (request_for(decoder, source, draft_length=1) for _ in range(2))
+        batch.join([slow])
+        batch.join_fast_lane([fast])
+        for step in (batch.step, batch.step_fast_lane, batch.step):
+            step()
+        assert slow.stats.drafted == 2
+        batch.run([])
+        assert slow.outputs()[0].token_ids == fast.outputs()[0].token_ids == decoder.generate(source).token_ids
 
 
 def test_the_verifier_as_its_own_drafter_has_nearly_every_draft_accepted(drafting):

@@ -189,6 +189,15 @@ def test_edits_slots_and_copies_outside_their_bounds_are_refused(drafting, preci
                 backend.copy_slot(old, new, {"self": length})
 
 
+def test_a_chained_drafter_with_too_few_rows_is_refused(drafting):
+    with runtime.Decoder(drafting("attached"), backend="native-cpu") as decoder:
+        verifier = batch_of(decoder).verifier
+        encode(verifier, SOURCES)
+        verifier.chain_drafter(verifier.bind_drafter([0], 2))
+        with pytest.raises(runtime.DeviceError, match="is too small"):
+            verifier.verify([Row([1], 0)] * len(SOURCES))
+
+
 def test_weights_that_are_cut_short_under_a_decoder_fail_the_request(drafting, tmp_path):
     folder = shutil.copytree(drafting("heads"), tmp_path / "bundle")
     with runtime.Decoder(folder, backend="native-cpu") as decoder:

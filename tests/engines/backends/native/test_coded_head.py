@@ -57,7 +57,7 @@ def operations(folder):
 
 
 def random_edits(draw, logits):
-    """Ban or penalize the best tokens, raise a poor one to the top, leave only a few poor ones, or ban all."""
+    """Ban or penalize the best tokens, few or hundreds of them, or raise a poor one to the top."""
     order = logits.argsort()[::-1].tolist()
     choices = [
         {},
@@ -184,7 +184,7 @@ def test_t5_small_misses_nothing_on_text_unlike_its_samples(tmp_path, compared):
             assert [each.token_ids for each in decoder.generate_batch(texts, draft_length=4, **options)] == plain
         assert len(compared) > 500 and all(ours.best == whole.best for ours, whole in compared)
 
-        verifier = batch_of(decoder).verifier  # and the screen does skip most of the head
+        verifier = batch_of(decoder).verifier  # a beam's softmax is estimated, unless it asks for the exact one
         (verdict,) = verifier.verify([Row([0], 0, top=TopWanted(4, {}))])
         (exact,) = verifier.verify([Row([0], 0, top=TopWanted(4, {}, exact=True))])
         assert verdict.top != exact.top and verdict.top[0] == pytest.approx(exact.top[0], abs=0.1)

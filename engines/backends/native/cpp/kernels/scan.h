@@ -65,7 +65,7 @@ void scan_block(const CodedHead& head, const ScanRow* rows, int block) {
                 const Floats guess = fma(product, load(head.norms + token), load(head.means + token) + state.shift);
                 const Floats bound = fma(load(head.errors + token), splat(state.margin), guess);
                 store(state.bounds + token, bound);
-                peaks[row] = larger(peaks[row], bound);
+                peaks[row] = larger(bound, peaks[row]);  // in this order, a peak is never NaN
             }
         }
     }

@@ -145,7 +145,7 @@ struct AttendAll : AttentionOperation {
     }
 };
 
-// Like AttendAll, but in integers. It is for a speech encoder's long rows, where attention takes half the time.
+// Like AttendAll, but in integers. That pays in an encoder's long rows, where attention takes up to half the time.
 struct AttendLong : AttentionOperation {
     static constexpr int kMostParts = 4;  // of a head's queries; each part rounds the head's keys and values again
 

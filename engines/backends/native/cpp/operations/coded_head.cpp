@@ -18,13 +18,13 @@ constexpr int kFirstBlocks = 32;  // the first tokens to be scored are as promis
 constexpr int kBeamTokens = 16;   // as SCREENED_TOP in signatures.py
 constexpr float kBeamSlack = 1;   // how far below the last of those an estimate may be and still be scored
 // Where probabilities matter, a token is scored if its estimate is this near the best logit.
-constexpr float kSoftmaxReach = 8;
+constexpr float kSoftmaxReach = 10;
 
 // The tokens of one position that have been scored. `row.bounds` has minus infinity for them.
-class Shortlist {
+class ScoredTokens {
 public:
-    Shortlist(const Kernels& kernels, const Int8Rows& weights, const QuantizedGroup* state, const ScanRow& row,
-              Memory& scratch)
+    ScoredTokens(const Kernels& kernels, const Int8Rows& weights, const QuantizedGroup* state, const ScanRow& row,
+                 Memory& scratch)
         : kernels_(kernels), weights_(weights), state_(state), row_(row), scratch_(scratch) {}
 
     void add(int token) {
@@ -88,8 +88,8 @@ private:
 };
 
 // Gives the logits of `input`. Unless a row wants the whole head, a token that is not scored gets minus infinity, or an
-// estimate if the verdict needs a softmax. Such a token is never the best that the rules allow, nor among a beam's
-// best.
+// estimate if the verdict needs a softmax. Either is below the best scored token that the rules allow, and below a
+// beam's best few.
 struct CodedHeadOperation : Operation {
     Value input;
     int width;
@@ -147,14 +147,14 @@ struct CodedHeadOperation : Operation {
         pass.machine.pool.run(int(screened.size()), [&](int index, int thread) {
             const int token = screened[index];
             const QuantizedGroup* state = quantized + first_group(token, ceil_div(input.width, kGroup));
-            Shortlist list(pass.kernels, weights, state, rows[token], pass.machine.scratch[thread]);
+            ScoredTokens list(pass.kernels, weights, state, rows[token], pass.machine.scratch[thread]);
             const bool is_beam = wants[pass.row_of_token(token)] & kWantsTop;
             screen(pass.kernels, list, rows[token], edits[token], bounds[token], is_beam);
         });
     }
 
-    void screen(const Kernels& kernels, Shortlist& list, const ScanRow& row, const Edits& edits, const Bounds& allowed,
-                bool is_beam) const {
+    void screen(const Kernels& kernels, ScoredTokens& list, const ScanRow& row, const Edits& edits,
+                const Bounds& allowed, bool is_beam) const {
         std::vector<int> edited(edits.tokens, edits.tokens + edits.count);
         std::sort(edited.begin(), edited.end());
 
