@@ -31,8 +31,8 @@ if os.environ.get("SPECDEC_SANITIZE"):
 
 # Only these files may use newer instructions. All other code runs on any CPU, and chooses the kernels at run time.
 X86 = {
-    "avx2.cpp": ["-mavx2", "-mfma", "-mf16c"],
-    "avx512_vnni.cpp": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"],
+    "avx2.cpp": ["-mavx2", "-mfma", "-mf16c", "-mprfchw"],
+    "avx512_vnni.cpp": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma", "-mprfchw"],
 }
 # On Arm, GCC reorders instructions before it assigns registers, and then spills the sums of a matrix product.
 ARM = {"arm_dot.cpp": ["-march=armv8.2-a+dotprod", "-fno-schedule-insns"]}

@@ -40,6 +40,8 @@ struct Matrix {
     float* data = nullptr;
     int count = 0;
     size_t stride = 0;
+    // If not null, each row's columns that hold values, in ascending order. A row with an empty list has them all.
+    const std::vector<int>* columns = nullptr;
 
     float* operator[](int row) const { return data + row * stride; }
 };
@@ -80,6 +82,10 @@ public:
     Matrix read(Value value) const;
     Matrix read(Value value, int64_t expected_count) const;
     Matrix write(Value value, int64_t count);
+    // Sets the `columns` of a value that has been written.
+    void keep_only(Value value, std::vector<std::vector<int>> columns) {
+        values_[value.id].columns = (columns_[value.id] = std::move(columns)).data();
+    }
 
     // Calls `body(row, thread)` for each row. It uses all threads if `count` rows of `cost` floats are enough work.
     template <class Body>
@@ -100,6 +106,7 @@ private:
     std::vector<Row> rows_;
     std::vector<int> row_of_token_;
     std::vector<Matrix> values_;
+    std::map<int, std::vector<std::vector<int>>> columns_;  // by a value's id
 };
 
 }  // namespace specdec

@@ -33,7 +33,12 @@ inline void prefetch_outputs(const Epilogue& epilogue, Range rows, int panel) {
     for (const float* matrix : {static_cast<const float*>(epilogue.output), epilogue.addend}) {
         for (int row = rows.first; matrix && row < rows.end; ++row) {
             for (size_t byte = 0; byte < Panel * sizeof(float); byte += kCacheLine) {
-                prefetch(reinterpret_cast<uintptr_t>(matrix + row * epilogue.stride + panel * Panel) + byte);
+                const char* line = reinterpret_cast<const char*>(matrix + row * epilogue.stride + panel * Panel) + byte;
+                if (matrix == epilogue.output) {
+                    __builtin_prefetch(line, 1, 2);  // for writing, since another core may hold a copy
+                } else {
+                    __builtin_prefetch(line, 0, 2);
+                }
             }
         }
     }

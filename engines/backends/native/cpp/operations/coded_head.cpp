@@ -36,10 +36,16 @@ public:
 
     void add_reaching(float least, Range tokens) {
         const float just_below = std::nextafter(least, -INFINITY);
+        std::vector<int> blocks;
         for (int block = tokens.first / kCodeBlock; block * kCodeBlock < tokens.end; ++block) {
-            if (row_.block_peaks[block] <= just_below) {
-                continue;
+            if (row_.block_peaks[block] > just_below) {
+                blocks.push_back(block);
+                for (int token = 0; token < kCodeBlock; token += kCacheLine / sizeof(float)) {
+                    __builtin_prefetch(row_.bounds + block * kCodeBlock + token);  // another core may have written it
+                }
             }
+        }
+        for (int block : blocks) {
             const int end = std::min((block + 1) * kCodeBlock, tokens.end);
             int token = std::max(block * kCodeBlock, tokens.first);
             for (; (token = kernels_.find_above(row_.bounds, {token, end}, just_below)) < end; ++token) {
@@ -71,6 +77,12 @@ public:
         return best.back();
     }
 
+    std::vector<int> sorted_tokens() const {
+        std::vector<int> sorted = tokens_;
+        std::sort(sorted.begin(), sorted.end());
+        return sorted;
+    }
+
     void write_logits() const {
         for (size_t index = 0; index < tokens_.size(); ++index) {
             row_.bounds[tokens_[index]] = logits_[index];
@@ -87,9 +99,9 @@ private:
     std::vector<float> logits_;
 };
 
-// Gives the logits of `input`. Unless a row wants the whole head, a token that is not scored gets minus infinity, or an
-// estimate if the verdict needs a softmax. Either is below the best scored token that the rules allow, and below a
-// beam's best few.
+// Gives the logits of `input`. Unless a row wants the whole head, a token that is not scored is left out of the row's
+// columns. If the verdict needs a softmax it gets an estimate instead, which is below the best scored token that the
+// rules allow, and below a beam's best few.
 struct CodedHeadOperation : Operation {
     Value input;
     int width;
@@ -144,13 +156,18 @@ struct CodedHeadOperation : Operation {
             return;
         }
         codes.scan(pass, screened_rows);
+        std::vector<std::vector<int>> columns(pass.tokens());
         pass.machine.pool.run(int(screened.size()), [&](int index, int thread) {
             const int token = screened[index];
             const QuantizedGroup* state = quantized + first_group(token, ceil_div(input.width, kGroup));
             ScoredTokens list(pass.kernels, weights, state, rows[token], pass.machine.scratch[thread]);
             const bool is_beam = wants[pass.row_of_token(token)] & kWantsTop;
             screen(pass.kernels, list, rows[token], edits[token], bounds[token], is_beam);
+            if (!is_beam && !bounded) {
+                columns[token] = list.sorted_tokens();
+            }
         });
+        pass.keep_only(output, std::move(columns));
     }
 
     void screen(const Kernels& kernels, ScoredTokens& list, const ScanRow& row, const Edits& edits,
@@ -184,8 +201,6 @@ struct CodedHeadOperation : Operation {
             }
             list.add_reaching(least, allowed.text);
             list.score_new_tokens();
-        } else {
-            std::fill_n(row.bounds, width, -INFINITY);
         }
         list.write_logits();
     }

@@ -81,7 +81,7 @@ struct Refine : Operation {
         Matrix inputs = pass.read(states, scores.count);
         std::vector<Scored> best(size_t(scores.count) * kRefined);
         pass.for_each(scores.count, logits.width, [&](int token, int) {
-            find_top(pass.kernels, scores[token], logits.width, &best[size_t(token) * kRefined], kRefined);
+            find_top(pass.kernels, scores, token, logits.width, &best[size_t(token) * kRefined], kRefined);
         });
 
         float* state = pass.machine.scratch[0].reserve<float>(2 * inputs.stride);

@@ -162,6 +162,10 @@ void Int8Rows::multiply(Pass& pass, const QuantizedGroup* input, Range rows, Mat
 void Int8Rows::score(const Kernels& kernels, const QuantizedGroup* row, Span<const int> outputs, float* results,
                      Memory& scratch) const {
     uint8_t* panel = scratch.reserve<uint8_t>(panel_bytes(groups_));
+    for (size_t index = 0; index < outputs.size; ++index) {
+        __builtin_prefetch(scales_ + outputs[index], 0, 2);
+        __builtin_prefetch(weights_of(outputs[index]), 0, 2);
+    }
     for (size_t first = 0; first < outputs.size; first += kPanel) {
         const uint8_t* weights[2 * kPanel];
         float scales[kPanel], bias[kPanel], sums[kPanel];

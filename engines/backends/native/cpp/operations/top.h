@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "../kernels/kernels.h"
+#include "../pass.h"
 
 namespace specdec {
 
@@ -29,6 +29,18 @@ inline void find_top(const Kernels& kernels, const float* values, int width, Sco
         }
         top[place] = found;
     }
+}
+
+// The same for a row of a matrix, which may have values in only some columns.
+inline void find_top(const Kernels& kernels, Matrix matrix, int row, int width, Scored* top, int count) {
+    if (!matrix.columns || matrix.columns[row].empty()) {
+        return find_top(kernels, matrix[row], width, top, count);
+    }
+    const std::vector<int>& columns = matrix.columns[row];
+    std::vector<float> values(columns.size());
+    std::transform(columns.begin(), columns.end(), values.begin(), [&](int column) { return matrix[row][column]; });
+    find_top(kernels, values.data(), int(values.size()), top, count);
+    std::for_each(top, top + count, [&](Scored& each) { each.index = columns[each.index]; });
 }
 
 }  // namespace specdec

@@ -80,7 +80,7 @@ struct Verdict : Operation {
                 }
             }
             Scored best;
-            find_top(pass.kernels, logits, input.width, &best, 1);
+            find_top(pass.kernels, rows, token, input.width, &best, 1);
             tensors.best[token] = best.index;
             tensors.scores[token] = best.value;
             if (wants & kWantsRanks && token + 1 < row.first_token + row.width) {
