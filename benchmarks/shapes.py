@@ -14,7 +14,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from specdec.engines.bundle import Bundle
-from specdec.export import export, write
+from specdec.export import export, exporter, write
 from specdec.tools.bench.peers import Setup, System, compare
 
 TOKENS = 32  # in each source and each output
@@ -52,9 +52,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model, screened, whole = (Path(scratch, name) for name in ("model", "screened", "whole"))
         save_model(*SHAPES[args.shape], model)
-        export(model, screened, precision="int8", engines="none")
-        with mock.patch.object(write, "make_screen", return_value=None):
-            export(model, whole, precision="int8", engines="none")
+        # The check against torch would take minutes, and says nothing about speed.
+        with mock.patch.object(exporter, "check_parity", lambda checkpoint, drafter, bundle, *_: bundle.manifest):
+            export(model, screened, precision="int8", engines="none")
+            with mock.patch.object(write, "make_screen", return_value=None):
+                export(model, whole, precision="int8", engines="none")
+        if "coded_head" not in (screened / "verifier.native.json").read_text():
+            raise SystemExit("Export did not screen this model's head.")
         systems = [
             System("CTranslate2", "ctranslate2", options),
             System("ours, whole head", "specdec", options, bundle=whole),
