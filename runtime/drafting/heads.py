@@ -61,7 +61,8 @@ class HeadsDrafter(NeuralDrafter):
             return guesses
         by_hypothesis = dict(zip(ran.hypotheses, guesses, strict=True))
         missing = [hypothesis for hypothesis in hypotheses if hypothesis not in by_hypothesis]
-        if len(missing) == len(hypotheses) or any(each.neural_state for each in missing):  # as after the fast lane
+        sat_out = any(each.neural_state.first_position < each.position for each in missing)  # of the fast lane's step
+        if sat_out or len(missing) == len(hypotheses):
             return None
         return [by_hypothesis.get(hypothesis) or Draft() for hypothesis in hypotheses]
 

@@ -147,7 +147,9 @@ def test_a_drafter_exports_with_its_score(stored, cli, release, drafter, name):
         settings |= {"max_source_length": 32, "max_target_length": 24}
     else:
         settings["defaults"] = {"vad_filter": False}  # the recording is of chords
-    with runtime.Decoder(export(drafter, "new", **settings), "cpu") as decoder:
+    # Relaxed output depends on the drafts. In fp32 only ONNX Runtime leaves the drafter unrounded, as the release did.
+    backend = "onnxruntime-cpu" if settings["precision"] == "fp32" else "auto"
+    with runtime.Decoder(export(drafter, "new", **settings), "cpu", backend=backend) as decoder:
         assert_gives_the_recorded_output(decoder, release, name)
     score = f"{torch.load(drafter)['tokens_per_step']:.2f} tokens"
     assert score in cli("info", "new").out and score in cli("info", drafter).out

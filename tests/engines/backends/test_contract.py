@@ -214,7 +214,9 @@ def test_the_verifier_as_its_own_drafter_has_every_draft_accepted(
     poison_inputs(decoder, monkeypatch)
     results = decoder.generate_batch(SOURCES[:3], draft_length=5, **options)
     assert [r.token_ids for r in results] == [tiny.greedy(reference("t5-v1.1"), s, **options) for s in SOURCES[:3]]
-    if drafter_precision(decoder) == precision:
+    if precision == "int8":  # only the verifier refines its best logits, so a near tie can go the other way
+        assert min(result.stats.tokens_per_step for result in results) >= 5
+    elif drafter_precision(decoder) == precision:
         assert [result.stats.tokens_by_step for result in results] == [[6] * 5] * 3
     else:  # only the drafter is rounded, and a random model magnifies that
         assert min(result.stats.tokens_per_step for result in results) > 3
