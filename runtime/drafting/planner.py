@@ -72,6 +72,8 @@ class Planner:
         if is_optional and self._balance < 0:
             self._balance += _ALLOWANCE
             self._draft_end = self._draft_start
+            if plan is not None and plan.checked_steps is not None:
+                plan.checked_steps.append((self._draft_end, 1.0))
             return [[] for _ in hypotheses]
         room = list(map(self.room, hypotheses))
         if sum(room) > _MAX_SAMPLED_TOKENS:
@@ -96,15 +98,16 @@ class Planner:
         if is_optional:
             self._settle_account(drafts, tokens)
         self._draft_end = perf_counter()
+        if plan is not None and plan.checked_steps is not None:
+            plan.checked_steps.append((self._draft_end, _expected_tokens(drafts, tokens)))
         return tokens
 
     def _settle_account(self, drafts: list[Draft], tokens: list[list[int]]) -> None:
         batch = len(drafts)
         lengths = list(map(len, tokens))
-        expected = sum([sum(draft.probs[:length]) for draft, length in zip(drafts, lengths, strict=True) if length])
         plain = self.costs.seconds(batch, 1)
         verifying = self.costs.seconds(batch, self.costs.even_width(batch, batch + sum(lengths), 1 + max(lengths)))
-        saved = 1 + expected / batch - (verifying + perf_counter() - self._draft_start) / plain
+        saved = _expected_tokens(drafts, tokens) - (verifying + perf_counter() - self._draft_start) / plain
         self._balance = min(max(self._balance + saved + _ALLOWANCE, _MIN_BALANCE), _MAX_BALANCE)
 
     def room(self, hypothesis: Hypothesis) -> int:
@@ -256,6 +259,12 @@ class Planner:
 
 
 _copy_limit = cache(DraftLimit)  # every row needs one at every step, and few of them differ
+
+
+def _expected_tokens(drafts: list[Draft], verified: list[list[int]]) -> float:
+    """Get the tokens that a row gains in this step, on average."""
+    accepted = [sum(draft.probs[: len(tokens)]) for draft, tokens in zip(drafts, verified, strict=True) if tokens]
+    return 1 + sum(accepted) / len(drafts)
 
 
 def _drafts_are_optional(hypotheses: Sequence[Hypothesis]) -> bool:

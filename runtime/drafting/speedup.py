@@ -7,8 +7,9 @@ encoder runs once for each source. Times are stored relative to the verifier's, 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
+from statistics import median
 
 from specdec.runtime.drafting.costs import VerifierCosts, batch_group
 from specdec.runtime.drafting.neural import NeuralDrafter
@@ -35,6 +36,16 @@ _TRIAL_LENGTH = 2
 _TRIAL_SHARE = 0.004  # of all time, including the encoding and catching up that a trial needs
 _MIN_PAUSE = 128  # steps
 
+# With a small model, those effects and Python's time can outweigh a modest gain. So such a gain is checked now and
+# then: some whole steps are timed with the drafter, and then some while it rests.
+_CLEAR_SPEEDUP = 1.4  # needs no check
+_FIRST_CHECK = 3  # plans
+_CHECK_EVERY = 100
+_CHECKED_STEPS = 64  # with the drafter
+_REST_STEPS = 48
+_OVERRATING_KEPT = 0.95  # at each trial, so that one disturbed check does not pause a drafter for good
+_WARMING_STEPS = 8  # of a rest, which are not counted
+
 
 @dataclass(slots=True)
 class DraftPlan:
@@ -48,6 +59,11 @@ class DraftPlan:
     is_cold: bool = True  # the next draft will be slow: the CPU's cache is cold, and there is output to catch up on
     relative_time: float | None = None  # t_d, as a multiple of `_verifier_seconds`
     seconds: float = 0.0  # that the drafter has taken under this plan
+    next_check: int = _FIRST_CHECK  # the `count` from which a check is due
+    # During a check, when each step's drafting ended, and the tokens that a row was expected to gain in that step.
+    checked_steps: list[tuple[float, float]] | None = None
+    is_resting: bool = False
+    overrating: float = 1.0  # the estimated speedup divided by the one that the last check measured
 
 
 class SpeedupModel:
@@ -97,19 +113,24 @@ class SpeedupModel:
         self._output_tokens += 0.1 * (output_tokens - self._output_tokens)
 
     def _replan(self, plan: DraftPlan, batch: int) -> None:
-        was_paused = plan.length == 0 and plan.count > 0
+        was_paused = plan.length == 0 and plan.count > 0 and not plan.is_resting
         plan.count += 1
         if was_paused or plan.count == 1:
             self._start_trial(plan, batch)
             return
         self._expected = self._expected_by_length()
         speeds = [self._tokens_per_second(plan, batch, length) for length in range(self._max_length + 1)]
+        self._check_speedup(plan, max(speeds[1:]) / speeds[0])
+        if plan.is_resting:
+            return
+        speeds[0] *= plan.overrating
         best = speeds.index(max(speeds))
         min_speedup = _MIN_SPEEDUP_TO_START if plan.on_trial else _MIN_SPEEDUP_TO_CONTINUE
         if speeds[best] < min_speedup * speeds[0]:
             # The very first trial runs cold, so its time does not lengthen the pause.
             trial_seconds = plan.seconds if plan.on_trial and plan.count > 2 else 0.0
             plan.length = 0
+            plan.checked_steps = None
             plan.steps_left = max(int(trial_seconds / _TRIAL_SHARE / self._costs.seconds(batch, 1)), _MIN_PAUSE)
         else:
             plan.length = self._with_spare_positions(plan, batch, best)
@@ -117,6 +138,24 @@ class SpeedupModel:
             plan.steps_left = _PLAN_EVERY
         plan.on_trial = False
         plan.seconds = 0.0
+
+    def _check_speedup(self, plan: DraftPlan, estimated: float) -> None:
+        """Start a check that is due, or move it on to its rest, or end it."""
+        steps = plan.checked_steps
+        if steps is None:
+            if plan.count >= plan.next_check and estimated < _CLEAR_SPEEDUP:
+                plan.checked_steps = []
+        elif plan.is_resting:
+            drafting, resting = steps[:_CHECKED_STEPS], steps[_WARMING_STEPS - _REST_STEPS :]
+            measured = _measured_speed(drafting) / _measured_speed(resting)
+            plan.overrating = min(max(estimated / measured, 1.0), _CLEAR_SPEEDUP)
+            plan.checked_steps = None
+            plan.is_resting = False
+            plan.next_check = plan.count + _CHECK_EVERY
+        elif len(steps) >= _CHECKED_STEPS:
+            plan.is_resting = True
+            plan.length = 0
+            plan.steps_left = _REST_STEPS
 
     def _start_trial(self, plan: DraftPlan, batch: int) -> None:
         is_first = plan.count == 1
@@ -127,6 +166,8 @@ class SpeedupModel:
         plan.seconds = 0.0
         if not is_first:  # so that a short trial can move the rates
             self._weights = [min(weight, 4 * _PRIOR_WEIGHT) for weight in self._weights]
+            plan.overrating **= _OVERRATING_KEPT
+            plan.next_check = plan.count
 
     def _with_spare_positions(self, plan: DraftPlan, batch: int, length: int) -> int:
         if batch == 1:
@@ -167,6 +208,14 @@ class SpeedupModel:
 
     def _expected_by_length(self) -> list[float]:
         return list(accumulate(accumulate(self._rates, mul), initial=0.0))
+
+
+def _measured_speed(steps: list[tuple[float, float]]) -> float:
+    """Get a row's tokens per second. A far slower step is left out, since it includes an encoder's pass or a wait."""
+    timed = [(end - start, tokens) for (start, tokens), (end, _) in pairwise(steps)]
+    longest = 3 * median(seconds for seconds, _ in timed)
+    seconds, tokens = map(sum, zip(*(step for step in timed if step[0] <= longest), strict=True))
+    return float(tokens / max(seconds, 1e-9))
 
 
 def _moving_average(average: float | None, seconds: float) -> float:

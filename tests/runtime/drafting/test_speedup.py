@@ -30,6 +30,7 @@ class Simulated:
     a_pass: float
     encoder: float = 0.0
     is_autoregressive: bool = False
+    crowding: float = 1.0  # how much slower the verifier is in a step in which it ran
     now: float = 0.0
     max_length, no_copies_at_length = 8, None
 
@@ -71,8 +72,9 @@ def time_to_decode(monkeypatch, settings, draft_length, texts=100):
         source = Source.of_tokens([5] * SOURCE_TOKENS)
         hypothesis = Hypothesis(source, Rules(options, OUTPUT_TOKENS), DraftPolicy.of(options), [0])
         while hypothesis.position < OUTPUT_TOKENS:
+            before = drafter.now
             (draft,) = planner.draft([hypothesis])
-            drafter.now += costs.seconds(1, 1 + len(draft))
+            drafter.now += costs.seconds(1, 1 + len(draft)) * (drafter.crowding if drafter.now > before else 1)
             hypothesis.history += [RIGHT] * ([*draft, WRONG].index(WRONG) + 1)
         planner.observe_end(hypothesis)
     return drafter.now
@@ -80,6 +82,7 @@ def time_to_decode(monkeypatch, settings, draft_length, texts=100):
 
 DRAFTERS = {
     "attached": {"accuracy": 0.75, "confidence": 0.75, "a_pass": 0.3},
+    "crowds the verifier": {"accuracy": 0.5, "confidence": 0.5, "a_pass": 0.3, "crowding": 1.5},
     "useless but sure": {"accuracy": 0.05, "confidence": 0.95, "a_pass": 0.3},
     "weak, with an encoder": {"accuracy": 0.3, "confidence": 0.3, "a_pass": 0.3, "encoder": 4},
     "good, but for its encoder": {"accuracy": 0.6, "confidence": 0.6, "a_pass": 0.2, "encoder": 20},

@@ -98,7 +98,7 @@ SETTINGS = [
     {"draft_length": 3, "condition_on_prev_tokens": True},
     {"timestamps": False},
     {"temperature": [0, 0.5, 1]},
-    {"max_new_tokens": 7},
+    {"max_new_tokens": 12},
 ]
 
 
