@@ -34,7 +34,9 @@ def save_model(layers: int, width: int, hidden: int, vocabulary: int, folder: Pa
     )
     config.normalize_before = False  # which CTranslate2's converter reads
     torch.manual_seed(0)
-    transformers.BartForConditionalGeneration(config).save_pretrained(folder)
+    model = transformers.BartForConditionalGeneration(config)
+    model.generation_config.forced_eos_token_id = model.config.forced_eos_token_id = None
+    model.save_pretrained(folder)
     words = [*SPECIAL.values(), *(f"w{number}" for number in range(len(SPECIAL), vocabulary))]
     tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
