@@ -36,7 +36,7 @@ _TRIAL_LENGTH = 2
 _TRIAL_SHARE = 0.004  # of all time, including the encoding and catching up that a trial needs
 _MIN_PAUSE = 128  # steps
 
-# With a small model, those effects and Python's time can outweigh a modest gain. So such a gain is checked now and
+# With a small verifier, the CPU's cache and Python's time can undo a modest gain. So such a gain is checked now and
 # then: some whole steps are timed with the drafter, and then some while it rests.
 _CLEAR_SPEEDUP = 1.4  # needs no check
 _FIRST_CHECK = 3  # plans
