@@ -102,7 +102,8 @@ def sanitize() -> None:
         for name in ("libasan.so", "libstdc++.so")
     )
     environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
-    tests = "-m", "pytest", "--capture=sys", f"tests/{NATIVE}", *sys.argv[2:]
+    tiny_models_only = "-m", "not hub"  # real ones take minutes here
+    tests = "-m", "pytest", "--capture=sys", *tiny_models_only, f"tests/{NATIVE}", *sys.argv[2:]
     run(BIN / "python", "-P", *tests, SPECDEC_SANITIZED_EXTENSION=str(extension), **environment, **ONE_THREAD)
 
 

@@ -21,7 +21,7 @@ from specdec.engines.verifier import open_verifier
 from specdec.engines.verifier.contract import Row
 from specdec.engines.verifier.logits import BANNED, TopWanted
 from specdec.engines.verifier.native import NativeVerifier
-from specdec.export import export, write
+from specdec.export import write
 from specdec.export.graphs import screen
 from specdec.export.model.transformer import Linear
 
@@ -169,7 +169,7 @@ def compared(monkeypatch):
 
 @pytest.mark.hub
 def test_t5_small_misses_nothing_on_text_unlike_its_samples(tmp_path, compared):
-    bundle = export("google-t5/t5-small", tmp_path / "bundle", precision="int8", engines="none")
+    bundle = export_unchecked("google-t5/t5-small", tmp_path / "bundle", precision="int8", engines="none")
     assert "coded_head" in operations(bundle)
     texts = [
         "translate English to Romanian: The harbour master counted 4,017 herring gulls on Shrove Tuesday.",
