@@ -58,7 +58,7 @@ def triton_server(bundle: str) -> Iterator[int]:
 
     with TemporaryDirectory() as name:
         work = Path(name)
-        write_package(Bundle.open(bundle), work / "package", "cpu", "m")
+        write_package([("m", Bundle.open(bundle))], work / "package", "cpu")
         with (work / "package/models/m/config.pbtxt").open("a") as config:
             config.write('parameters { key: "threads", value: { string_value: "2" } }\n')
         triton.unpack(work / "triton")

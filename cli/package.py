@@ -3,23 +3,29 @@
 from argparse import Namespace
 from pathlib import Path
 
-from specdec.cli.arguments import Parser, add_bundle
+from specdec.cli.arguments import Parser, usage_errors
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.names import named_bundles
 from specdec.tools.package.write import write_package
 
-EXAMPLE = "specdec package t5 -o deploy --device cpu"
+EXAMPLE = """\
+specdec package t5 -o deploy --device cpu
+  specdec package de=t5 speech=whisper -o deploy"""
 
 
 def add_arguments(parser: Parser) -> None:
-    add_bundle(parser)
+    about = "folders that `specdec export` wrote; a request chooses one by its name, as with `specdec serve`"
+    parser.add_argument("bundles", nargs="+", metavar="[NAME=]BUNDLE", help=about)
     add = parser.group("the package")
     add("-o --output DIR", "a new or empty folder", required=True)
-    about = "where it will run; auto means cuda if the bundle is fp16 or bf16, or has engines that you asked for"
+    about = "where it will run; auto means cuda if a bundle is fp16 or bf16, or has engines that you asked for"
     add("--device", about, choices=("auto", "cpu", "cuda"), default="auto")
-    add("--name NAME", "the Triton model's name; the image is specdec-NAME (default: the bundle's name)")
+    add("--name NAME", "the image is specdec-NAME, and a lone bundle's Triton model is NAME (default: the first name)")
 
 
 def run(args: Namespace) -> int:
-    write_package(Bundle.open(args.bundle), Path(args.output), args.device, args.name)
+    with usage_errors():
+        named = named_bundles(args.bundles)
+    write_package([(name, Bundle.open(path)) for name, path in named], Path(args.output), args.device, args.name)
     print(args.output)
     return 0

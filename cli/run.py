@@ -29,6 +29,7 @@ from specdec.runtime.trace import TracedText, trace
 from specdec.tools.jobs.destination import Destination, to_file, to_standard_output
 from specdec.tools.jobs.job import LineWriter, count_gradually, decode_into, report_losses, warning_if_wrapped
 from specdec.tools.jobs.journal import Tally, identity_of
+from specdec.tools.terminal import for_terminal
 
 log = logging.getLogger("specdec")
 
@@ -146,7 +147,7 @@ def _destination(
     args: Namespace, resolved: Options, decoder: Decoder, writer: RecordWriter, by_cue: bool
 ) -> AbstractContextManager[Destination]:
     if args.output == "-":
-        return to_standard_output(writer)
+        return to_standard_output(writer, _has_colours(args))
     identity = _identity(args, resolved, decoder, by_cue) if _can_resume(args) else None
     return to_file(Path(args.output), writer, identity, args.resume)
 
@@ -173,19 +174,23 @@ def _writes_to_terminal(args: Namespace) -> bool:
     return args.output == "-" and sys.stdout.isatty()
 
 
+def _has_colours(args: Namespace) -> bool:
+    return args.trace and args.output_field is None and _writes_to_terminal(args) and not os.environ.get("NO_COLOR")
+
+
 def _presenter(args: Namespace, decoder: Decoder) -> Callable[[Result], Any]:
     """Return the function that turns a result into what is written."""
     if args.json:
         return dataclasses.asdict
     if args.trace:
-        in_colour = _writes_to_terminal(args) and not os.environ.get("NO_COLOR")
-        return lambda result: _marked(trace(decoder, result), in_colour)
+        return lambda result: _marked(trace(decoder, result), _has_colours(args))
     return lambda result: result.text
 
 
 def _marked(spans: list[TracedText], in_colour: bool) -> str:
-    drafted, supplied = ("\x1b[32m{}\x1b[0m", "\x1b[1;35m{}\x1b[0m") if in_colour else ("[{}]", "{}")
-    return "".join((drafted if span.drafted else supplied).format(span.text) for span in spans)
+    if not in_colour:
+        return "".join(f"[{span.text}]" if span.drafted else span.text for span in spans)
+    return "".join(f"\x1b[{'32' if span.drafted else '1;35'}m{for_terminal(span.text)}\x1b[0m" for span in spans)
 
 
 def _report(tally: Tally, decoder: Decoder) -> None:

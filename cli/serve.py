@@ -6,7 +6,8 @@ from typing import Any
 
 from specdec.cli import arguments
 from specdec.cli.arguments import Parser, positive
-from specdec.runtime import Decoder, SharedCores
+from specdec.engines.bundle.names import named_bundles
+from specdec.runtime import Decoder
 from specdec.runtime.options.schema import ALL_OPTIONS
 
 EXAMPLE = "specdec serve t5 --port 8000 --max-new-tokens 128"
@@ -39,13 +40,11 @@ def run(args: Namespace) -> int:
     if not 0 <= args.drain_delay <= 3600:
         raise arguments.UsageError(f"--drain-delay {args.drain_delay:g} must be from 0 to 3600")
     from specdec.runtime.serving.logs import logging_to_stderr
-    from specdec.runtime.serving.models import named_bundles, open_bundles
+    from specdec.runtime.serving.models import open_bundles
     from specdec.runtime.serving.server import serve
 
-    def open_one(bundle: str, defaults: dict[str, Any], cores: SharedCores | None) -> Decoder:
-        return arguments.open_bundle(
-            args, bundle, max_queue=args.max_queue, warm_up=True, defaults=defaults, cores=cores
-        )
+    def open_one(bundle: str, defaults: dict[str, Any]) -> Decoder:
+        return arguments.open_bundle(args, bundle, max_queue=args.max_queue, warm_up=True, defaults=defaults)
 
     with logging_to_stderr(args.log_format), ExitStack() as stack:
         with arguments.usage_errors():

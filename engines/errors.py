@@ -1,29 +1,56 @@
 """Errors that a user can act on, and the install commands that they print. Each message names the cause and the fix."""
 
+import copy
 import errno
 import os
 import shlex
 import shutil
 import sys
 from pathlib import Path
+from typing import Literal, Self
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _PROJECT = "specdec-export"
 
+# Where OpenAI's API has a code for the same fault, this is that code.
+InputCode = Literal[
+    "invalid_value",
+    "invalid_body",
+    "context_length_exceeded",
+    "missing_required_parameter",
+    "model_not_found",
+    "unknown_parameter",
+    "unsupported_parameter",
+]
+
 
 class SpecDecError(Exception):
     """The base class of every error that this package raises on purpose."""
+
+    def prefixed(self, place: str) -> Self:
+        """Copy the error, with the place where it happened before its message."""
+        other = copy.copy(self)
+        other.args = (f"{place}: {self}",)
+        return other
 
 
 class InputError(SpecDecError, ValueError):
     """A source, an input file or an option cannot be used. Trying again with the same input fails again.
 
     Attributes:
-        is_too_long: True if a source is over the bundle's limit, so that `truncate` would let it through.
+        param: The name of the option or field that is at fault, or None if the input itself is.
+        code: The kind of fault. It is "context_length_exceeded" for a source that `truncate` would let through.
     """
 
-    is_too_long = False
+    def __init__(self, message: str, param: str | None = None, code: InputCode = "invalid_value") -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+    @property
+    def is_too_long(self) -> bool:
+        return self.code == "context_length_exceeded"
 
 
 class BundleError(SpecDecError):

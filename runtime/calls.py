@@ -1,16 +1,18 @@
 """Run a call's tasks through the scheduler: as a list, an iterator or a stream, from a thread or a coroutine.
 
 Text and speech use the same code. A call takes its place in the queue before it makes any task, and it cancels its
-unfinished requests however it ends.
+unfinished requests however it ends. It hands out requests a batch at a time, whenever fewer than a batch are waiting,
+so its memory follows the work in progress.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from time import monotonic
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from specdec.engines.errors import InputError, RequestTimeoutError, SpecDecError
-from specdec.runtime.loop.request import Caller, Request, closed_error, timeout_error
+from specdec.runtime.loop.request import Caller, DecodingTime, Request, closed_error, timeout_error
 from specdec.runtime.result import Segment, Transcript
 from specdec.runtime.scheduling.scheduler import Scheduler
 from specdec.runtime.scheduling.threads import Ready, run_in_slices
@@ -23,19 +25,28 @@ P = TypeVar("P", covariant=True)  # a piece of it, in a stream
 class Task(Protocol[R]):
     """The work for one input. It hands out requests, and makes a result of their outputs.
 
-    A text has all its requests at once, and more only if a sentence must be decoded again. A recording has a
-    request for each window, and hands out a few at a time.
+    A text in one piece has all its requests at once. A split text has a request for each sentence, and a recording
+    has one for each window. They make their requests a few at a time.
     """
 
     started: float  # when its timeout began, by `time.monotonic`
-    requests: list[Request]  # the requests that it is working on
-    has_more: bool  # whether it may hand out more requests after these finish
+
+    @property
+    def requests(self) -> list[Request]:
+        """The requests that it is working on."""
+
+    @property
+    def has_more(self) -> bool:
+        """Whether `next_requests` must be called again."""
 
     def more_requests_check(self) -> Ready:
-        """Get a check for whether `next_requests` may have more."""
+        """Get a check for whether `next_requests` may have more, even with no room."""
 
-    def next_requests(self) -> list[Request]:
-        """Get the requests that can start now. Each is returned only once."""
+    def next_requests(self, room: int) -> list[Request]:
+        """Get the requests that can start now. Each is returned only once.
+
+        `room` is how many requests the call wants. A task may exceed it to go on with work that it has begun.
+        """
 
     def result(self) -> R:
         """Make the result once no request is left, or raise the error of one that failed."""
@@ -68,7 +79,12 @@ class Call:
         self.scheduler = scheduler
         self.caller = Caller()
         self._is_async = is_async
-        self._continuing: dict[Task[Any], None] = {}  # an ordered set of the submitted tasks that have more
+        self._unstarted: Iterator[Prepared[Any]] | None = None  # None once there are no more
+        self._started: deque[Prepared[Any]] = deque()  # in input order, until their results are taken
+        self._read_ahead = math.inf  # the most tasks to start after the first in `_started`
+        self._continuing: dict[Task[Any], DecodingTime] = {}  # the started tasks that have more, in order
+        self._is_iterator = False
+        self._holds_back = False  # it may have more requests, for which there was no room
 
     def run_one(self, new_task: NewTask[R]) -> R:
         try:
@@ -98,10 +114,8 @@ class Call:
         """Make every task, so that all inputs are checked, and then decode them."""
         try:
             self.scheduler.reserve(self.caller)
-            tasks = self._prepare_all(inputs, return_exceptions)
-            self.submit(tasks)
             outcomes = []
-            for task in tasks:
+            for task in self._in_order(self._prepare_all(inputs, return_exceptions)):
                 self._wait_for(task)
                 outcomes.append(_outcome(task, return_exceptions))
             return outcomes
@@ -114,10 +128,8 @@ class Call:
 
         try:
             self.scheduler.reserve(self.caller)
-            tasks = await to_thread(self._prepare_all, inputs, return_exceptions)
-            self.submit(tasks)
             outcomes = []
-            for task in tasks:
+            for task in self._in_order(await to_thread(self._prepare_all, inputs, return_exceptions)):
                 for ready in self._waits(task):
                     await self.scheduler.until(ready)
                 await sleep(0)  # let other coroutines run: many tasks may be done, and each takes time to detokenize
@@ -130,27 +142,51 @@ class Call:
     def run_in_order(
         self, inputs: Inputs[R], return_exceptions: bool, read_ahead: int
     ) -> Generator[R | SpecDecError, None, None]:
-        """Yield results in input order, in bounded memory. Start up to `read_ahead` later requests early."""
-        tasks = _prepare(inputs, return_exceptions)
-        started: deque[tuple[Prepared[R], int]] = deque()  # each with its number of requests
-        total = 0
+        """Yield results in input order, in bounded memory. Start up to `read_ahead` later inputs early.
+
+        An input's timeout counts only its own decoding, since it is not at fault for having been read early.
+        """
+        self._read_ahead = read_ahead
+        self._is_iterator = True
         try:
             self.scheduler.reserve(self.caller)
-            while True:
-                while not started or total - started[0][1] < read_ahead:
-                    if (task := next(tasks, None)) is None:
-                        break
-                    started.append((task, self.submit([task]) or 1))
-                    total += started[-1][1]
-                if not started:
-                    return
-                task, count = started.popleft()
-                total -= count
+            for task in self._in_order(_prepare(inputs, return_exceptions)):
                 self._wait_for(task)
                 yield _outcome(task, return_exceptions)
         finally:
             self.caller.cancelled = True
             self.close()
+
+    def submit(self, tasks: Sequence[Task[Any]]) -> None:
+        """Put the tasks' next requests in the queue. If there is room after that, start further tasks."""
+        room = self.scheduler.slots if self._is_running_low() else 0
+        requests: list[Request] = []
+        for task in tasks:
+            requests += self._requests_of(task, room - len(requests))
+        while self._unstarted and (not self._started or (len(requests) < room and self._may_read_ahead())):
+            if self._is_iterator:  # it may never end, so it must not keep a closed Decoder open
+                self.scheduler.require_open()
+            if (new := next(self._unstarted, None)) is None:
+                self._unstarted = None
+                break
+            self._started.append(new)
+            if not isinstance(new, SpecDecError):
+                requests += self._requests_of(new, room - len(requests))
+        has_more = bool(self._continuing or self._unstarted)
+        self._holds_back = has_more and len(requests) >= room
+        self.scheduler.submit(self.caller, requests, has_more, in_background=self._is_async)
+
+    def needs_requests(self) -> bool:
+        """Check whether the queue now has room for requests that the call has held back."""
+        return self._holds_back and self._is_running_low()
+
+    def or_needs_requests(self, ready: Ready) -> Ready:
+        return (lambda: ready() or self.needs_requests()) if self._holds_back else ready
+
+    def close(self) -> None:
+        for task in self._continuing:
+            task.close()
+        self.scheduler.release(self.caller)
 
     def _start(self, task: Task[R]) -> Task[R]:
         """Submit the call's only task. Its timeout includes the time that making it took."""
@@ -158,32 +194,43 @@ class Call:
         self.submit([task])
         return task
 
-    def submit(self, tasks: Sequence[Prepared[Any]]) -> int:
-        """Put the tasks' next requests in the queue, and return how many there are."""
-        requests = []
-        for task in tasks:
-            if isinstance(task, SpecDecError):
-                continue
-            for request in task.next_requests():
-                if not task.has_more:  # otherwise its queue time starts when it is made, as a later window's must
-                    request.arrived = task.started
-                if request.timeout is not None:
-                    request.deadline = task.started + request.timeout
-                requests.append(request)
-            if task.has_more:
-                self._continuing[task] = None
-            else:
-                self._continuing.pop(task, None)
-        if requests or self.caller.preparing:  # submit even an empty list, or the call would keep its place
-            self.scheduler.submit(self.caller, requests, in_background=self._is_async)
-        return len(requests)
+    def _in_order(self, tasks: Iterator[Prepared[R]]) -> Iterator[Prepared[R]]:
+        """Yield each task once it has started. Wait for it before you ask for the next."""
+        self._unstarted = tasks
+        while True:
+            if not self._started or self._is_running_low():
+                self.submit(list(self._continuing))
+            if not self._started:
+                return
+            yield self._started[0]
+            self._started.popleft()
 
-    def close(self) -> None:
-        for task in self._continuing:
-            task.close()
+    def _is_running_low(self) -> bool:
+        return len(self.caller.waiting) < self.scheduler.slots
 
-    def _prepare_all(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> list[Prepared[R]]:
-        tasks = []
+    def _may_read_ahead(self) -> bool:
+        return len(self._started) <= self._read_ahead
+
+    def _requests_of(self, task: Task[Any], room: int) -> list[Request]:
+        """Get a task's next requests, and start their timeouts."""
+        requests = task.next_requests(room)
+        decoding_time = self._continuing.get(task) or DecodingTime()
+        for request in requests:
+            if not task.has_more:  # otherwise its queue time starts when it is made, as a later window's must
+                request.arrived = task.started
+            if request.timeout is not None and self._is_iterator:
+                request.decoding_time = decoding_time
+            elif request.timeout is not None:
+                request.deadline = task.started + request.timeout
+        if task.has_more:
+            self._continuing[task] = decoding_time
+        else:
+            self._continuing.pop(task, None)
+        return requests
+
+    def _prepare_all(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> Iterator[Prepared[R]]:
+        """Make every task now. The iterator that is returned keeps no task that it has given out."""
+        tasks: deque[Prepared[R]] = deque()
         for task in _prepare(inputs(), return_exceptions, "Source"):
             if self.caller.cancelled:  # a coroutine was cancelled while this thread worked for it
                 break
@@ -196,7 +243,7 @@ class Call:
             for request in task.requests:
                 if request.timeout and task.started + request.timeout <= monotonic() and not return_exceptions:
                     raise timeout_error(request.timeout)
-        return tasks
+        return (tasks.popleft() for _ in range(len(tasks)))
 
     def _wait_for(self, task: Prepared[Any]) -> None:
         for ready in self._waits(task):
@@ -207,11 +254,13 @@ class Call:
         if isinstance(task, SpecDecError):
             return
         while task.has_more:
-            yield task.more_requests_check()
-            if self.submit([task]):  # so that the other tasks' further requests share a batch with these
-                self.submit(list(self._continuing))
+            yield self.or_needs_requests(task.more_requests_check())
+            self.submit(list(self._continuing))
         for request in task.requests:
-            yield request.is_done
+            while not request.is_done():
+                yield self.or_needs_requests(request.is_done)
+                if self.needs_requests():
+                    self.submit(list(self._continuing))
             if request.error is not None:
                 return
 
@@ -229,7 +278,7 @@ def _prepare(inputs: Inputs[R], skip_errors: bool, name: str | None = None) -> I
             yield new_task()
         except (InputError, RequestTimeoutError) as error:  # a recording's timeout may pass while it is read
             if not skip_errors:
-                yield type(error)(f"{name} {index}: {error}") if name else error
+                yield error.prefixed(f"{name} {index}") if name else error
                 return
             yield error
         index += 1
@@ -271,6 +320,7 @@ class _BaseStream(Generic[R, P]):
         self._call.scheduler.cancel(self._call.caller)
         if self._task is not None:
             self._task.close()
+        self._call.close()
 
     __del__ = close
 
@@ -292,14 +342,14 @@ class _BaseStream(Generic[R, P]):
         task = self._task
         caller = self._call.caller
         while task is not None and not self._pieces and not caller.cancelled:
-            yield task.ready_check()
+            yield self._call.or_needs_requests(task.ready_check())
             if caller.cancelled:
                 return
             pieces, self.result = task.new_pieces()
             self._pieces += pieces
             if self.result is not None:
                 self.close()
-            elif task.has_more and not pieces:
+            elif task.has_more and (not pieces or self._call.needs_requests()):
                 self._call.submit([task])
 
     def _whole_result(self) -> R:

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from operator import length_hint
 from types import MappingProxyType, TracebackType
@@ -20,6 +21,7 @@ from specdec.runtime.recordings import collect_outcomes, transcribe_together
 from specdec.runtime.requests import TaskFactory
 from specdec.runtime.result import Result, Score, Transcript, TranscriptUpdate
 from specdec.runtime.scheduling.cores import SharedCores
+from specdec.runtime.scheduling.process import delaying_exit
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
 from specdec.runtime.speech.audio import Audio
 from specdec.runtime.speech.transcription import Batching
@@ -28,7 +30,7 @@ from specdec.runtime.text.tokenizer import Tokenizer
 
 # Up to this many characters or ids, tokenizing on the event loop is faster than handing the work to a thread.
 _LIGHT_SIZE = 1024
-# `generate_iter` reads this many batches ahead, so that the batch stays full while one long output holds up the order.
+# `generate_iter` reads up to this many batches ahead, to keep the batch full while a long output holds up the order.
 _BATCHES_AHEAD = 4
 # On a CPU, a call decodes this many windows together by default. More would take memory, and save next to no time.
 _CPU_WINDOWS = 8
@@ -85,24 +87,24 @@ class Decoder:
         uses_checkpoint_beams = all_defaults.get("num_beams") == manifest.default_beams
         if uses_checkpoint_beams and type(max_batch_size) is int and max_batch_size > 0:
             max_batch_size = max(max_batch_size, manifest.default_beams)  # each beam takes a slot
-        open_on = partial(open_batch, opened, warm_up=warm_up)
-        self._batch = first_working(opened, device, backend, threads, max_batch_size, open_on)
-        running = self._batch.verifier.slots.backend
+        with ExitStack() as on_failure:
+            with delaying_exit(), opened.loading():
+                open_on = partial(open_batch, opened, warm_up=warm_up)
+                self._batch = first_working(opened, device, backend, threads, max_batch_size, open_on)
+                on_failure.callback(self._batch.close)
+                running = self._batch.verifier.slots.backend
+                if running.is_gpu:
+                    batching = Batching(running.slots, manifest.limits.encoder_windows)
+                else:
+                    batching = Batching(max_batch_size or _CPU_WINDOWS, starts_alone=True)  # each encoding takes long
+                self.tokenizer = Tokenizer.of(opened)  # after the graphs, whose loading is the peak in memory
+                self._tasks = TaskFactory(opened, self.tokenizer, all_defaults, running.slots, batching)
+            if own_defaults:
+                self._tasks.options({})  # checks that the default beams fit in the batch
+            on_failure.pop_all()
         self.device = running.device
         self.backend = running.name
         self.max_batch_size = running.slots
-        if running.is_gpu:
-            batching = Batching(running.slots, manifest.limits.encoder_windows)
-        else:
-            batching = Batching(max_batch_size or _CPU_WINDOWS, starts_alone=True)  # each encoding takes long
-        try:
-            self.tokenizer = Tokenizer.of(opened)  # after the graphs, whose loading is the peak in memory
-            self._tasks = TaskFactory(opened, self.tokenizer, all_defaults, self.max_batch_size, batching)
-            if own_defaults:
-                self._tasks.options({})  # checks that the default beams fit in the batch
-        except BaseException:
-            self._batch.close()
-            raise
         self._scheduler = Scheduler(self._batch, max_queue, cores)
         # A forgotten Decoder frees its GPU memory too.
         weakref.finalize(self, self._scheduler.close, wait=False).atexit = False
@@ -186,6 +188,7 @@ class Decoder:
         """Decode any number of sources in bounded memory, and yield the results in order.
 
         A source that fails raises in its turn. With `return_exceptions`, its error is yielded and decoding goes on.
+        A source's `timeout` counts only its own share of the decoding, and not the time that it waits for its turn.
         """
         is_one_at_a_time = self.max_batch_size <= beams_for(self.manifest, self.defaults, options)
         read_ahead = 0 if is_one_at_a_time else _BATCHES_AHEAD * self.max_batch_size

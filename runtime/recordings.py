@@ -34,6 +34,7 @@ def transcribe_together(scheduler: Scheduler, inputs: Iterator[Callable[[], Tran
             try:  # reading the next input may fail too
                 if (new_task := next(inputs, None)) is None:
                     break
+                scheduler.require_open()
                 task = new_task()
                 yield from recordings.read(task)
             except (InputError, RequestTimeoutError) as error:
@@ -50,6 +51,7 @@ def transcribe_together(scheduler: Scheduler, inputs: Iterator[Callable[[], Tran
         call.caller.cancelled = True
         for task in recordings.tasks.values():
             task.close()
+        call.close()
 
 
 class _OpenRecordings:
@@ -123,7 +125,7 @@ def collect_outcomes(updates: Updates, return_exceptions: bool) -> list[Transcri
             outcome = update.outcome
             if isinstance(outcome, SpecDecError) and not return_exceptions:
                 if isinstance(outcome, InputError | RequestTimeoutError):
-                    raise type(outcome)(f"Recording {update.index}: {outcome}")
+                    raise outcome.prefixed(f"Recording {update.index}")
                 raise outcome
             if outcome is not None:
                 outcomes[update.index] = outcome

@@ -60,7 +60,8 @@ class TaskFactory:
         if options.num_beams > self._slots:
             raise InputError(
                 f"num_beams={options.num_beams} needs a slot for each beam, and this Decoder has {self._slots}. "
-                "Lower it, or raise max_batch_size."
+                "Lower it, or raise max_batch_size.",
+                "num_beams",
             )
         if options.num_beams > 1:
             self._warnings.warn(
@@ -89,10 +90,10 @@ class TaskFactory:
         """Check the options now. The function that is returned makes a recording's task, without reading it."""
         manifest = self._manifest
         if manifest.speech is None:
-            raise InputError(f"{manifest.model.name} reads text. To transcribe, export a Whisper model.")
+            raise InputError(f"{manifest.model.name} reads text. To transcribe, export a Whisper model.", "model")
         options = self.options(given)
         if options.task == "translate" and _is_turbo(manifest) and manifest.speech.defaults.get("task") != "translate":
-            raise InputError(_TURBO_CANNOT_TRANSLATE)
+            raise InputError(_TURBO_CANNOT_TRANSLATE, "task")
         if options.vad_filter and self._detector is None:
             self._warnings.warn(_NO_DETECTOR)
         max_windows = min(self._batching.max_windows, self._slots // options.num_beams)
@@ -118,7 +119,8 @@ class TaskFactory:
         if self._manifest.speech is not None:
             raise InputError(
                 f"{self._manifest.model.name} reads audio, and not text. "
-                "Use transcribe, specdec transcribe or /v1/audio/transcriptions."
+                "Use transcribe, specdec transcribe or /v1/audio/transcriptions.",
+                "model",
             )
         builder = TextTaskBuilder(self._manifest, self._tokenizer, self.options(given), self._warnings)
         if not given:

@@ -263,13 +263,18 @@ def combined_stats(parts: list[Stats]) -> Stats:
     """Add up the statistics of several requests. The time in the queue is the first request's."""
     stats = Stats(queue_seconds=parts[0].queue_seconds if parts else 0.0)
     for part in parts:
-        stats.steps += part.steps
-        stats.tokens_by_step += part.tokens_by_step
-        stats.drafted += part.drafted
-        stats.accepted += part.accepted
-        stats.encode_seconds += part.encode_seconds
-        stats.draft_seconds += part.draft_seconds
-        stats.verify_seconds += part.verify_seconds
-        stats.source_tokens += part.source_tokens
-    stats.tokens_per_step = sum(stats.tokens_by_step) / max(stats.steps, 1)
+        add_stats(stats, part)
     return stats
+
+
+def add_stats(total: Stats, part: Stats) -> None:
+    tokens = round(total.tokens_per_step * total.steps) + sum(part.tokens_by_step)
+    total.steps += part.steps
+    total.tokens_per_step = tokens / max(total.steps, 1)
+    total.tokens_by_step += part.tokens_by_step
+    total.drafted += part.drafted
+    total.accepted += part.accepted
+    total.encode_seconds += part.encode_seconds
+    total.draft_seconds += part.draft_seconds
+    total.verify_seconds += part.verify_seconds
+    total.source_tokens += part.source_tokens

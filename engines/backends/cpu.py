@@ -9,11 +9,18 @@ import numpy as np
 
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.backends.ort_session import bind_session, limit_folding, open_session, run_session, session_options
+from specdec.engines.backends.ort_session import (
+    ON_CPU,
+    bind_session,
+    limit_folding,
+    open_session,
+    run_session,
+    session_options,
+)
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import GuardedFile
 from specdec.engines.bundle.manifest import CPU_TARGET, GraphSpec
 from specdec.engines.bundle.signatures import PACKED, Signature, cache_kind
-from specdec.engines.errors import BundleError
 
 # For a single token, ONNX Runtime uses kernels that sum in another order. From two tokens up, every size gives the
 # same bits, which keeps int8 output the same with and without drafts.
@@ -45,7 +52,7 @@ class CpuBackend:
         self._memory = {name: buffers.host_zeros(spec.nbytes(largest)) for name, spec in specs.items()}
         self._addresses = {name: memory.ctypes.data for name, memory in self._memory.items()}
         self._caches = {name: buffers.view(self._memory[name], spec, largest) for name, spec in caches.items()}
-        self._weights = weights.open("rb", buffering=0)
+        self._weights = GuardedFile(weights)
         self._rows_held: dict[str, tuple[int, bytes]] = {}  # by buffer: the table, and the ids that were read
         self._bind = lru_cache(maxsize=256)(self._bind_uncached)
 
@@ -56,7 +63,7 @@ class CpuBackend:
         # Without VNNI, x86 adds pairs of products in 16 bits, which saturates for weights beyond 64. This setting
         # multiplies such weights in a slower, exact way. It changes nothing on other CPUs or for smaller weights.
         options.add_session_config_entry("session.x64quantprecision", "1")
-        return open_session(graph, weights, options, ["CPUExecutionProvider"])
+        return open_session(graph, weights, options, ON_CPU)
 
     def round_up(self, axis: str, size: int) -> int:
         return max(size, MIN_WIDTH) if axis == "width" else size
@@ -93,9 +100,7 @@ class CpuBackend:
         size = rows.shape[-1] * rows.itemsize
         into = rows.data.cast("B")
         for index, token in enumerate(ids.ravel().tolist()):
-            self._weights.seek(offset + token * size)
-            if self._weights.readinto(into[index * size : (index + 1) * size]) != size:
-                raise BundleError(f"{self._weights.name} was truncated while in use. Restore it and open it again.")
+            into[index * size : (index + 1) * size] = self._weights.read(offset + token * size, size)
         self._rows_held[name] = wanted
 
     def copy_slot(self, old: int, new: int, filled: Mapping[str, int]) -> None:

@@ -2,6 +2,9 @@
 
 import os
 import shlex
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -17,6 +20,8 @@ from specdec.engines.storage import replacing
 MANIFEST = "manifest.json"
 ENGINES = "engines/"
 REPAIR = "Copy the bundle again, or export it again."
+
+_BLOCK_BYTES = 1 << 13  # of a GuardedFile
 
 
 class _Header(msgspec.Struct):
@@ -59,6 +64,22 @@ class Bundle:
             raise self._fault(name, "damaged: its checksum differs from the manifest's")
         return self.path / name
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Raise if a file changes during the block. A file that is checked and then read must be the same file."""
+        before = self._file_versions()
+        yield
+        if self._file_versions() != before:
+            raise BundleError(f"{self.path} changed while it was being loaded. Open it again after the copy.")
+
+    def _file_versions(self) -> dict[str, tuple[int, int]]:
+        versions = {}
+        for name in self.manifest.files:
+            with suppress(OSError):
+                status = (self.path / name).stat()
+                versions[name] = status.st_size, status.st_mtime_ns
+        return versions
+
     @property
     def portable_layout(self) -> Layout:
         return FIRST_PADDED if self.manifest.has_first_padded_layout else PADDED
@@ -93,6 +114,36 @@ class Bundle:
                 target = f"--engines {built.kind} --compute-capability {','.join(built.capabilities)}"
                 repair = f"Copy it again, or rebuild it with: specdec build {shlex.quote(str(self.path))} {target}"
         return BundleError(f"{self.path / name} is {state}. {repair}")
+
+
+class GuardedFile:
+    """A file that is read long after it was checked. A read gives what the file held when it was opened, or raises."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb")
+        blocks = iter(lambda: self._file.read(_BLOCK_BYTES), b"")
+        self._checksums = array("Q", map(xxhash.xxh3_64_intdigest, blocks))
+
+    def read(self, offset: int, size: int) -> bytes:
+        first, skipped = divmod(offset, _BLOCK_BYTES)
+        self._file.seek(first * _BLOCK_BYTES)
+        content = b""
+        for expected in self._checksums[first : (offset + size - 1) // _BLOCK_BYTES + 1]:
+            block = self._file.read(_BLOCK_BYTES)
+            if xxhash.xxh3_64_intdigest(block) != expected:
+                raise written_over_error()
+            content += block
+        return content[skipped : skipped + size]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def written_over_error() -> BundleError:
+    return BundleError(
+        "The bundle's weights were written over while in use. Restart, to load the new bundle. To replace a bundle "
+        "without stopping its Decoders, copy the new one beside it, and then rename the folders."
+    )
 
 
 def read_manifest(folder: Path, checked: bool = True) -> Manifest:

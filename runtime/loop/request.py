@@ -104,7 +104,14 @@ class Search(Protocol):
         """Get the start of the output that no later step can change."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(slots=True)
+class DecodingTime:
+    """The time that has gone into one input. The requests in a pass each count an equal share of it."""
+
+    seconds: float = 0.0
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Caller:
     """The scheduler's record of one call of a Decoder's method. All its requests share one place in the queue."""
 
@@ -125,6 +132,7 @@ class Request:
     unknown_tokens: int = 0
     timeout: float | None = None  # in seconds
     deadline: float = math.inf  # set from the timeout when it is submitted
+    decoding_time: DecodingTime | None = None  # if set, the timeout applies to this, and there is no deadline
     arrived: float = field(default_factory=monotonic)
     caller: Caller = field(default_factory=Caller)
     error: BaseException | None = None

@@ -31,7 +31,7 @@ def parse_options(given: Mapping[str, Any], for_speech: bool = False) -> dict[st
             try:
                 value = parse(value)
             except InputError as error:
-                raise InputError(f"Bad option {name}: {error}.") from None
+                raise InputError(f"Bad option {name}: {error}.", name) from None
         options[name] = _whole_if_exact(value) if isinstance(value, float) else value
     return options
 

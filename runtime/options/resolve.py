@@ -19,7 +19,15 @@ import msgspec
 
 from specdec.engines.bundle.manifest import Languages, Limits, Manifest, SpeechInfo
 from specdec.engines.errors import InputError
-from specdec.runtime.options.schema import SPEECH_OPTIONS, TEXT_OPTIONS, Option, Options, find_option, token_ids
+from specdec.runtime.options.schema import (
+    ALL_OPTIONS,
+    SPEECH_OPTIONS,
+    TEXT_OPTIONS,
+    Option,
+    Options,
+    find_option,
+    token_ids,
+)
 
 MAX_WORD_LENGTH = 64  # ids in a bad word or a biased sequence
 HOW_TO_GAIN_A_DETECTOR = "To add one, export the model again: specdec-export MODEL -o BUNDLE --force"
@@ -27,7 +35,6 @@ _MAX_SAMPLES = 256
 _MAX_BITS = 64  # in a whole number
 _MAX_SEED_BITS = 256
 _PREFIX_CHARACTERS_PER_TOKEN = 16
-_USUAL_BEAMS = 16  # a server's client may ask for this many, even if they take every slot
 _LOWEST_BIAS = -1e30  # stands for minus infinity, which JSON cannot hold
 
 _TOKEN_OPTIONS = (
@@ -126,27 +133,26 @@ def check_options(given: Given, speech: SpeechInfo | None = None) -> dict[str, A
         checked[name] = None if value is None else _convert(option, value)
     if speech is not None:
         if (task := checked.get("task")) and task not in (speech.tasks or ["transcribe"]):
-            raise InputError(f"This model cannot {task}. Use a multilingual one, such as openai/whisper-base.")
+            raise InputError(f"This model cannot {task}. Use a multilingual one, such as openai/whisper-base.", "task")
         if checked.get("vad_filter") and speech.voice_detector is None:
-            raise InputError(f"This bundle has no voice detector. {HOW_TO_GAIN_A_DETECTOR}")
+            raise InputError(f"This bundle has no voice detector. {HOW_TO_GAIN_A_DETECTOR}", "vad_filter")
         if checked.get("word_timestamps") and not speech.alignment_heads:
             raise InputError(
                 "An earlier release wrote this bundle, and it lacks the alignment heads that time the words. "
-                "Export the model again: specdec-export MODEL -o BUNDLE --force"
+                "Export the model again: specdec-export MODEL -o BUNDLE --force",
+                "word_timestamps",
             )
         if checked.get("multilingual") and not speech.languages:
-            raise InputError("This model knows only English. For multilingual, use one such as openai/whisper-base.")
+            raise InputError(
+                "This model knows only English. For multilingual, use one such as openai/whisper-base.", "multilingual"
+            )
         if checked.get("multilingual") and checked.get("language"):
-            raise InputError("multilingual detects each window's language, and language names one. Leave one out.")
+            raise InputError(
+                "multilingual detects each window's language, and language names one. Leave one out.", "multilingual"
+            )
         if (language := checked.get("language")) is not None:
             checked["language"] = _spoken_language(speech, language)
     return checked
-
-
-def check_client_beams(beams: object, slots: int) -> None:
-    """Refuse beams that would shut a server's other clients out. `beams` has not been checked yet."""
-    if slots > _USUAL_BEAMS and isinstance(beams, int) and beams >= slots:
-        raise InputError(f"num_beams={beams} would leave no slot for other clients. The limit is {slots - 1}.")
 
 
 def _convert(option: Option, value: Any) -> Any:
@@ -157,7 +163,7 @@ def _convert(option: Option, value: Any) -> Any:
         converted = msgspec.convert(plain, option.type)
     except msgspec.ValidationError as error:
         expected = f"Expected {option.expected}" if option.expected else str(error).replace("`", "")
-        raise InputError(f"Bad option {option.name}={reprlib.repr(value)}. {expected}.") from None
+        raise InputError(f"Bad option {option.name}={reprlib.repr(value)}. {expected}.", option.name) from None
     if option.name == "sequence_bias":
         return tuple((word, max(bias, _LOWEST_BIAS)) for word, bias in converted)
     return converted
@@ -175,35 +181,41 @@ def _check_sizes(given: Given, limits: Limits) -> None:
             limit = TEXT_OPTIONS[name].max_items
         if limit is not None and length_hint(value) > limit:
             size = f"{length_hint(value):,} {'characters' if isinstance(value, str) else 'entries'}"
-            raise InputError(f"{name} has {size}, over the limit of {limit:,}. Shorten it.")
+            raise InputError(f"{name} has {size}, over the limit of {limit:,}. Shorten it.", name)
         bits = _MAX_SEED_BITS if name == "seed" else _MAX_BITS
-        if isinstance(value, int) and value.bit_length() > bits:
-            raise InputError(f"{name:.80} is over the limit of 2**{bits} - 1. Lower it.")
+        if name in ALL_OPTIONS and isinstance(value, int) and value.bit_length() > bits:
+            raise InputError(f"{name} is over the limit of 2**{bits} - 1. Lower it.", name)
     biased: Any = given.get("sequence_bias")
     if isinstance(biased, list | tuple):
         biased = [pair[0] for pair in biased if isinstance(pair, list | tuple) and pair]
     for name, words in (("bad_words_ids", given.get("bad_words_ids", ())), ("sequence_bias", biased)):
         if length_hint(words) and (longest := max(map(length_hint, words))) > MAX_WORD_LENGTH:
             raise InputError(
-                f"{name} holds a word of {longest:,} ids, over the limit of {MAX_WORD_LENGTH}. Shorten it."
+                f"{name} holds a word of {longest:,} ids, over the limit of {MAX_WORD_LENGTH}. Shorten it.", name
             )
 
 
 def _check_search(options: Options) -> None:
     count = options.num_return_sequences
     if options.do_sample and count > _MAX_SAMPLES:
-        raise InputError(f"num_return_sequences={count} is over the limit of {_MAX_SAMPLES} samples. Lower it.")
+        raise InputError(
+            f"num_return_sequences={count} is over the limit of {_MAX_SAMPLES} samples. Lower it.",
+            "num_return_sequences",
+        )
     if not options.do_sample and count > options.num_beams:
         raise InputError(
             f"num_return_sequences={count} needs as many beams, and num_beams is {options.num_beams}. "
-            "Raise it; for several samples, pass do_sample=True."
+            "Raise it; for several samples, pass do_sample=True.",
+            "num_return_sequences",
         )
     if options.num_beams > 1 and options.do_sample:
-        raise InputError("Sampling with beams is not supported. Pass num_beams=1 or do_sample=False.")
+        raise InputError("Sampling with beams is not supported. Pass num_beams=1 or do_sample=False.", "num_beams")
     if options.num_beams > 1 and options.draft_length not in ("auto", 0):
-        raise InputError("Beam search runs without speculation. Leave draft_length out, or pass num_beams=1.")
+        raise InputError(
+            "Beam search runs without speculation. Leave draft_length out, or pass num_beams=1.", "draft_length"
+        )
     if options.beta > 1 and (options.num_beams > 1 or options.do_sample):
-        raise InputError("beta relaxes greedy decoding only. Leave it out with beams or sampling.")
+        raise InputError("beta relaxes greedy decoding only. Leave it out with beams or sampling.", "beta")
 
 
 def _check_against_bundle(options: Options, manifest: Manifest) -> None:
@@ -214,28 +226,36 @@ def _check_against_bundle(options: Options, manifest: Manifest) -> None:
         name = "max_new_tokens" if options.max_new_tokens else "max_length"
         raise InputError(
             f"{name}={getattr(options, name)} is over the bundle's limit of {target_limit} new tokens. "
-            "Lower it, or export again with a larger --max-target-length."
+            "Lower it, or export again with a larger --max-target-length.",
+            name,
         )
     holding_ids = {name: getattr(options, name) for name in _TOKEN_OPTIONS}
     holding_ids["sequence_bias"] = [word for word, _ in options.sequence_bias]
     for name, value in holding_ids.items():
         if (largest := max(token_ids(value), default=0)) >= vocab_size:
-            raise InputError(f"{name} holds the token id {largest}, and this model's ids end at {vocab_size - 1}.")
+            raise InputError(
+                f"{name} holds the token id {largest}, and this model's ids end at {vocab_size - 1}.", name
+            )
     forced = token_ids(options.forced_bos_token_id) + token_ids(options.forced_eos_token_id)
     if both := set(forced).intersection(options.suppress_tokens):
-        raise InputError(f"Token {min(both)} is both forced and in suppress_tokens. Take it out of one of them.")
+        raise InputError(
+            f"Token {min(both)} is both forced and in suppress_tokens. Take it out of one of them.", "suppress_tokens"
+        )
     if len(set(options.suppress_tokens)) >= vocab_size:
-        raise InputError("suppress_tokens holds the whole vocabulary. Leave some tokens allowed.")
+        raise InputError("suppress_tokens holds the whole vocabulary. Leave some tokens allowed.", "suppress_tokens")
     banned = {*options.suppress_tokens, *options.begin_suppress_tokens, *token_ids(options.eos_token_id)}
     banned.update(word[-1] for word in options.bad_words_ids)
     if min(len(banned) + target_limit, vocab_size) > limits.edits:
         raise InputError(
             f"The rules ban {len(banned)} tokens, and this bundle has room for {limits.edits - target_limit}. "
-            "Export again with them as defaults (--default), or in the checkpoint's generation_config.json."
+            "Export again with them as defaults (--default), or in the checkpoint's generation_config.json.",
+            "suppress_tokens",
         )
     for name in ("stop_strings", "stop_before"):
         if getattr(options, name) and manifest.tokenizer is None:
-            raise InputError(f"{name} needs a tokenizer, and this bundle has none. Export it with --tokenizer NAME.")
+            raise InputError(
+                f"{name} needs a tokenizer, and this bundle has none. Export it with --tokenizer NAME.", name
+            )
 
 
 def _warn_of_unused(options: Options, given: Given, is_speech: bool) -> None:
@@ -261,7 +281,7 @@ def _resolve_languages(manifest: Manifest, options: Options, given: Given) -> No
     token_option = _target_token_option(manifest)
     if token is not None and token_option is not None:
         if given.get(token_option) not in (None, token):
-            raise InputError(f"target_lang and {token_option} both set the first token. Leave one out.")
+            raise InputError(f"target_lang and {token_option} both set the first token. Leave one out.", "target_lang")
         setattr(options, token_option, token)
     if options.split_lang is not None:
         splitting_language(options.split_lang)
@@ -276,12 +296,13 @@ def language_token(languages: Languages | None, option: str, code: str | None) -
     if code is None:
         return None
     if languages is None or (option == "source_lang" and languages.source is None):
-        raise InputError(f"This model takes no {option}. Leave it out.")
+        raise InputError(f"This model takes no {option}. Leave it out.", option)
     if code not in languages.codes:
         starting = [each for each in languages.codes if each.lower().startswith(code[:2].lower())]
         close = difflib.get_close_matches(code[:20], starting, 3, 0) or list(languages.codes)[:3]
         raise InputError(
-            f"Unknown {option} {code!r:.40}. This model's codes are like {', '.join(close)}; specdec info lists them."
+            f"Unknown {option} {code!r:.40}. This model's codes are like {', '.join(close)}; specdec info lists them.",
+            option,
         )
     return languages.codes[code]
 
@@ -293,7 +314,7 @@ def splitting_language(code: str) -> str:
 
     if len(code) <= 40 and langcodes.tag_is_valid(code):
         return langcodes.Language.get(code).prefer_macrolanguage().language or "en"
-    raise InputError(f"Unknown split_lang {code!r:.40}. Give a language code, such as de or zho_Hans.")
+    raise InputError(f"Unknown split_lang {code!r:.40}. Give a language code, such as de or zho_Hans.", "split_lang")
 
 
 def _spoken_language(speech: SpeechInfo, language: str) -> str:
@@ -309,7 +330,8 @@ def _spoken_language(speech: SpeechInfo, language: str) -> str:
         if (standard := _standard_code(tag)) and standard in by_standard_code:
             return by_standard_code[standard]
     raise InputError(
-        f"This model does not know the language {language!r}. Leave it out, or give one of: {', '.join(known)}."
+        f"This model does not know the language {language!r}. Leave it out, or give one of: {', '.join(known)}.",
+        "language",
     )
 
 

@@ -318,7 +318,7 @@ def find_option(name: str, for_speech: bool = False) -> Option:
         return known[name]
     name = str(name)[:80]
     problem = "A transcription has no option" if for_speech else "Unknown or unsupported option"
-    raise InputError(f"{problem} {name}. {advice_on(name, known, for_speech)}")
+    raise InputError(f"{problem} {name}. {advice_on(name, known, for_speech)}", name, "unknown_parameter")
 
 
 class Options(SimpleNamespace):

@@ -11,29 +11,45 @@ from specdec.runtime.records.record import Record
 from specdec.runtime.result import Result
 from specdec.runtime.text.sources import TextOrIds
 
+_MAX_PENDING_BYTES = 32 << 20  # in the records that have been read ahead
+
 
 def decode_records(
     decoder: Decoder, records: Iterable[Record], options: Mapping[str, Any]
 ) -> Generator[tuple[Record, Result | SpecDecError | None], None, None]:
     """Yield each record with its result, its error, or None if it is blank. An error in reading the file is raised."""
+    unread = iter(records)
     pending: deque[Record] = deque()
+    pending_bytes = 0
+    has_more = True
 
     def sources() -> Iterator[TextOrIds]:
-        """Yield blank and bad records too, so that they count towards the Decoder's limit on reading ahead."""
-        for record in records:
-            pending.append(record)
-            yield {**record.options, "text": record.text} if record.options else record.text
+        """Stop early if the pending records take too much memory. A new call goes on once they are finished.
 
-    with closing(decoder.generate_iter(sources(), return_exceptions=True, **options)) as outcomes:
-        for outcome in outcomes:
-            if not pending:
-                assert isinstance(outcome, InputError)
-                raise outcome
-            record = pending.popleft()
-            if record.problem is not None:
-                yield record, InputError(record.problem)
-            else:
-                yield record, outcome if record.text else None
+        Blank and bad records are yielded too, so that they count towards the Decoder's limit on reading ahead.
+        """
+        nonlocal pending_bytes, has_more
+        has_more = False
+        for record in unread:
+            pending.append(record)
+            pending_bytes += record.bytes_held
+            yield {**record.options, "text": record.text} if record.options else record.text
+            if pending_bytes > _MAX_PENDING_BYTES:
+                has_more = True
+                return
+
+    while has_more:
+        with closing(decoder.generate_iter(sources(), return_exceptions=True, **options)) as outcomes:
+            for outcome in outcomes:
+                if not pending:
+                    assert isinstance(outcome, InputError)
+                    raise outcome
+                record = pending.popleft()
+                pending_bytes -= record.bytes_held
+                if record.problem is not None:
+                    yield record, InputError(record.problem)
+                else:
+                    yield record, outcome if record.text else None
 
 
 def decode_lines(decoder: Decoder, lines: Iterable[Record], **options: Any) -> Iterator[Result | None]:
@@ -41,14 +57,5 @@ def decode_lines(decoder: Decoder, lines: Iterable[Record], **options: Any) -> I
     with closing(decode_records(decoder, lines, options)) as outcomes:
         for record, outcome in outcomes:
             if isinstance(outcome, SpecDecError):
-                raise placed(record, outcome)
+                raise outcome.prefixed(record.place)
             yield outcome
-
-
-def placed(record: Record, error: SpecDecError) -> SpecDecError:
-    """Make an error whose message starts with the record's file and line."""
-    if not isinstance(error, InputError):
-        return SpecDecError(f"{record.place}: {error}")
-    named = InputError(f"{record.place}: {error}")
-    named.is_too_long = error.is_too_long
-    return named

@@ -5,7 +5,7 @@ import io
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ log = logging.getLogger("specdec")
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|", "tsv-unquoted": "\t"}
 
 _HEADER_SEARCH_LINES = 64
+_HEADER_SEARCH_CHARACTERS = 1 << 20  # the search ends with the line that passes this
 _NO_HEADER = (
     " If that row is a title, remove the lines above the header. If it has no header, add one. "
     "If each line is a text, pass --format text, and name no field."
@@ -31,11 +32,17 @@ _BAD_QUOTES = (
 _FORMULA = re.compile(r"\s*+[=+\-@＝＋－＠](?![\d.,]*+\Z)|[\t\r]")  # a plain number is not a formula
 
 
-class _Cells(NamedTuple):
+class _ReadRow(NamedTuple):
+    cells: list[str] | None  # None if its quotes are not valid
+    written: str  # its text without the line ending
+    lines: int
+
+
+class _Row(NamedTuple):
     """A row's `original`."""
 
-    cells: list[str]
-    written: str | None  # the row's text without its line ending; None if cells cannot be appended to it
+    written: str  # the row's text without its line ending
+    width: int | None  # the number of its cells; None if cells cannot be appended to the text as it is
 
 
 class _Header(NamedTuple):
@@ -62,7 +69,7 @@ class DelimitedFile:
         self._byte_order_mark = "" if characters.is_utf8 else "\ufeff"  # Excel misreads UTF-8 without it
         # A table's rows may end in carriage returns while its cells hold line feeds.
         lines = (line for long in split_lines(characters.chunks, name) for line in io.StringIO(long, newline=""))
-        first = list(islice(lines, _HEADER_SEARCH_LINES))
+        first = _first_lines(lines)
         header = _find_header(first, DELIMITERS[kind], kind != "tsv-unquoted", fields.text_name, name)
         # A single column is read with a delimiter that its cells lack, and written with the format's usual one.
         self._delimiter = header.dialect["delimiter"] if len(header.names) > 1 else DELIMITERS[kind][0]
@@ -81,10 +88,14 @@ class DelimitedFile:
 
     def __iter__(self) -> Iterator[Record]:
         empty = first_empty = 0
-        for number, cells, written, has_valid_quotes in self._rows():
+        next_number = self._header.end + 1
+        for cells, written, lines in _read_rows(self._lines, self._header.dialect):
+            number, next_number = next_number, next_number + lines
             place = f"{self._name}, line {number}"
-            if not has_valid_quotes:
-                yield Record(place, "", problem=_BAD_QUOTES, original=_Cells(cells, None))
+            if cells is None and lines > 1:  # the start of the next row is then unknown
+                raise InputError(f"{place}: {_BAD_QUOTES}")
+            if cells is None:
+                yield Record(place, "", problem=_BAD_QUOTES, original=_Row(written, None))
             elif any(cell.strip() for cell in cells) or (written == '""' and len(self._header.names) == 1):
                 yield self._record(place, cells, written)
             else:
@@ -97,35 +108,12 @@ class DelimitedFile:
         header = self._header_text.rstrip("\r\n")
         ending = self._header_text[len(header) :] or "\n"
         cells = CellWriter(self._delimiter, self.format != "tsv-unquoted", guard_formulas)
-        return _DelimitedWriter(self._byte_order_mark + header, len(self._header.names), self._fields, cells, ending)
-
-    def _rows(self) -> Iterator[tuple[int, list[str], str, bool]]:
-        """Yield each row's line number, its cells, its original text, and whether its quotes are valid."""
-        taken: list[str] = []
-
-        def recorded_lines() -> Iterator[str]:
-            for line in self._lines:
-                taken.append(line)
-                yield line
-
-        number = self._header.end + 1
-        reader = csv.reader(recorded_lines(), strict=True, **self._header.dialect)
-        while True:
-            try:
-                yield number, next(reader), "".join(taken).rstrip("\r\n"), True
-            except StopIteration:
-                return
-            except csv.Error:
-                if len(taken) > 1:  # the start of the next row is then unknown
-                    raise InputError(f"{self._name}, line {number}: {_BAD_QUOTES}") from None
-                yield number, taken[0].rstrip("\r\n").split(self._header.dialect["delimiter"]), "", False
-            number += len(taken)
-            taken.clear()
+        return _DelimitedWriter(self._byte_order_mark + header, self._header, self._fields, cells, ending)
 
     def _record(self, place: str, cells: list[str], written: str) -> Record:
         width = len(self._header.names)
         delimiter = self._header.dialect["delimiter"]
-        original = _Cells(cells, written if len(cells) <= width and delimiter == self._delimiter else None)
+        original = _Row(written, len(cells) if len(cells) <= width and delimiter == self._delimiter else None)
         problem = None
         if has_bad_bytes(written):
             problem = NOT_UNICODE
@@ -170,26 +158,80 @@ class CellWriter:
         return self.cell(f"'{text}")
 
 
-class _DelimitedWriter:
-    closing = ""
-    convert = None
-
-    def __init__(self, header: str, width: int, fields: Fields, cells: CellWriter, ending: str) -> None:
-        self.opening = cells.delimiter.join([header, *map(cells.cell, fields.added)]) + ending
-        self._width = width
+class _DelimitedWriter(RecordWriter):
+    def __init__(self, header_text: str, header: _Header, fields: Fields, cells: CellWriter, ending: str) -> None:
+        self.opening = cells.delimiter.join([header_text, *map(cells.cell, fields.added)]) + ending
+        self._width = len(header.names)
+        self._dialect = header.dialect
         self._with_errors = fields.error is not None
         self._cells = cells
         self._ending = ending
 
     def row(self, number: int, record: Record, output: Any, error: str | None) -> str:
-        cells, written = record.original
-        own = [written] if written is not None else map(self._cells.cell, cells[: self._width])
-        padding = [""] * (self._width - len(cells))
+        written, width = record.original
+        own = [written]
+        surplus: list[str] = []
+        if width is None:
+            own, surplus = self._written_again(written)
+            width = len(own)
         added = [output, error] if self._with_errors else [output]
         # The extra cells of a row that is too wide go last, so that the added cells stay under their headers.
-        surplus = [self._cells.cell(cell) for cell in cells[self._width :] if cell.strip()]
-        row = [*own, *padding, *map(self._cells.output_cell, added), *surplus]
+        row = [*own, *[""] * (self._width - width), *map(self._cells.output_cell, added), *surplus]
         return self._cells.delimiter.join(row) + self._ending
+
+    def with_errors(self, earlier: Iterable[str]) -> Iterator[str]:
+        """Add an empty cell to each row, and the new column's name to the header."""
+        dialect = self._dialect | {"delimiter": self._cells.delimiter}
+        yield self.opening
+        lines = (line if number else line.removeprefix("\ufeff") for number, line in enumerate(earlier))
+        for row in islice(_read_rows(lines, dialect), 1, None):
+            yield row.written + self._cells.delimiter + self._ending
+
+    def _written_again(self, written: str) -> tuple[list[str], list[str]]:
+        """Format a row's cells under the header, and those beyond it.
+
+        A cell that a spreadsheet does not find in the input, such as a part of one with bad quotes, is guarded like an
+        output. It must not become a formula.
+        """
+        try:
+            cells = next(csv.reader([written], strict=True, **self._dialect))
+        except csv.Error:  # keep every character, the bad quotes too
+            cells = written.split(self._dialect["delimiter"])
+        as_in_input = next(
+            csv.reader([written], delimiter=self._dialect["delimiter"], quoting=self._dialect["quoting"])
+        )
+        kept = [*cells[: self._width], *filter(str.strip, cells[self._width :])]
+        formatted = [self._cells.cell(each) if each in as_in_input else self._cells.output_cell(each) for each in kept]
+        return formatted[: self._width], formatted[self._width :]
+
+
+def _first_lines(lines: Iterator[str]) -> list[str]:
+    first: list[str] = []
+    for line in islice(lines, _HEADER_SEARCH_LINES):
+        first.append(line)
+        if sum(map(len, first)) > _HEADER_SEARCH_CHARACTERS:
+            break
+    return first
+
+
+def _read_rows(lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[_ReadRow]:
+    taken: list[str] = []
+
+    def recorded_lines() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(recorded_lines(), strict=True, **dialect)
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            cells = None
+        yield _ReadRow(cells, "".join(taken).rstrip("\r\n"), len(taken))
+        taken.clear()
 
 
 def _find_header(lines: Sequence[str], delimiters: str, quoted: bool, wanted: str, file: str) -> _Header:

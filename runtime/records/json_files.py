@@ -146,9 +146,7 @@ def _not_json(error: Exception) -> str:
     return f"this is not valid JSON ({getattr(error, 'msg', 'it is nested too deeply, or a number is too long')})."
 
 
-class _JsonWriter:
-    convert = None
-
+class _JsonWriter(RecordWriter):
     def __init__(self, fields: Fields, is_array: bool) -> None:
         self.opening = "[" if is_array else ""
         self.closing = "\n]\n" if is_array else ""

@@ -1,9 +1,9 @@
-"""Parquet, a batch of rows at a time. The output has the input's columns, followed by the added ones."""
+"""Parquet. Only the needed columns are read, a few rows at a time. The output is the input with more columns."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,12 +13,13 @@ from specdec.runtime.records.record import Convert, Fields, Record, RecordWriter
 try:
     import pyarrow as pa
     import pyarrow.parquet as pq
+
+    from specdec.runtime.records.parquet_columns import Cells, is_encrypted, read_footer, write_with_columns
 except ModuleNotFoundError as error:
     raise MissingExtraError("Reading Parquet", "parquet") from error
 
-_BATCH_ROWS = 256
+_BATCH_ROWS = 8  # few, since a cell may be large
 _BUFFER_BYTES = 1 << 16  # per column; without a buffer, Arrow reads a row group's whole column
-_GROUP_BYTES = 2 << 20  # the size of a row group in the output
 
 
 class ParquetTable:
@@ -27,20 +28,22 @@ class ParquetTable:
     def __init__(self, file: BinaryIO, name: str, fields: Fields) -> None:
         self._name = name
         self._fields = fields
+        self._bytes = file
         with self._reading():
             self._file = pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            self._schema = self._file.schema_arrow
-        columns = [inner for field in self._schema for inner in field.flatten()]
+            schema = self._file.schema_arrow
+            self._footer = read_footer(file)
+        columns = [inner for field in schema for inner in field.flatten()]
         names = [column.name for column in columns]
         self._text, self._options, self._reference = fields.find_columns(names, name)
         if not _holds_text(kind := columns[names.index(self._text)].type):
             raise InputError(f"Column {self._text!r} of {name} holds {kind}, and not text. Name another with --field.")
         self._columns = [each for each in names if each in (self._text, self._reference, *self._options.values())]
-        fields.check_added_are_new(self._schema.names, name)
+        fields.check_added_are_new(schema.names, name)
 
     def __iter__(self) -> Iterator[Record]:
         number = 0
-        for batch in self._batches(self._columns):
+        for batch in self._batches():
             with self._reading():
                 rows = batch.to_pylist()
             for row in rows:
@@ -51,34 +54,30 @@ class ParquetTable:
                 yield make_record(place, text if isinstance(text, str) else "", row.get(self._reference), cells)
 
     def writer(self, guard_formulas: bool) -> RecordWriter:
+        if is_encrypted(self._footer):
+            raise InputError(f"{self._name} has encrypted columns, so none can be added. Save it without encryption.")
         return _ParquetWriter(self._write)
 
     def _write(self, rows: Path, output: BinaryIO) -> None:
-        """Write the input's rows with the outputs in `rows` added. Stop where the outputs end."""
-        schema = self._schema
-        for name in self._fields.added:
-            schema = schema.append(pa.field(name, pa.string()))
-        group: list[Any] = []
-        group_bytes = 0
-        with rows.open("rb") as lines, pq.ParquetWriter(output, schema) as writer:
-            for batch in self._batches(columns=None):
-                if not (outputs := [json.loads(line) for line in islice(lines, len(batch))]):
-                    break
-                added = [pa.array(values, pa.string()) for values in zip(*outputs, strict=True)]
-                columns = [*batch.slice(0, len(outputs)).columns, *added[: len(self._fields.added)]]
-                group.append(pa.RecordBatch.from_arrays(columns, schema=schema))
-                group_bytes += group[-1].nbytes
-                if group_bytes >= _GROUP_BYTES:
-                    writer.write_table(pa.Table.from_batches(group))
-                    group = []
-                    group_bytes = 0
-            if group:
-                writer.write_table(pa.Table.from_batches(group))
+        """Write the input with the cells in `rows` added. If the job has stopped early, the later rows get nulls."""
 
-    def _batches(self, columns: list[str] | None) -> Iterator[Any]:
+        def cells(index: int) -> Cells:
+            with rows.open("rb") as lines:
+                yield from (json.loads(line)[index] for line in lines)
+
+        with self._reading():
+            is_unchanged = read_footer(self._bytes) == self._footer
+        if not is_unchanged:
+            raise InputError(f"{self._name} changed while the job ran, so the outputs no longer fit it. Run it again.")
+        columns: dict[str, Cells] = {
+            name: chain(cells(index), repeat(None)) for index, name in enumerate(self._fields.added)
+        }
+        write_with_columns(self._bytes, columns, output)
+
+    def _batches(self) -> Iterator[Any]:
         with self._reading():
             for group in range(self._file.num_row_groups):  # a batch with nested dictionaries cannot span groups
-                yield from self._file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
+                yield from self._file.iter_batches(_BATCH_ROWS, [group], self._columns, use_threads=False)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -96,11 +95,8 @@ def _holds_text(kind: Any) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 
 
-class _ParquetWriter:
+class _ParquetWriter(RecordWriter):
     """Writes only the added cells, as JSON Lines. `convert` later joins them to the input's rows."""
-
-    opening = ""
-    closing = ""
 
     def __init__(self, convert: Convert) -> None:
         self.convert = convert

@@ -2,7 +2,9 @@
 
 import math
 import re
+import sys
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -72,21 +74,28 @@ class Record(NamedTuple):
     reference: str | None = None
     options: Mapping[str, Any] = _EMPTY
     problem: str | None = None  # why it cannot be decoded; the records after it can still be read
-    original: Any = None  # what the format needs to write the record back
-
-
-class RecordWriter(Protocol):
-    """Formats an output file: `opening`, a row for each record, and `closing`."""
-
-    opening: str
-    closing: str
+    original: Any = None  # what the format needs to write the record back: None, or a tuple with its text
 
     @property
-    def convert(self) -> Convert | None:
-        """The final step for a format that cannot be written row by row, or None."""
+    def bytes_held(self) -> int:
+        """Estimate the memory that the record keeps alive."""
+        return sum(map(sys.getsizeof, (self.text, self.reference, *self.options.values(), *(self.original or ()))))
 
+
+class RecordWriter(ABC):
+    """Formats an output file: `opening`, a row for each record, and `closing`."""
+
+    opening = ""
+    closing = ""
+    convert: Convert | None = None  # the final step for a format that cannot be written row by row
+
+    @abstractmethod
     def row(self, number: int, record: Record, output: Any, error: str | None) -> str:
         """Format a row. `number` counts from 0. `output` is a text, a result as a dict, or None after an `error`."""
+
+    def with_errors(self, earlier: Iterable[str]) -> Iterator[str]:
+        """Take the lines that were written while no field held errors, and yield the text as this writer has it."""
+        return iter(earlier)
 
 
 class RecordFile(Protocol):

@@ -161,10 +161,7 @@ def _balanced(text: str, count: int) -> list[str]:
     return [" ".join(line) for line in lines if line]
 
 
-class _CueWriter:
-    closing = ""
-    convert = None
-
+class _CueWriter(RecordWriter):
     def __init__(self, opening: str) -> None:
         self.opening = opening
 
@@ -174,11 +171,8 @@ class _CueWriter:
         return cue.head + "".join(line + ending for line in _output_lines(cue, output)) + cue.tail
 
 
-class _ConvertingWriter:
+class _ConvertingWriter(RecordWriter):
     """Writes SRT's cues as WebVTT, or the reverse. Of the markup, only italics, bold and underlining carry over."""
-
-    closing = ""
-    convert = None
 
     def __init__(self, kind: str) -> None:
         self._is_vtt = kind == "vtt"

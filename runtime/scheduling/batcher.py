@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from time import monotonic, perf_counter
 
-from specdec.engines.errors import DeviceError, OverloadedError, SpecDecError
+from specdec.engines.errors import BundleError, DeviceError, OverloadedError, SpecDecError
 from specdec.runtime.loop.request import Caller, Request, timeout_error
 from specdec.runtime.scheduling.admission import Admission, RequestQueue
 from specdec.runtime.scheduling.batch import Batch
@@ -47,6 +47,7 @@ class Batcher:
         self._sole_caller: Caller | None = None  # the only call with unfinished requests, if that is known
         self._next_deadline = math.inf
         self._failures = 0
+        self._has_lost_weights = False  # their file was written over, which only a new Decoder can mend
         self._encodings_in_a_row = 0
         self._whole_step_seconds = 0.0  # of the latest step of the whole batch
         self._fast_lane_seconds = 0.0  # of the fast lane's steps since then
@@ -54,7 +55,7 @@ class Batcher:
 
     @property
     def healthy(self) -> bool:
-        return self._failures < _MAX_FAILURES
+        return self._failures < _MAX_FAILURES and not self._has_lost_weights
 
     def serves_only(self, caller: Caller | None) -> bool:
         """Check that no other call has an unfinished request."""
@@ -101,6 +102,7 @@ class Batcher:
             is_ours = isinstance(error, SpecDecError)
             cause = str(error) if is_ours else f"A step failed: {error!r}"
             self._failures += 1
+            self._has_lost_weights |= isinstance(error, BundleError)
             self._fail_in_flight(cause)
             log.error("The requests in flight have failed. %s", cause, exc_info=None if is_ours else error)
         self._in_a_step = False
@@ -137,6 +139,7 @@ class Batcher:
         is_fast_lane = self._is_fast_lanes_turn()
         if self.on_step is not None:
             self.on_step(batch.fast_slots if is_fast_lane else len(batch.hypotheses))
+        stepping = batch.requests.copy()
         start = perf_counter()
         if is_fast_lane:
             batch.step_fast_lane()
@@ -147,6 +150,7 @@ class Batcher:
             seconds = self._whole_step_seconds = perf_counter() - start
             self._fast_lane_seconds = 0.0
         self._admission.count_step(seconds)
+        _share_time(stepping, seconds)
         self._failures = 0
 
     def _admit(self, only_for: Caller | None) -> list[Request]:
@@ -168,7 +172,9 @@ class Batcher:
                 self.batch.join_fast_lane(short)
             if others := [request for request in joining if request not in short]:
                 self.batch.join(others)
-            self._admission.count_encoding(perf_counter() - start)
+            seconds = perf_counter() - start
+            self._admission.count_encoding(seconds)
+            _share_time(joining, seconds)
             self._joining = []
         return joining
 
@@ -221,3 +227,12 @@ class Batcher:
 
     def _unfinished(self) -> list[Request]:
         return [request for request in (*self._in_flight(), *self.queue) if not request.is_done()]
+
+
+def _share_time(requests: Sequence[Request], seconds: float) -> None:
+    """Divide a pass's time among its requests, and fail those whose input has used up its timeout."""
+    for request in requests:
+        if request.decoding_time is not None and request.timeout is not None:
+            request.decoding_time.seconds += seconds / len(requests)
+            if request.decoding_time.seconds >= request.timeout:
+                request.fail(timeout_error(request.timeout))

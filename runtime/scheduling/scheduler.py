@@ -6,7 +6,9 @@ On a GPU the main thread never runs steps, since a driver's graphs and buffers m
 """
 
 import os
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -17,7 +19,8 @@ from specdec.runtime.loop.request import Caller, Request
 from specdec.runtime.scheduling.batch import Batch
 from specdec.runtime.scheduling.batcher import Batcher
 from specdec.runtime.scheduling.cores import SharedCores
-from specdec.runtime.scheduling.threads import BackgroundThread, Ready, Turn, Turns, Waiters, never_free_in_a_child
+from specdec.runtime.scheduling.process import delaying_exit, never_free_in_a_child
+from specdec.runtime.scheduling.threads import BackgroundThread, Ready, Turn, Turns, Waiters
 
 
 class Status(NamedTuple):
@@ -26,7 +29,7 @@ class Status(NamedTuple):
     Attributes:
         active: The number of KV cache slots in use.
         queued: The number of calls that wait for a slot.
-        healthy: False once the Decoder is closed, or its last three steps have failed.
+        healthy: False once the Decoder is closed, its last three steps have failed, or its weights were written over.
     """
 
     active: int
@@ -36,14 +39,16 @@ class Status(NamedTuple):
 
 class Scheduler:
     def __init__(self, batch: Batch, max_queue: int, cores: SharedCores | None = None) -> None:
+        self.slots = len(batch.verifier.slots)
         self._lock = threading.RLock()  # reentrant, because the garbage collector may cancel a request at any point
         self._waiters = Waiters(self._lock)
         self._turns = Turns(self._lock, self._waiters)
         self._batcher = Batcher(batch, max_queue, self._lock, self._waiters)
-        self._background = BackgroundThread(partial(self._step_until, step=self._batcher.step_in_background))
+        self._background = BackgroundThread(partial(self._step_until, self._is_idle, self._batcher.step_in_background))
         self._cores = None if self._batcher.on_gpu else cores
         self._process = os.getpid()
-        self._closing = False  # no more requests are accepted
+        self._continuing: weakref.WeakSet[Caller] = weakref.WeakSet()  # the calls that will submit more requests
+        self._closing = False  # no more calls are accepted
         self._shut_down_after_turn = False
         self._closed = False
         never_free_in_a_child(self)
@@ -63,11 +68,15 @@ class Scheduler:
     def watch_steps(self, observer: Callable[[int], object] | None) -> None:
         self._batcher.on_step = observer
 
+    def require_open(self) -> None:
+        if self._closing:
+            raise SpecDecError("This Decoder is closed. Open a new one.")
+
     def require_room(self) -> None:
         """Raise unless one more call may wait."""
         self._require_own_process()
         with self._lock:
-            self._require_open()
+            self.require_open()
             self._batcher.require_room()
 
     def reserve(self, caller: Caller) -> None:
@@ -77,15 +86,32 @@ class Scheduler:
             self.require_room()
             self._batcher.queue.add(caller)
 
-    def submit(self, caller: Caller, requests: Sequence[Request], in_background: bool) -> None:
-        """Queue requests. `in_background` is for a coroutine, which cannot run their steps itself."""
+    def submit(self, caller: Caller, requests: Sequence[Request], has_more: bool, in_background: bool) -> None:
+        """Queue requests. `in_background` is for a coroutine, which cannot run their steps itself.
+
+        A call that `has_more` may submit again, even if the Decoder is closed meanwhile.
+        """
         self._require_own_process()
         with self._lock:
-            self._require_open()
-            self._batcher.add(caller, requests)
-        if in_background:
-            for request in requests:
-                self._background.run_until(request.is_done)
+            if caller.preparing or (requests and caller not in self._continuing):
+                self.require_open()
+            if requests or caller.preparing:  # add even an empty list, or the call would keep its place
+                self._batcher.add(caller, requests)
+            if has_more:
+                self._continuing.add(caller)
+            else:
+                self._continuing.discard(caller)
+        if requests and in_background:
+            self._background.wake()
+
+    def release(self, caller: Caller) -> None:
+        """Forget a call that has ended. If `close` has left the back end open for it, free that now."""
+        if self._forked:
+            return
+        with self._lock:
+            self._continuing.discard(caller)
+        if self._shut_down_after_turn and self._is_idle():
+            self._shut_down(wait=False)
 
     def cancel(self, caller: Caller) -> None:
         """Stop work on a call that another thread may be waiting for. Its slots are free for the next step."""
@@ -107,7 +133,7 @@ class Scheduler:
             own_step = partial(self._batcher.step, caller)
             self._step_until(lambda: ready() or not self._batcher.serves_only(caller), own_step)
         if not ready():
-            self._background.run_until(ready)
+            self._background.wake()
             self._waiters.sleep_until(ready)
 
     async def until(self, ready: Ready) -> None:
@@ -116,8 +142,8 @@ class Scheduler:
         await self._waiters.until(ready)
 
     def close(self, wait: bool = True) -> None:
-        """Refuse new requests, finish the others, and free the back end."""
-        if self._forked:
+        """Refuse new calls, finish the submitted requests, and free the back end once no call has more."""
+        if self._forked or sys.is_finalizing():  # no other thread runs any more, and one may have had the turn
             return
         with self._lock:
             self._closing = True
@@ -137,10 +163,6 @@ class Scheduler:
         if self._forked:
             raise DeviceError("This Decoder was opened before a fork, which its threads do not survive. Open it after.")
 
-    def _require_open(self) -> None:
-        if self._closing:
-            raise SpecDecError("This Decoder is closed. Open a new one.")
-
     def _is_idle(self) -> bool:
         return self._batcher.serves_only(None)
 
@@ -150,7 +172,8 @@ class Scheduler:
             if self._turns.take_unless(turn, ready):
                 with self._cores.taking_turns(self, step) if self._cores else nullcontext(step) as next_step:
                     while not ready():
-                        next_step()
+                        with delaying_exit():
+                            next_step()
         finally:
             turn.over = True
             self._waiters.wake()
@@ -159,15 +182,20 @@ class Scheduler:
 
     def _shut_down(self, wait: bool) -> None:
         """Finish the requests and close. Without `wait`, leave that to the thread that has the turn, if one has."""
+        with self._lock:
+            if any(not caller.cancelled for caller in self._continuing):
+                self._shut_down_after_turn = True
+                return
         turn = Turn()
         try:
             has_turn = self._turns.take_unless(turn, lambda: self._closed) if wait else self._turns.try_take(turn)
             if has_turn and not self._closed:
-                while not self._is_idle():
-                    self._batcher.step()
-                self._background.stop()
-                self._closed = True
-                self._batcher.close()
+                with delaying_exit():
+                    while not self._is_idle():
+                        self._batcher.step()
+                    self._background.stop()
+                    self._closed = True
+                    self._batcher.close()
         finally:
             turn.over = True
             self._waiters.wake()

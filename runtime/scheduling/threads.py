@@ -1,13 +1,11 @@
-"""The threading under the scheduler: sleeping and waking, the turn to run steps, the background thread, and forks.
+"""The threading under the scheduler: sleeping and waking, the turn to run steps, and the background thread.
 It also has the threads on which coroutines read recordings.
 
 Ctrl-C can interrupt the main thread between any two calls, so nothing here may be left locked by it.
 """
 
-import ctypes
 import os
 import threading
-import weakref
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,13 +41,13 @@ class Waiters:
                 bell.get(timeout=_MAX_SLEEP)
 
     async def until(self, ready: Ready) -> None:
-        from asyncio import get_running_loop  # 7 MB that callers without coroutines need not load
+        """Let other coroutines run first, even if `ready()` holds already."""
+        from asyncio import get_running_loop, sleep  # 7 MB that callers without coroutines need not load
 
         future: Future[None] = get_running_loop().create_future()
         alarm = partial(_resolve_soon, future)
         try:
-            if self._set_unless(ready, alarm):
-                await future
+            await (future if self._set_unless(ready, alarm) else sleep(0))
         finally:
             self._alarms.pop(alarm, None)
 
@@ -124,24 +122,25 @@ class Turns:
 class BackgroundThread:
     """Runs steps for coroutines, and at times for the main thread. It starts when it is first needed."""
 
-    def __init__(self, run_until: Callable[[Ready], None]) -> None:
-        self._run_until = run_until
-        self._goals: SimpleQueue[Ready | None] = SimpleQueue()
+    def __init__(self, run_until_idle: Callable[[], None]) -> None:
+        self._run_until_idle = run_until_idle
+        self._signals: SimpleQueue[bool] = SimpleQueue()  # True to run, and False to stop
         self._started = False
 
-    def run_until(self, ready: Ready) -> None:
-        """Have the thread run steps until `ready()` holds. This returns at once."""
-        self._goals.put(ready)
+    def wake(self) -> None:
+        """Have the thread run steps until no request is left. This returns at once."""
+        if self._signals.empty():  # a busy server may not be idle for days
+            self._signals.put(True)
         if not self._started:  # a race or a Ctrl-C may start a second, which only takes turns with the first
             threading.Thread(target=self._work, name="specdec", daemon=True).start()
             self._started = True
 
     def stop(self) -> None:
-        self._goals.put(None)
+        self._signals.put(False)
 
     def _work(self) -> None:
-        while (ready := self._goals.get()) is not None:
-            self._run_until(ready)
+        while self._signals.get():
+            self._run_until_idle()
         self.stop()  # in case a second thread was started
 
 
@@ -181,20 +180,3 @@ def _slice_threads(process: int) -> "ThreadPoolExecutor":
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(_SLICE_THREADS, "specdec-reader")
-
-
-_alive: weakref.WeakSet[object] = weakref.WeakSet()
-
-
-def never_free_in_a_child(owner: object) -> None:
-    """Keep a forked child from freeing a back end, which would wait for ever for threads that the child lacks."""
-    _alive.add(owner)
-
-
-def _keep_inherited() -> None:
-    for owner in _alive:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # a global list would be cleared as Python exits
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_inherited)

@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from specdec.runtime import InputError, Segment, Transcript, Word
 from specdec.runtime.options import parse_options
+from specdec.runtime.options.clients import from_client
 from specdec.runtime.serving.generate import ModelName
 from specdec.runtime.serving.handler import ApiCall
 from specdec.runtime.serving.models import ServedModel
@@ -21,6 +22,8 @@ from specdec.runtime.speech.formats import TextFormat, lines_of
 _TEXT_FORMATS: dict[str, tuple[TextFormat, str]] = {"srt": ("srt", "text/plain"), "vtt": ("vtt", "text/vtt")}
 _UNSUPPORTED = {
     "include": "Log-probabilities per token are not supported, but verbose_json has their mean",
+    "keywords": "Keywords are not supported, but prompt can hold them",
+    "languages": "A list of languages is not supported, but language can name one",
     **dict.fromkeys(("known_speaker_names", "known_speaker_references"), "Telling speakers apart is not supported"),
 }
 
@@ -143,11 +146,15 @@ def _text_fields(form: FormData) -> Iterator[tuple[str, str]]:
         name = key.partition("[")[0]
         values = [value for value in form.getlist(key) if isinstance(value, str) and value]
         if name in _UNSUPPORTED:
-            raise InputError(f"{_UNSUPPORTED[name]}. Leave out {name}.")
+            raise InputError(f"{_UNSUPPORTED[name]}. Leave out {name}.", name, "unsupported_parameter")
         if name == "chunking_strategy" and values and (key, values) != (name, ["auto"]):
-            raise InputError('Voice detection has no settings. Leave out chunking_strategy, or send "auto".')
+            raise InputError('Voice detection has no settings. Leave out chunking_strategy, or send "auto".', name)
         if key != f"{name}[]" and (key != name or (len(values) > 1 and name != "timestamp_granularities")):
-            raise InputError(f"{name:.80} is nested, or given twice. Send it once, and a list of lists as JSON text.")
+            raise InputError(
+                f"{name:.80} is nested, or given twice. Send it once, and a list of lists as JSON text.",
+                name[:80],
+                "unknown_parameter",
+            )
         if values:
             yield name, ",".join(values)
 
@@ -155,14 +162,18 @@ def _text_fields(form: FormData) -> Iterator[tuple[str, str]]:
 def parse_audio(form: FormData, model: ServedModel, task: str) -> AudioCall:
     upload = form.get("file")
     if not isinstance(upload, UploadFile):
-        raise InputError('Send the recording as the form\'s "file", with a file name. With curl: -F file=@talk.mp3')
+        raise InputError(
+            'Send the recording as the form\'s "file", with a file name. With curl: -F file=@talk.mp3',
+            "file",
+            "missing_required_parameter",
+        )
     own: dict[str, Any] = {}
     options: dict[str, Any] = {"task": task}
     for name, value in _text_fields(form):
         if name == "timestamp_granularities":
             own[name] = value.split(",")
             if not set(own[name]) <= {"word", "segment"}:
-                raise InputError(f'Bad timestamp_granularities {value!r:.80}. Send "word", "segment" or both.')
+                raise InputError(f'Bad timestamp_granularities {value!r:.80}. Send "word", "segment" or both.', name)
         elif name in AudioRequest.__struct_fields__:
             own[name] = value
         else:
@@ -174,14 +185,15 @@ def parse_audio(form: FormData, model: ServedModel, task: str) -> AudioCall:
         fields = msgspec.convert(own, AudioRequest, strict=False)
     except msgspec.ValidationError as error:
         formats = "json, text, srt, vtt or verbose_json"
-        raise InputError(f"{error!s:.120}. response_format is {formats}, and stream is true or false.") from None
+        message = f"{error!s:.120}. response_format is {formats}, and stream is true or false."
+        raise InputError(message, "stream" if str(error).endswith("`$.stream`") else "response_format") from None
     if fields.chunking_strategy:
         options.setdefault("vad_filter", True)
     if fields.stream and fields.response_format not in ("json", "text"):
-        raise InputError(f"A stream has only text. For {fields.response_format}, leave out stream.")
+        raise InputError(f"A stream has only text. For {fields.response_format}, leave out stream.", "stream")
     if _needs_words(fields, options, model):
         options["word_timestamps"] = True
-    return AudioCall(model, options, fields.stream, upload.file, fields)
+    return AudioCall(model, from_client(options, model.decoder.manifest), fields.stream, upload.file, fields)
 
 
 def _needs_words(fields: AudioRequest, options: dict[str, Any], model: ServedModel) -> bool:
@@ -189,10 +201,14 @@ def _needs_words(fields: AudioRequest, options: dict[str, Any], model: ServedMod
     if "word" in fields.timestamp_granularities:
         if fields.response_format != "verbose_json":
             raise InputError(
-                'Only verbose_json lists words. With timestamp_granularities "word", send that response_format.'
+                'Only verbose_json lists words. With timestamp_granularities "word", send that response_format.',
+                "timestamp_granularities",
             )
         if options.get("word_timestamps", True) is not True:
-            raise InputError('timestamp_granularities "word" contradicts word_timestamps. Leave out word_timestamps.')
+            raise InputError(
+                'timestamp_granularities "word" contradicts word_timestamps. Leave out word_timestamps.',
+                "word_timestamps",
+            )
         return True
     speech = model.decoder.manifest.speech
     is_chosen = "word_timestamps" in options or "word_timestamps" in model.decoder.defaults

@@ -1,5 +1,6 @@
 """POST /generate, and the parsing that OpenAI's text routes share with it."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -7,7 +8,9 @@ import msgspec
 from msgspec import Meta
 from starlette.responses import Response
 
+from specdec.engines.errors import InputCode
 from specdec.runtime import InputError, Result
+from specdec.runtime.options.clients import from_client
 from specdec.runtime.options.schema import Count
 from specdec.runtime.serving.handler import ApiCall
 from specdec.runtime.serving.models import ServedModel
@@ -73,16 +76,21 @@ class _BatchCall(TextCall):
 
 def parse_generate(body: dict[str, Any], model: ServedModel) -> TextCall:
     if isinstance(texts := body.get("text"), list) and texts and isinstance(texts[0], str | list):
-        raise InputError('"text" is one source. Send a list of them as "texts".')
-    fields, options = split_body(body, GenerateRequest)
+        raise InputError('"text" is one source. Send a list of them as "texts".', "text")
+    fields, others = split_body(body, GenerateRequest)
+    options = from_client(others, model.decoder.manifest)
     if fields.text is not None:
         if fields.texts is not None:
-            raise InputError('Send "text" or "texts", not both.')
+            raise InputError('Send "text" or "texts", not both.', "texts")
         return TextCall(model, options, bool(fields.stream), [fields.text])
     if fields.texts is None:
-        raise InputError('Bad request: missing required field text. Send one source as "text", or a list as "texts".')
+        raise InputError(
+            'Bad request: missing required field text. Send one source as "text", or a list as "texts".',
+            "text",
+            "missing_required_parameter",
+        )
     if fields.stream:
-        raise InputError('A stream takes one source. Send it as "text", or leave "stream" out.')
+        raise InputError('A stream takes one source. Send it as "text", or leave "stream" out.', "stream")
     per_source = options.get("num_return_sequences", model.decoder.defaults.get("num_return_sequences"))
     check_output_count(len(fields.texts) * (per_source if isinstance(per_source, int) else 1))  # not validated yet
     return _BatchCall(model, options, False, list(fields.texts))
@@ -93,7 +101,7 @@ def split_body(body: dict[str, Any], route_fields: type[Fields]) -> tuple[Fields
     fields = convert_fields(body, route_fields)
     options = {name: value for name, value in body.items() if name not in route_fields.__struct_fields__}
     if reserved := options.keys() & {"self", "source", "sources", "return_exceptions"}:  # the Decoder's own arguments
-        raise InputError(f"Unknown option {min(reserved)}. See /docs.")
+        raise InputError(f"Unknown option {min(reserved)}. See /docs.", min(reserved), "unknown_parameter")
     return fields, options
 
 
@@ -101,9 +109,16 @@ def convert_fields(given: dict[str, Any], fields: type[Fields]) -> Fields:
     try:
         return msgspec.convert(given, fields)
     except msgspec.ValidationError as error:
-        raise InputError(f"Bad request: {str(error).replace('`', '')}. See /docs.") from None
+        message = str(error)  # it ends with the field's name, or with a path such as `$.messages[0].role`
+        is_missing = "`$." not in message
+        named = re.search(r"`(\w+)`$" if is_missing else r"`\$\.(\w+)[^`]*`$", message)
+        code: InputCode = "missing_required_parameter" if is_missing else "invalid_value"
+        raise InputError(f"Bad request: {message.replace('`', '')}. See /docs.", named and named[1], code) from None
 
 
 def check_output_count(count: int) -> None:
     if count > MAX_OUTPUTS:
-        raise InputError(f"A request may ask for up to {MAX_OUTPUTS} outputs in all. Split it into several requests.")
+        raise InputError(
+            f"A request may ask for up to {MAX_OUTPUTS} outputs in all. Split it into several requests.",
+            "num_return_sequences",
+        )

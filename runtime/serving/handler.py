@@ -5,17 +5,18 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
-from time import perf_counter
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from fastapi import Request, Response
 
 from specdec.runtime import Decoder, InputError, Result, SpecDecError, Transcript
 from specdec.runtime.calls import AsyncStream
-from specdec.runtime.options.resolve import check_client_beams
+from specdec.runtime.options.clients import check_client_beams
 from specdec.runtime.serving import transport
 from specdec.runtime.serving.models import ServedModel, ServedModels
 from specdec.runtime.serving.monitoring import Metrics, RequestRecord, log_request
+from specdec.runtime.serving.problems import ErrorBody, describe_error
 
 # Up to these sizes, working on the event loop is faster than handing the work to a thread.
 _MAX_INLINE_BODY_BYTES = 2048
@@ -70,25 +71,24 @@ class RequestHandler:
 
     async def handle_text(self, request: Request, parse: Parser) -> Response:
         record = self._begin_record(request)
-        body = await transport.read_body(request, self.max_body_bytes)
 
-        def start() -> ApiCall[Any]:
+        def start(body: bytearray) -> ApiCall[Any]:
             fields = transport.parse_json(body)
             return self._start(fields, fields.get("model"), parse, record)
 
         with self.metrics.count_failure(record):
+            body = await transport.read_body(request, self.max_body_bytes)
             self.models.require_room()
-            call = await _run(start, in_thread=len(body) > _MAX_INLINE_BODY_BYTES)
+            call = await _run(partial(start, body), in_thread=len(body) > _MAX_INLINE_BODY_BYTES)
         return await self._respond(request, call, record)
 
     async def handle_speech(self, request: Request, parse: Parser) -> Response:
         record = self._begin_record(request)
-        with self.metrics.count_failure(record):  # before a large upload is read
+        with self.metrics.count_failure(record):
             if not any(model.decoder.manifest.speech for model in self.models):
-                raise InputError("No model of this server reads audio. Serve a Whisper model.")
-            self.models.require_room()
-        async with transport.read_form(request, self.max_audio_bytes) as form:
-            with self.metrics.count_failure(record):
+                raise InputError("No model of this server reads audio. Serve a Whisper model.", "model")
+            self.models.require_room()  # before a large upload is read
+            async with transport.read_form(request, self.max_audio_bytes) as form:
                 call = self._start(form, form.get("model") or None, parse, record)
                 await transport.cancel_on_disconnect(request, call.stream.astart())  # reads the uploaded file
         return await self._respond(request, call, record)
@@ -106,11 +106,14 @@ class RequestHandler:
                 result = await decode(model.decoder)
             self.metrics.count_results(record, [result])
             return result
+        except SpecDecError as error:
+            _, record.problem = describe_error(error, route)
+            raise
         finally:
             log_request(record)
 
     def _begin_record(self, request: Request) -> RequestRecord:
-        record: RequestRecord = request.scope[transport.RECORD_KEY]
+        record = transport.record_of(request.scope)
         if self.models.only is not None:
             record.model = self.models.only.name
         with self.metrics.count_failure(record):
@@ -140,11 +143,13 @@ class RequestHandler:
                     for event in call.first_events():
                         yield event
                     async for piece in stream:
-                        record.first_piece = record.first_piece or perf_counter()
+                        if record.first_piece is None:
+                            self.metrics.count_first_piece(record)
                         yield call.piece_event(piece)
                     result = await stream.finish()
         except SpecDecError as error:  # status 200 has already been sent, so the error is the last event
-            yield transport.error_body(error)
+            _, record.problem = describe_error(error, record.route)
+            yield ErrorBody(record.problem)
             return
         self.metrics.count_results(record, [result])
         for event in await _run(lambda: call.last_events(result), in_thread=_is_slow_to_format(record.results)):

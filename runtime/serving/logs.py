@@ -1,19 +1,19 @@
 """Write a server's log to stderr, as text or JSON. A background thread writes, so a slow reader blocks no request."""
 
+import io
 import json
 import logging
 import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from datetime import UTC, datetime
 from queue import Full, Queue
-from typing import Any, Literal
+from typing import Any, Literal, TextIO, cast
 
 LogFormat = Literal["text", "json"]
 
-_LOGGERS = ("specdec", "uvicorn", "py.warnings")
 _STDERR = 2
 _MAX_WAITING_LINES = 10_000
 _FLUSH_SECONDS = 2
@@ -58,7 +58,11 @@ class _BackgroundHandler(logging.Handler):
         self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        lines = self.format(record) + "\n"
+        try:
+            lines = self.format(record) + "\n"
+        except Exception:  # a library's message does not fit its arguments, which must not fail the library's call
+            self.handleError(record)
+            return
         if self._dropped:
             notice = {"levelname": "WARNING", "msg": f"Lines lost while the log was not read: {self._dropped}"}
             lines = f"{self.format(logging.makeLogRecord(notice))}\n{lines}"
@@ -81,21 +85,36 @@ class _BackgroundHandler(logging.Handler):
                     unwritten = unwritten[os.write(_STDERR, unwritten) :]
 
 
+class _LinesToLog(io.TextIOBase):
+    """Stands in for sys.stderr. It logs each line that is printed there, such as a thread's traceback."""
+
+    def __init__(self, handler: logging.Handler) -> None:
+        self._handler = handler
+        self._unfinished = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._unfinished = (self._unfinished + text).split("\n")
+        for line in filter(None, lines):
+            self._handler.handle(logging.makeLogRecord({"levelname": "WARNING", "msg": line}))
+        return len(text)
+
+    def fileno(self) -> int:
+        return _STDERR
+
+
 @contextmanager
 def logging_to_stderr(log_format: LogFormat) -> Iterator[None]:
-    """Within the block, send our log, uvicorn's log and Python's warnings to stderr in one format."""
+    """Within the block, write every library's log, Python's warnings and any other text for stderr in one format."""
     handler = _BackgroundHandler()
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
-    earlier = [(logger, logger.handlers, logger.propagate) for logger in map(logging.getLogger, _LOGGERS)]
-    for logger, _, _ in earlier:
-        logger.handlers = [handler]
-        logger.propagate = False
+    root, ours = logging.getLogger(), logging.getLogger("specdec")
+    earlier = root.handlers, ours.handlers
+    root.handlers, ours.handlers = [handler], []
     logging.captureWarnings(True)
     try:
-        yield
+        with redirect_stderr(cast(TextIO, _LinesToLog(handler))):
+            yield
     finally:
         logging.captureWarnings(False)
-        for logger, handlers, propagate in earlier:
-            logger.handlers = handlers
-            logger.propagate = propagate
+        root.handlers, ours.handlers = earlier
         handler.finish()

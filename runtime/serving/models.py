@@ -1,26 +1,19 @@
-"""A server's models: open them from `[NAME=]BUNDLE` arguments, describe them, and find the one for a request."""
+"""A server's models: open them, describe them, and find the one for a request."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from specdec.engines.bundle.files import read_manifest
 from specdec.engines.bundle.manifest import Precision
-from specdec.runtime import Decoder, InputError, OverloadedError, SharedCores
+from specdec.engines.bundle.names import NamedBundle, naming
+from specdec.runtime import Decoder, InputError, OverloadedError
 from specdec.runtime.options import SPEECH_OPTIONS, TEXT_OPTIONS, parse_options
 
 Decoders = Decoder | Mapping[str, Decoder]  # one without a name, or any number by name
-NamedBundle = tuple[str | None, str]  # a name and a path
-Opener = Callable[[str, dict[str, Any], SharedCores | None], Decoder]  # takes a bundle's path and its defaults
-
-_NAME = re.compile(r"\w[\w.:@+/-]{0,127}")
-
-
-class UnknownModelError(InputError):
-    """A request names a model that the server does not have."""
+Opener = Callable[[str, dict[str, Any]], Decoder]  # takes a bundle's path and its defaults
 
 
 @dataclass
@@ -96,13 +89,15 @@ class ServedModels:
     def find(self, name: object) -> ServedModel:
         """Find the model for a request's unchecked `model` field, which is optional if the server has one model."""
         if not isinstance(name, str | None):
-            raise InputError(f'"model" must be a name. {self._listing()}')
+            raise InputError(f'"model" must be a name. {self._listing()}', "model")
         if self.only is not None and (name is None or not self._checks_names):
             return self.only
         if name is None:
-            raise InputError(f'Choose a model with the "model" field. {self._listing()}')
+            raise InputError(
+                f'Choose a model with the "model" field. {self._listing()}', "model", "missing_required_parameter"
+            )
         if name not in self._by_name:
-            raise UnknownModelError(f"There is no model {name!r:.80}. {self._listing()}")
+            raise InputError(f"There is no model {name!r:.80}. {self._listing()}", "model", "model_not_found")
         return self._by_name[name]
 
     def require_room(self) -> None:
@@ -117,64 +112,25 @@ class ServedModels:
         return f"The models are: {', '.join(self._by_name)}."
 
 
-def named_bundles(arguments: Sequence[str]) -> list[NamedBundle]:
-    """Parse the arguments. If there are several, a bundle without a name is named after its folder."""
-    bundles = list(map(_split_name, arguments))
-    if len(bundles) == 1 and bundles[0][0] is None:
-        return bundles
-    by_name: dict[str, str] = {}
-    for given, path in bundles:
-        name = Path(path).absolute().name if given is None else given
-        if not _NAME.fullmatch(name):
-            raise InputError(
-                f"{name!r} cannot name a model. Write NAME=BUNDLE, with up to 128 letters, digits and ._:@+/- in NAME."
-            )
-        if name in by_name:
-            raise InputError(f"Two bundles are named {name}. Give each a name of its own, as NAME=BUNDLE.")
-        by_name[name] = path
-    return list(by_name.items())
-
-
-def _split_name(argument: str) -> NamedBundle:
-    name, equals, path = argument.partition("=")
-    if not equals or Path(argument).is_dir():  # such as runs/lr=0.1
-        return None, argument
-    if not path:
-        raise InputError(f"{argument} names no bundle. Write NAME=BUNDLE.")
-    return name, str(Path(path).expanduser())  # not every shell expands ~ after =
-
-
 def open_bundles(
     bundles: Sequence[NamedBundle], defaults: Mapping[str, Any], open_one: Opener, stack: ExitStack
 ) -> Decoders:
-    """Open a Decoder for each bundle, and let `stack` close it. Several Decoders take turns on the CPU.
+    """Open a Decoder for each bundle, and let `stack` close it.
 
     The values of `defaults` may be text. With both text and speech models, each gets the options of its own kind.
     """
     is_speech = {}
     for name, path in bundles:
-        with _naming(name):
+        with naming(name):
             is_speech[path] = read_manifest(Path(path)).speech is not None
     is_mixed = len(set(is_speech.values())) > 1
-    cores = SharedCores() if len(bundles) > 1 else None
     decoders = {}
     for name, path in bundles:
         known = SPEECH_OPTIONS if is_speech[path] else TEXT_OPTIONS
         own = {option: value for option, value in defaults.items() if option in known or not is_mixed}
-        with _naming(name):
-            decoder = stack.enter_context(open_one(path, parse_options(own, is_speech[path]), cores))
+        with naming(name):
+            decoder = stack.enter_context(open_one(path, parse_options(own, is_speech[path])))
         if name is None:
             return decoder
         decoders[name] = decoder
     return decoders
-
-
-@contextmanager
-def _naming(name: str | None) -> Iterator[None]:
-    """Put a model's name before the message of an InputError that the block raises."""
-    try:
-        yield
-    except InputError as error:
-        if name is None:
-            raise
-        raise InputError(f"{name}: {error}") from None

@@ -8,10 +8,12 @@ from time import perf_counter
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, Result, Transcript
 from specdec.runtime.serving.models import ServedModel, ServedModels
+from specdec.runtime.serving.problems import Problem
 
 log = logging.getLogger("specdec.requests")
 
@@ -21,6 +23,7 @@ _TOKENS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
 # An error's `finish_reason`. The first class that matches counts.
 _FAILURES: dict[type[BaseException], str] = {
     InputError: "invalid",
+    HTTPException: "invalid",  # the body is too large
     OverloadedError: "overloaded",
     RequestTimeoutError: "timeout",
     ClientDisconnect: "cancelled",
@@ -42,11 +45,12 @@ class RequestRecord:
     results: list[Result] = field(default_factory=list)
     audio_seconds: float | None = None  # the length of a recording that was transcribed
     failure: str | None = None  # the `finish_reason` of a request that has no results
+    problem: Problem | None = None  # why it was refused, or failed
     first_piece: float | None = None  # when a stream sent its first text
 
 
 def log_request(record: RequestRecord) -> None:
-    """Log nothing that could quote the client, except the id: no error message, unknown path or unknown model name."""
+    """Log nothing that could quote the client, except the id: no error message, and no unknown name or path."""
     if not log.isEnabledFor(logging.INFO):
         return
     fields: dict[str, Any] = {
@@ -57,6 +61,8 @@ def log_request(record: RequestRecord) -> None:
         "model": record.model,
         "finish_reason": record.failure,
     }
+    if problem := record.problem:
+        fields |= {"error": problem.code, "param": None if problem.code == "unknown_parameter" else problem.param}
     if results := record.results:
         fields |= {
             "finish_reason": ",".join(sorted({result.finish_reason for result in results})),
@@ -100,8 +106,10 @@ class Metrics:
 
         self._latency = add(Histogram, "request_seconds", "Latency from arrival to the whole result", buckets=_SECONDS)
         self._queue = add(Histogram, "queue_seconds", "Time spent waiting for a slot in the batch", buckets=_SECONDS)
+        self._first_piece = add(Histogram, "first_piece_seconds", "A stream's time to its first text", buckets=_SECONDS)
         self._tokens_per_step = add(Histogram, "tokens_per_step", "A request's mean tokens per step", buckets=_TOKENS)
         self._batch_size = add(Histogram, "batch_size", "Slots in each step", buckets=(1, 2, 4, 8, 16, 32, 64, 128))
+        self._source_tokens = add(Counter, "source_tokens", "Positions that the encoder read for results")
         self._tokens = add(Counter, "output_tokens", "Tokens in results")
         self._drafted = add(Counter, "drafted_tokens", "Tokens that were drafted and verified")
         self._accepted = add(Counter, "accepted_tokens", "Drafted tokens that were accepted")
@@ -119,7 +127,7 @@ class Metrics:
         """Start every series at 0, because Prometheus's rate() would otherwise miss the first event."""
         for metric in (self._latency, self._queue, self._tokens_per_step, self._tokens, self._drafted, self._accepted):
             metric.labels(model.name)
-        for metric in (self._truncated, self._unknown, self._unknown_output):
+        for metric in (self._first_piece, self._source_tokens, self._truncated, self._unknown, self._unknown_output):
             metric.labels(model.name)
         if model.decoder.manifest.speech is not None:
             self._audio.labels(model.name)
@@ -139,6 +147,10 @@ class Metrics:
             self._requests.labels(record.model or "", record.failure).inc()
             raise
 
+    def count_first_piece(self, record: RequestRecord) -> None:
+        record.first_piece = perf_counter()
+        self._first_piece.labels(record.model).observe(record.first_piece - record.arrived)
+
     def count_results(self, record: RequestRecord, results: Sequence[Result | Transcript]) -> None:
         """Count the results, and keep them in the record for the log."""
         record.results = [each.as_result() if isinstance(each, Transcript) else each for each in results]
@@ -151,6 +163,7 @@ class Metrics:
             self._latency.labels(model).observe(perf_counter() - record.arrived)
             self._queue.labels(model).observe(result.stats.queue_seconds)
             self._tokens_per_step.labels(model).observe(result.stats.tokens_per_step)
+            self._source_tokens.labels(model).inc(result.stats.source_tokens)
             self._tokens.labels(model).inc(_output_tokens(result))
             self._drafted.labels(model).inc(result.stats.drafted)
             self._accepted.labels(model).inc(result.stats.accepted)

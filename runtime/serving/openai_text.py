@@ -1,7 +1,7 @@
 """POST /v1/completions and /v1/chat/completions: OpenAI's fields become our options, and results become its choices.
 
-A field that we do not support is refused, never ignored. These models hold no conversation, so a chat's source is its
-last user message.
+A field that cannot change the output is taken, and any other that we do not support is refused. These models hold no
+conversation, so a chat's source is its last user message.
 """
 
 import time
@@ -16,9 +16,9 @@ import msgspec
 from msgspec import Meta
 from starlette.responses import Response
 
-from specdec.engines.bundle.manifest import Positive
 from specdec.runtime import InputError, Result
 from specdec.runtime.options import TEXT_OPTIONS, merge_options
+from specdec.runtime.options.clients import from_client
 from specdec.runtime.options.schema import MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, Count
 from specdec.runtime.serving import generate
 from specdec.runtime.serving.generate import MAX_OUTPUTS, ModelName, Streaming, TextCall
@@ -32,23 +32,33 @@ EndReason = Literal["stop", "length"]
 Stop = Annotated[str, Meta(max_length=256)]
 Unsupported = dict[str, tuple[Any, ...]]  # a field -> the values that are accepted, because they have no effect
 
-_UNSUPPORTED: Unsupported = {"frequency_penalty": (0,), "presence_penalty": (0,), "logit_bias": ({},)}
-_UNSUPPORTED_IN_CHAT: Unsupported = {
+_UNSUPPORTED: Unsupported = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "logit_bias": ({},),
+    "echo": (False,),
+    "suffix": ("",),
     "tools": ([],),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (False, True),
+    "function_call": ("none", "auto"),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "store": (False,),
-    "service_tier": ("auto", "default"),
+    "verbosity": ("medium",),
+    "audio": (),
+    "moderation": (),
+    "web_search_options": (),
 }
-_IGNORED_IN_CHAT = ("metadata", "safety_identifier", "prompt_cache_key")  # no output depends on them
+# No output depends on these, whatever their value.
+_IGNORED = (
+    *("metadata", "parallel_tool_calls", "prediction", "prompt_cache_key", "prompt_cache_options"),
+    *("prompt_cache_retention", "reasoning_effort", "safety_identifier", "service_tier", "store"),
+)
 
 
 class OpenAiRequest(msgspec.Struct, kw_only=True):
     model: ModelName = None
-    max_tokens: Annotated[Positive | None, Meta(description="stop after this many tokens")] = None
+    max_tokens: Annotated[int | None, Meta(description="stop after this many tokens, or at the model's limit")] = None
     temperature: Annotated[
         Annotated[float, Meta(ge=0)] | None, Meta(description="0 switches sampling off; above 0 samples, with no beams")
     ] = None
@@ -93,7 +103,7 @@ class ChatRequest(OpenAiRequest, kw_only=True):
     """OpenAI's chat completions API. The last user message is the model's source."""
 
     messages: Annotated[list[ChatMessage], Meta(description="only the last message with the role user is read")]
-    max_completion_tokens: Annotated[Positive | None, Meta(description="the same as max_tokens")] = None
+    max_completion_tokens: Annotated[int | None, Meta(description="the same as max_tokens")] = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -323,7 +333,6 @@ def _logprobs_by_text(token: TokenLogprob) -> dict[str, float]:
 
 def parse_completion(body: dict[str, Any], model: ServedModel) -> TextCall:
     fields, options = generate.split_body(body, CompletionRequest)
-    _drop_unsupported(options, {"best_of": (1, fields.n), "echo": (False,), "suffix": ("",)})
     if fields.logprobs is not None:
         options |= {"logprobs": True, "top_logprobs": fields.logprobs}
     prompt = fields.prompt
@@ -335,9 +344,6 @@ def parse_completion(body: dict[str, Any], model: ServedModel) -> TextCall:
 def parse_chat(body: dict[str, Any], model: ServedModel) -> TextCall:
     """Parse a chat. Its `logprobs` and `top_logprobs` mean the same as our options, so they pass through."""
     fields, options = generate.split_body(body, ChatRequest)
-    _drop_unsupported(options, _UNSUPPORTED_IN_CHAT)
-    for name in _IGNORED_IN_CHAT:
-        options.pop(name, None)
     fields.max_tokens = fields.max_completion_tokens or fields.max_tokens
     return _make_call(_ChatCall, model, [_last_user_message(fields.messages)], fields, options)
 
@@ -345,19 +351,25 @@ def parse_chat(body: dict[str, Any], model: ServedModel) -> TextCall:
 def _last_user_message(messages: list[ChatMessage]) -> str:
     content = next((message.content for message in reversed(messages) if message.role == "user"), None)
     if content is None:
-        raise InputError('The last message with the role "user" is the source. Send one, with the text as its content.')
+        raise InputError(
+            'The last message with the role "user" is the source. Send one, with the text as its content.', "messages"
+        )
     if isinstance(content, str):
         return content
     texts = [part.text for part in content if part.type == "text" and part.text is not None]
     if len(texts) < len(content):
-        raise InputError('These models read only text. Send only parts such as {"type": "text", "text": "..."}.')
+        raise InputError(
+            'These models read only text. Send only parts such as {"type": "text", "text": "..."}.', "messages"
+        )
     return "\n".join(texts)
 
 
-def _drop_unsupported(options: dict[str, Any], on_this_route: Unsupported) -> None:
-    for name, values in (_UNSUPPORTED | on_this_route).items():
-        if options.pop(name, None) not in (None, *values):
-            raise InputError(f"{name} is not supported. Leave it out.")
+def _drop_fields_without_effect(others: dict[str, Any], choices: int) -> None:
+    for name in _IGNORED:
+        others.pop(name, None)
+    for name, values in (_UNSUPPORTED | {"best_of": (1, choices)}).items():
+        if others.pop(name, None) not in (None, *values):
+            raise InputError(f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
 
 
 def _make_call(
@@ -365,13 +377,16 @@ def _make_call(
 ) -> TextCall:
     """`others` holds the body's remaining fields, which are our own request options."""
     if fields.stream and len(sources) > 1:
-        raise InputError("A stream takes one prompt. Send each prompt in a request of its own.")
+        raise InputError("A stream takes one prompt. Send each prompt in a request of its own.", "stream")
     if others.get("num_return_sequences") not in (None, 1):
-        raise InputError("On this route, num_return_sequences is n. Send n instead.")
+        raise InputError(
+            "On this route, num_return_sequences is n. Send n instead.", "num_return_sequences", "unsupported_parameter"
+        )
     choices = fields.n or 1
     generate.check_output_count(len(sources) * choices)
 
-    options = _as_options(fields, others)
+    _drop_fields_without_effect(others, choices)
+    options = from_client(_as_options(fields, others), model.decoder.manifest)
     effective = merge_options(model.decoder.manifest, model.decoder.defaults, options)
     if options.get("top_p") == 1 and not effective.get("do_sample"):  # many clients send it by default
         del options["top_p"]
@@ -384,13 +399,14 @@ def _as_options(fields: OpenAiRequest, others: dict[str, Any]) -> dict[str, Any]
     """Turn the fields into request options. An unknown field that is null asks for nothing, and is dropped."""
     options = {name: value for name, value in others.items() if value is not None or name in TEXT_OPTIONS}
     if fields.max_tokens is not None:
-        options["max_new_tokens"] = fields.max_tokens
+        options["max_tokens"] = fields.max_tokens
     if fields.stop is not None:
         stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop
         options["stop_before"] = [stop for stop in stops if stop]
-    if fields.temperature is not None:
-        sampling = {"do_sample": True, "temperature": max(fields.temperature, 1e-6), "top_k": 0}
-        options = (sampling if fields.temperature else {"do_sample": False}) | options
+    if fields.temperature == 0:
+        options["temperature"] = 0
+    elif fields.temperature is not None:
+        options = {"do_sample": True, "temperature": max(fields.temperature, 1e-6), "top_k": 0} | options
     return options
 
 
@@ -401,5 +417,7 @@ def _num_return_sequences(choices: int, effective: Mapping[str, Any]) -> int:
     if not isinstance(beams, int) or beams <= 1:
         return 1
     if choices > beams:
-        raise InputError(f"n={choices} needs as many beams, and num_beams is {beams}. Lower n, or send a temperature.")
+        raise InputError(
+            f"n={choices} needs as many beams, and num_beams is {beams}. Lower n, or send a temperature.", "n"
+        )
     return choices

@@ -12,7 +12,7 @@ import msgspec
 
 from specdec.runtime.options import SPEECH_OPTIONS, TEXT_OPTIONS
 from specdec.runtime.options.schema import Option
-from specdec.runtime.serving.transport import ErrorBody
+from specdec.runtime.serving.problems import ErrorBody
 
 Responses = dict[int | str, dict[str, Any]]
 

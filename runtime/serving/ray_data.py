@@ -1,7 +1,7 @@
 """Decode a Ray Data dataset of texts or recordings, with a Decoder in each actor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -17,26 +17,51 @@ class _Stage(ABC, Generic[R]):
     _nothing: R  # fills the columns of a row that failed
 
     def __init__(
-        self, bundle: str, device: str = "cpu", threads: int = 1, *, column: str | None = None, **options: Any
+        self,
+        bundle: str,
+        device: str = "cpu",
+        threads: int = 1,
+        *,
+        column: str | None = None,
+        column_prefix: str = "",
+        **options: Any,
     ) -> None:
         self._decoder = Decoder(bundle, device, threads)
         self._column = column or self._default_column
+        self._column_prefix = column_prefix
         self._options = options
         resolve_options(self._decoder.manifest, options)  # so that a bad option fails now
 
-    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """Decode a batch of rows, and return its columns with the new ones added."""
-        if self._column not in batch:
-            raise InputError(f"The rows have no column {self._column}. Set column to one of: {', '.join(batch)}.")
+    def __call__(self, batch: Any) -> Any:
+        """Decode a batch of rows, and return it with the new columns added. It is an Arrow table, or NumPy arrays."""
+        is_arrow = hasattr(batch, "append_column")
+        names = batch.column_names if is_arrow else list(batch)
+        if self._column not in names:
+            raise InputError(f"The rows have no column {self._column}. Set column to one of: {', '.join(names)}.")
+        added = {self._column_prefix + field: field for field in self._row(self._nothing, "")}
+        if taken := [name for name in added if name in names]:
+            raise InputError(
+                f"The rows already have these columns, which would be overwritten: {', '.join(taken)}. "
+                'Give the new columns other names, as with column_prefix="new_".'
+            )
+        rows = self._rows(batch[self._column].to_numpy() if is_arrow else batch[self._column])
+        columns = {name: [row[field] for row in rows] for name, field in added.items()}
+        if not is_arrow:
+            return {**batch, **columns}
+        for name, cells in columns.items():
+            batch = batch.append_column(name, [cells])
+        return batch
+
+    def _rows(self, inputs: Any) -> list[dict[str, Any]]:
         rows = []
-        for outcome in self._decode(batch[self._column]):
+        for outcome in self._decode(inputs):
             if not isinstance(outcome, SpecDecError):
                 rows.append(self._row(outcome, error=""))
             elif self._decoder.status.healthy:
                 rows.append(self._row(self._nothing, str(outcome)))
             else:  # the back end keeps failing, so every later row would fail too
                 raise outcome
-        return {**batch, **{name: [row[name] for row in rows] for name in self._row(self._nothing, "")}}
+        return rows
 
     def _row(self, result: R, error: str) -> dict[str, Any]:
         is_blank_text = isinstance(result, Result) and not (result.token_ids or result.text)
@@ -55,13 +80,14 @@ class Generate(_Stage[Result]):
 
     Each row gains the columns `output`, `finish_reason`, `truncated`, `unknown_tokens`, `unknown_output_tokens` and
     `error`. A row that fails gets its message in `error`, and does not stop the job. A blank text gives an empty
-    output.
+    output. With `batch_format="pyarrow"`, the other columns keep their exact types.
 
     Args:
         bundle: The bundle's folder, at the same path on every node.
         device: "cpu", "cuda" or any other device that a Decoder takes.
         threads: The number of CPU threads for each actor.
         column: The column to read, in place of `text`.
+        column_prefix: Text to put before each new column's name. A column is never overwritten.
         options: Request options for every row. `help(specdec.runtime.RequestOptions)` lists them.
     """
 

@@ -11,15 +11,16 @@ import msgspec
 from fastapi import FastAPI
 
 from specdec.engines.bundle.manifest import Positive
+from specdec.engines.bundle.names import NamedBundle, named_bundles
 from specdec.engines.errors import MissingExtraError
-from specdec.runtime import Decoder, DeviceError, InputError, Result, SharedCores, Transcript
+from specdec.runtime import Decoder, DeviceError, InputError, Result, Transcript
 from specdec.runtime.options import check_options
 from specdec.runtime.options.parsing import parse_options, parse_server_arguments
 from specdec.runtime.options.schema import SPEECH_ONLY, Count
 from specdec.runtime.serving.app import MAX_AUDIO_BYTES, MAX_BODY_BYTES, create_app
 from specdec.runtime.serving.handler import RequestHandler
 from specdec.runtime.serving.logs import LogFormat, logging_to_stderr
-from specdec.runtime.serving.models import NamedBundle, named_bundles, open_bundles
+from specdec.runtime.serving.models import open_bundles
 from specdec.runtime.serving.transport import GRACE_SECONDS
 from specdec.runtime.speech.audio import Audio
 from specdec.runtime.text.sources import TextOrIds
@@ -50,7 +51,7 @@ class Replica:
     """Serves the routes. Python code can also call `generate` and `transcribe` through a deployment handle."""
 
     def __init__(self, settings: Settings, bundles: list[NamedBundle], defaults: dict[str, Any]) -> None:
-        def open_one(bundle: str, own_defaults: dict[str, Any], cores: SharedCores | None) -> Decoder:
+        def open_one(bundle: str, own_defaults: dict[str, Any]) -> Decoder:
             return Decoder(
                 bundle,
                 "cuda" if settings.num_gpus else "cpu",
@@ -60,7 +61,6 @@ class Replica:
                 max_queue=settings.max_queue,
                 warm_up=True,
                 defaults=own_defaults,
-                cores=cores,
             )
 
         self._opened = ExitStack()

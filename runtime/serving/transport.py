@@ -24,19 +24,19 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specdec.engines.errors import temporary_folder_error
-from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, SpecDecError
-from specdec.runtime.serving.models import UnknownModelError
+from specdec.runtime import InputError, SpecDecError
 from specdec.runtime.serving.monitoring import RequestRecord, log_request
+from specdec.runtime.serving.problems import ErrorBody, StoppingError, describe_error
 
 T = TypeVar("T")
 
-RECORD_KEY = "specdec.record"  # where the ASGI scope holds the request's RequestRecord
 GRACE_SECONDS = 120  # for requests to finish at shutdown; a client that never ends its body must not block the exit
 
+_RECORD_KEY = "specdec.record"  # where the ASGI scope holds the request's RequestRecord
 _ID_HEADER = "X-Request-ID"
 _VALID_ID = re.compile(r"[ -~]{1,200}")
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status
-_STATUSES = {UnknownModelError: 404, InputError: 400, RequestTimeoutError: 408, OverloadedError: 503}
+_POLLED_ROUTES = ("/health", "/ready", "/metrics")  # these are logged only when they fail
 
 
 class Drain:
@@ -60,7 +60,7 @@ class Drain:
 
     def require_open(self) -> None:
         if self.is_closed:
-            raise OverloadedError("This server is stopping. Send the request again, so that another server gets it.")
+            raise StoppingError("This server is stopping. Send the request again, so that another server gets it.")
 
 
 @dataclass
@@ -77,7 +77,7 @@ class RequestMiddleware:
             return
         given = Headers(scope=scope).get(_ID_HEADER, "")
         request_id = given if _VALID_ID.fullmatch(given) else uuid.uuid4().hex
-        record = scope[RECORD_KEY] = RequestRecord(request_id, scope["method"], status=500)  # until a response starts
+        record = scope[_RECORD_KEY] = RequestRecord(request_id, scope["method"], status=500)  # until a response starts
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -91,38 +91,29 @@ class RequestMiddleware:
         try:
             await self.app(scope, receive, send_with_headers)
         finally:
-            record.route = getattr(scope.get("route"), "path", None)
-            log_request(record)
+            record_of(scope)
+            if record.route not in _POLLED_ROUTES or record.status != 200:
+                log_request(record)
 
 
-@dataclass
-class Problem:
-    message: str
-    type: str
-
-
-@dataclass
-class ErrorBody:
-    """An error in OpenAI's format, which every route uses."""
-
-    error: Problem
+def record_of(scope: Scope) -> RequestRecord:
+    """Get a request's record, with its route if that has been found."""
+    record: RequestRecord = scope[_RECORD_KEY]
+    record.route = getattr(scope.get("route"), "path", None)
+    return record
 
 
 def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def error_body(error: SpecDecError) -> ErrorBody:
-    return ErrorBody(Problem(str(error), type(error).__name__))
-
-
 async def error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return json_response(ErrorBody(Problem(error.detail, "HTTPError")), error.status_code, error.headers)
-    if not isinstance(error, SpecDecError):
+    if not isinstance(error, SpecDecError | HTTPException):
         return Response(status_code=_CLIENT_CLOSED_REQUEST)  # only the log sees it
-    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
-    return json_response(error_body(error), status, {"Retry-After": "1"} if status == 503 else None)
+    record = record_of(request.scope)
+    status, record.problem = describe_error(error, record.route)
+    headers = {"Retry-After": "1"} if status == 503 else getattr(error, "headers", None)
+    return json_response(ErrorBody(record.problem), status, headers)
 
 
 def key_check(key: str) -> Callable[..., Awaitable[None]]:
@@ -149,11 +140,11 @@ async def read_form(request: Request, max_bytes: int) -> AsyncIterator[FormData]
     """Read a multipart form with one file. A large file is kept on disk until the block ends."""
     expected = 'The body must be multipart/form-data, with one "file"'
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise InputError(f"{expected}. With curl: -F file=@talk.mp3")
+        raise InputError(f"{expected}. With curl: -F file=@talk.mp3", code="invalid_body")
     try:
         form = await MultiPartParser(request.headers, _chunks(request, max_bytes), max_files=1, max_fields=64).parse()
     except (MultiPartException, ValueError) as error:
-        raise InputError(f"{expected} ({error!s:.100}).") from None
+        raise InputError(f"{expected} ({error!s:.100}).", code="invalid_body") from None
     except OSError as error:
         raise temporary_folder_error(error) from error
     try:
@@ -180,7 +171,7 @@ def parse_json(body: bytearray) -> dict[str, Any]:
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InputError(f"The body must be a JSON object in UTF-8 ({error!s:.100}).") from None
+        raise InputError(f"The body must be a JSON object in UTF-8 ({error!s:.100}).", code="invalid_body") from None
 
 
 async def cancel_on_disconnect(request: Request, work: Awaitable[T]) -> T:

@@ -131,7 +131,8 @@ class Transcription:
 
     more_requests_check = ready_check  # a finished window may give both new segments and new requests
 
-    def next_requests(self) -> list[Request]:
+    def next_requests(self, room: int = 0) -> list[Request]:
+        """`batching` limits the windows, whatever the `room`."""
         self._collect_windows()
         if self._has_room():
             while self._waiting and len(self._running) < self._max_windows():

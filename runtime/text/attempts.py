@@ -12,7 +12,7 @@ from specdec.engines.errors import InputError
 from specdec.runtime.loop.request import Request
 from specdec.runtime.result import Result
 from specdec.runtime.text.boundaries import STOP
-from specdec.runtime.text.joining import join_results, outputs_of
+from specdec.runtime.text.joining import Joiner, outputs_of
 from specdec.runtime.text.sentences import (
     SplitText,
     cut_at,
@@ -165,7 +165,10 @@ class SentenceDecoder:
         return [results[index] for index in sorted(results)]
 
     def _join(self, split: SplitText, results: Sequence[Result]) -> Result:
-        return join_results(self.builder.options, self.restored(split), results, ends_at_stop=True)
+        joiner = Joiner(self.builder.options, self.restored(split), ends_at_stop=True)
+        for result in results:
+            joiner.add(result)
+        return joiner.result()
 
     def _at_doubts(self, sentence: str) -> SplitText:
         return unsplit(sentence) if self.language is None else split_where_doubtful(sentence, self.language)

@@ -1,32 +1,59 @@
 """Join the results for the parts of a text into one result."""
 
 import unicodedata
-from collections.abc import Sequence
+from itertools import cycle
 from statistics import fmean
 
 from specdec.runtime.options import Options
-from specdec.runtime.result import Alternative, Result, Sentence, combined_stats
+from specdec.runtime.result import Alternative, Result, Sentence, Stats, add_stats
 from specdec.runtime.text.sentences import SplitText
 from specdec.runtime.text.stops import cut_joined
 
 
-def join_results(options: Options, split: SplitText, results: Sequence[Result], ends_at_stop: bool) -> Result:
-    """`split` has its spans restored. The k-th alternative of the whole joins the k-th alternative of every part.
+class Joiner:
+    """Takes the results of a text's parts in order, and keeps only what the whole result needs.
 
-    With `ends_at_stop`, a stop string ends the whole text. Otherwise it has ended only its own part.
+    `split` has its spans restored. The k-th alternative of the whole joins the k-th alternative of every part. With
+    `ends_at_stop`, a stop string ends the whole text. Otherwise it has ended only its own part.
     """
-    by_part = [outputs_of(result) for result in results]
-    count = max(map(len, by_part), default=1)
-    by_rank = [[outputs[rank % len(outputs)] for outputs in by_part] for rank in range(count)]
-    (best, sentences), *others = (_join(options, split, outputs, ends_at_stop) for outputs in by_rank)
-    return Result(
-        **vars(best),
-        truncated=any(result.truncated for result in results),
-        stats=combined_stats([result.stats for result in results]),
-        alternatives=[alternative for alternative, _ in others],
-        unknown_tokens=sum(result.unknown_tokens for result in results),
-        sentences=sentences,
-    )
+
+    def __init__(self, options: Options, split: SplitText, ends_at_stop: bool) -> None:
+        self.split = split
+        self.ends_at_stop = ends_at_stop
+        self._options = options
+        self._by_rank: list[list[Alternative]] = [[] for _ in range(options.num_return_sequences)]
+        self._ranks = 1  # the most outputs that a part has had
+        self._stats = Stats()
+        self._truncated = False
+        self._unknown_tokens = 0
+
+    @property
+    def best(self) -> list[Alternative]:
+        """The best output of each part so far."""
+        return self._by_rank[0]
+
+    def add(self, result: Result) -> None:
+        if not self.best:
+            self._stats.queue_seconds = result.stats.queue_seconds
+        add_stats(self._stats, result.stats)
+        self._truncated |= result.truncated
+        self._unknown_tokens += result.unknown_tokens
+        outputs = outputs_of(result)
+        self._ranks = max(self._ranks, len(outputs))
+        for same_rank, output in zip(self._by_rank, cycle(outputs)):
+            same_rank.append(output)
+
+    def result(self) -> Result:
+        joined = (_join(self._options, self.split, each, self.ends_at_stop) for each in self._by_rank[: self._ranks])
+        best, sentences = next(joined)
+        return Result(
+            **vars(best),
+            truncated=self._truncated,
+            stats=self._stats,
+            alternatives=[alternative for alternative, _ in joined],
+            unknown_tokens=self._unknown_tokens,
+            sentences=sentences,
+        )
 
 
 def outputs_of(result: Result) -> list[Alternative]:

@@ -5,7 +5,7 @@ A gap is copied to the output as it is. The text may hold the marks of spans.py.
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from specdec.engines.errors import InputError
@@ -41,15 +41,16 @@ class SplitText(NamedTuple):
 
 def split_sentences(text: str, language: str) -> SplitText:
     """Split at line breaks, at block tags, and where a sentence surely ends."""
-    cuts = []
-    for line in _LINE.finditer(text):
-        ends = [line.start() + each.position for each in find_boundaries(line[0], language) if each.is_sure]
-        marker = _LINE_MARKER.match(text, line.start(), line.end())
-        cuts += [line.start(), *([marker.end()] if marker else []), *ends, line.end()]
-    split = cut_at(text, cuts)
-    if len(split.sentences) > MAX_SENTENCES:
-        raise too_large(f"more sentences than the limit of {MAX_SENTENCES:,}")
-    return split
+
+    def cuts() -> Iterator[int]:
+        for line in _LINE.finditer(text):
+            yield line.start()
+            if marker := _LINE_MARKER.match(text, line.start(), line.end()):
+                yield marker.end()
+            yield from (line.start() + each.position for each in find_boundaries(line[0], language) if each.is_sure)
+            yield line.end()
+
+    return cut_at(text, cuts())
 
 
 def split_where_doubtful(sentence: str, language: str) -> SplitText:
@@ -99,9 +100,11 @@ def cut_at(text: str, positions: Iterable[int]) -> SplitText:
     """A piece without a letter, such as a list's "1." or a tag on its own, is no sentence, and joins a gap."""
     split = SplitText([], [])
     gap_start = 0
-    for start, end in pairwise([0, *positions, len(text)]):
+    for start, end in pairwise(chain([0], positions, [len(text)])):
         piece = text[start:end]
         if any(map(str.isalpha, piece)):
+            if len(split.sentences) == MAX_SENTENCES:
+                raise too_large(f"more sentences than the limit of {MAX_SENTENCES:,}")
             first, last = _without_decoration(piece)
             split.gaps.append(text[gap_start : start + first])
             split.sentences.append(piece[first:last])

@@ -171,7 +171,7 @@ def read_target_prefix(manifest: Manifest, tokenizer: Tokenizer | None, options:
     if not prefix:
         return ()
     ids = required(tokenizer).encode_target(prefix) if isinstance(prefix, str) else prefix
-    _check_ids("target_prefix", ids, manifest.model.vocab_size)
+    _check_ids("target_prefix", ids, manifest.model.vocab_size, param="target_prefix")
     return ids
 
 
@@ -324,7 +324,9 @@ def english(languages: Languages) -> str:
 def _missing_language(languages: Languages, option: str) -> InputError:
     return InputError(
         f"This model is multilingual, and needs {option} (--{option.replace('_', '-')}): a code such as "
-        f"{next(iter(languages.codes))}. Give it with the request, or at export as the default."
+        f"{next(iter(languages.codes))}. Give it with the request, or at export as the default.",
+        option,
+        "missing_required_parameter",
     )
 
 
@@ -343,9 +345,8 @@ def _source_too_long(size: str, manifest: Manifest, options: Options) -> InputEr
     if options.split == "none" and translates(manifest, options):
         fix += ' To translate all of a long text, pass split="auto" (--split auto).'
     limit = manifest.limits.source_length
-    error = InputError(f"The source has {size} over this bundle's limit of {limit} tokens. {fix}")
-    error.is_too_long = True
-    return error
+    message = f"The source has {size} over this bundle's limit of {limit} tokens. {fix}"
+    return InputError(message, code="context_length_exceeded")
 
 
 def _target_too_long(size: str, limit: int) -> InputError:
@@ -355,7 +356,9 @@ def _target_too_long(size: str, limit: int) -> InputError:
     )
 
 
-def _check_ids(what: str, ids: Sequence[int], vocab_size: int) -> None:
+def _check_ids(what: str, ids: Sequence[int], vocab_size: int, param: str | None = None) -> None:
     if ids and (min(ids) < 0 or max(ids) >= vocab_size):
         bad = min(ids) if min(ids) < 0 else max(ids)
-        raise InputError(f"{what} holds token id {bad}, and this model knows only 0 to {vocab_size - 1}. Remove it.")
+        raise InputError(
+            f"{what} holds token id {bad}, and this model knows only 0 to {vocab_size - 1}. Remove it.", param
+        )

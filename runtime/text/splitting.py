@@ -1,7 +1,6 @@
 """Apply `split` and `protect` to a text, and run the task for a text that they have taken apart."""
 
 import copy
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic
@@ -12,7 +11,7 @@ from specdec.runtime.result import Result
 from specdec.runtime.text import sentences
 from specdec.runtime.text.attempts import Attempts, SentenceDecoder
 from specdec.runtime.text.instructions import plan_for, source_language
-from specdec.runtime.text.joining import gap_after, join_results
+from specdec.runtime.text.joining import Joiner, gap_after
 from specdec.runtime.text.sentences import (
     SplitText,
     seems_wrapped,
@@ -40,7 +39,7 @@ def text_task(builder: TextTaskBuilder, given: TextOrIds) -> "TextTask | SplitTa
     options = builder.options
     if not isinstance(given, str):
         if options.split == "sentences":
-            raise InputError('Only a text can be split into sentences. With token ids, pass split="none".')
+            raise InputError('Only a text can be split into sentences. With token ids, pass split="none".', "split")
         return builder.task(given)
 
     instruction, splits, protects = plan_for(builder.manifest, options, given)
@@ -62,11 +61,12 @@ def text_task(builder: TextTaskBuilder, given: TextOrIds) -> "TextTask | SplitTa
         split = unsplit(split.sentences[0].join(split.gaps))
     elif options.split == "auto" and len(split.sentences) > 1:
         decoder = replace(decoder, builder=builder.without_minimum_length)  # it would pad every short sentence
-    parts = [_start(decoder, split, index) for index in range(len(split.sentences))]
-    if is_whole and isinstance(parts[0], TextTask) and not truncated:
-        return parts[0]
-    lists_sentences = options.split == "sentences" or len(parts) > 1
-    return SplitTask(decoder, split, parts, lists_sentences, truncated)
+    for sentence in split.sentences[1:]:  # so that a text with too many spans is refused now
+        spans.mark_unknown(sentence)
+    first = _start(decoder, split, 0) if split.sentences else None  # this checks the options against the model
+    if is_whole and isinstance(first, TextTask) and not truncated:
+        return first
+    return SplitTask(decoder, split, first, truncated)
 
 
 def _split(decoder: SentenceDecoder) -> SplitText:
@@ -81,14 +81,14 @@ def _split(decoder: SentenceDecoder) -> SplitText:
     return split_further(split, lambda each: unsplit(each) if decoder.fits(each) else decoder.clauses(each))
 
 
-def _start(decoder: SentenceDecoder, split: SplitText, index: int) -> "TextTask | _CheckedPart":
+def _start(decoder: SentenceDecoder, split: SplitText, index: int) -> "_Part":
     try:
         started = decoder.for_part(index).start(split.sentences[index])
         return started if isinstance(started, TextTask) else _CheckedPart(started)
     except InputError as error:
         if len(split.sentences) == 1:
             raise
-        raise InputError(f"Sentence {index + 1}: {error}") from None
+        raise error.prefixed(f"Sentence {index + 1}") from None
 
 
 class _CheckedPart:
@@ -97,89 +97,107 @@ class _CheckedPart:
     def __init__(self, attempts: Attempts) -> None:
         self._attempts = attempts
         self.requests: list[Request] = []  # those of the current attempt
-        self.outcome: Result | None = None
+        self._result: Result | None = None
         self.advance()
 
-    def advance(self) -> None:
-        """Check the current attempt, which has finished. Either start the next one, or set `outcome`."""
+    def advance(self) -> Result | None:
+        """Check the current attempt, which has finished. Return the result, or start the next attempt."""
         try:
-            self.requests = next(self._attempts)
+            if self._result is None:  # a sentence of only symbols has its result with no attempt
+                self.requests = next(self._attempts)
         except StopIteration as end:
             self.requests = []
-            self.outcome = end.value
+            self._result = end.value
+        return self._result
+
+
+_Part = TextTask | _CheckedPart
 
 
 class SplitTask:
-    """A text in parts, which all decode together. It implements `StreamedTask` in calls.py, and may have no part."""
+    """A text in parts, which decode together. It implements `StreamedTask` in calls.py, and may have no part.
 
-    def __init__(
-        self,
-        decoder: SentenceDecoder,
-        split: SplitText,
-        parts: list[TextTask | _CheckedPart],
-        lists_sentences: bool,
-        truncated: bool,
-    ) -> None:
+    A part's requests are made when the call has room for them, and are dropped once they have finished.
+    """
+
+    def __init__(self, decoder: SentenceDecoder, split: SplitText, first: _Part | None, truncated: bool) -> None:
         self.started = monotonic()
-        self.requests = [request for part in parts for request in part.requests]
-        self._options = decoder.builder.options
-        self._ends_at_stop = self._options.split != "sentences"
-        self._split = decoder.restored(split)
-        self._parts = parts
-        self._lists_sentences = lists_sentences
+        self._decoder = decoder
+        self._options = options = decoder.builder.options
+        self._split = split
         self._truncated = truncated
-        self._submitted = 0  # of `requests`
-        self._unchecked = deque(part for part in parts if isinstance(part, _CheckedPart) and part.outcome is None)
-        self.has_more = bool(self._unchecked)
+        self._joiner = Joiner(options, decoder.restored(split), ends_at_stop=options.split != "sentences")
+        self._running: dict[int, _Part] = {} if first is None else {0: first}  # by index, in order
+        self._finished: dict[int, Result] = {}  # of the parts that wait for an earlier one, to be joined
+        self._next_part = len(self._running)
+        self._unsubmitted = self.requests
         self._error: BaseException | None = None
         self._streaming = 0  # the part whose text a stream gives next
+        self._streamed_of_part = 0  # characters
         self._sent_characters = 0
-        self._held = self._split.gaps[0]  # text that is not sent yet, since a stop may start in it
+        self._held = self._joiner.split.gaps[0]  # text that is not sent yet, since a stop may start in it
         self._has_stopped = False
 
+    @property
+    def requests(self) -> list[Request]:
+        return [request for part in self._running.values() for request in part.requests]
+
+    @property
+    def has_more(self) -> bool:
+        return self._error is None and len(self._joiner.best) < len(self._split.sentences)
+
     def more_requests_check(self) -> Callable[[], bool]:
-        requests = self._awaited()
+        first = next(iter(self._running.values()), None)
+        requests = [] if first is None or self._unsubmitted else first.requests
         return lambda: all(request.is_done() for request in requests)
 
-    def _awaited(self) -> list[Request]:
-        return self._unchecked[0].requests if self._unchecked else []
+    def next_requests(self, room: int) -> list[Request]:
+        self._advance(room)
+        requests, self._unsubmitted = self._unsubmitted, []
+        return requests
 
-    def next_requests(self) -> list[Request]:
-        while self._unchecked and all(request.is_done() for request in self._awaited()):
-            self._advance(self._unchecked.popleft())
-        self.has_more = bool(self._unchecked)
-        new = self.requests[self._submitted :]
-        self._submitted = len(self.requests)
-        return new
+    def _advance(self, room: int) -> None:
+        """Go on with the parts whose requests have finished. Then start new parts, and at least one if none runs."""
+        try:
+            for index, part in list(self._running.items()):
+                if self._error is None and all(request.is_done() for request in part.requests):
+                    self._collect(index, part)
+            while self._has_unstarted() and (len(self._unsubmitted) < room or not self._running):
+                part = self._running[self._next_part] = _start(self._decoder, self._split, self._next_part)
+                self._next_part += 1
+                self._unsubmitted += part.requests
+        except InputError as error:
+            self._fail(error.with_traceback(None))
 
-    def _advance(self, part: _CheckedPart) -> None:
-        failed = next((request for request in part.requests if not request.search.outputs), None)
-        if failed is not None:
+    def _has_unstarted(self) -> bool:
+        return self._error is None and self._next_part < len(self._split.sentences)
+
+    def _collect(self, index: int, part: _Part) -> None:
+        if failed := next((request for request in part.requests if not request.search.outputs), None):
             self._fail(failed.failure())
             return
-        try:
-            part.advance()
-        except InputError as error:
-            self._fail(error)
+        result = part.result() if isinstance(part, TextTask) else part.advance()
+        if result is None:
+            self._unsubmitted += part.requests
             return
-        self.requests += part.requests
-        if part.outcome is None:
-            self._unchecked.append(part)
+        del self._running[index]
+        self._finished[index] = result
+        while len(self._joiner.best) in self._finished:
+            self._joiner.add(self._finished.pop(len(self._joiner.best)))
 
     def _fail(self, error: BaseException) -> None:
         self._error = error
-        self._unchecked.clear()
         for request in self.requests:
             request.fail(error)
+        self._running.clear()
+        self._unsubmitted = []
 
     def result(self) -> Result:
-        error = self._error or next((request.error for request in self.requests if request.error is not None), None)
-        if error is not None:
-            self._fail(error)
-            raise copy.copy(error)  # a traceback on the stored one would keep this task alive
-        result = join_results(self._options, self._split, list(map(_result_of, self._parts)), self._ends_at_stop)
+        if self._error is not None:
+            raise copy.copy(self._error)  # a traceback on the stored one would keep this task alive
+        result = self._joiner.result()
         result.truncated |= self._truncated
-        if not self._lists_sentences:
+        if self._options.split != "sentences" and len(self._split.sentences) < 2:
             result.sentences = []
         return result
 
@@ -187,43 +205,42 @@ class SplitTask:
         pass
 
     def ready_check(self) -> Callable[[], bool]:
-        part = self._parts[self._streaming] if self._streaming < len(self._parts) and not self._error else None
-        if isinstance(part, TextTask):
-            return part.ready_check()
-        requests = self._awaited() if part is not None and part.outcome is None else []
-        return lambda: all(request.is_done() for request in requests)
+        part = self._running.get(self._streaming)
+        if part is None or self._unsubmitted:
+            return lambda: True
+        return part.ready_check() if isinstance(part, TextTask) else self.more_requests_check()
 
     def new_pieces(self) -> tuple[list[str], Result | None]:
         """The pieces join to the result's text. A checked sentence comes in one piece."""
-        if self._error is not None or self._streaming == len(self._parts):
+        self._advance(room=0)
+        if self._streaming < len(self._joiner.best):
+            return self._rest_of_part(), None
+        if not self.has_more:
             result = self.result()
             rest = result.text[self._sent_characters :]
             return [rest] if rest else [], result
-        part = self._parts[self._streaming]
-        if isinstance(part, TextTask):
-            pieces, finished = part.new_pieces()
-        else:
-            pieces, finished = [part.outcome.text] if part.outcome else [], part.outcome
-        text = "".join(pieces)
-        ends_here = finished is not None and finished.finish_reason == "stop" and self._ends_at_stop
-        if finished is not None:
-            text += "" if ends_here else gap_after(self._split, self._streaming, finished.text)
-            self._streaming += 1
-        piece = "" if self._has_stopped else self._release(text)
-        self._has_stopped |= ends_here
-        return [piece] if piece else [], None
+        part = self._running[self._streaming]
+        text = "".join(part.new_pieces()[0]) if isinstance(part, TextTask) else ""
+        self._streamed_of_part += len(text)
+        return self._release(text), None
 
-    def _release(self, text: str) -> str:
-        """Add a text to the stream, and get what can be sent now."""
+    def _rest_of_part(self) -> list[str]:
+        """Finish streaming a part that has been joined."""
+        output = self._joiner.best[self._streaming]
+        ends_here = output.finish_reason == "stop" and self._joiner.ends_at_stop
+        gap = "" if ends_here else gap_after(self._joiner.split, self._streaming, output.text)
+        pieces = self._release(output.text[self._streamed_of_part :] + gap)
+        self._has_stopped |= ends_here
+        self._streaming += 1
+        self._streamed_of_part = 0
+        return pieces
+
+    def _release(self, text: str) -> list[str]:
+        """Add a text to the stream, and get the piece that can be sent now, if there is one."""
+        if self._has_stopped:
+            return []
         self._held += text
-        piece = safe_to_stream(self._held, self._options) if self._ends_at_stop else self._held
+        piece = safe_to_stream(self._held, self._options) if self._joiner.ends_at_stop else self._held
         self._held = self._held[len(piece) :]
         self._sent_characters += len(piece)
-        return piece
-
-
-def _result_of(part: TextTask | _CheckedPart) -> Result:
-    if isinstance(part, TextTask):
-        return part.result()
-    assert part.outcome is not None
-    return part.outcome
+        return [piece] if piece else []

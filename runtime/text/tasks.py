@@ -145,7 +145,10 @@ class TextTaskBuilder:
         rules = Rules(options, self.manifest.limits.target_length, target_prefix, stops)
         forced_count = rules.prompt_length + (0 if rules.forced_last is None else 1)
         if forced_count > rules.max_tokens:
-            raise InputError(f"target_prefix does not fit in {rules.max_tokens} new tokens. Shorten it, or allow more.")
+            raise InputError(
+                f"target_prefix does not fit in {rules.max_tokens} new tokens. Shorten it, or allow more.",
+                "target_prefix",
+            )
         return rules
 
     def _search(self, source: Source, options: Options, stats: Stats) -> Search:
@@ -178,7 +181,7 @@ class _FixedTask:
         self.requests = requests
         self._unsubmitted = requests
 
-    def next_requests(self) -> list[Request]:
+    def next_requests(self, room: int) -> list[Request]:
         requests, self._unsubmitted = self._unsubmitted, []
         return requests
 

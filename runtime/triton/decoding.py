@@ -11,8 +11,8 @@ import triton_python_backend_utils as triton
 from specdec.engines.bundle.files import read_manifest
 from specdec.engines.bundle.manifest import Positive
 from specdec.runtime import Decoder, InputError, Result, Transcript
+from specdec.runtime.options.clients import check_client_beams, from_client
 from specdec.runtime.options.parsing import parse_options, parse_server_arguments
-from specdec.runtime.options.resolve import check_client_beams
 from specdec.runtime.options.schema import Count
 from specdec.runtime.triton.base import AsyncModel, Outputs, Query
 from specdec.runtime.triton.tensors import SpeechTensors, Tensors, TextTensors
@@ -77,7 +77,8 @@ class DecodingModel(AsyncModel):
         given = dict(query.parameters)
         if not isinstance(given.pop("stream", False), bool):
             raise InputError("Bad parameter stream. Expected true or false, not a string or a number.")
-        options = parse_options(given, self._is_speech)
+        ceiling = {"max_tokens": given.pop("max_tokens", None)}  # the only field that is no option of ours
+        options = from_client(parse_options(given, self._is_speech) | ceiling, self._decoder.manifest)
         check_client_beams(options.get("num_beams"), self._decoder.max_batch_size)
         return options
 

@@ -25,17 +25,28 @@ from specdec.engines.errors import InputError, SpecDecError
 from specdec.engines.storage import replacing, scratch_folder
 from specdec.runtime.records.record import Convert, RecordWriter
 from specdec.tools.jobs.journal import START_AGAIN, Journal, Progress, Tally, open_journal
+from specdec.tools.terminal import for_terminal
 
 log = logging.getLogger("specdec")
 
 SECONDS_BETWEEN_SAVES = 1.0
 
+_REWRITTEN = "rewritten"  # a file in the journal's folder
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class BadRowError(SpecDecError):
+    """A job has stopped at a row that `--on-error skip` would pass over."""
+
+    def __init__(self, message: str, is_too_long: bool) -> None:
+        super().__init__(message)
+        self.is_too_long = is_too_long
+
+
 @contextmanager
-def to_standard_output(writer: RecordWriter) -> Iterator["_Printer"]:
-    printer = _Printer(writer)
+def to_standard_output(writer: RecordWriter, has_colours: bool) -> Iterator["_Printer"]:
+    """With `has_colours`, the rows hold our own escape codes, and the caller has made their text safe to show."""
+    printer = _Printer(writer, escapes_controls=sys.stdout.isatty() and not has_colours)
     try:
         yield printer
     except SpecDecError:
@@ -64,23 +75,30 @@ def to_file(path: Path, writer: RecordWriter, identity: dict[str, str] | None, r
             yield file
         except BaseException as error:
             file.stop(make_output=isinstance(error, SpecDecError))
-            is_too_long = isinstance(error, InputError) and error.is_too_long
-            if journal is not None and file.tally.rows and (is_too_long or not isinstance(error, InputError)):
-                flags = "--resume --truncate" if is_too_long else "--resume"
-                log.warning("Stopped after %s rows. To continue, run it again with %s.", f"{file.tally.rows:,}", flags)
+            if journal is not None and file.tally.rows and not isinstance(error, InputError):
+                rows_done, flags = f"{file.tally.rows:,}", _flags_to_continue(error)
+                log.warning("Stopped after %s rows. To continue, run it again with %s.", rows_done, flags)
             raise
         file.finish(remember=resume)
+
+
+def _flags_to_continue(error: BaseException) -> str:
+    if not isinstance(error, BadRowError):
+        return "--resume"
+    return "--resume --truncate, or --resume --on-error skip" if error.is_too_long else "--resume --on-error skip"
 
 
 class _Printer:
     is_finished = False
 
-    def __init__(self, writer: RecordWriter) -> None:
+    def __init__(self, writer: RecordWriter, escapes_controls: bool) -> None:
         self.tally = Tally()
         self._writer = writer
+        self._escapes_controls = escapes_controls
 
     def add(self, row: str, tally: Tally) -> None:
-        sys.stdout.buffer.write(_encoded(row if self.tally.rows else self._writer.opening + row))
+        text = row if self.tally.rows else self._writer.opening + row
+        sys.stdout.buffer.write(_encoded(for_terminal(text) if self._escapes_controls else text))
         sys.stdout.buffer.flush()
         self.tally = tally
 
@@ -105,6 +123,7 @@ class _RowFile:
         self._journal = journal
         self._stack = stack  # closes the file
         self._file: BinaryIO | None = None
+        self._is_terminal = False  # as with -o /dev/tty
         self._checksum = xxhash.xxh3_128()
         self._progress = Progress(Tally(), FileInfo(0, self._checksum.hexdigest()))
         self._saved_at = monotonic()
@@ -119,7 +138,8 @@ class _RowFile:
             if self._output.exists():
                 log.warning("%s has no job to resume, so it is written again from the start.", self._output)
             return
-        progress, finished = self._journal.read()
+        progress, finished, begins_to_skip = self._journal.read()
+        self._finish_rewriting(progress.written)
         if not (self._output if finished else self._rows).exists():
             log.warning("%s is gone, so the job starts again.", self._output)
             return
@@ -128,6 +148,8 @@ class _RowFile:
             raise InputError(f"Cannot resume, since {self._output} has changed after the job wrote it. {START_AGAIN}")
         self._progress = progress
         self.is_finished = finished is not None
+        if begins_to_skip and progress.written.size:
+            self._rewrite_with_errors()
         log.info("%s after %s rows", "The job has finished" if finished else "Resuming", f"{self.tally.rows:,}")
 
     def add(self, row: str, tally: Tally) -> None:
@@ -155,7 +177,32 @@ class _RowFile:
         if self._convert is not None:
             self._rows.unlink(missing_ok=True)
 
+    def _rewrite_with_errors(self) -> None:
+        """Write the earlier rows as a job with --on-error skip does, which gives a table one more column.
+
+        The journal records the new rows before they replace the old, so a kill at any moment leaves a job to resume.
+        """
+        assert self._journal is not None
+        rewritten = self._journal.folder / _REWRITTEN
+        os.truncate(self._rows, self._progress.written.size)
+        with self._rows.open(encoding="utf-8", newline="") as earlier, replacing(rewritten) as file:
+            file.writelines(map(_encoded, self._writer.with_errors(earlier)))
+        self._progress = Progress(self.tally, describe_file(rewritten))
+        self._journal.write(self._progress)
+        self._finish_rewriting(self._progress.written)
+        self._starts_with(self._progress.written)
+
+    def _finish_rewriting(self, recorded: FileInfo) -> None:
+        assert self._journal is not None
+        rewritten = self._journal.folder / _REWRITTEN
+        if rewritten.exists() and describe_file(rewritten) == recorded:
+            with rewritten.open("rb") as new, replacing(self._rows.resolve()) as file:  # through a symbolic link
+                shutil.copyfileobj(new, file)
+        rewritten.unlink(missing_ok=True)
+
     def _starts_with(self, written: FileInfo) -> bool:
+        """Check the rows' start, and continue its checksum from now on."""
+        self._checksum.reset()
         left = written.size
         with self._rows.open("rb") as file:
             while chunk := file.read(min(left, 1 << 18)):
@@ -165,8 +212,9 @@ class _RowFile:
 
     def _append(self, text: str, tally: Tally) -> None:
         size = self._progress.written.size
-        content = _encoded(text if size else self._writer.opening + text)
         file = self._file or self._open()
+        text = text if size else self._writer.opening + text
+        content = _encoded(for_terminal(text) if self._is_terminal else text)
         file.write(content)
         file.flush()
         self._checksum.update(content)
@@ -182,6 +230,7 @@ class _RowFile:
         if size:
             file.truncate(size)
         self._file = file
+        self._is_terminal = file.isatty()
         return file
 
     def _save(self) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from specdec.runtime import Decoder, DeviceError, Result, SpecDecError, Stats
-from specdec.runtime.records.decoding import decode_records, placed
+from specdec.runtime import Decoder, DeviceError, InputError, Result, SpecDecError, Stats
+from specdec.runtime.records.decoding import decode_records
 from specdec.runtime.records.delimited import CellWriter
 from specdec.runtime.records.files import Format, open_records
 from specdec.runtime.records.record import Fields, Record, RecordWriter
 from specdec.runtime.text.sentences import seems_wrapped
-from specdec.tools.jobs.destination import Destination
+from specdec.tools.jobs.destination import BadRowError, Destination
 from specdec.tools.jobs.journal import Tally
 
 log = logging.getLogger("specdec")
@@ -46,11 +46,14 @@ def decode_into(
             step_failed = isinstance(outcome, DeviceError) and not outcome.is_about_one_source
             if not isinstance(outcome, SpecDecError):
                 row = writer.row(number, record, present(outcome or _BLANK), None)
-            elif skip_errors and not step_failed:
-                log.warning("Skipped %s", placed(record, outcome))
+            elif step_failed:
+                raise outcome.prefixed(record.place)
+            elif skip_errors:
+                log.warning("Skipped %s", outcome.prefixed(record.place))
                 row = writer.row(number, record, None, str(outcome))
             else:
-                raise placed(record, outcome)
+                is_too_long = isinstance(outcome, InputError) and outcome.is_too_long
+                raise BadRowError(f"{record.place}: {outcome}", is_too_long)
             destination.add(row, _counted(destination.tally, record, outcome))
             yield
 
@@ -130,12 +133,8 @@ def warning_if_wrapped(records: Iterable[Record]) -> Iterator[Record]:
         yield record
 
 
-class LineWriter:
+class LineWriter(RecordWriter):
     """Writes one line for each record. With `cells`, the lines form a table of one column."""
-
-    opening = ""
-    closing = ""
-    convert = None
 
     def __init__(self, as_json: bool, keeps_breaks: bool = False, cells: CellWriter | None = None) -> None:
         self._as_json = as_json
@@ -143,9 +142,9 @@ class LineWriter:
         self._cells = cells
 
     def row(self, number: int, record: Record, output: Any, error: str | None) -> str:
-        if self._as_json:
-            return json.dumps(output if error is None else {"text": "", "error": error}, ensure_ascii=False) + "\n"
         text = output or ""
-        if not self._keeps_breaks:
+        if self._as_json:
+            text = json.dumps(output if error is None else {"text": "", "error": error}, ensure_ascii=False)
+        elif not self._keeps_breaks:
             text = " ".join(text.splitlines())  # a line break would shift every later line
         return (text if self._cells is None else self._cells.output_cell(text) or '""') + "\n"

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
@@ -43,6 +43,12 @@ class _Entry(msgspec.Struct, frozen=True):
     finished: FileInfo | None = None  # the whole output
 
 
+class Stored(NamedTuple):
+    progress: Progress
+    finished: FileInfo | None  # the whole output, if the job has finished
+    begins_to_skip: bool  # the job stopped at any bad row so far, and now has --on-error skip
+
+
 def identity_of(parts: dict[str, Any]) -> dict[str, str]:
     """Hash each thing that the output depends on. The keys name those things in error messages."""
     return {name: xxhash.xxh3_128_hexdigest(msgspec.json.encode(value)) for name, value in parts.items()}
@@ -67,6 +73,10 @@ def _flags_that_may_be_added(entry: _Entry) -> set[str]:
     return flags | ({"--split", "--protect"} if entry.format_version == 1 else set())
 
 
+def _skips(identity: dict[str, str]) -> bool:
+    return identity.items() >= identity_of({"--on-error": "skip"}).items()
+
+
 def _from_version_1(progress: Progress, content: bytes) -> Progress:
     """Version 1 names only one row: the first with characters that the model cannot read."""
     first = msgspec.json.decode(content)["progress"]["tally"].get("first_unknown")
@@ -84,8 +94,8 @@ class Journal:
     def exists(self) -> bool:
         return self._file.exists()
 
-    def read(self) -> tuple[Progress, FileInfo | None]:
-        """Return the progress, and the output's checksum if the job has finished. Refuse another job's journal."""
+    def read(self) -> Stored:
+        """Read the journal, and refuse that of another job."""
         content = self._file.read_bytes()
         try:
             entry = msgspec.json.decode(content, type=_Entry)
@@ -94,13 +104,16 @@ class Journal:
         if entry is None or entry.format_version not in (1, FORMAT_VERSION):
             raise unreadable_error(self._file)
         names = entry.identity | self._identity
-        may_be_added = _flags_that_may_be_added(entry) - entry.identity.keys()
+        begins_to_skip = entry.finished is None and _skips(self._identity) and not _skips(entry.identity)
+        may_differ = (_flags_that_may_be_added(entry) - entry.identity.keys()) | {"--timeout"}
+        if begins_to_skip:
+            may_differ.add("--on-error")
         if changed := [
-            name for name in names if entry.identity.get(name) != self._identity.get(name) and name not in may_be_added
+            name for name in names if entry.identity.get(name) != self._identity.get(name) and name not in may_differ
         ]:
             raise changed_error(changed)
         progress = _from_version_1(entry.progress, content) if entry.format_version == 1 else entry.progress
-        return progress, entry.finished
+        return Stored(progress, entry.finished, begins_to_skip)
 
     def write(self, progress: Progress, finished: FileInfo | None = None) -> None:
         with replacing(self._file) as file:

@@ -14,6 +14,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from specdec.engines.bundle.manifest import Manifest
 from specdec.engines.errors import SpecDecError, pip_command
 from specdec.engines.storage import scratch_folder
 
@@ -74,6 +75,12 @@ def _origin(module: str) -> Path:
     spec = find_spec(module)
     assert spec is not None and spec.origin is not None
     return Path(spec.origin)
+
+
+def extras_to_run(manifest: Manifest) -> list[str]:
+    """List the extras that a bundle needs to read its input, on any device."""
+    has_bpe_codes = manifest.tokenizer is not None and manifest.tokenizer.scheme == "subword-nmt"
+    return ["speech"] * (manifest.speech is not None) + ["fairseq"] * has_bpe_codes
 
 
 class Pins(NamedTuple):

@@ -7,6 +7,7 @@ import platform
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -22,9 +23,10 @@ from specdec.engines.building.targets import describe
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import ENGINES, MANIFEST, read_manifest, write_manifest
 from specdec.engines.bundle.manifest import NATIVE_TARGET, EngineSet, Manifest
+from specdec.engines.bundle.names import naming
 from specdec.engines.errors import InputError, install_command
 from specdec.engines.storage import is_scratch, scratch_folder
-from specdec.tools.package.requirements import EXTENSION, pin, write_wheel
+from specdec.tools.package.requirements import EXTENSION, extras_to_run, pin, write_wheel
 
 log = logging.getLogger("specdec")
 
@@ -35,69 +37,115 @@ _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,49}", re.ASCII)
 _TRITON_NUMPY = "1.26.4"  # Triton 2.51's Python back end aborts under NumPy 2
 
 
+class Model(NamedTuple):
+    name: str
+    bundle: Bundle
+    backend: str  # named, so that a server fails instead of falling back to a slower back end
+    tensorrt: dict[str, str]  # the version of each kind that its engines need
+
+    @property
+    def folder(self) -> str:
+        return f"models/{self.name}/1/bundle"
+
+
 class Deployment(NamedTuple):
     device: Literal["cpu", "cuda"]
-    backend: str  # named, so that a server fails instead of falling back to a slower back end
     machine: str
-    tensorrt: dict[str, str]  # the version of each kind that the engines need
-    has_extension: bool
-    triton_may_use_cpu: bool = False  # if it finds no GPU
+    models: list[Model]
+    tensorrt: dict[str, str]  # the version of each kind that is installed
+
+    @property
+    def has_extension(self) -> bool:
+        return any(model.backend == NativeBackend.name for model in self.models)
+
+    @property
+    def backend(self) -> str:
+        """The back end for `specdec serve`, which takes one for all its models."""
+        backends = {model.backend for model in self.models}
+        return backends.pop() if len(backends) == 1 else "auto"
 
     @property
     def extras(self) -> list[str]:
-        return list(self.tensorrt) or (["cuda"] if self.device == "cuda" else [])
+        """Our extras that the models need, besides those of a server."""
+        extras = set(self.tensorrt)
+        for model in self.models:
+            extras.update(extras_to_run(model.bundle.manifest))
+            if model.backend == OrtCudaRunner.name:
+                extras.add("cuda")
+        return sorted(extras)
 
 
-def write_package(bundle: Bundle, folder: Path, device: Device = "auto", name: str | None = None) -> None:
-    """Write the package. `name` names the Triton model, and defaults to the name of the bundle's folder."""
-    name = _model_name(bundle, name)
+def write_package(
+    bundles: Sequence[tuple[str | None, Bundle]], folder: Path, device: Device = "auto", name: str | None = None
+) -> None:
+    """Write the package. Each bundle comes with its name, which only a lone bundle may lack.
+
+    `name` names the image, and also the Triton model of a bundle that has no name. It defaults to the first model's.
+    """
+    named = _model_names(bundles, name)
     _check_folder(folder)
-    if bundle.manifest.tokenizer is None:
-        raise InputError("A package takes text, but this bundle has no tokenizer. Export it again with --tokenizer.")
-    deployment = _choose_deployment(bundle.manifest, device)
-    is_speech = bundle.manifest.speech is not None
+    deployment = _choose_deployment(named, device)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder if folder.exists() else folder.parent) as stage:
-        _copy_bundle(bundle, stage / "models" / name / "1" / "bundle", with_engines=deployment.device == "cuda")
-        _write_triton_models(stage / "models", name, deployment, is_speech)
+        for model in deployment.models:
+            _copy_bundle(model.bundle, stage / model.folder, with_engines=deployment.device == "cuda")
+            _write_triton_models(stage / "models", model, deployment.device)
         wheel = write_wheel(stage, deployment.has_extension)
-        _write_requirements(stage, wheel.name, deployment, is_speech)
-        _write_container(stage, name, wheel.name, deployment, bundle)
+        _write_requirements(stage, wheel.name, deployment)
+        serves_names = bundles[0][0] is not None
+        _write_container(stage, name or next(iter(named)), wheel.name, deployment, serves_names)
         _check_folder(folder)  # it may have been filled since
         if folder.exists():  # it may be a mounted volume, or someone's working directory
             for entry in list(stage.iterdir()):
                 entry.rename(folder / entry.name)
         else:
             stage.rename(folder)
-    log.info("Packaged %s for %s with %s.", name, deployment.device, deployment.backend)
-    if deployment.triton_may_use_cpu:
-        log.info("It is for a GPU because the bundle has engines. For a machine without a GPU, pass --device cpu.")
-    elif device == "auto" and deployment.device == "cpu" and bundle.manifest.engines:
+    for model in deployment.models:
+        log.info("Packaged %s for %s with %s.", model.name, deployment.device, model.backend)
+    if device == "auto" and deployment.device == "cuda":
+        log.info("It needs a GPU, because of a bundle's engines or precision. To run without one, pass --device cpu.")
+    elif device == "auto" and any(bundle.manifest.engines for bundle in named.values()):
         log.warning("It is for a CPU because no GPU was named at export. To use the engines, pass --device cuda.")
 
 
-def _choose_deployment(manifest: Manifest, device: Device) -> Deployment:
-    """Choose the device and back end. "auto" takes a GPU if the user chose a precision or engines for one."""
-    if device == "cpu" and not manifest.cpu_graphs:
-        raise InputError(advice_to_export_again(manifest))
-    wants_gpu = manifest.is_for_gpus or not all(engines.is_default_build for engines in manifest.engines)
-    machine = platform.machine().lower()
-    machine = _LINUX_MACHINES.get(machine, machine)
-    if device == "cpu" or (device == "auto" and not wants_gpu):
-        backend = _cpu_backend(manifest)
-        return Deployment("cpu", backend, machine, {}, has_extension=backend == NativeBackend.name)
+def _choose_deployment(bundles: dict[str, Bundle], device: Device) -> Deployment:
+    """Choose the device and the back ends. "auto" takes a GPU if the user chose a precision or engines for one."""
+    on_gpu = device == "cuda" or (device == "auto" and any(_wants_gpu(each.manifest) for each in bundles.values()))
+    own_machine = platform.machine().lower()
+    machines = set() if on_gpu else {_LINUX_MACHINES.get(own_machine, own_machine)}
+    models = []
+    for name, bundle in bundles.items():
+        manifest = bundle.manifest
+        with naming(name if len(bundles) > 1 else None):
+            if manifest.tokenizer is None:
+                raise InputError(
+                    "A package takes text, but this bundle has no tokenizer. Export it again with --tokenizer."
+                )
+            if not on_gpu:
+                models.append(Model(name, bundle, _cpu_backend(manifest), {}))
+                continue
+            for_linux = _engines_for_linux(manifest)
+        tensorrt = _tensorrt_versions(for_linux)
+        backend = "auto" if len(tensorrt) > 1 else next(iter(tensorrt), OrtCudaRunner.name)
+        models.append(Model(name, bundle, backend, tensorrt))
+        machines.update(each.platform.removeprefix("linux-") for each in for_linux[-1:])
+    versions = {each for model in models for each in model.tensorrt.items()}
+    if len(machines) > 1 or len(versions) > len(dict(versions)):
+        raise InputError(
+            "The bundles' engines are for different machines or versions of TensorRT, and a package has only one. "
+            "Run specdec build for each bundle here, or package them separately."
+        )
+    return Deployment("cuda" if on_gpu else "cpu", next(iter(machines), "x86_64"), models, dict(versions))
 
-    for_linux = _engines_for_linux(manifest)
-    tensorrt = _tensorrt_versions(for_linux)
-    backend = "auto" if len(tensorrt) > 1 else next(iter(tensorrt), OrtCudaRunner.name)
-    may_use_cpu = device == "auto" and not manifest.is_for_gpus
-    has_extension = may_use_cpu and _cpu_backend(manifest) == NativeBackend.name
-    machine = for_linux[-1].platform.removeprefix("linux-") if for_linux else "x86_64"
-    return Deployment("cuda", backend, machine, tensorrt, has_extension, may_use_cpu)
+
+def _wants_gpu(manifest: Manifest) -> bool:
+    return manifest.is_for_gpus or not all(engines.is_default_build for engines in manifest.engines)
 
 
 def _cpu_backend(manifest: Manifest) -> str:
+    if not manifest.cpu_graphs:
+        raise InputError(advice_to_export_again(manifest))
     backend, drawback = automatic_cpu_backend(manifest)
     if sys.platform != "linux" and manifest.graphs_for(NATIVE_TARGET):
         backend = CpuBackend.name
@@ -126,12 +174,25 @@ def _tensorrt_versions(for_linux: list[EngineSet]) -> dict[str, str]:
     return versions
 
 
-def _model_name(bundle: Bundle, given: str | None) -> str:
-    if given is None:
-        return re.sub(r"[^A-Za-z0-9_.-]+", "-", bundle.path.resolve().name).strip("_.-")[:50] or "model"
-    if not _NAME.fullmatch(given):
-        raise InputError(f"Bad name {given!r:.80}. Use up to 50 of A-Z, a-z, 0-9 and ._-, with no punctuation first.")
-    return given
+def _model_names(bundles: Sequence[tuple[str | None, Bundle]], name: str | None) -> dict[str, Bundle]:
+    """A name goes into paths, a Dockerfile and Triton's settings, so fewer characters are allowed than in `serve`."""
+    for given in (name, *(own for own, _ in bundles)):
+        if given is not None and not _NAME.fullmatch(given):
+            raise InputError(
+                f"Bad name {given!r:.80}. Use up to 50 of A-Z, a-z, 0-9 and ._-, with no punctuation first, as in "
+                "NAME=BUNDLE or --name NAME."
+            )
+    named = {own or name or _name_after_folder(bundle): bundle for own, bundle in bundles}
+    for each in named:
+        if f"{each}_unary" in named:
+            raise InputError(
+                f"Triton needs the name {each}_unary for {each}. Give that bundle another, as NAME=BUNDLE."
+            )
+    return named
+
+
+def _name_after_folder(bundle: Bundle) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", bundle.path.resolve().name).strip("_.-")[:50] or "model"
 
 
 def _check_folder(folder: Path) -> None:
@@ -151,11 +212,12 @@ def _copy_bundle(bundle: Bundle, copy: Path, with_engines: bool) -> None:
         write_manifest(copy, replace(read_manifest(bundle.path), engines=(), files=files))
 
 
-def _write_triton_models(models: Path, name: str, deployment: Deployment, is_speech: bool) -> None:
+def _write_triton_models(models: Path, model: Model, device: str) -> None:
+    name = model.name
+    is_speech = model.bundle.manifest.speech is not None
     tensors = _template("speech_tensors.pbtxt" if is_speech else "text_tensors.pbtxt")
     example = "word_timestamps" if is_speech else "truncate"
-    device, backend = ("auto", "auto") if deployment.triton_may_use_cpu else (deployment.device, deployment.backend)
-    config = _template("decoding.pbtxt", tensors=tensors, device=device, backend=backend, example=example)
+    config = _template("decoding.pbtxt", tensors=tensors, device=device, backend=model.backend, example=example)
     _write(models / name / "config.pbtxt", config)
     _write(models / name / "1/model.py", _template("model.py", module="decoding", model="DecodingModel"))
     unary = models / f"{name}_unary"
@@ -163,11 +225,10 @@ def _write_triton_models(models: Path, name: str, deployment: Deployment, is_spe
     _write(unary / "1/model.py", _template("model.py", module="unary", model="UnaryModel"))
 
 
-def _write_requirements(folder: Path, wheel: str, deployment: Deployment, is_speech: bool) -> None:
-    common = [*(["speech"] if is_speech else []), *deployment.extras]
-    extras = ["serve", *common]
+def _write_requirements(folder: Path, wheel: str, deployment: Deployment) -> None:
+    extras = ["serve", *deployment.extras]
     for_server = pin(extras, deployment.tensorrt, deployment.machine)
-    for_triton = pin(common, deployment.tensorrt | {"numpy": _TRITON_NUMPY}, deployment.machine)
+    for_triton = pin(deployment.extras, deployment.tensorrt | {"numpy": _TRITON_NUMPY}, deployment.machine)
     lists = [
         ("requirements.txt", "specdec serve", for_server),
         ("requirements-triton.txt", "the Python that Triton runs", for_triton),
@@ -180,10 +241,11 @@ def _write_requirements(folder: Path, wheel: str, deployment: Deployment, is_spe
         log.warning("These are not installed here, so they are not pinned: %s. To pin them, run: %s", names, install)
 
 
-def _write_container(folder: Path, name: str, wheel: str, deployment: Deployment, bundle: Bundle) -> None:
+def _write_container(folder: Path, name: str, wheel: str, deployment: Deployment, serves_names: bool) -> None:
     on_gpu = deployment.device == "cuda"
-    checks_extension = deployment.has_extension and not on_gpu
-    command = ["specdec", "serve", "/app/bundle", "--host", "0.0.0.0"]
+    places = {model.name: f"bundles/{model.name}" if serves_names else "bundle" for model in deployment.models}
+    bundles = [f"{own}=/app/{place}" if serves_names else f"/app/{place}" for own, place in places.items()]
+    command = ["specdec", "serve", *bundles, "--host", "0.0.0.0"]
     command += ["--device", deployment.device, "--backend", deployment.backend]
     image = "specdec-" + re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")  # also a name in Kubernetes' DNS
     dockerfile = _template(
@@ -192,16 +254,25 @@ def _write_container(folder: Path, name: str, wheel: str, deployment: Deployment
         run_flags="--gpus all " if on_gpu else "",
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
         wheel=wheel,
-        check=f' && python -c "import {EXTENSION}"' if checks_extension else "",
-        name=name,
+        check=f' && python -c "import {EXTENSION}"' if deployment.has_extension else "",
+        copies="\n".join(
+            f"COPY --chown=10001:10001 {model.folder} {places[model.name]}" for model in deployment.models
+        ),
+        driver=_template("gpu_driver") if on_gpu else "",
         command=json.dumps(command),
     )
     _write(folder / "Dockerfile", dockerfile)
-    weights = bundle.manifest.files[bundle.manifest.weights].size
-    if deployment.backend == CpuBackend.name and bundle.manifest.precision != "int8":  # it widens every weight
-        weights = max(weights, 4 * bundle.manifest.model.parameters)
-    resources = {"gibibytes": math.ceil(weights / 2**30) + 2, "limits": "nvidia.com/gpu: 1" if on_gpu else 'cpu: "2"'}
+    weights = sum(map(_weights_in_memory, deployment.models))
+    gibibytes = math.ceil(weights / 2**30) + len(deployment.models) + 1  # a KV cache takes up to 1 GiB
+    resources = {"gibibytes": gibibytes, "limits": "nvidia.com/gpu: 1" if on_gpu else 'cpu: "2"'}
     _write(folder / "kubernetes.yaml", _template("kubernetes.yaml", image=image, **resources))
+
+
+def _weights_in_memory(model: Model) -> int:
+    manifest = model.bundle.manifest
+    stored = manifest.files[manifest.weights].size
+    widens = model.backend == CpuBackend.name and manifest.precision != "int8"
+    return max(stored, 4 * manifest.model.parameters) if widens else stored
 
 
 def _template(name: str, /, **values: object) -> str:

@@ -6,6 +6,9 @@ from specdec.engines.bundle.manifest import Instruction
 class Fault(Exception):
     """A shape, an index or an offset is out of bounds."""
 
+class WeightsChanged(Exception):
+    """The weights file no longer holds what it held at load."""
+
 def supported_kernels() -> list[str]:
     """List the kernels that this CPU can run, the fastest first."""
 

@@ -12,6 +12,7 @@ import numpy as np
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Array, Call
 from specdec.engines.bundle import Bundle
+from specdec.engines.bundle.files import written_over_error
 from specdec.engines.bundle.manifest import NATIVE_TARGET, GraphSpec, Program
 from specdec.engines.bundle.signatures import NATIVE, Signature
 from specdec.engines.errors import BundleError, DeviceError, InputError, pip_command
@@ -68,8 +69,10 @@ def _run_pass(name: str, run: Callable[..., Returned], *arguments: object) -> Re
     except MemoryError:
         raise DeviceError(f"The {name} ran out of memory. Lower max_batch_size.") from None
     except Exception as error:
-        from specdec.engines.backends.native._native import Fault
+        from specdec.engines.backends.native._native import Fault, WeightsChanged
 
+        if isinstance(error, WeightsChanged):
+            raise written_over_error() from None
         if not isinstance(error, Fault):
             raise
         raise DeviceError(f"The {name} refused a pass: {error}. Restore the bundle, or export it again.") from None
@@ -113,6 +116,8 @@ class NativeBackend:
             largest = buffers.largest_axes(limits, self.slots)
             specs = buffers.distinct_buffers(self.graphs.values(), largest)
             self._memory = {name: buffers.host_zeros(spec.nbytes(largest)) for name, spec in specs.items()}
+        except _native.WeightsChanged:
+            raise written_over_error() from None
         except (_native.Fault, msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
             raise self._damaged(error) from None
         except (MemoryError, OSError, RuntimeError) as error:

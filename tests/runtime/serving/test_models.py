@@ -6,8 +6,8 @@ from support import native
 from support.service import KEY, TEXT, listening, metrics, openai_client, serving
 
 from specdec import runtime
+from specdec.engines.bundle.names import named_bundles
 from specdec.runtime.serving.app import create_app
-from specdec.runtime.serving.models import named_bundles
 
 SHORT = {"text": TEXT, "max_new_tokens": 6}
 

@@ -41,7 +41,7 @@ def installed(zoo, whisper, made_once):
         bundles = {name: zoo.bundle(KIND, precision) for name, precision in PRECISIONS.items()}
         # Whisper is in fp32. Triton has another NumPy, and int8 would magnify the last bits of its features.
         for name, bundle in (bundles | {"whisper": whisper.bundle()}).items():
-            write_package(Bundle.open(bundle), folder / name, name=name)
+            write_package([(name, Bundle.open(bundle))], folder / name)
             shutil.copytree(folder / name / "models", folder / "models", dirs_exist_ok=True)
         lone = folder / "models/lone/config.pbtxt"
         lone.write_text(lone.read_text().replace("native-cpu", "onnxruntime-cpu"))  # so that both back ends are tested

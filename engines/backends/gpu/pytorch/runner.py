@@ -42,7 +42,7 @@ class TorchRunner:
         """Load the graphs. If `cuda` is None, every address is in host memory.
 
         With `emulating`, nothing is fused, so that every value rounds and overflows where the graph says.
-        `save_memory` converts each weight at every use, and not once at load, and computes large tensors in blocks.
+        `save_memory` leaves the weights in their file, converts each at each use, and computes large tensors in blocks.
         """
         self.name = "emulated" if emulating else "torch"
         self._cuda = cuda
@@ -69,7 +69,8 @@ class TorchRunner:
                 return place(value.T).T
             key = value.data_ptr(), value.dtype, value.shape
             if key not in placed:
-                placed[key] = value.to(self._placement.device)
+                # Even on a CPU it is a copy, since the file may be written over while it is in use.
+                placed[key] = value.to(self._placement.device, copy=not self._save_memory)
             return placed[key]
 
         with self._scope():

@@ -1,4 +1,4 @@
-// The one error that this extension raises on purpose: something in a bundle or a request is out of bounds.
+// The errors that this extension raises on purpose.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +10,13 @@ namespace specdec {
 // No width, length or count may exceed this, so that sums of a few never overflow an int.
 constexpr int kLargestSize = 1 << 24;
 
+// Something in a bundle or a request is out of bounds.
 struct Fault : std::runtime_error {
     using std::runtime_error::runtime_error;
+};
+
+struct WeightsChanged : std::runtime_error {
+    WeightsChanged() : std::runtime_error("the weights file was written over while in use") {}
 };
 
 inline void require(bool holds, const char* otherwise) {

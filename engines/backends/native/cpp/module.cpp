@@ -131,6 +131,7 @@ PYBIND11_MODULE(_native, module) {
     using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
     py::register_exception<Fault>(module, "Fault");
+    py::register_exception<WeightsChanged>(module, "WeightsChanged");
     module.def("supported_kernels", kernel_names);
     py::class_<Model, std::shared_ptr<Model>>(module, "Model")
         .def(py::init(&load), "programs"_a, "weights"_a, "kernels"_a, "threads"_a, "slots"_a, "source_capacity"_a,

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <string_view>
 #include <system_error>
 
 #include "fault.h"
@@ -16,6 +17,11 @@ namespace {
 constexpr int kRowsInAPage = 64;    // of a table's rows that have been read
 constexpr int kInputsInARead = 16;  // of a matrix that is being packed
 constexpr int kOutputsInARead = 4096;
+constexpr int kRowsInARead = 64;  // of a table whose checksums are being taken
+
+size_t checksum(const uint8_t* bytes, size_t count) {
+    return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes), count});
+}
 
 // kQuad rows of a matrix, for one panel's outputs.
 void interleave(const uint8_t* __restrict rows, size_t stride, uint8_t* __restrict packed) {
@@ -59,15 +65,32 @@ void WeightsFile::read(int64_t offset, int64_t bytes, void* into) const {
         if (count < 0 && errno == EINTR) {
             continue;
         }
-        require(count > 0, "the weights file was cut short while in use");
+        if (count < 0) {
+            throw std::system_error(errno, std::generic_category(), "reading the weights file");
+        }
+        if (count == 0) {
+            throw WeightsChanged();
+        }
         done += count;
     }
 }
 
-Table::Table(const WeightsFile& file, TableShape shape, const float* scales)
+Table::Table(const WeightsFile& file, TableShape shape, const float* scales, Pool& pool)
     : file_(file), shape_(shape), scales_(scales) {
     file.require_range(shape.offset, shape.rows * stored_bytes());
     fetched_.resize(shape.rows);
+    checksums_.resize(shape.rows);
+    std::vector<std::vector<uint8_t>> buffers(pool.threads());
+    pool.run(ceil_div(shape.rows, kRowsInARead), [&](int task, int thread) {
+        const int first = task * kRowsInARead;
+        const int count = std::min(kRowsInARead, shape.rows - first);
+        std::vector<uint8_t>& rows = buffers[thread];
+        rows.resize(count * stored_bytes());
+        file.read(shape.offset + first * stored_bytes(), rows.size(), rows.data());
+        for (int row = 0; row < count; ++row) {
+            checksums_[first + row] = checksum(rows.data() + row * stored_bytes(), stored_bytes());
+        }
+    });
 }
 
 void Table::read_row(const Kernels& kernels, int row, float* output) {
@@ -90,6 +113,9 @@ const uint8_t* Table::fetch(int row) {
     }
     uint8_t* values = pages_.back().data() + rows_in_last_page_ * padded;
     file_.read(shape_.offset + row * stored_bytes(), stored_bytes(), values);
+    if (checksum(values, stored_bytes()) != checksums_[row]) {
+        throw WeightsChanged();
+    }
     ++rows_in_last_page_;
     if (shape_.bits == 4) {
         for (int index = shape_.width - 1; index >= 0; --index) {  // backwards, so that it can be done in place
@@ -227,7 +253,7 @@ const uint8_t* Weights::float_matrix(FloatMatrixShape shape, int panel) {
 
 Table& Weights::table(TableShape shape, const float* scales) {
     auto key = std::tuple(shape.offset, shape.rows, shape.width, shape.bits, shape.type, scales);
-    return tables_.try_emplace(key, file_, shape, scales).first->second;
+    return tables_.try_emplace(key, file_, shape, scales, pool_).first->second;
 }
 
 }  // namespace specdec

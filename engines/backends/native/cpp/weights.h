@@ -36,10 +36,11 @@ struct TableShape {
     std::optional<FloatType> type;  // none for integers, which have a scale for each row
 };
 
-// Rows of embeddings. A row is read when it is first wanted, so that unused tokens take no memory.
+// Rows of embeddings. A row is read when it is first wanted, so that unused tokens take no memory. Someone may
+// have copied another model over the file by then, so the row must match the checksum that it had at load.
 class Table {
 public:
-    Table(const WeightsFile& file, TableShape shape, const float* scales);
+    Table(const WeightsFile& file, TableShape shape, const float* scales, Pool& pool);
 
     const TableShape& shape() const { return shape_; }
     // Not for several threads at once.
@@ -53,6 +54,7 @@ private:
     TableShape shape_;
     const float* scales_;
     std::vector<const uint8_t*> fetched_;  // by row; null until it is read
+    std::vector<size_t> checksums_;        // by row
     std::vector<std::vector<uint8_t>> pages_;
     int rows_in_last_page_ = 0;
 };

@@ -202,5 +202,5 @@ def test_weights_that_are_cut_short_under_a_decoder_fail_the_request(drafting, t
     folder = shutil.copytree(drafting("heads"), tmp_path / "bundle")
     with runtime.Decoder(folder, backend="native-cpu") as decoder:
         (folder / "weights.bin").write_bytes(b"")
-        with pytest.raises(runtime.DeviceError, match="cut short while in use"):
+        with pytest.raises(runtime.DeviceError, match="written over while in use"):
             decoder.generate([250, 251])

@@ -1,0 +1,157 @@
+"""Add columns of text to a Parquet file, without decoding the columns that it has.
+
+No library writes every type back as it read it: Spark's INT96 dates wrap around, for example. So the input's pages are
+copied byte for byte, the new columns' pages follow them, and the footer is written again with the new columns in it.
+The field ids and numbers here are those of parquet.thrift, in Apache's parquet-format.
+"""
+
+import base64
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from specdec.runtime.records import thrift_structs as thrift
+from specdec.runtime.records.thrift_structs import Struct, binary, i32, i64, items, list_of, struct
+
+Cells = Iterator[str | None]
+
+_MAGIC = b"PAR1"
+_ENDING_BYTES = 8  # after the footer: its length, and the magic
+_PAGE_BYTES = 1 << 20
+_PAGE_ROWS = 20_000
+
+_SCHEMA, _ROW_GROUPS, _KEY_VALUES, _COLUMN_ORDERS, _ENCRYPTION = 2, 4, 5, 7, 8  # in FileMetaData
+_CHILDREN = 5  # in SchemaElement
+_CHUNKS, _GROUP_SIZE, _GROUP_ROWS, _GROUP_STORED_SIZE = 1, 2, 3, 6  # in RowGroup
+_PAGE_INDEX = 4, 5, 6, 7  # in ColumnChunk
+_BYTE_ARRAY, _OPTIONAL, _UTF8, _PLAIN, _RLE, _SNAPPY, _DATA_PAGE = map(i32, (6, 1, 0, 0, 3, 1, 0))
+
+
+def read_footer(file: BinaryIO) -> bytes:
+    file.seek(-_ENDING_BYTES, os.SEEK_END)
+    size = int.from_bytes(file.read(4), "little")
+    file.seek(-_ENDING_BYTES - size, os.SEEK_END)
+    return file.read(size)
+
+
+def is_encrypted(footer: bytes) -> bool:
+    return _ENCRYPTION in thrift.decode(footer)
+
+
+def write_with_columns(source: BinaryIO, columns: Mapping[str, Cells], output: BinaryIO) -> None:
+    """Copy `source` with the columns added. Each must have a cell for every row."""
+    footer = read_footer(source)
+    source.seek(0)
+    shutil.copyfileobj(source, output)
+    output.seek(-_ENDING_BYTES - len(footer), os.SEEK_END)
+    output.truncate()
+
+    metadata = thrift.decode(footer)
+    for group in items(metadata, _ROW_GROUPS):
+        for chunk in items(group, _CHUNKS):  # some readers refuse a page index that only some columns have
+            for field_id in _PAGE_INDEX:
+                chunk.pop(field_id, None)
+        for name, cells in columns.items():
+            _write_chunk(name, islice(cells, group[_GROUP_ROWS].value), group, output)
+    for name in columns:
+        _add_to_schemas(name, metadata)
+    footer = thrift.encode(metadata)
+    output.write(footer + len(footer).to_bytes(4, "little") + _MAGIC)
+
+
+def _write_chunk(name: str, cells: Cells, group: Struct, output: BinaryIO) -> None:
+    """Write a row group's part of a column, and add it to the group."""
+    start = output.tell()
+    size = 0  # before compression
+    for count, page in _pages(cells):
+        stored = pa.compress(page, "snappy", asbytes=True)
+        encodings = struct({1: i32(count), 2: _PLAIN, 3: _RLE, 4: _RLE})  # DataPageHeader
+        header = thrift.encode({1: _DATA_PAGE, 2: i32(len(page)), 3: i32(len(stored)), 5: encodings})  # PageHeader
+        output.write(header + stored)
+        size += len(header) + len(page)
+    stored_size = output.tell() - start
+    described = {  # ColumnMetaData
+        1: _BYTE_ARRAY,
+        2: list_of(_PLAIN, _RLE),
+        3: list_of(binary(name.encode())),
+        4: _SNAPPY,
+        5: group[_GROUP_ROWS],
+        6: i64(size),
+        7: i64(stored_size),
+        9: i64(start),
+    }
+    items(group, _CHUNKS).append({2: i64(0), 3: struct(described)})  # ColumnChunk
+    for field_id, added in ((_GROUP_SIZE, size), (_GROUP_STORED_SIZE, stored_size)):
+        if field_id in group:
+            group[field_id] = i64(group[field_id].value + added)
+
+
+def _pages(cells: Iterable[str | None]) -> Iterator[tuple[int, bytes]]:
+    """Yield each page's number of rows and its content: which rows are not null, and then their texts."""
+    levels = bytearray()
+    values = bytearray()
+
+    def page() -> tuple[int, bytes]:
+        return len(levels) // 2, len(levels).to_bytes(4, "little") + levels + values
+
+    for cell in cells:
+        if len(values) >= _PAGE_BYTES or len(levels) // 2 == _PAGE_ROWS:
+            yield page()
+            levels.clear()
+            values.clear()
+        levels += b"\2\0" if cell is None else b"\2\1"  # in RLE, a run of one row with this definition level
+        if cell is not None:
+            encoded = cell.encode()
+            values += len(encoded).to_bytes(4, "little") + encoded
+    yield page()
+
+
+def _add_to_schemas(name: str, metadata: Struct) -> None:
+    """Add a column to the file's own schema, and to the copies that some tools keep, since they trust only those."""
+    elements = items(metadata, _SCHEMA)
+    elements[0][_CHILDREN] = i32(elements[0][_CHILDREN].value + 1)
+    is_string = struct({1: struct({})})  # LogicalType
+    elements.append({1: _BYTE_ARRAY, 3: _OPTIONAL, 4: binary(name.encode()), 6: _UTF8, 10: is_string})  # SchemaElement
+    items(metadata, _COLUMN_ORDERS).append({1: struct({})})  # the type's usual order
+    for pair in items(metadata, _KEY_VALUES):
+        if 2 in pair:
+            pair[2] = binary(_with_column(pair[1].value, pair[2].value, name))
+
+
+def _with_column(key: bytes, value: bytes, name: str) -> bytes:
+    """Add a column to a value of the file's metadata, if that is some tool's schema."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError, pa.ArrowException):  # its tool ignores it too
+        if key in _SCHEMA_KEYS:
+            return _SCHEMA_KEYS[key](value, name)
+    return value
+
+
+def _in_arrow(value: bytes, name: str) -> bytes:
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(value))).append(pa.field(name, pa.string()))
+    if schema.metadata:  # a copy of the file's other metadata
+        schema = schema.with_metadata({key: _with_column(key, each, name) for key, each in schema.metadata.items()})
+    return base64.b64encode(schema.serialize())
+
+
+def _in_json(field: dict[str, Any], value: bytes, name: str) -> bytes:
+    schema = json.loads(value)
+    schema["fields"].append({"name": name} | field)
+    return json.dumps(schema).encode()
+
+
+_in_avro = partial(_in_json, {"type": ["null", "string"], "default": None})
+_SCHEMA_KEYS: dict[bytes, Callable[[bytes, str], bytes]] = {
+    b"ARROW:schema": _in_arrow,
+    b"org.apache.spark.sql.parquet.row.metadata": partial(
+        _in_json, {"type": "string", "nullable": True, "metadata": {}}
+    ),
+    b"parquet.avro.schema": _in_avro,
+    b"avro.schema": _in_avro,
+}
