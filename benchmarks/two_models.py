@@ -1,4 +1,4 @@
-"""Two models on the same cores: taking turns, as in `specdec serve`, against each running whenever it likes.
+"""Two models on the same cores: each running whenever it likes, as in `specdec serve`, against taking turns.
 
 Both models get the same work from several clients. The baseline runs one model after the other.
 """
@@ -65,7 +65,7 @@ def main() -> None:
                 stack.enter_context(runtime.Decoder(bundle, "cpu", 2, backend=args.backend, cores=cores))
                 for bundle in args.bundles
             ]
-            for name, cores in (("Taking turns", runtime.SharedCores()), ("Not", None))
+            for name, cores in (("Side by side", None), ("Taking turns", runtime.SharedCores()))
         }
         print("| Clients each | | Throughput, of one after the other | The first model's p50 ms | p99 ms |")
         print("|---|---|---|---|---|")

@@ -77,8 +77,7 @@ class Call:
     def __init__(self, scheduler: Scheduler, is_async: bool = False) -> None:
         """With `is_async`, the background thread runs the steps, and so the caller may do other work meanwhile."""
         self.scheduler = scheduler
-        self.caller = Caller()
-        self._is_async = is_async
+        self.caller = Caller(in_background=is_async)
         self._unstarted: Iterator[Prepared[Any]] | None = None  # None once there are no more
         self._started: deque[Prepared[Any]] = deque()  # in input order, until their results are taken
         self._read_ahead = math.inf  # the most tasks to start after the first in `_started`
@@ -174,7 +173,7 @@ class Call:
                 requests += self._requests_of(new, room - len(requests))
         has_more = bool(self._continuing or self._unstarted)
         self._holds_back = has_more and len(requests) >= room
-        self.scheduler.submit(self.caller, requests, has_more, in_background=self._is_async)
+        self.scheduler.submit(self.caller, requests, has_more)
 
     def needs_requests(self) -> bool:
         """Check whether the queue now has room for requests that the call has held back."""

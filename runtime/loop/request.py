@@ -116,6 +116,7 @@ class Caller:
     """The scheduler's record of one call of a Decoder's method. All its requests share one place in the queue."""
 
     arrived: float = field(default_factory=monotonic)
+    in_background: bool = False  # the background thread runs its steps, even while the caller is not waiting
     waiting: deque["Request"] = field(default_factory=deque)  # its requests that have no slot yet
     source_tokens: int = 0  # in all the requests that it has submitted
     preparing: bool = True  # it holds its place, and has submitted nothing yet

@@ -197,9 +197,8 @@ class _DelimitedWriter(RecordWriter):
             cells = next(csv.reader([written], strict=True, **self._dialect))
         except csv.Error:  # keep every character, the bad quotes too
             cells = written.split(self._dialect["delimiter"])
-        as_in_input = next(
-            csv.reader([written], delimiter=self._dialect["delimiter"], quoting=self._dialect["quoting"])
-        )
+        as_spreadsheet: dict[str, Any] = self._dialect | {"skipinitialspace": False}
+        as_in_input = next(csv.reader([written], **as_spreadsheet))
         kept = [*cells[: self._width], *filter(str.strip, cells[self._width :])]
         formatted = [self._cells.cell(each) if each in as_in_input else self._cells.output_cell(each) for each in kept]
         return formatted[: self._width], formatted[self._width :]

@@ -32,9 +32,12 @@ class RequestQueue:
     def live_calls(self) -> int:
         return sum(map(_is_live, list(self._callers)))
 
+    def waiting_callers(self) -> Iterator[Caller]:
+        return (caller for caller in list(self._callers) if caller.waiting and not caller.cancelled)
+
     def has_other_than(self, caller: Caller | None) -> bool:
         """Check whether another call has requests waiting."""
-        return any(each is not caller and each.waiting and not each.cancelled for each in list(self._callers))
+        return any(each is not caller for each in self.waiting_callers())
 
     def add(self, caller: Caller, requests: Sequence[Request] = ()) -> None:
         self._callers.setdefault(caller)

@@ -68,6 +68,11 @@ class Batcher:
                 self._sole_caller = caller
             return is_sole
 
+    def has_background_work(self) -> bool:
+        with self._lock:
+            is_running = any(request.caller.in_background and not request.is_done() for request in self._in_flight())
+            return is_running or any(caller.in_background for caller in self.queue.waiting_callers())
+
     def slots_in_use(self) -> int:
         return sum(request.slots_needed for request in set(self._in_flight()) if not request.is_done())
 

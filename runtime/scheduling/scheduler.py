@@ -44,7 +44,8 @@ class Scheduler:
         self._waiters = Waiters(self._lock)
         self._turns = Turns(self._lock, self._waiters)
         self._batcher = Batcher(batch, max_queue, self._lock, self._waiters)
-        self._background = BackgroundThread(partial(self._step_until, self._is_idle, self._batcher.step_in_background))
+        self._background = BackgroundThread(self._step_in_background)
+        self._main_goal: Ready | None = None  # what the main thread is waiting for, while it cannot run the steps
         self._cores = None if self._batcher.on_gpu else cores
         self._process = os.getpid()
         self._continuing: weakref.WeakSet[Caller] = weakref.WeakSet()  # the calls that will submit more requests
@@ -86,11 +87,8 @@ class Scheduler:
             self.require_room()
             self._batcher.queue.add(caller)
 
-    def submit(self, caller: Caller, requests: Sequence[Request], has_more: bool, in_background: bool) -> None:
-        """Queue requests. `in_background` is for a coroutine, which cannot run their steps itself.
-
-        A call that `has_more` may submit again, even if the Decoder is closed meanwhile.
-        """
+    def submit(self, caller: Caller, requests: Sequence[Request], has_more: bool) -> None:
+        """Queue requests. A call that `has_more` may submit again, even if the Decoder is closed meanwhile."""
         self._require_own_process()
         with self._lock:
             if caller.preparing or (requests and caller not in self._continuing):
@@ -101,7 +99,7 @@ class Scheduler:
                 self._continuing.add(caller)
             else:
                 self._continuing.discard(caller)
-        if requests and in_background:
+        if requests and caller.in_background:
             self._background.wake()
 
     def release(self, caller: Caller) -> None:
@@ -133,8 +131,15 @@ class Scheduler:
             own_step = partial(self._batcher.step, caller)
             self._step_until(lambda: ready() or not self._batcher.serves_only(caller), own_step)
         if not ready():
-            self._background.wake()
-            self._waiters.sleep_until(ready)
+            outer_goal = self._main_goal  # a signal handler may have interrupted another wait
+            try:
+                self._main_goal = ready
+                self._background.wake()
+                self._waiters.sleep_until(ready)
+            finally:
+                self._main_goal = outer_goal
+                if outer_goal is not None:
+                    self._background.wake()
 
     async def until(self, ready: Ready) -> None:
         """Wait until `ready()` holds, while the background thread runs the steps."""
@@ -165,6 +170,13 @@ class Scheduler:
 
     def _is_idle(self) -> bool:
         return self._batcher.serves_only(None)
+
+    def _step_in_background(self) -> None:
+        def is_done() -> bool:
+            goal = self._main_goal
+            return (goal is None or goal()) and not self._batcher.has_background_work()
+
+        self._step_until(is_done, self._batcher.step_in_background)
 
     def _step_until(self, ready: Ready, step: Callable[[], None]) -> None:
         turn = Turn()

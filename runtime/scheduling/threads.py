@@ -122,13 +122,14 @@ class Turns:
 class BackgroundThread:
     """Runs steps for coroutines, and at times for the main thread. It starts when it is first needed."""
 
-    def __init__(self, run_until_idle: Callable[[], None]) -> None:
-        self._run_until_idle = run_until_idle
+    def __init__(self, run_steps: Callable[[], None]) -> None:
+        """`run_steps` returns once nobody needs the thread."""
+        self._run_steps = run_steps
         self._signals: SimpleQueue[bool] = SimpleQueue()  # True to run, and False to stop
         self._started = False
 
     def wake(self) -> None:
-        """Have the thread run steps until no request is left. This returns at once."""
+        """Have the thread run steps. This returns at once."""
         if self._signals.empty():  # a busy server may not be idle for days
             self._signals.put(True)
         if not self._started:  # a race or a Ctrl-C may start a second, which only takes turns with the first
@@ -140,7 +141,7 @@ class BackgroundThread:
 
     def _work(self) -> None:
         while self._signals.get():
-            self._run_until_idle()
+            self._run_steps()
         self.stop()  # in case a second thread was started
 
 

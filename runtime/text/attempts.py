@@ -22,7 +22,7 @@ from specdec.runtime.text.sentences import (
     split_where_doubtful,
     unsplit,
 )
-from specdec.runtime.text.sources import required
+from specdec.runtime.text.sources import max_characters, required
 from specdec.runtime.text.spans import ANY_MARK, BARE_NAME, Spans
 from specdec.runtime.text.stand_ins import STYLES, StandIns
 from specdec.runtime.text.tasks import TextTask, TextTaskBuilder
@@ -178,6 +178,8 @@ class SentenceDecoder:
 
     def _count_tokens(self, sentence: str) -> int | None:
         """Count what the encoder would read, or return None if that is over the limit."""
+        if len(sentence) > max_characters(self.builder.manifest.limits.source_length):
+            return None  # before it gets stand-ins, which take far more memory than its text
         marked, _ = self.spans.mark_unknown(sentence)
         source = StandIns(marked, self.spans, STYLES[0]).source if self.spans.are_in(marked) else marked
         try:

@@ -23,6 +23,7 @@ class Joiner:
         self._options = options
         self._by_rank: list[list[Alternative]] = [[] for _ in range(options.num_return_sequences)]
         self._ranks = 1  # the most outputs that a part has had
+        self._ids: dict[int, int] = {}  # one object for each id; one for each token would take a third of the memory
         self._stats = Stats()
         self._truncated = False
         self._unknown_tokens = 0
@@ -39,6 +40,8 @@ class Joiner:
         self._truncated |= result.truncated
         self._unknown_tokens += result.unknown_tokens
         outputs = outputs_of(result)
+        for output in outputs:
+            output.token_ids = [self._ids.setdefault(token, token) for token in output.token_ids]
         self._ranks = max(self._ranks, len(outputs))
         for same_rank, output in zip(self._by_rank, cycle(outputs)):
             same_rank.append(output)
@@ -81,8 +84,9 @@ def _join(
         if output.finish_reason == "stop" and ends_at_stop:
             pieces.append(output.text)
             break
-        pieces.append(output.text + gap_after(split, index, output.text))
-        start += len(pieces[-1])
+        gap = gap_after(split, index, output.text)
+        pieces += output.text, gap
+        start += len(output.text) + len(gap)
     text = "".join(pieces)
     cut = cut_joined(text, options) if ends_at_stop else None  # a stop may also match in a gap or a span
     if cut is not None:

@@ -94,7 +94,7 @@ def read_source(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrId
 
 
 def _source_from_text(manifest: Manifest, tokenizer: Tokenizer | None, given: str, options: Options) -> _Tokens:
-    limit = _max_characters(manifest.limits.source_length)
+    limit = max_characters(manifest.limits.source_length)
     characters = len(options.prefix) + len(given)
     if characters > limit and not options.truncate:
         raise _source_too_long(f"{characters:,} characters, far", manifest, options)
@@ -180,7 +180,7 @@ def read_target(manifest: Manifest, tokenizer: Tokenizer | None, given: TextOrId
     limit = manifest.limits.target_length
     if not isinstance(given, str):
         ids = _target_from_ids(manifest, given, options)
-    elif len(given) > _max_characters(limit):
+    elif len(given) > max_characters(limit):
         raise _target_too_long(f"{len(given):,} characters, far", limit)
     else:
         ids = required(tokenizer).encode_target(given)
@@ -330,7 +330,7 @@ def _missing_language(languages: Languages, option: str) -> InputError:
     )
 
 
-def _max_characters(tokens: int) -> int:
+def max_characters(tokens: int) -> int:
     return max(_MAX_CHARACTERS_PER_TOKEN * tokens, _MIN_CHARACTER_LIMIT)
 
 

@@ -12,10 +12,19 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, SpecDecError
+from specdec.runtime.triton.counters import Counters
 
 log = logging.getLogger("specdec")
 
 _POLL_SECONDS = 0.25  # Triton reports a cancellation only when it is asked, and asking takes a round trip
+# Why a request failed, as `specdec serve` counts it, and the name of its TritonError code.
+_CODES = {
+    "invalid": "INVALID_ARG",
+    "overloaded": "UNAVAILABLE",
+    "timeout": "UNAVAILABLE",  # as for Triton's own timeouts
+    "cancelled": "CANCELLED",
+    "error": "INTERNAL",
+}
 
 Inputs = dict[str, bytes]  # by tensor name: a string tensor's one string, or another tensor's memory
 Outputs = dict[str, list[Any]]  # by tensor name: its elements
@@ -30,21 +39,23 @@ class Query(NamedTuple):
 
 class Failure(NamedTuple):
     message: str
-    code: str  # the name of a TritonError code
+    reason: str  # a key of _CODES
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         if isinstance(error, InputError):
-            return cls(str(error), "INVALID_ARG")
-        if isinstance(error, OverloadedError | RequestTimeoutError):  # the code of Triton's own timeouts
-            return cls(str(error), "UNAVAILABLE")
+            return cls(str(error), "invalid")
+        if isinstance(error, OverloadedError):
+            return cls(str(error), "overloaded")
+        if isinstance(error, RequestTimeoutError):
+            return cls(str(error), "timeout")
         if isinstance(error, SpecDecError):
-            return cls(str(error), "INTERNAL")
+            return cls(str(error), "error")
         log.error("A request failed.", exc_info=error)
-        return cls("The request failed. Triton's log says why.", "INTERNAL")
+        return cls("The request failed. Triton's log says why.", "error")
 
     def response(self) -> Any:
-        error = triton.TritonError(self.message, getattr(triton.TritonError, self.code))
+        error = triton.TritonError(self.message, getattr(triton.TritonError, _CODES[self.reason]))
         return triton.InferenceResponse([], error=error)
 
 
@@ -57,12 +68,21 @@ class AsyncModel(ABC):
         self._output_types = {
             output["name"]: triton.triton_string_to_numpy(output["data_type"]) for output in self.config["output"]
         }
+        # Triton's own statistics count a request as a success once `execute` returns, whatever its response. Only an
+        # exception in `execute` counts as a failure, and that would turn every error's code into INTERNAL.
+        self._requests = Counters("specdec_requests_total", "Requests by how they ended", args)
         self._loop = asyncio.new_event_loop()
         self._senders: dict[asyncio.Task[Any], Any] = {}  # for each request in progress
         self._loop.call_soon(self._poll_cancellations)
         self._thread = threading.Thread(target=self._loop.run_forever, name="specdec-triton", daemon=True)
         self._thread.start()
-        asyncio.run_coroutine_threadsafe(self.load(args), self._loop).result()
+        try:
+            asyncio.run_coroutine_threadsafe(self.load(args), self._loop).result()
+        except BaseException:
+            self._requests.close()
+            raise
+        for reason in ("eos", "length", "stop", *_CODES):  # Prometheus's rate() would otherwise miss the first event
+            self._requests.add(0, finish_reason=reason)
 
     @abstractmethod
     async def load(self, args: dict[str, str]) -> None: ...
@@ -71,8 +91,8 @@ class AsyncModel(ABC):
         """Free what `load` made, if anything."""
 
     @abstractmethod
-    async def respond(self, query: Query, sender: Any) -> Any:
-        """Return the last response. Send any earlier ones through `sender`."""
+    async def respond(self, query: Query, sender: Any) -> Outputs | Failure:
+        """Return what the last response holds. Send any earlier responses through `sender`."""
 
     def response(self, outputs: Outputs) -> Any:
         """Make a response with those of the outputs that config.pbtxt declares."""
@@ -88,7 +108,7 @@ class AsyncModel(ABC):
             try:
                 self._loop.call_soon_threadsafe(self._start, _read_query(request), sender)
             except SpecDecError as error:
-                _send_last(sender, Failure.of(error).response())
+                self._loop.call_soon_threadsafe(self._send_last, sender, Failure.of(error))
 
     def finalize(self) -> None:
         async def finish() -> None:
@@ -98,6 +118,7 @@ class AsyncModel(ABC):
         asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+        self._requests.close()
 
     def _start(self, query: Query, sender: Any) -> None:
         task = self._loop.create_task(self.respond(query, sender))
@@ -113,16 +134,20 @@ class AsyncModel(ABC):
     def _finish(self, task: asyncio.Task[Any]) -> None:
         """Send the last response whatever happened, or Triton would never release the request."""
         try:
-            response = task.result()
+            outcome = task.result()
         except asyncio.CancelledError:
-            response = Failure("The request was cancelled.", "CANCELLED").response()
+            outcome = Failure("The request was cancelled.", "cancelled")
         except Exception as error:
-            response = Failure.of(error).response()
-        _send_last(self._senders.pop(task), response)
+            outcome = Failure.of(error)
+        self._send_last(self._senders.pop(task), outcome)
 
-
-def _send_last(sender: Any, response: Any) -> None:
-    sender.send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    def _send_last(self, sender: Any, outcome: Outputs | Failure) -> None:
+        response = outcome.response() if isinstance(outcome, Failure) else self.response(outcome)
+        sender.send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if isinstance(outcome, Failure):
+            self._requests.add(1, finish_reason=outcome.reason)
+        elif "finish_reason" in outcome:  # and not the answer to the unary model's question for the relay's address
+            self._requests.add(1, finish_reason=outcome["finish_reason"][0].decode())
 
 
 def _read_query(request: Any) -> Query:

@@ -1,9 +1,8 @@
 """The decoupled Triton model. It holds the only Decoder, so all clients' requests share a batch."""
 
 import asyncio
-import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import triton_python_backend_utils as triton
@@ -15,8 +14,13 @@ from specdec.runtime.options.clients import check_client_beams, from_client
 from specdec.runtime.options.parsing import parse_options, parse_server_arguments
 from specdec.runtime.options.schema import Count
 from specdec.runtime.triton.base import AsyncModel, Outputs, Query
+from specdec.runtime.triton.counters import Counters
 from specdec.runtime.triton.tensors import SpeechTensors, Tensors, TextTensors
 from specdec.runtime.triton.unary import ADDRESS_PARAMETER, Relay
+
+# The example requests of Triton and of its other back ends have these, and no output depends on them.
+_IGNORED = ("id", "exclude_input_in_output")
+_IGNORED_IF_EMPTY = ("bad_words", "stop_words")
 
 
 class TritonSettings(msgspec.Struct, forbid_unknown_fields=True):
@@ -40,7 +44,9 @@ class DecodingModel(AsyncModel):
         decoder = Decoder(bundle, **msgspec.structs.asdict(settings), warm_up=True, defaults=defaults)
         self._decoder = decoder
         self._tensors: Tensors[Any] = SpeechTensors(decoder) if self._is_speech else TextTensors(decoder)
-        self._audio_seconds = _audio_counter(args["model_name"], args["model_version"]) if self._is_speech else None
+        self._audio_seconds = Counters("specdec_audio_seconds_total", "Seconds of audio that were transcribed", args)
+        if self._is_speech:
+            self._audio_seconds.add(0)
         self._relay = Relay(self._decode_whole)
         await self._relay.open()
         triton.Logger.log_info(f"{args['model_name']} is on {decoder.device} with {decoder.backend}")
@@ -53,54 +59,35 @@ class DecodingModel(AsyncModel):
     async def unload(self) -> None:
         await self._relay.close()
         self._decoder.close()
-        self._audio_seconds = None  # Triton's process for this model crashes if a metric is left until it exits
+        self._audio_seconds.close()
 
-    async def respond(self, query: Query, sender: Any) -> Any:
+    async def respond(self, query: Query, sender: Any) -> Outputs:
         if ADDRESS_PARAMETER in query.parameters:
-            return self.response({"text_output": [self._relay.address.encode()]})
+            return {"text_output": [self._relay.address.encode()]}
         if query.parameters.get("stream") is not True:
-            return self.response(await self._decode_whole(query))
+            return await self._decode_whole(query)
         async with await asyncio.to_thread(self._tensors.stream, query.inputs, self._options(query)) as pieces:
             async for piece in pieces:
                 sender.send(self.response(self._tensors.piece_outputs(piece)))
-            return self.response(self._last_outputs(await pieces.finish(), was_streamed=True))
+            return self._last_outputs(await pieces.finish(), was_streamed=True)
 
     async def _decode_whole(self, query: Query) -> Outputs:
         return self._last_outputs(await self._tensors.decode(query.inputs, self._options(query)), was_streamed=False)
 
     def _last_outputs(self, result: Result | Transcript, was_streamed: bool) -> Outputs:
-        if isinstance(result, Transcript) and self._audio_seconds is not None:
-            self._audio_seconds.metric.increment(result.duration)
+        if isinstance(result, Transcript):
+            self._audio_seconds.add(result.duration)
         return self._tensors.result_outputs(result, was_streamed)
 
     def _options(self, query: Query) -> dict[str, Any]:
-        given = dict(query.parameters)
+        given = {
+            name: value
+            for name, value in query.parameters.items()
+            if name not in _IGNORED and not (name in _IGNORED_IF_EMPTY and value == "")
+        }
         if not isinstance(given.pop("stream", False), bool):
             raise InputError("Bad parameter stream. Expected true or false, not a string or a number.")
         ceiling = {"max_tokens": given.pop("max_tokens", None)}  # the only field that is no option of ours
         options = from_client(parse_options(given, self._is_speech) | ceiling, self._decoder.manifest)
         check_client_beams(options.get("num_beams"), self._decoder.max_batch_size)
         return options
-
-
-class _Counter(NamedTuple):
-    family: Any  # a metric stops working once its family is freed
-    metric: Any
-
-
-def _audio_counter(model: str, version: str) -> _Counter | None:
-    """Add a counter to Triton's /metrics, unless its metrics are switched off.
-
-    During a reload the old and the new model both exist. If their counters had the same labels, the old model would
-    delete the new one's, and the next request would crash the server.
-    """
-    labels = {"model": model, "version": version, "process": str(os.getpid())}
-    try:
-        family = triton.MetricFamily(
-            name="specdec_audio_seconds_total",
-            description="Seconds of audio that were transcribed",
-            kind=triton.MetricFamily.COUNTER,
-        )
-        return _Counter(family, family.Metric(labels=labels))
-    except triton.TritonModelException:
-        return None

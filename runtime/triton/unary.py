@@ -31,13 +31,9 @@ class UnaryModel(AsyncModel):
         self._target = self.config["parameters"]["model"]["string_value"]
         self._address: str | None = None  # the target may load later than this model, and may be loaded again
 
-    async def respond(self, query: Query, sender: Any) -> Any:
+    async def respond(self, query: Query, sender: Any) -> Outputs | Failure:
         if query.parameters.get("stream") is True:
             raise InputError(f"This model gives one response. To stream, send the request to {self._target}.")
-        outcome = await self._forward(query)
-        return outcome.response() if isinstance(outcome, Failure) else self.response(outcome)
-
-    async def _forward(self, query: Query) -> Outputs | Failure:
         if self._address is not None:
             with suppress(ConnectionError, FileNotFoundError):  # the target was unloaded
                 return await _send_to_relay(self._address, query)
@@ -65,7 +61,7 @@ async def _send_to_relay(address: str, query: Query) -> Outputs | Failure:
         writer.write(len(message).to_bytes(_LENGTH_BYTES) + message)
         reply = await reader.read()
     outputs, failure = msgspec.msgpack.decode(reply, type=_Outcome) if reply else (None, None)
-    return outputs or failure or Failure("The model stopped during the request. Send it again.", "UNAVAILABLE")
+    return outputs or failure or Failure("The model stopped during the request. Send it again.", "overloaded")
 
 
 class Relay:

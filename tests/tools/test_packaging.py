@@ -8,6 +8,7 @@ import subprocess
 import sys
 import venv
 import zipfile
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,11 +18,13 @@ import yaml
 from packaging.requirements import Requirement
 from support import native
 from support.service import TEXT, serving_command
+from support.speech import SPOKEN
 
 from specdec import runtime
 from specdec.engines.building import build, targets
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import install_command
+from specdec.export import export
 from specdec.runtime.serving.transport import GRACE_SECONDS
 from specdec.tools.package import requirements, write
 
@@ -60,18 +63,23 @@ def pod(folder):
     return deployment["spec"]["template"]["spec"]
 
 
-@LINUX
-@pytest.mark.hub
-def test_the_dockerfiles_steps_in_a_clean_environment_give_a_server_that_answers_its_probes(zoo, package, tmp_path):
-    native.need_kernels()
-    folder, app, environment = package(zoo.bundle("t5-v1.1", "int8")), tmp_path / "app", tmp_path / "python"
+@pytest.fixture
+def with_bpe_codes(pair, tmp_path):
+    (tmp_path / "codes").write_text("#version: 0.2\nt h\n")
+    return export(pair[0], tmp_path / "fairseq", bpe_codes=tmp_path / "codes", source_lang="en", target_lang="de")
+
+
+@contextmanager
+def built_and_started(folder, environment):
+    """Follow a Dockerfile's steps with a virtual environment's Python, and start its server."""
+    app = folder.with_name(f"{folder.name}.app")
     app.mkdir()
-    venv.create(environment, with_pip=True)
-    variables = {"PATH": f"{environment / 'bin'}:{os.environ['PATH']}", "HOME": str(tmp_path)}
-    files, bundle = (line.split() for line in instructions(folder, "COPY"))
+    variables = {"PATH": f"{environment / 'bin'}:{os.environ['PATH']}", "HOME": str(app)}
+    files, *bundles = (line.split() for line in instructions(folder, "COPY"))
     for name in files[:-1]:
         shutil.copy(folder / name, app)
-    shutil.copytree(folder / bundle[-2], app / bundle[-1])
+    for *_, source, place in bundles:
+        shutil.copytree(folder / source, app / place)
     (install,) = instructions(folder, "RUN")
     subprocess.run(f"{install} && pip check", shell=True, cwd=app, env=os.environ | variables, check=True)
     frozen = subprocess.check_output([environment / "bin/pip", "list", "--format=json"])
@@ -79,19 +87,48 @@ def test_the_dockerfiles_steps_in_a_clean_environment_give_a_server_that_answers
     assert found.items() >= required(folder).items()
     assert found.keys() - required(folder).keys() <= {"pip", "setuptools", "specdec-export"}
 
-    (container,) = pod(folder)["containers"]
+    (described,) = pod(folder)["containers"]
     command = [word.replace("/app", str(app)) for word in json.loads(instructions(folder, "ENTRYPOINT")[0])]
-    with serving_command(*container["args"], "--host", "127.0.0.1", program=command, **variables) as service:
-        expected = zoo.decoder("t5-v1.1", "int8").generate(TEXT).token_ids
-        assert service.http.post("/generate", json={"text": TEXT}).json()["token_ids"] == expected
-        assert service.http.get("/health").json()["backend"] == "native-cpu" and service.http.get("/docs").is_success
+    with serving_command(*described["args"], "--host", "127.0.0.1", program=command, **variables) as service:
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            assert service.http.get(container[probe]["httpGet"]["path"], headers={"Authorization": ""}).is_success
+            assert service.http.get(described[probe]["httpGet"]["path"], headers={"Authorization": ""}).is_success
         check = instructions(folder, "HEALTHCHECK")[0].partition(" CMD ")[2].replace("8000", str(service.port))
         subprocess.run(json.loads(check), env=os.environ | variables, check=True)
+        assert service.http.get("/health").json()["backend"] == "native-cpu" and service.http.get("/docs").is_success
+        yield service
+
+
+@LINUX
+@pytest.mark.hub
+def test_each_kind_of_package_serves_from_an_environment_with_only_its_requirements(
+    zoo, whisper, with_bpe_codes, package, tmp_path
+):
+    """Each package needs all that the one before it needs, so they can share the environment."""
+    native.need_kernels()
+    bundle, environment = zoo.bundle("t5-v1.1", "int8"), tmp_path / "python"
+    venv.create(environment, with_pip=True)
+
+    def ids_from(service, model):
+        return service.http.post("/generate", json={"text": TEXT, "model": model}).json()["token_ids"]
+
+    folder = package(bundle)
+    with built_and_started(folder, environment) as service:
+        assert ids_from(service, "any") == zoo.decoder("t5-v1.1", "int8").generate(TEXT).token_ids
+    with runtime.Decoder(with_bpe_codes, "cpu") as decoder:
+        expected = decoder.generate(TEXT).token_ids
+    with built_and_started(package(with_bpe_codes), environment) as service:
+        assert ids_from(service, "any") == expected
+    with built_and_started(package(with_bpe_codes, f"speech={whisper.bundle()}"), environment) as service:
+        assert ids_from(service, "fairseq") == expected
+        form = {"model": "speech", "vad_filter": "true", "temperature": "[0]"}
+        answer = service.http.post("/v1/audio/transcriptions", files={"file": SPOKEN["en"].read_bytes()}, data=form)
+        assert (
+            answer.json()["text"]
+            == whisper.decoder().transcribe(SPOKEN["en"], vad_filter=True, temperature=0).text.strip()
+        )
 
     # An install from a wheel packs the same wheel as an editable one.
-    subprocess.run([environment / "bin/specdec", "package", app / "bundle", "-o", tmp_path / "again"], check=True)
+    subprocess.run([environment / "bin/specdec", "package", bundle, "-o", tmp_path / "again"], check=True)
     first, second = (zipfile.ZipFile(next(each.glob("*.whl"))) for each in (folder, tmp_path / "again"))
     assert {each.filename: each.CRC for each in first.filelist} == {each.filename: each.CRC for each in second.filelist}
 
@@ -106,6 +143,7 @@ def test_the_dockerfile_and_the_manifest_pass_their_linters(zoo, package, device
     for resource in yaml.safe_load_all((folder / "kubernetes.yaml").read_text()):
         kubernetes_validate.validate(resource, kubernetes_validate.utils.latest_version(), strict=True)
         assert resource["metadata"]["name"] == "specdec-en-de-v2"
+    assert ("LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in str(instructions(folder, "ENV"))) == (device == "cuda")
     (container,) = pod(folder)["containers"]
     delay = float(container["args"][container["args"].index("--drain-delay") + 1])
     assert pod(folder)["terminationGracePeriodSeconds"] > delay + GRACE_SECONDS
@@ -125,7 +163,7 @@ def test_a_bundle_with_engines_is_packaged_for_a_gpu_with_the_tensorrt_that_buil
         assert required(folder, file)["tensorrt-rtx"] == f"=={engines.version}"
     assert json.loads(instructions(folder, "ENTRYPOINT")[0])[-3:] == ["cuda", "--backend", "tensorrt-rtx"]
     assert Bundle.open(folder / "models/engines/1/bundle").manifest.engines == (engines,)
-    assert '"cuda"' in (package(with_engines, "--device", "cuda") / "models/engines/config.pbtxt").read_text()
+    assert '"cuda"' in (folder / "models/engines/config.pbtxt").read_text()
     for_cpu = package(with_engines, "--device", "cpu")
     assert "tensorrt-rtx" not in required(for_cpu) and not list(for_cpu.rglob("*.plan"))
     with runtime.Decoder(for_cpu / "models/engines/1/bundle", "cpu") as decoder:
@@ -161,10 +199,24 @@ def test_engines_that_nobody_asked_for_are_explained_and_do_not_choose_the_devic
     assert "They add" in exported("--precision", "fp16") and (device(), device("--device", "cpu")) == ("cuda", "cpu")
 
 
-def test_a_speech_package_also_needs_pyav(zoo, whisper, package):
-    for_text, for_speech = package(zoo.bundle("t5")), package(whisper.bundle())
+def test_a_package_has_what_its_bundles_need_and_no_more(zoo, whisper, with_bpe_codes, package):
+    for_text, for_speech, for_fairseq = map(package, (zoo.bundle("t5"), whisper.bundle(), with_bpe_codes))
     for file in ("requirements.txt", "requirements-triton.txt"):
         assert required(for_speech, file).keys() ^ required(for_text, file).keys() == {"av"}
+        assert required(for_fairseq, file).keys() - required(for_text, file).keys() >= {"sacremoses", "subword-nmt"}
+
+
+@LINUX
+def test_several_bundles_share_a_device_and_each_has_its_triton_models(zoo, with_engines, package, cli, tmp_path):
+    folder = package(f"a={with_engines}", f"b={zoo.bundle('bart')}", "--name", "both")
+    assert sorted(each.name for each in (folder / "models").iterdir()) == ["a", "a_unary", "b", "b_unary"]
+    assert '"tensorrt-rtx"' in (folder / "models/a/config.pbtxt").read_text()
+    assert '"onnxruntime-cuda"' in (folder / "models/b/config.pbtxt").read_text()
+    command = json.loads(instructions(folder, "ENTRYPOINT")[0])
+    assert command[2:4] + command[-3:] == ["a=/app/bundles/a", "b=/app/bundles/b", "cuda", "--backend", "auto"]
+    assert {"tensorrt-rtx", "onnxruntime-gpu"} <= required(folder).keys() and "specdec-both" in str(pod(folder))
+    for names, cause in ((("a", "a"), "Two bundles"), (("a", "a_unary"), "Triton needs"), (("a", "b/c"), "Bad name")):
+        assert cause in cli("package", *(f"{name}={with_engines}" for name in names), "-o", tmp_path / "refused").err
 
 
 def test_a_fixed_version_stands_and_what_is_installed_for_another_is_not_pinned():

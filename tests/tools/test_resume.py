@@ -11,7 +11,7 @@ from itertools import count
 
 import pytest
 from filelock import FileLock
-from support.tables import WRITE
+from support.tables import WRITE, as_csv
 from support.terminal import watch_bars
 
 from specdec.runtime import DeviceError
@@ -131,37 +131,38 @@ def interrupted(job, cli, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("suffix", ["json", "csv.gz"])
-def test_a_stop_at_any_line_of_a_jobs_end_is_resumed(job, cli, tmp_path, interrupted, suffix):
-    """Random kills seldom land there. The files are copied at each line, as a kill would leave them."""
-    interrupted(suffix)
-    states = []
+def assert_resumed_from_every_state(cli, command, output, function):
+    """Copy the files at each line from `function` on, as a kill would leave them. Random kills seldom land there."""
+    folder, states = output.parent, []
 
     def copy_files(frame, event, _):
-        names = sorted((path.name, path.stat().st_size) for path in tmp_path.rglob("*") if path.is_file())
+        names = sorted((path.name, path.stat().st_size) for path in folder.rglob("*") if path.is_file())
         if not states or states[-1][0] != names:
-            states.append((names, shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name} {len(states)}"))))
+            states.append((names, shutil.copytree(folder, folder.with_name(f"{folder.name} {len(states)}"))))
         return copy_files
 
-    def from_the_end(frame, *_):
-        if frame.f_code.co_name == "finish" or (
-            states and frame.f_code.co_filename.endswith(("destination.py", "storage.py", "journal.py"))
-        ):
-            return copy_files
-        return None
+    def from_there_on(frame, *_):
+        is_writing = frame.f_code.co_filename.endswith(("destination.py", "storage.py", "journal.py"))
+        return copy_files if frame.f_code.co_name == function or (states and is_writing) else None
 
-    sys.settrace(from_the_end)
+    sys.settrace(from_there_on)
     try:
-        cli(*job(suffix), "--resume")
+        cli(*command)
     finally:
         sys.settrace(None)
-    whole = (tmp_path / f"out.{suffix}").read_bytes()
+    whole = output.read_bytes()
     assert len(states) > 4
     for _, state in states:
-        shutil.rmtree(tmp_path)
-        state.rename(tmp_path)
-        assert cli(*job(suffix), "--resume").status == 0
-        assert (tmp_path / f"out.{suffix}").read_bytes() == whole
+        shutil.rmtree(folder)
+        state.rename(folder)
+        assert cli(*command).status == 0
+        assert output.read_bytes() == whole
+
+
+@pytest.mark.parametrize("suffix", ["json", "csv.gz"])
+def test_a_stop_at_any_line_of_a_jobs_end_is_resumed(job, cli, tmp_path, interrupted, suffix):
+    interrupted(suffix)
+    assert_resumed_from_every_state(cli, [*job(suffix), "--resume"], tmp_path / f"out.{suffix}", "finish")
 
 
 def test_only_the_same_job_is_resumed(zoo, job, cli, tmp_path, interrupted):
@@ -235,3 +236,22 @@ def test_a_job_that_stops_at_a_long_article_goes_on_with_truncate(zoo, cli, tmp_
     resumed = cli(*command, "-o", tmp_path / "out", "--resume", "--truncate")
     assert "Resuming after 2 rows" in resumed.err
     assert (tmp_path / "out").read_text() == cli(*command, "--truncate").out
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_job_that_stops_at_a_bad_row_goes_on_with_skip_and_another_timeout(job, cli, tmp_path, suffix):
+    cli(*job(suffix, "whole"))
+    stopped = cli(*job(suffix), "--on-error=stop", "--timeout=500")
+    assert (
+        stopped.status == 1 and "after 7 rows. To continue, run it again with --resume --on-error skip" in stopped.err
+    )
+    assert "Resuming after 7 rows" in cli(*job(suffix), "--resume", "--timeout=900").err
+    assert (tmp_path / f"out.{suffix}").read_bytes() == (tmp_path / f"whole.{suffix}").read_bytes()
+
+
+def test_a_kill_while_a_table_gains_its_error_column_is_resumed(job, cli, tmp_path):
+    (tmp_path / "in.csv").write_bytes("\ufeff".encode() + as_csv(ROWS[:9], lineterminator="\r\n").encode())
+    cli(*job("csv"), "--on-error=stop")
+    assert_resumed_from_every_state(cli, [*job("csv"), "--resume"], tmp_path / "out.csv", "_rewrite_with_errors")
+    cli(*job("csv", "whole"))
+    assert (tmp_path / "out.csv").read_bytes() == (tmp_path / "whole.csv").read_bytes()

@@ -6,17 +6,20 @@ import decimal
 import io
 import json
 import re
+from contextlib import suppress
 
 import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import tiny
 from support.tables import WRITE, as_csv, as_parquet
 
-from specdec.runtime.records import files, json_files, lines
+from specdec.runtime import InputError
+from specdec.runtime.records import decoding, files, json_files, lines
+from specdec.runtime.records.delimited import DelimitedFile
 from specdec.runtime.records.record import Fields
 
 SHORT = ("--max-new-tokens", 8, "--no-repeat-ngram-size", 1, "-q")
@@ -262,6 +265,44 @@ def test_an_output_never_becomes_a_formula(run, zoo, cli, tmp_path, start):
         ]
 
 
+def test_json_in_a_table_is_one_cell(zoo, cli, tmp_path):
+    for name, delimiter in (("lines.csv", ","), ("lines.tsv", "\t")):
+        cli("run", zoo.bundle("t5-v1.1"), "a", *SHORT, "--target-prefix=a,=b", "--json", "-o", tmp_path / name)
+        ((cell,),) = csv.reader((tmp_path / name).read_text().splitlines(), delimiter=delimiter)
+        assert json.loads(cell)["text"].startswith("a,")
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(["id,text", "id, text", "text", "id;text"]), st.text('a=," ;', min_size=1, max_size=9))
+def test_no_row_gains_a_formula_when_it_is_written_back(header, row):
+    def formulas(text, delimiter):
+        return {cell for cells in csv.reader([text], delimiter=delimiter) for cell in cells if re.match("=.*a", cell)}
+
+    characters = lines.Characters(iter([f"{header}\n", f"{row}\n"]), is_utf8=True, start="")
+    with suppress(InputError):  # the row could be the header too
+        table = DelimitedFile(characters, "in", Fields(output="de", error="de_error"), "csv")
+        writer, read_with = table.writer(guard_formulas=True), table._header.dialect["delimiter"]
+        for record in table:
+            written = writer.row(0, record, "", record.problem)
+            assert formulas(written, table._delimiter) <= formulas(row, read_with)
+            assert [written.count(each) >= row.count(each) for each in "a="] == [True, True]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_large_rows_are_read_ahead_only_up_to_a_size(zoo, tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(decoding, "_MAX_PENDING_BYTES", 50_000)
+    rows = [{"text": f"row {number}", "reference": "x" * 10_000} for number in range(30)]
+    (tmp_path / f"in.{suffix}").write_bytes(WRITE[suffix](rows))
+    decoder, taken = zoo.decoder("t5-v1.1"), []
+    expected = decoder.generate_batch([row["text"] for row in rows], max_new_tokens=3)
+    with files.open_records(str(tmp_path / f"in.{suffix}"), "auto", Fields()) as records:
+        outcomes = decoding.decode_records(
+            decoder, (taken.append(each) or each for each in records), {"max_new_tokens": 3}
+        )
+        found = [(result.token_ids, len(taken) - number <= 5) for number, (_, result) in enumerate(outcomes)]
+    assert found == [(result.token_ids, True) for result in expected]
+
+
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
 def test_a_row_may_carry_its_own_options(zoo, run, suffix):
     cells = [("x y", 3.0, None), (None, None, True), ("12", 5.0, False)]
@@ -312,7 +353,8 @@ def test_a_bad_row_stops_the_job_or_is_marked(run, outputs, suffix):
     ]
     flags = "--output-field", "de", "--option-field", "beta", "--no-formula-guard"
     done = run(suffix, WRITE[suffix](rows), *flags)
-    assert done.status == 1 and read(done.path) == [rows[0] | {"de": outputs[0]}]
+    later = [row | {"de": None} for row in rows[1:]] if suffix == "parquet" else []  # its pages are copied whole
+    assert done.status == 1 and read(done.path) == [rows[0] | {"de": outputs[0]}, *later]
     done = run(suffix, WRITE[suffix](rows), *flags, "--on-error", "skip")
     found = read(done.path)
     assert done.status == 0 and "Rows that were skipped: 2 of 4" in done.err

@@ -1,11 +1,13 @@
 """`specdec serve` as an operator sees it: its flags, its log and its way of stopping."""
 
 import json
+import logging
 import os
 import re
 import shlex
 import signal
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,7 +82,9 @@ def test_each_request_has_one_line_with_its_id_and_none_of_its_text(zoo, log_for
             http.post("/generate", json=body | {"model": SECRET}, headers={"X-Request-ID": b"\xe9\t\x85"}),
             http.get(f"/{SECRET}"),
             http.get(f"/v1/models/{SECRET}", headers={"Authorization": SECRET}),
+            http.post("/generate", json=body | {SECRET: 1}),
         ]
+        assert all(http.get(probe).is_success for probe in ("/health", "/ready", "/metrics"))  # these get no line
         lines = stopped_log(service)
     ids = [answer.headers["X-Request-ID"] for answer in answers]
     assert ids[0] == HOSTILE_ID and all(re.fullmatch("[0-9a-f]{32}", each) for each in ids[1:])
@@ -89,28 +93,46 @@ def test_each_request_has_one_line_with_its_id_and_none_of_its_text(zoo, log_for
         assert {json.loads(line)["level"] for line in (service.first_line, *lines)} == {"info", "warning"}
     logged = [{name: str(value) for name, value in parse(line).items()} for line in lines if "total_ms" in line]
     logged.sort(key=lambda line: ids.index(line["id"]))  # a stream's line may come after the next request's
-    statuses = ["200", "200", "400", "404", "404", "401"]
+    statuses = ["200", "200", "400", "404", "404", "401", "400"]
     assert [(line["id"], line["status"]) for line in logged] == list(zip(ids, statuses, strict=True))
     tokens = str(len(zoo.decoder("t5-v1.1", "int8").tokenize(body["text"])))
     expected = {"route": "/generate", "model": "m", "source_tokens": tokens, "output_tokens": "5"}
     for line in logged[:2]:
         assert line.items() >= expected.items() and float(line["queue_ms"]) <= float(line["total_ms"])
     assert "first_piece_ms" in logged[1] and logged[2]["finish_reason"] == "invalid"
+    assert [(line["error"], line.get("param")) for line in logged[2:]] == [
+        ("invalid_value", "beta"),
+        ("model_not_found", "model"),
+        ("unknown_url", None),
+        ("invalid_api_key", None),
+        ("unknown_parameter", None),
+    ]
 
 
-def test_a_log_that_nobody_reads_holds_up_no_request_nor_the_exit(zoo):
-    with serving_command(zoo.bundle("t5-v1.1", "int8")) as service:
-        for _ in range(600):  # far more than a pipe holds
-            assert service.http.get("/health", headers={"X-Request-ID": "x" * 200}).is_success
+def test_a_log_that_nobody_reads_holds_up_no_request_nor_the_exit(whisper):
+    headers = {"X-Request-ID": "x" * 200, "Content-Type": "multipart/form-data; boundary=B"}
+    with serving_command(whisper.bundle(), "--log-format", "json") as service:
+        for _ in range(400):  # far more than a pipe holds. The library that parses the form logs each one too
+            assert service.http.post("/v1/audio/transcriptions", content="--C\r\n", headers=headers).status_code == 400
         service.process.terminate()
         assert service.process.wait(120) == 0
+        assert len([json.loads(line) for line in service.process.stderr.read().splitlines()[:-1]]) > 100
+
+
+def test_whatever_a_library_logs_or_prints_is_json_too(capfd):
+    with logs.logging_to_stderr("json"):
+        logging.getLogger("another.library").warning("two\nlines")
+        logging.getLogger("asyncio").error("%d", "no number")
+        print("printed", "in parts", file=sys.stderr)
+    messages = [json.loads(line)["message"] for line in capfd.readouterr().err.splitlines()]
+    assert (messages[0], messages[-1]) == ("two\nlines", "printed in parts") and "TypeError" in str(messages)
 
 
 def test_lines_that_were_dropped_are_counted_once_the_log_is_read_again(monkeypatch):
     reading, writing = os.pipe()
     monkeypatch.setattr(logs, "_STDERR", writing)
     monkeypatch.setattr(logs, "_MAX_WAITING_LINES", 5)
-    log = logs.logging.getLogger("specdec")
+    log = logging.getLogger()
     with open(reading) as pipe, ThreadPoolExecutor(1) as pool:  # noqa: PTH123
         with logs.logging_to_stderr("text"):
             for _ in range(100):

@@ -135,19 +135,63 @@ def test_logprobs_are_transformers_and_name_the_likeliest_tokens(zoo, fp32_servi
 
 
 @pytest.mark.parametrize(
-    ("fields", "cause"),
+    ("fields", "cause", "code", "param"),
     [
-        ({"messages": []}, 'role "user"'),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "only text"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
-        ({"presence_penalty": 1}, "presence_penalty is not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
-        ({"n": 3, "extra_body": {"num_beams": 2}}, "needs as many beams"),
-        ({"n": 257}, "256"),
-        ({"extra_body": {"num_return_sequences": 2}}, "is n"),
+        ({"messages": []}, 'role "user"', "invalid_value", "messages"),
+        ({"messages": [{}]}, "missing required field role", "invalid_value", "messages"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "only text",
+            "invalid_value",
+            "messages",
+        ),
+        ({"messages": [{"role": "user", "content": "a " * 900}]}, "limit of", "context_length_exceeded", "messages"),
+        ({"tools": [{"type": "function"}]}, "tools is not supported", "unsupported_parameter", "tools"),
+        ({"response_format": {"type": "json_object"}}, "not supported", "unsupported_parameter", "response_format"),
+        ({"presence_penalty": 1}, "not supported", "unsupported_parameter", "presence_penalty"),
+        ({"n": 3, "extra_body": {"num_beams": 2}}, "needs as many beams", "invalid_value", "n"),
+        ({"n": 257}, "256", "invalid_value", "n"),
+        ({"max_tokens": 0}, "from 1", "invalid_value", "max_tokens"),
+        ({"top_p": 2}, "top_p", "invalid_value", "top_p"),
+        ({"extra_body": {"max_new_tokens": 4096}}, "limit of 340", "invalid_value", "max_new_tokens"),
+        ({"extra_body": {"beam_size": 2}}, "Use num_beams", "unknown_parameter", "beam_size"),
+        ({"extra_body": {"num_return_sequences": 2}}, "is n", "unsupported_parameter", "num_return_sequences"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(client, fields, cause):
-    with pytest.raises(openai.BadRequestError, match=cause):
+def test_what_cannot_be_honoured_is_refused_with_a_code_and_the_field(client, fields, cause, code, param):
+    with pytest.raises(openai.BadRequestError, match=cause) as refusal:
         client.chat.completions.create(**{"model": "any", "messages": MESSAGES} | fields)
+    assert (refusal.value.code, refusal.value.param) == (code, param)
+
+
+def test_every_other_refusal_has_a_code_too(service):
+    def problem(response):
+        return response.status_code, response.json()["error"]["code"], response.json()["error"]["param"]
+
+    def post(**request):
+        return problem(service.http.post("/v1/completions", **request))
+
+    assert post(json={}) == (400, "missing_required_parameter", "prompt")
+    assert post(json={"prompt": ["a", "a " * 900]}) == (400, "context_length_exceeded", "prompt")
+    assert post(json={"prompt": "a", "timeout": 1e-9}) == (408, "timeout", "timeout")
+    assert post(content="{") == (400, "invalid_body", None)
+    assert post(content=" " * 50_001) == (413, "request_too_large", None)
+    assert post(json={}, headers={"Authorization": ""}) == (401, "invalid_api_key", None)
+    assert problem(service.http.get("/v1/completions")) == (405, "method_not_allowed", None)
+
+
+def test_max_tokens_is_a_ceiling(client):
+    endless = {"model": "any", "messages": MESSAGES, "extra_body": {"suppress_tokens": [1]}}
+    for limit in ({"max_tokens": 4096}, {"max_completion_tokens": 10**9}, {"max_tokens": -1}):
+        answer = client.chat.completions.create(**endless, **limit)
+        assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (340, "length")
+
+
+def test_fields_that_cannot_change_the_output_are_taken(client, generate):
+    fields = {"store": True, "metadata": {"a": "b"}, "service_tier": "flex", "reasoning_effort": "low", "seed": -1}
+    sent = COMMON | {"extra_body": RULES | fields | {"top_k": -1, "prompt_cache_retention": "24h"}}
+    assert client.chat.completions.create(messages=MESSAGES, **sent).choices[0].token_ids == generate().token_ids
+    assert client.completions.create(prompt=TEXT, **sent).choices[0].token_ids == generate().token_ids
+    samples = [client.completions.create(prompt=TEXT, temperature=2, seed=n, **COMMON) for n in (-7, -7, -1, -1)]
+    first, second, third, fourth = (each.choices[0].token_ids for each in samples)
+    assert first == second and third != fourth

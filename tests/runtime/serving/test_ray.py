@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pyarrow as pa
 import pytest
 from support import docs
 from support.service import TEXT, events, eventually, free_ports
@@ -203,6 +204,21 @@ def test_the_docs_example_for_ray_data_runs_and_keeps_bad_and_blank_rows(zoo, cl
     expected = zoo.decoder(*T5).generate_batch(texts[2:], truncate=True)
     assert [row["output"] for row in rest] == [result.text for result in expected]
     assert "is a str" in bad["error"] and blank["output"] == blank["error"] == ""
+
+
+def test_ray_data_overwrites_no_column_and_keeps_arrows_types(zoo, whisper):
+    table = pa.table({"text": [TEXT, None], "output": ["mine", "too"], "id": [2**60 + 1, None]})
+    with pytest.raises(runtime.InputError, match=r"overwritten: output\. .*column_prefix"):
+        ray_data.Generate(str(zoo.bundle(*T5)))(table.to_pydict())
+    rows = ray_data.Generate(str(zoo.bundle(*T5)), column_prefix="de_", max_new_tokens=4)(table)
+    assert rows.select(table.column_names) == table
+    assert rows["de_output"].to_pylist() == [zoo.decoder(*T5).generate(TEXT, max_new_tokens=4).text, ""]
+    transcribe = ray_data.Transcribe(str(whisper.bundle("int8")), **ONE_ATTEMPT)
+    with pytest.raises(runtime.InputError, match="overwritten: language, duration"):
+        transcribe(pa.table({"audio": [b""], "duration": [1], "language": ["de"]}))
+    expected = whisper.decoder("int8").transcribe(sound(3), **ONE_ATTEMPT).text
+    for samples in (pa.array([sound(3)]), pa.FixedShapeTensorArray.from_numpy_ndarray(np.stack([sound(3)]))):
+        assert transcribe(pa.table({"audio": samples}))["output"].to_pylist() == [expected]
 
 
 def test_an_unknown_argument_is_named():

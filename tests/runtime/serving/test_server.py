@@ -97,7 +97,7 @@ def test_the_openai_client_works(service):
         (b"[" * 40_000, 400, "JSON object"),
         (b"{}", 400, "missing required field text"),
         (b'{"text": "a", "self": 1}', 400, "Unknown option self"),
-        (b'{"text": "a", "max_tokens": 5, "stream": true}', 400, "Use max_new_tokens"),
+        (b'{"text": "a", "beam_size": 5, "stream": true}', 400, "Use num_beams"),
         (json.dumps({"text": "a " * 900}).encode(), 400, "limit of 350"),
         (b'{"text": ["a", "b"]}', 400, 'a list of them as "texts"'),
         (b'{"text": "a", "texts": ["b"]}', 400, "not both"),
@@ -181,10 +181,16 @@ def test_metrics_follow_the_requests(service):
     for name, value in {
         **dict.fromkeys(("request_seconds_count", "queue_seconds_count", "tokens_per_step_count"), 1),
         "batch_size_count": stats["steps"],
+        "source_tokens_total": stats["source_tokens"],
+        "first_piece_seconds_count": 0,
         "drafted_tokens_total": stats["drafted"],
         "accepted_tokens_total": stats["accepted"],
     }.items():
         assert gained[(f"specdec_{name}",)] == value
+    assert len(events(service.http.post("/generate", json={"text": TEXT, "max_new_tokens": 9, "stream": True}))) > 1
+    assert (
+        metrics(service)[("specdec_first_piece_seconds_count",)] == before[("specdec_first_piece_seconds_count",)] + 1
+    )
 
 
 def test_ten_times_the_queue_gets_answers_or_503s(held):

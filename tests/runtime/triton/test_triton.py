@@ -18,6 +18,7 @@ from support.service import TEXT, events, eventually
 from support.speech import SPOKEN, hum, sound, write_audio
 
 from specdec.engines.bundle import Bundle
+from specdec.tools.package import write
 from specdec.tools.package.write import write_package
 
 pytestmark = [pytest.mark.hub, pytest.mark.skipif(not triton.CAN_RUN, reason="NVIDIA's wheel has no Triton for this")]
@@ -320,13 +321,43 @@ def test_skipped_sound_is_reported_and_a_recording_may_be_empty(infer):
     assert output(infer({"audio_samples": sound(0)}, "whisper_unary"), "segments") == "[]"
 
 
-def audio_counters(server):
-    """The seconds of audio, by each counter's labels."""
+def counters(server, name):
+    """The values, by each counter's labels."""
     url = f"http://127.0.0.1:{server.metrics_port}/metrics"
     eventually(lambda: triton.is_ready(server.http, url))  # this port opens after the others
-    metrics = server.http.get(url).text
-    found = re.findall(r"^specdec_audio_seconds_total{(.*)} (.*)", metrics, re.M)
-    return {labels: float(seconds) for labels, seconds in found}
+    found = re.findall(rf"^specdec_{name}_total{{(.*)}} (.*)", server.http.get(url).text, re.M)
+    return {labels: float(value) for labels, value in found}
+
+
+def audio_counters(server):
+    return counters(server, "audio_seconds")
+
+
+@pytest.mark.parametrize("model", ["t5", "t5_unary"])
+def test_tritons_documented_requests_work_and_a_refusal_is_counted_as_one(zoo, server, model):
+    def counts():
+        own = {labels: count for labels, count in counters(server, "requests").items() if f'model="{model}"' in labels}
+        return [sum(own[labels] for labels in own if re.search(each, labels)) for each in ("eos|length", "invalid")]
+
+    answered, refused = counts()
+    expected = zoo.decoder(KIND, "int8").generate(TEXT).token_ids
+    for body in (
+        {"id": "42", "parameters": {"stream": False, "temperature": 0}},
+        {"max_tokens": 4096, "bad_words": "", "stop_words": ""},
+    ):
+        answer = server.http.post(f"/v2/models/{model}/generate", json={"text_input": TEXT, **body})
+        assert answer.json()["token_ids"] == expected
+    assert "stop_words" in generate(server, model, stop_words="near").json()["error"]
+    eventually(lambda: counts() == [answered + 2, refused + 1])
+
+
+def test_a_model_that_was_packaged_for_a_gpu_does_not_load_without_one(zoo, installed, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(write, "_wants_gpu", lambda manifest: True)  # as for a bundle with engines
+    write_package([("m", Bundle.open(zoo.bundle(KIND)))], tmp_path / "package")
+    models, log = tmp_path / "package/models", tmp_path / "log"
+    with triton.running(installed / "triton", installed / "python", models, log) as own:
+        assert own.process.poll() and "DeviceError" in log.read_text() and "Signal (11)" not in log.read_text()
 
 
 def test_a_stream_gives_each_segment_with_its_words_and_the_audio_is_counted(whisper, server):

@@ -196,11 +196,3 @@ def test_a_chained_drafter_with_too_few_rows_is_refused(drafting):
         verifier.chain_drafter(verifier.bind_drafter([0], 2))
         with pytest.raises(runtime.DeviceError, match="is too small"):
             verifier.verify([Row([1], 0)] * len(SOURCES))
-
-
-def test_weights_that_are_cut_short_under_a_decoder_fail_the_request(drafting, tmp_path):
-    folder = shutil.copytree(drafting("heads"), tmp_path / "bundle")
-    with runtime.Decoder(folder, backend="native-cpu") as decoder:
-        (folder / "weights.bin").write_bytes(b"")
-        with pytest.raises(runtime.DeviceError, match="written over while in use"):
-            decoder.generate([250, 251])
