@@ -53,7 +53,7 @@ def wide_tables(bundle: str, folder: Path) -> None:
         source, output = folder / f"in.{suffix}", folder / f"out.{suffix}"
         peaks = []
         for rows, size in ((1, 10), (ROWS, 2 * MEGABYTE)):
-            table = pandas.DataFrame({"text": "Hello.", "image": [f"{row:A>{size}}" for row in range(rows)]})
+            table = pandas.DataFrame({"text": "Hello.", "reference": [f"{row:A>{size}}" for row in range(rows)]})
             write(table, source)
             peaks += output_of(RUN, "run", bundle, "-i", source, "-o", output, "--output-field", "out", "--quiet")
             assert read(output).drop(columns="out").equals(table)

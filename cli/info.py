@@ -19,6 +19,7 @@ from specdec.runtime.options import bundle_defaults
 from specdec.runtime.options.resolve import HOW_TO_GAIN_A_DETECTOR
 from specdec.runtime.speech.audio import LONGEST_HOURS
 from specdec.runtime.speech.features import FRAMES_PER_SECOND
+from specdec.tools.terminal import for_terminal
 
 EXAMPLE = "specdec info t5"
 
@@ -34,11 +35,11 @@ def run(args: Namespace) -> int:
     if args.json:
         if isinstance(description, Manifest):  # as it is stored, without the upgrade of an older format
             description = read_manifest(Path(args.bundle))
-        print(msgspec.json.format(msgspec.json.encode(description)).decode())
+        print(for_terminal(msgspec.json.format(msgspec.json.encode(description)).decode()))
         return 0
     for label, value in rows.items():
         if value:
-            print(f"{label:<10} {value}".replace("\n", "\n" + " " * 11))
+            print(for_terminal(f"{label:<10} {value}").replace("\n", "\n" + " " * 11))
     return 0
 
 

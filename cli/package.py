@@ -20,7 +20,7 @@ def add_arguments(parser: Parser) -> None:
     add("-o --output DIR", "a new or empty folder", required=True)
     about = "where it will run; auto means cuda if a bundle is fp16 or bf16, or has engines that you asked for"
     add("--device", about, choices=("auto", "cpu", "cuda"), default="auto")
-    add("--name NAME", "the image is specdec-NAME, and a lone bundle's Triton model is NAME (default: the first name)")
+    add("--name NAME", "the image is specdec-NAME; it also names a lone BUNDLE (default: the first model's name)")
 
 
 def run(args: Namespace) -> int:

@@ -1,5 +1,6 @@
 """Serve bundles over HTTP. Set SPECDEC_API_KEY to require a key."""
 
+import logging
 from argparse import Namespace
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +10,8 @@ from specdec.cli.arguments import Parser, positive
 from specdec.engines.bundle.names import named_bundles
 from specdec.runtime import Decoder
 from specdec.runtime.options.schema import ALL_OPTIONS
+
+log = logging.getLogger("specdec")
 
 EXAMPLE = "specdec serve t5 --port 8000 --max-new-tokens 128"
 
@@ -49,7 +52,10 @@ def run(args: Namespace) -> int:
     with logging_to_stderr(args.log_format), ExitStack() as stack:
         with arguments.usage_errors():
             decoders = open_bundles(named_bundles(args.bundles), arguments.given_options(args), open_one, stack)
-        serve(
-            decoders, args.host, args.port, args.max_body_bytes, args.keep_alive, args.drain_delay, args.max_audio_bytes
-        )
+        limits = args.max_body_bytes, args.keep_alive, args.drain_delay, args.max_audio_bytes
+        try:
+            serve(decoders, args.host, args.port, *limits)
+        except KeyboardInterrupt:  # say so in the log, since printing would block if nobody reads stderr
+            log.warning("Interrupted")
+            return 130
     return 0

@@ -35,7 +35,7 @@ from specdec.tools.jobs.recordings import (
     list_inputs,
 )
 from specdec.tools.jobs.transcripts import FileWriter, Outcome, OutputFormat, StreamWriter, is_pipe_or_device
-from specdec.tools.terminal import for_terminal
+from specdec.tools.terminal import write_safely
 
 log = logging.getLogger("specdec")
 
@@ -172,7 +172,7 @@ def _identity(args: Namespace, resolved: Options, decoder: Decoder, output_forma
 
 def _print(stream: BinaryIO, bar: "tqdm[Any]", content: bytes) -> None:
     with bar.external_write_mode():  # the text and the bar may share a terminal
-        stream.write(for_terminal(content.decode()).encode() if stream.isatty() else content)
+        write_safely(content, stream)
         stream.flush()
 
 

@@ -6,6 +6,7 @@ so its memory follows the work in progress.
 """
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from time import monotonic
@@ -40,7 +41,7 @@ class Task(Protocol[R]):
         """Whether `next_requests` must be called again."""
 
     def more_requests_check(self) -> Ready:
-        """Get a check for whether `next_requests` may have more, even with no room."""
+        """Get a check for whether the work in progress has moved on, so that `next_requests` must be called."""
 
     def next_requests(self, room: int) -> list[Request]:
         """Get the requests that can start now. Each is returned only once.
@@ -83,11 +84,10 @@ class Call:
         self._read_ahead = math.inf  # the most tasks to start after the first in `_started`
         self._continuing: dict[Task[Any], DecodingTime] = {}  # the started tasks that have more, in order
         self._is_iterator = False
-        self._holds_back = False  # it may have more requests, for which there was no room
 
     def run_one(self, new_task: NewTask[R]) -> R:
         try:
-            self.scheduler.reserve(self.caller)
+            self._reserve()
             task = self._start(new_task())
             self._wait_for(task)
             return task.result()
@@ -100,7 +100,7 @@ class Call:
         from asyncio import to_thread  # 7 MB that callers without coroutines need not load
 
         try:
-            self.scheduler.reserve(self.caller)
+            self._reserve()
             task = self._start(new_task() if is_light else await to_thread(new_task))
             for ready in self._waits(task):
                 await self.scheduler.until(ready)
@@ -112,7 +112,7 @@ class Call:
     def run_batch(self, inputs: Callable[[], Inputs[R]], return_exceptions: bool) -> list[R | SpecDecError]:
         """Make every task, so that all inputs are checked, and then decode them."""
         try:
-            self.scheduler.reserve(self.caller)
+            self._reserve()
             outcomes = []
             for task in self._in_order(self._prepare_all(inputs, return_exceptions)):
                 self._wait_for(task)
@@ -126,7 +126,7 @@ class Call:
         from asyncio import sleep, to_thread
 
         try:
-            self.scheduler.reserve(self.caller)
+            self._reserve()
             outcomes = []
             for task in self._in_order(await to_thread(self._prepare_all, inputs, return_exceptions)):
                 for ready in self._waits(task):
@@ -163,29 +163,40 @@ class Call:
         for task in tasks:
             requests += self._requests_of(task, room - len(requests))
         while self._unstarted and (not self._started or (len(requests) < room and self._may_read_ahead())):
-            if self._is_iterator:  # it may never end, so it must not keep a closed Decoder open
-                self.scheduler.require_open()
             if (new := next(self._unstarted, None)) is None:
                 self._unstarted = None
                 break
             self._started.append(new)
             if not isinstance(new, SpecDecError):
                 requests += self._requests_of(new, room - len(requests))
-        has_more = bool(self._continuing or self._unstarted)
-        self._holds_back = has_more and len(requests) >= room
+        self.caller.holds_back = bool(self._continuing or self._unstarted) and len(requests) >= room
+        # An iterator may never end, so a Decoder that is closed takes no further input of it.
+        has_more = bool(self._continuing or (self._unstarted and not self._is_iterator))
         self.scheduler.submit(self.caller, requests, has_more)
 
     def needs_requests(self) -> bool:
         """Check whether the queue now has room for requests that the call has held back."""
-        return self._holds_back and self._is_running_low()
+        return self.caller.holds_back and self._is_running_low()
 
     def or_needs_requests(self, ready: Ready) -> Ready:
-        return (lambda: ready() or self.needs_requests()) if self._holds_back else ready
+        """Make a wait end early if the queue runs low, so that the call can fill it again."""
+        return (lambda: ready() or self.needs_requests()) if self.caller.holds_back else ready
 
     def close(self) -> None:
-        for task in self._continuing:
+        for task in list(self._continuing):
             task.close()
         self.scheduler.release(self.caller)
+
+    def _reserve(self) -> None:
+        """Take a place in the queue, for a call that runs to its end without a reader. Closing waits for such calls."""
+        self.caller.thread = threading.get_ident()
+        if self.caller.in_background:
+            from asyncio import get_running_loop
+
+            self.caller.is_running = get_running_loop().is_running
+        else:
+            self.caller.is_running = lambda: True
+        self.scheduler.reserve(self.caller)
 
     def _start(self, task: Task[R]) -> Task[R]:
         """Submit the call's only task. Its timeout includes the time that making it took."""
@@ -194,7 +205,7 @@ class Call:
         return task
 
     def _in_order(self, tasks: Iterator[Prepared[R]]) -> Iterator[Prepared[R]]:
-        """Yield each task once it has started. Wait for it before you ask for the next."""
+        """Start the tasks as there is room, and yield each in turn. Asking for the next one forgets the last."""
         self._unstarted = tasks
         while True:
             if not self._started or self._is_running_low():
@@ -208,14 +219,14 @@ class Call:
         return len(self.caller.waiting) < self.scheduler.slots
 
     def _may_read_ahead(self) -> bool:
-        return len(self._started) <= self._read_ahead
+        return len(self._started) <= self._read_ahead and (self.scheduler.is_open or not self._is_iterator)
 
     def _requests_of(self, task: Task[Any], room: int) -> list[Request]:
         """Get a task's next requests, and start their timeouts."""
         requests = task.next_requests(room)
         decoding_time = self._continuing.get(task) or DecodingTime()
         for request in requests:
-            if not task.has_more:  # otherwise its queue time starts when it is made, as a later window's must
+            if not task.has_more:  # a later window or sentence starts to wait only when it is made
                 request.arrived = task.started
             if request.timeout is not None and self._is_iterator:
                 request.decoding_time = decoding_time
@@ -333,7 +344,7 @@ class _BaseStream(Generic[R, P]):
     def _begin(self, task: StreamedTask[R, P]) -> None:
         self._task = task
         task.started = self._call.caller.arrived
-        if task.requests or not task.has_more:  # a recording's windows wait until the reader asks for segments
+        if not isinstance(task, Transcription):  # a recording's windows wait until the reader asks for segments
             self._call.submit([task])
 
     def _waits(self) -> Iterator[Ready]:

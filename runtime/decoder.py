@@ -286,7 +286,10 @@ class Decoder:
         return self._tasks.tokenize(source, options)
 
     def close(self) -> None:
-        """Refuse new requests, finish those that were accepted, and free everything."""
+        """Refuse new calls, finish those that were accepted, and free everything.
+
+        A long stream that is still being read keeps the model in memory until it ends or is closed.
+        """
         self._scheduler.close()
 
     def __enter__(self) -> Self:

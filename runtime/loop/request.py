@@ -119,8 +119,17 @@ class Caller:
     in_background: bool = False  # the background thread runs its steps, even while the caller is not waiting
     waiting: deque["Request"] = field(default_factory=deque)  # its requests that have no slot yet
     source_tokens: int = 0  # in all the requests that it has submitted
+    holds_back: bool = False  # it may have more requests, for which the queue had no room
+    # A call that runs to its end without a reader has the thread that it runs on, and a check that it still does.
+    thread: int | None = None
+    is_running: Callable[[], bool] = lambda: False
     preparing: bool = True  # it holds its place, and has submitted nothing yet
     cancelled: bool = False  # one assignment cancels all its requests, so that Ctrl-C cannot leave some running
+
+    @property
+    def size(self) -> float:
+        """Its source tokens. A call that has more than the queue takes at once counts as very large."""
+        return math.inf if self.holds_back else self.source_tokens
 
 
 @dataclass(eq=False, slots=True)

@@ -23,10 +23,12 @@ def from_client(given: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
     if (ceiling := options.pop("max_tokens", None)) not in (None, _NOT_SET):
         if type(ceiling) is not int or ceiling < 1:
             raise InputError("Bad max_tokens. Expected a whole number from 1.", "max_tokens")
-        if ceiling < manifest.limits.target_length:
-            options["max_new_tokens"] = ceiling
-        else:  # chat clients send thousands, whatever the model
-            options.setdefault("max_new_tokens", manifest.limits.target_length)
+        asked = options.get("max_new_tokens")
+        if isinstance(length := options.get("max_length"), int) and asked is None:
+            asked = length - 1
+        limit = min(ceiling, manifest.limits.target_length)  # chat clients send thousands, whatever the model
+        if asked is None or (isinstance(asked, int) and asked > limit):
+            options["max_new_tokens"] = limit
     return options
 
 

@@ -113,6 +113,9 @@ class DelimitedFile:
     def _record(self, place: str, cells: list[str], written: str) -> Record:
         width = len(self._header.names)
         delimiter = self._header.dialect["delimiter"]
+        if len(cells) > width and not "".join(cells[width:]).strip(" "):  # the row ends in spare delimiters
+            written = written.rsplit(delimiter, len(cells) - width)[0]
+            cells = cells[:width]
         original = _Row(written, len(cells) if len(cells) <= width and delimiter == self._delimiter else None)
         problem = None
         if has_bad_bytes(written):
@@ -161,6 +164,7 @@ class CellWriter:
 class _DelimitedWriter(RecordWriter):
     def __init__(self, header_text: str, header: _Header, fields: Fields, cells: CellWriter, ending: str) -> None:
         self.opening = cells.delimiter.join([header_text, *map(cells.cell, fields.added)]) + ending
+        self.add_error_column = self._with_error_column
         self._width = len(header.names)
         self._dialect = header.dialect
         self._with_errors = fields.error is not None
@@ -179,7 +183,7 @@ class _DelimitedWriter(RecordWriter):
         row = [*own, *[""] * (self._width - width), *map(self._cells.output_cell, added), *surplus]
         return self._cells.delimiter.join(row) + self._ending
 
-    def with_errors(self, earlier: Iterable[str]) -> Iterator[str]:
+    def _with_error_column(self, earlier: Iterable[str]) -> Iterator[str]:
         """Add an empty cell to each row, and the new column's name to the header."""
         dialect = self._dialect | {"delimiter": self._cells.delimiter}
         yield self.opening

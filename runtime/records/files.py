@@ -129,7 +129,7 @@ def open_lines(
     path: str, kind: Format = "auto", field: str | None = None, encoding: str | None = None
 ) -> Iterator[Iterator[Record]]:
     """Open a file for a command that writes no records. A bad record raises InputError when it is reached."""
-    with open_records(path, kind, Fields(field), encoding) as records:
+    with open_records(path, kind, Fields(field, reads_reference=True), encoding) as records:
         yield _raise_problems(records)
 
 

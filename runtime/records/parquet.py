@@ -14,7 +14,7 @@ try:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from specdec.runtime.records.parquet_columns import Cells, is_encrypted, read_footer, write_with_columns
+    from specdec.runtime.records.parquet_columns import Cells, check_can_add, read_footer, write_with_columns
 except ModuleNotFoundError as error:
     raise MissingExtraError("Reading Parquet", "parquet") from error
 
@@ -39,7 +39,8 @@ class ParquetTable:
         if not _holds_text(kind := columns[names.index(self._text)].type):
             raise InputError(f"Column {self._text!r} of {name} holds {kind}, and not text. Name another with --field.")
         self._columns = [each for each in names if each in (self._text, self._reference, *self._options.values())]
-        fields.check_added_are_new(schema.names, name)
+        taken = {each.casefold() for each in schema.names}  # Spark, Hive and DuckDB ignore case
+        fields.check_added_are_new([each for each in fields.added if each.casefold() in taken], name)
 
     def __iter__(self) -> Iterator[Record]:
         number = 0
@@ -54,8 +55,7 @@ class ParquetTable:
                 yield make_record(place, text if isinstance(text, str) else "", row.get(self._reference), cells)
 
     def writer(self, guard_formulas: bool) -> RecordWriter:
-        if is_encrypted(self._footer):
-            raise InputError(f"{self._name} has encrypted columns, so none can be added. Save it without encryption.")
+        check_can_add(self._fields.added, self._footer, self._name)
         return _ParquetWriter(self._write)
 
     def _write(self, rows: Path, output: BinaryIO) -> None:

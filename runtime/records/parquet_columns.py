@@ -9,7 +9,7 @@ import base64
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from specdec.engines.errors import InputError
 from specdec.runtime.records import thrift_structs as thrift
 from specdec.runtime.records.thrift_structs import Struct, binary, i32, i64, items, list_of, struct
 
@@ -26,6 +27,7 @@ _MAGIC = b"PAR1"
 _ENDING_BYTES = 8  # after the footer: its length, and the magic
 _PAGE_BYTES = 1 << 20
 _PAGE_ROWS = 20_000
+_AVRO_KEYS = b"parquet.avro.schema", b"avro.schema"
 
 _SCHEMA, _ROW_GROUPS, _KEY_VALUES, _COLUMN_ORDERS, _ENCRYPTION = 2, 4, 5, 7, 8  # in FileMetaData
 _CHILDREN = 5  # in SchemaElement
@@ -41,8 +43,15 @@ def read_footer(file: BinaryIO) -> bytes:
     return file.read(size)
 
 
-def is_encrypted(footer: bytes) -> bool:
-    return _ENCRYPTION in thrift.decode(footer)
+def check_can_add(names: Sequence[str], footer: bytes, file: str) -> None:
+    """Raise InputError if a tool that reads the file now could not read it with these columns."""
+    metadata = thrift.decode(footer)
+    if _ENCRYPTION in metadata:
+        raise InputError(f"{file} has encrypted columns, so none can be added. Save it without encryption.")
+    is_from_avro = any(pair[1].value in _AVRO_KEYS for pair in items(metadata, _KEY_VALUES))
+    for name in names:
+        if is_from_avro and not (name.isascii() and name.isidentifier()):
+            raise InputError(f"{file} has an Avro schema, so --output-field may have only A-Z, a-z, 0-9 and _.")
 
 
 def write_with_columns(source: BinaryIO, columns: Mapping[str, Cells], output: BinaryIO) -> None:
@@ -126,8 +135,8 @@ def _add_to_schemas(name: str, metadata: Struct) -> None:
 
 
 def _with_column(key: bytes, value: bytes, name: str) -> bytes:
-    """Add a column to a value of the file's metadata, if that is some tool's schema."""
-    with suppress(ValueError, LookupError, TypeError, AttributeError, pa.ArrowException):  # its tool ignores it too
+    """Add a column to a value of the file's metadata, if that is some tool's schema. Leave a damaged schema alone."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError, pa.ArrowException):
         if key in _SCHEMA_KEYS:
             return _SCHEMA_KEYS[key](value, name)
     return value
@@ -146,12 +155,19 @@ def _in_json(field: dict[str, Any], value: bytes, name: str) -> bytes:
     return json.dumps(schema).encode()
 
 
-_in_avro = partial(_in_json, {"type": ["null", "string"], "default": None})
+def _in_pandas(value: bytes, name: str) -> bytes:
+    """pandas needs no entry for the column. But if the other names are numbers or tuples, all become text."""
+    described = json.loads(value)
+    if [level["pandas_type"] for level in described["column_indexes"]] in ([], ["unicode"], ["string"]):
+        return value
+    return json.dumps(described | {"column_indexes": []}).encode()
+
+
 _SCHEMA_KEYS: dict[bytes, Callable[[bytes, str], bytes]] = {
     b"ARROW:schema": _in_arrow,
     b"org.apache.spark.sql.parquet.row.metadata": partial(
         _in_json, {"type": "string", "nullable": True, "metadata": {}}
     ),
-    b"parquet.avro.schema": _in_avro,
-    b"avro.schema": _in_avro,
+    b"pandas": _in_pandas,
+    **dict.fromkeys(_AVRO_KEYS, partial(_in_json, {"type": ["null", "string"], "default": None})),
 }

@@ -38,6 +38,7 @@ class Fields(NamedTuple):
     options: Mapping[str, str] = _EMPTY  # a request option -> the field that holds it
     output: str | None = None
     error: str | None = None  # for the error message of a row that failed
+    reads_reference: bool = False
 
     @property
     def text_name(self) -> str:
@@ -58,7 +59,8 @@ class Fields(NamedTuple):
             option: _find_column(field, names, file, f"--option-field {option}=NAME.")
             for option, field in self.options.items()
         }
-        return Columns(text, options, next(iter(matching_names(REFERENCE, names)), None))
+        references = matching_names(REFERENCE, names) if self.reads_reference else []
+        return Columns(text, options, next(iter(references), None))
 
     def check_added_are_new(self, names: Iterable[str], place: str) -> None:
         for name in self.added:
@@ -88,14 +90,12 @@ class RecordWriter(ABC):
     opening = ""
     closing = ""
     convert: Convert | None = None  # the final step for a format that cannot be written row by row
+    # For a table, which has its column of errors in every row: adds that to the lines that were written without it.
+    add_error_column: Callable[[Iterable[str]], Iterator[str]] | None = None
 
     @abstractmethod
     def row(self, number: int, record: Record, output: Any, error: str | None) -> str:
         """Format a row. `number` counts from 0. `output` is a text, a result as a dict, or None after an `error`."""
-
-    def with_errors(self, earlier: Iterable[str]) -> Iterator[str]:
-        """Take the lines that were written while no field held errors, and yield the text as this writer has it."""
-        return iter(earlier)
 
 
 class RecordFile(Protocol):

@@ -117,11 +117,7 @@ class Admission:
             caller = line.popleft()
             request = caller.waiting[0]
             tokens = request.source.encoded_length if admitted.joining else 0  # the first is outside the budget
-            may_join = (
-                tokens <= budget
-                and caller.source_tokens <= allowed_call_size
-                and request.max_steps_left <= allowed_steps
-            )
+            may_join = tokens <= budget and caller.size <= allowed_call_size and request.max_steps_left <= allowed_steps
             if may_join and request.slots_needed > free and not held[caller]:
                 for evicted in _to_evict(staying, held, request.slots_needed, free):
                     staying.remove(evicted)
@@ -150,7 +146,7 @@ class Admission:
         """Get the size, in source tokens, of the largest call that may have a source encoded now."""
         if self._step_debt <= 0 or not running:
             return math.inf
-        return _FAR_SMALLER * min(request.caller.source_tokens for request in running)
+        return _FAR_SMALLER * min(request.caller.size for request in running)
 
     def _allowed_steps(self, waiting: Request, running: Sequence[Request], free: int) -> float:
         """Get the most steps that a request may need if it is to overtake `waiting`.

@@ -32,12 +32,14 @@ class Batch:
         step(self.requests, self.hypotheses, self.planner, self.verifier)
         self.release_finished()
 
+    def fast_requests(self) -> list[Request]:
+        return [request for request in self.requests if request.search.hypotheses[0].slot < self.fast_slots]
+
     def step_fast_lane(self) -> None:
         """Step only the requests in the fast lane."""
         if self.planner.neural is not None:
             self.planner.neural.keep_states(self.hypotheses)
-        requests = [request for request in self.requests if request.search.hypotheses[0].slot < self.fast_slots]
-        step(requests, self.hypotheses[: self.fast_slots], self.planner, self.verifier)
+        step(self.fast_requests(), self.hypotheses[: self.fast_slots], self.planner, self.verifier)
         self.release_finished()
 
     def join(self, requests: Sequence[Request]) -> None:

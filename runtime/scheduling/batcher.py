@@ -144,7 +144,7 @@ class Batcher:
         is_fast_lane = self._is_fast_lanes_turn()
         if self.on_step is not None:
             self.on_step(batch.fast_slots if is_fast_lane else len(batch.hypotheses))
-        stepping = batch.requests.copy()
+        stepping = batch.fast_requests() if is_fast_lane else batch.requests.copy()
         start = perf_counter()
         if is_fast_lane:
             batch.step_fast_lane()
@@ -188,7 +188,7 @@ class Batcher:
 
         Short requests therefore take the first slots, and can step alone. On a GPU more rows cost little.
         """
-        return not self.on_gpu and request.slots_needed == 1 and request.caller.source_tokens <= _SHORT_CALL
+        return not self.on_gpu and request.slots_needed == 1 and request.caller.size <= _SHORT_CALL
 
     def _is_fast_lanes_turn(self) -> bool:
         """Give the fast lane up to half the time, while the whole batch's steps are far slower than its own."""

@@ -48,9 +48,9 @@ class Scheduler:
         self._main_goal: Ready | None = None  # what the main thread is waiting for, while it cannot run the steps
         self._cores = None if self._batcher.on_gpu else cores
         self._process = os.getpid()
-        self._continuing: weakref.WeakSet[Caller] = weakref.WeakSet()  # the calls that will submit more requests
+        self._open_calls: weakref.WeakSet[Caller] = weakref.WeakSet()  # the calls that will submit more requests
         self._closing = False  # no more calls are accepted
-        self._shut_down_after_turn = False
+        self._must_shut_down = False  # `close` has left that to the end of a turn, or of the last open call
         self._closed = False
         never_free_in_a_child(self)
 
@@ -68,6 +68,10 @@ class Scheduler:
 
     def watch_steps(self, observer: Callable[[int], object] | None) -> None:
         self._batcher.on_step = observer
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closing
 
     def require_open(self) -> None:
         if self._closing:
@@ -91,30 +95,30 @@ class Scheduler:
         """Queue requests. A call that `has_more` may submit again, even if the Decoder is closed meanwhile."""
         self._require_own_process()
         with self._lock:
-            if caller.preparing or (requests and caller not in self._continuing):
+            if caller.preparing or (requests and caller not in self._open_calls):
                 self.require_open()
             if requests or caller.preparing:  # add even an empty list, or the call would keep its place
                 self._batcher.add(caller, requests)
             if has_more:
-                self._continuing.add(caller)
+                self._open_calls.add(caller)
             else:
-                self._continuing.discard(caller)
+                self._open_calls.discard(caller)
         if requests and caller.in_background:
             self._background.wake()
 
     def release(self, caller: Caller) -> None:
         """Forget a call that has ended. If `close` has left the back end open for it, free that now."""
-        if self._forked:
+        if self._has_lost_threads:
             return
         with self._lock:
-            self._continuing.discard(caller)
-        if self._shut_down_after_turn and self._is_idle():
+            self._open_calls.discard(caller)
+        if self._must_shut_down and self._is_idle():
             self._shut_down(wait=False)
 
     def cancel(self, caller: Caller) -> None:
         """Stop work on a call that another thread may be waiting for. Its slots are free for the next step."""
         caller.cancelled = True
-        if not self._forked:
+        if not self._has_lost_threads:
             self._waiters.wake()
 
     def run_until(self, ready: Ready, caller: Caller | None) -> None:
@@ -133,9 +137,9 @@ class Scheduler:
         if not ready():
             outer_goal = self._main_goal  # a signal handler may have interrupted another wait
             try:
-                self._main_goal = ready
+                self._main_goal = goal = _latched(ready)
                 self._background.wake()
-                self._waiters.sleep_until(ready)
+                self._waiters.sleep_until(goal)
             finally:
                 self._main_goal = outer_goal
                 if outer_goal is not None:
@@ -147,22 +151,39 @@ class Scheduler:
         await self._waiters.until(ready)
 
     def close(self, wait: bool = True) -> None:
-        """Refuse new calls, finish the submitted requests, and free the back end once no call has more."""
-        if self._forked or sys.is_finalizing():  # no other thread runs any more, and one may have had the turn
+        """Refuse new calls, finish the others, and free the back end.
+
+        A stream or an iterator goes on only as it is read, and this thread's own coroutines only after this returns.
+        If one of them has more requests to make, the back end is freed when it ends.
+        """
+        if self._has_lost_threads:
             return
         with self._lock:
             self._closing = True
         # A signal handler may have interrupted this very thread's turn, and would then wait for itself.
         if wait and not self._turns.is_mine:
+            self._waiters.sleep_until(partial(self._no_call_runs_besides, threading.get_ident()))
             self.run_until(self._is_idle, caller=None)
             self._shut_down(wait=True)
         else:
-            self._shut_down_after_turn = True
+            self._must_shut_down = True
             self._shut_down(wait=False)
 
     @property
     def _forked(self) -> bool:
         return os.getpid() != self._process
+
+    @property
+    def _has_lost_threads(self) -> bool:
+        """After a fork, and as Python exits, a thread that held the lock or the turn will never give it back."""
+        return self._forked or sys.is_finalizing()
+
+    def _live_calls(self) -> list[Caller]:
+        with self._lock:
+            return [caller for caller in list(self._open_calls) if not caller.cancelled]
+
+    def _no_call_runs_besides(self, thread: int) -> bool:
+        return not any(caller.thread != thread and caller.is_running() for caller in self._live_calls())
 
     def _require_own_process(self) -> None:
         if self._forked:
@@ -179,24 +200,28 @@ class Scheduler:
         self._step_until(is_done, self._batcher.step_in_background)
 
     def _step_until(self, ready: Ready, step: Callable[[], None]) -> None:
+        def whole_step() -> None:
+            with delaying_exit():  # and not while it waits for shared cores, which it may never get at exit
+                step()
+
         turn = Turn()
         try:
             if self._turns.take_unless(turn, ready):
-                with self._cores.taking_turns(self, step) if self._cores else nullcontext(step) as next_step:
+                stepping = self._cores.taking_turns(self, whole_step) if self._cores else nullcontext(whole_step)
+                with stepping as next_step:
                     while not ready():
-                        with delaying_exit():
-                            next_step()
+                        next_step()
         finally:
             turn.over = True
             self._waiters.wake()
-            if self._shut_down_after_turn:
+            if self._must_shut_down:
                 self._shut_down(wait=False)
 
     def _shut_down(self, wait: bool) -> None:
         """Finish the requests and close. Without `wait`, leave that to the thread that has the turn, if one has."""
         with self._lock:
-            if any(not caller.cancelled for caller in self._continuing):
-                self._shut_down_after_turn = True
+            if self._live_calls():
+                self._must_shut_down = True
                 return
         turn = Turn()
         try:
@@ -211,3 +236,16 @@ class Scheduler:
         finally:
             turn.over = True
             self._waiters.wake()
+
+
+def _latched(ready: Ready) -> Ready:
+    """Make a check stay true once it has held. One thread stops stepping for it, and another must then stop waiting."""
+    has_held = False
+
+    def check() -> bool:
+        nonlocal has_held
+        if not has_held and ready():
+            has_held = True
+        return has_held
+
+    return check

@@ -11,7 +11,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.responses import Response
 
 from specdec.runtime import InputError, Segment, Transcript, Word
-from specdec.runtime.options import parse_options
+from specdec.runtime.options import SPEECH_OPTIONS, parse_options
 from specdec.runtime.options.clients import from_client
 from specdec.runtime.serving.generate import ModelName
 from specdec.runtime.serving.handler import ApiCall
@@ -153,7 +153,7 @@ def _text_fields(form: FormData) -> Iterator[tuple[str, str]]:
             raise InputError(
                 f"{name:.80} is nested, or given twice. Send it once, and a list of lists as JSON text.",
                 name[:80],
-                "unknown_parameter",
+                "invalid_value" if name in (*SPEECH_OPTIONS, *AudioRequest.__struct_fields__) else "unknown_parameter",
             )
         if values:
             yield name, ",".join(values)

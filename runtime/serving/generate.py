@@ -70,6 +70,13 @@ class TextCall(ApiCall[Result]):
 
 
 class _BatchCall(TextCall):
+    async def decode(self) -> list[Result]:
+        try:
+            return await super().decode()
+        except InputError as error:
+            error.param = error.param or "texts"
+            raise
+
     def response(self, results: list[Result]) -> Response:
         return json_response(Results(results))
 
@@ -92,7 +99,7 @@ def parse_generate(body: dict[str, Any], model: ServedModel) -> TextCall:
     if fields.stream:
         raise InputError('A stream takes one source. Send it as "text", or leave "stream" out.', "stream")
     per_source = options.get("num_return_sequences", model.decoder.defaults.get("num_return_sequences"))
-    check_output_count(len(fields.texts) * (per_source if isinstance(per_source, int) else 1))  # not validated yet
+    check_output_count(len(fields.texts), per_source if isinstance(per_source, int) else 1)  # not validated yet
     return _BatchCall(model, options, False, list(fields.texts))
 
 
@@ -116,9 +123,7 @@ def convert_fields(given: dict[str, Any], fields: type[Fields]) -> Fields:
         raise InputError(f"Bad request: {message.replace('`', '')}. See /docs.", named and named[1], code) from None
 
 
-def check_output_count(count: int) -> None:
-    if count > MAX_OUTPUTS:
-        raise InputError(
-            f"A request may ask for up to {MAX_OUTPUTS} outputs in all. Split it into several requests.",
-            "num_return_sequences",
-        )
+def check_output_count(sources: int, per_source: int) -> None:
+    if sources * per_source > MAX_OUTPUTS:
+        message = f"A request may ask for up to {MAX_OUTPUTS} outputs in all. Split it into several requests."
+        raise InputError(message, "num_return_sequences" if per_source > 1 else None)

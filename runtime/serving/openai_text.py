@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Meta
 from starlette.responses import Response
 
+from specdec.engines.bundle.manifest import Positive
 from specdec.runtime import InputError, Result
 from specdec.runtime.options import TEXT_OPTIONS, merge_options
 from specdec.runtime.options.clients import from_client
@@ -45,6 +46,8 @@ _UNSUPPORTED: Unsupported = {
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "verbosity": ("medium",),
+    "min_p": (0,),
+    "ignore_eos": (False,),
     "audio": (),
     "moderation": (),
     "web_search_options": (),
@@ -52,7 +55,7 @@ _UNSUPPORTED: Unsupported = {
 # No output depends on these, whatever their value.
 _IGNORED = (
     *("metadata", "parallel_tool_calls", "prediction", "prompt_cache_key", "prompt_cache_options"),
-    *("prompt_cache_retention", "reasoning_effort", "safety_identifier", "service_tier", "store"),
+    *("prompt_cache_retention", "reasoning_effort", "safety_identifier", "service_tier", "store", "cache_prompt"),
 )
 
 
@@ -103,7 +106,7 @@ class ChatRequest(OpenAiRequest, kw_only=True):
     """OpenAI's chat completions API. The last user message is the model's source."""
 
     messages: Annotated[list[ChatMessage], Meta(description="only the last message with the role user is read")]
-    max_completion_tokens: Annotated[int | None, Meta(description="the same as max_tokens")] = None
+    max_completion_tokens: Annotated[Positive | None, Meta(description="the same as max_tokens")] = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -332,6 +335,8 @@ def _logprobs_by_text(token: TokenLogprob) -> dict[str, float]:
 
 
 def parse_completion(body: dict[str, Any], model: ServedModel) -> TextCall:
+    if body.get("logprobs") is False:  # the form for a chat, which some clients send here too
+        body = body | {"logprobs": None}
     fields, options = generate.split_body(body, CompletionRequest)
     if fields.logprobs is not None:
         options |= {"logprobs": True, "top_logprobs": fields.logprobs}
@@ -365,6 +370,8 @@ def _last_user_message(messages: list[ChatMessage]) -> str:
 
 
 def _drop_fields_without_effect(others: dict[str, Any], choices: int) -> None:
+    if others.get("tool_choice") == "none":
+        others.pop("tools", None)
     for name in _IGNORED:
         others.pop(name, None)
     for name, values in (_UNSUPPORTED | {"best_of": (1, choices)}).items():
@@ -383,7 +390,7 @@ def _make_call(
             "On this route, num_return_sequences is n. Send n instead.", "num_return_sequences", "unsupported_parameter"
         )
     choices = fields.n or 1
-    generate.check_output_count(len(sources) * choices)
+    generate.check_output_count(len(sources), choices)
 
     _drop_fields_without_effect(others, choices)
     options = from_client(_as_options(fields, others), model.decoder.manifest)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import pyarrow as pa  # Ray Data needs it too
 
 from specdec.runtime import Decoder, InputError, Result, SpecDecError, Stats, Transcript
 from specdec.runtime.options import resolve_options
@@ -34,22 +35,23 @@ class _Stage(ABC, Generic[R]):
 
     def __call__(self, batch: Any) -> Any:
         """Decode a batch of rows, and return it with the new columns added. It is an Arrow table, or NumPy arrays."""
-        is_arrow = hasattr(batch, "append_column")
+        is_arrow = isinstance(batch, pa.Table)
         names = batch.column_names if is_arrow else list(batch)
         if self._column not in names:
             raise InputError(f"The rows have no column {self._column}. Set column to one of: {', '.join(names)}.")
-        added = {self._column_prefix + field: field for field in self._row(self._nothing, "")}
+        empty_row = self._row(self._nothing, "")
+        added = {self._column_prefix + field: field for field in empty_row}
         if taken := [name for name in added if name in names]:
             raise InputError(
                 f"The rows already have these columns, which would be overwritten: {', '.join(taken)}. "
                 'Give the new columns other names, as with column_prefix="new_".'
             )
-        rows = self._rows(batch[self._column].to_numpy() if is_arrow else batch[self._column])
+        rows = self._rows(_from_arrow(batch[self._column]) if is_arrow else batch[self._column])
         columns = {name: [row[field] for row in rows] for name, field in added.items()}
         if not is_arrow:
             return {**batch, **columns}
-        for name, cells in columns.items():
-            batch = batch.append_column(name, [cells])
+        for name, field in added.items():
+            batch = batch.append_column(name, pa.array(columns[name], pa.scalar(empty_row[field]).type))
         return batch
 
     def _rows(self, inputs: Any) -> list[dict[str, Any]]:
@@ -73,6 +75,12 @@ class _Stage(ABC, Generic[R]):
 
     @abstractmethod
     def _details(self, result: R) -> dict[str, Any]: ...
+
+
+def _from_arrow(column: Any) -> Any:
+    if pa.types.is_dictionary(column.type):  # or a null would become one of the dictionary's values
+        column = column.cast(column.type.value_type)
+    return column.to_numpy()
 
 
 class Generate(_Stage[Result]):

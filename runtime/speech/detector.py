@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from specdec.engines.backends.contract import Array
 from specdec.engines.backends.ort_session import ON_CPU, open_session, session_options
+from specdec.runtime.scheduling.process import delaying_exit
 from specdec.runtime.speech.features import NO_SAMPLES
 
 STEP = 512  # samples for each probability
@@ -26,9 +27,9 @@ class VoiceDetector:
 
     def run(self, steps: Array, state: dict[str, Array]) -> Array:
         """Get the probability of speech in each row of `steps`, and update the model's recurrent `state`."""
-        probabilities, state["h"], state["c"] = self._session.run(
-            ["speech_probs", "hn", "cn"], {"input": steps} | state
-        )
+        inputs = {"input": steps} | state
+        with delaying_exit():
+            probabilities, state["h"], state["c"] = self._session.run(["speech_probs", "hn", "cn"], inputs)
         return np.reshape(probabilities, -1)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from specdec.engines.errors import InputError
+from specdec.engines.errors import InputCode, InputError
 from specdec.runtime.text.boundaries import STOP, find_boundaries
 from specdec.runtime.text.sources import BLANK
 from specdec.runtime.text.spans import ANY_MARK, Kind, kind_of, marks
@@ -180,5 +180,5 @@ def _may_go_on(line: str, following: str) -> bool:
     return not STOP.match(line.rstrip("\"'”’»)")[-1:]) and not line.endswith((":", ";"))
 
 
-def too_large(size: str) -> InputError:
-    return InputError(f"The text has {size} for splitting. Send it in parts.")
+def too_large(size: str, code: InputCode = "invalid_value") -> InputError:
+    return InputError(f"The text has {size} for splitting. Send it in parts.", code=code)

@@ -48,7 +48,8 @@ def text_task(builder: TextTaskBuilder, given: TextOrIds) -> "TextTask | SplitTa
     if not splits and (truncated or not protects):
         return builder.task(given)
     if truncated and not options.truncate:
-        raise too_large(f"{len(text):,} characters, over the limit of {sentences.MAX_CHARACTERS:,}")
+        size = f"{len(text):,} characters, over the limit of {sentences.MAX_CHARACTERS:,}"
+        raise too_large(size, "context_length_exceeded")
     if options.split != "sentences" and is_blank(text):
         return builder.task(given)
 
@@ -128,9 +129,10 @@ class SplitTask:
         self._truncated = truncated
         self._joiner = Joiner(options, decoder.restored(split), ends_at_stop=options.split != "sentences")
         self._running: dict[int, _Part] = {} if first is None else {0: first}  # by index, in order
-        self._finished: dict[int, Result] = {}  # of the parts that wait for an earlier one, to be joined
+        self._finished: dict[int, Result] = {}  # results that cannot be joined until an earlier part has finished
         self._next_part = len(self._running)
         self._unsubmitted = self.requests
+        self._left_room = False  # it stopped starting parts before it had made as many requests as were wanted
         self._error: BaseException | None = None
         self._streaming = 0  # the part whose text a stream gives next
         self._streamed_of_part = 0  # characters
@@ -148,12 +150,13 @@ class SplitTask:
 
     def more_requests_check(self) -> Callable[[], bool]:
         first = next(iter(self._running.values()), None)
-        requests = [] if first is None or self._unsubmitted else first.requests
+        requests = [] if first is None or self._unsubmitted or self._left_room else first.requests
         return lambda: all(request.is_done() for request in requests)
 
     def next_requests(self, room: int) -> list[Request]:
         self._advance(room)
         requests, self._unsubmitted = self._unsubmitted, []
+        self._left_room = self._has_unstarted() and len(requests) < room
         return requests
 
     def _advance(self, room: int) -> None:
@@ -162,7 +165,9 @@ class SplitTask:
             for index, part in list(self._running.items()):
                 if self._error is None and all(request.is_done() for request in part.requests):
                     self._collect(index, part)
-            while self._has_unstarted() and (len(self._unsubmitted) < room or not self._running):
+            for _ in range(max(room, 1)):  # a part may need no request, and still takes time
+                if not self._has_unstarted() or (self._running and len(self._unsubmitted) >= room):
+                    break
                 part = self._running[self._next_part] = _start(self._decoder, self._split, self._next_part)
                 self._next_part += 1
                 self._unsubmitted += part.requests
@@ -206,7 +211,7 @@ class SplitTask:
 
     def ready_check(self) -> Callable[[], bool]:
         part = self._running.get(self._streaming)
-        if part is None or self._unsubmitted:
+        if part is None or self._unsubmitted or self._left_room:
             return lambda: True
         return part.ready_check() if isinstance(part, TextTask) else self.more_requests_check()
 

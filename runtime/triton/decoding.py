@@ -87,7 +87,7 @@ class DecodingModel(AsyncModel):
         }
         if not isinstance(given.pop("stream", False), bool):
             raise InputError("Bad parameter stream. Expected true or false, not a string or a number.")
-        ceiling = {"max_tokens": given.pop("max_tokens", None)}  # the only field that is no option of ours
-        options = from_client(parse_options(given, self._is_speech) | ceiling, self._decoder.manifest)
+        ceiling = parse_options({"max_new_tokens": given.pop("max_tokens", None)})["max_new_tokens"]  # it may be text
+        options = from_client(parse_options(given, self._is_speech) | {"max_tokens": ceiling}, self._decoder.manifest)
         check_client_beams(options.get("num_beams"), self._decoder.max_batch_size)
         return options

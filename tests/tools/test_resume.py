@@ -242,9 +242,7 @@ def test_a_job_that_stops_at_a_long_article_goes_on_with_truncate(zoo, cli, tmp_
 def test_a_job_that_stops_at_a_bad_row_goes_on_with_skip_and_another_timeout(job, cli, tmp_path, suffix):
     cli(*job(suffix, "whole"))
     stopped = cli(*job(suffix), "--on-error=stop", "--timeout=500")
-    assert (
-        stopped.status == 1 and "after 7 rows. To continue, run it again with --resume --on-error skip" in stopped.err
-    )
+    assert stopped.status == 1 and "after 7 rows" in stopped.err and "--resume --on-error skip" in stopped.err
     assert "Resuming after 7 rows" in cli(*job(suffix), "--resume", "--timeout=900").err
     assert (tmp_path / f"out.{suffix}").read_bytes() == (tmp_path / f"whole.{suffix}").read_bytes()
 

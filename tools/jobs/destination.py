@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import monotonic
@@ -148,8 +148,8 @@ class _RowFile:
             raise InputError(f"Cannot resume, since {self._output} has changed after the job wrote it. {START_AGAIN}")
         self._progress = progress
         self.is_finished = finished is not None
-        if begins_to_skip and progress.written.size:
-            self._rewrite_with_errors()
+        if begins_to_skip and progress.written.size and self._writer.add_error_column is not None:
+            self._rewrite_with_errors(self._writer.add_error_column)
         log.info("%s after %s rows", "The job has finished" if finished else "Resuming", f"{self.tally.rows:,}")
 
     def add(self, row: str, tally: Tally) -> None:
@@ -177,7 +177,7 @@ class _RowFile:
         if self._convert is not None:
             self._rows.unlink(missing_ok=True)
 
-    def _rewrite_with_errors(self) -> None:
+    def _rewrite_with_errors(self, add_error_column: Callable[[Iterable[str]], Iterator[str]]) -> None:
         """Write the earlier rows as a job with --on-error skip does, which gives a table one more column.
 
         The journal records the new rows before they replace the old, so a kill at any moment leaves a job to resume.
@@ -186,7 +186,7 @@ class _RowFile:
         rewritten = self._journal.folder / _REWRITTEN
         os.truncate(self._rows, self._progress.written.size)
         with self._rows.open(encoding="utf-8", newline="") as earlier, replacing(rewritten) as file:
-            file.writelines(map(_encoded, self._writer.with_errors(earlier)))
+            file.writelines(map(_encoded, add_error_column(earlier)))
         self._progress = Progress(self.tally, describe_file(rewritten))
         self._journal.write(self._progress)
         self._finish_rewriting(self._progress.written)

@@ -46,7 +46,7 @@ class _Entry(msgspec.Struct, frozen=True):
 class Stored(NamedTuple):
     progress: Progress
     finished: FileInfo | None  # the whole output, if the job has finished
-    begins_to_skip: bool  # the job stopped at any bad row so far, and now has --on-error skip
+    begins_to_skip: bool  # the job ran with --on-error stop, and now has --on-error skip
 
 
 def identity_of(parts: dict[str, Any]) -> dict[str, str]:

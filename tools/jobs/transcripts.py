@@ -15,6 +15,7 @@ from specdec.runtime.result import TranscriptUpdate
 from specdec.runtime.speech.formats import TextFormat, as_plain_values, lines_of
 from specdec.tools.jobs.ledger import Fingerprint, Ledger, fingerprint
 from specdec.tools.jobs.recordings import Input
+from specdec.tools.terminal import write_safely
 
 Outcome = tuple[Input, Transcript | SpecDecError]
 
@@ -107,7 +108,8 @@ class FileWriter:
 
     def _save(self, output: Path, content: bytes, recording: Fingerprint | None) -> None:
         if is_pipe_or_device(output):
-            output.write_bytes(content)
+            with output.open("wb") as stream:
+                write_safely(content, stream)
             return
         output.parent.mkdir(parents=True, exist_ok=True)
         with replacing(output.resolve()) as file:  # through a symbolic link

@@ -171,9 +171,20 @@ def test_duckdbs_own_types_and_pandas_index_are_kept(add_outputs, tmp_path):
     pandas.testing.assert_frame_equal(pandas.read_parquet(output).drop(columns="de"), pandas.read_parquet(source))
 
 
-def test_only_a_file_with_encrypted_columns_counts_as_encrypted():
-    footers = [parquet_columns.read_footer(io.BytesIO(each)) for each in (ENCRYPTED, *PUBLIC.values())]
-    assert list(map(parquet_columns.is_encrypted, footers)) == [True] + [False] * len(PUBLIC)
+def test_a_column_that_would_make_the_file_unreadable_is_refused(add_outputs, tmp_path):
+    from_avro = next(each for each in PUBLIC.values() if b"parquet.avro.schema" in each)
+    parquet_columns.check_can_add(["de_1"], parquet_columns.read_footer(io.BytesIO(from_avro)), "in")
+    for content, cause in ((ENCRYPTED, "encrypted"), (from_avro, "Avro")):
+        with pytest.raises(InputError, match=cause):
+            parquet_columns.check_can_add(["de-DE"], parquet_columns.read_footer(io.BytesIO(content)), "in")
+    (tmp_path / "in.parquet").write_bytes(as_parquet([{"text": "a", "DE": "b"}]))
+    assert "already has a field 'de'" in add_outputs().err
+
+
+@pytest.mark.parametrize("names", [[0, 1], pandas.MultiIndex.from_tuples([("a", "b"), ("a", "c")])])
+def test_pandas_reads_a_table_whose_names_were_not_text(names):
+    written, cells = with_column(pandas.DataFrame([["the rain", 1]], columns=names).to_parquet())
+    assert pandas.read_parquet(io.BytesIO(written)).to_numpy().tolist() == [["the rain", 1, *cells]]
 
 
 def test_outputs_are_never_joined_to_an_input_that_has_changed(tmp_path):

@@ -99,6 +99,7 @@ def test_a_nested_field_is_reached_with_a_dot(run, outputs, suffix):
         ),
         ("csv", 'text\n""\n', 'text,out\n"",\n'),
         ("csv", "id,text\n", "id,text,out\n"),
+        ("csv", 'id, text, phone\n"1", , +44 20, ,""\n', 'id, text, phone,out\n"1", , +44 20,\n'),
         (
             "jsonl",
             '{"n":1.10,"big":1e999,"s":"\\ud83d","text":""}\n\n',
@@ -295,7 +296,7 @@ def test_large_rows_are_read_ahead_only_up_to_a_size(zoo, tmp_path, monkeypatch,
     (tmp_path / f"in.{suffix}").write_bytes(WRITE[suffix](rows))
     decoder, taken = zoo.decoder("t5-v1.1"), []
     expected = decoder.generate_batch([row["text"] for row in rows], max_new_tokens=3)
-    with files.open_records(str(tmp_path / f"in.{suffix}"), "auto", Fields()) as records:
+    with files.open_records(str(tmp_path / f"in.{suffix}"), "auto", Fields(reads_reference=True)) as records:
         outcomes = decoding.decode_records(
             decoder, (taken.append(each) or each for each in records), {"max_new_tokens": 3}
         )

@@ -19,10 +19,12 @@ class Owner:
         self.decoder.close()
 
 atexit.register(last_words)
-import specdec
+import specdec.runtime
 
 owner = Owner()
-owner.decoder = decoder = specdec.Decoder(sys.argv[1], "cpu", 1)
+cores = specdec.runtime.SharedCores()
+owner.decoder = decoder = specdec.Decoder(sys.argv[1], "cpu", 1, cores=cores)
+other = specdec.Decoder(sys.argv[1], "cpu", 1, cores=cores)
 slow, started = threading.Event(), threading.Event()
 
 def step(size):
@@ -34,10 +36,11 @@ def step(size):
 decoder.watch_steps(step)
 endless = {"source": "a\\n" * 9000, "split": "sentences", "min_new_tokens": 300}
 if sys.argv[2] == "coroutine":
-    work = lambda: asyncio.run(decoder.agenerate(**endless))
+    work = lambda each: asyncio.run(each.agenerate(**endless))
 else:
-    work = lambda: decoder.generate(**endless)
-threading.Thread(target=work, daemon=True).start()
+    work = lambda each: each.generate(**endless)
+for each in (decoder, other):
+    threading.Thread(target=work, args=[each], daemon=True).start()
 while not decoder.status.active:
     time.sleep(0.01)
 """

@@ -177,6 +177,7 @@ def test_every_other_refusal_has_a_code_too(service):
     assert post(content="{") == (400, "invalid_body", None)
     assert post(content=" " * 50_001) == (413, "request_too_large", None)
     assert post(json={}, headers={"Authorization": ""}) == (401, "invalid_api_key", None)
+    assert problem(service.http.post("/generate", json={"texts": ["a", "a " * 900]}))[2] == "texts"
     assert problem(service.http.get("/v1/completions")) == (405, "method_not_allowed", None)
 
 
@@ -185,11 +186,21 @@ def test_max_tokens_is_a_ceiling(client):
     for limit in ({"max_tokens": 4096}, {"max_completion_tokens": 10**9}, {"max_tokens": -1}):
         answer = client.chat.completions.create(**endless, **limit)
         assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (340, "length")
+    for own, ceiling, length in (
+        ({"max_new_tokens": 2}, 8, 2),
+        ({"max_length": 4}, 4096, 3),
+        ({"max_length": 9}, 4, 4),
+    ):
+        answer = client.chat.completions.create(
+            **endless | {"extra_body": endless["extra_body"] | own}, max_tokens=ceiling
+        )
+        assert answer.usage.completion_tokens == length
 
 
 def test_fields_that_cannot_change_the_output_are_taken(client, generate):
     fields = {"store": True, "metadata": {"a": "b"}, "service_tier": "flex", "reasoning_effort": "low", "seed": -1}
-    sent = COMMON | {"extra_body": RULES | fields | {"top_k": -1, "prompt_cache_retention": "24h"}}
+    others = {"top_k": -1, "min_p": 0, "logprobs": False, "tools": [{"type": "function"}], "tool_choice": "none"}
+    sent = COMMON | {"extra_body": RULES | fields | others}
     assert client.chat.completions.create(messages=MESSAGES, **sent).choices[0].token_ids == generate().token_ids
     assert client.completions.create(prompt=TEXT, **sent).choices[0].token_ids == generate().token_ids
     samples = [client.completions.create(prompt=TEXT, temperature=2, seed=n, **COMMON) for n in (-7, -7, -1, -1)]

@@ -207,7 +207,9 @@ def test_the_docs_example_for_ray_data_runs_and_keeps_bad_and_blank_rows(zoo, cl
 
 
 def test_ray_data_overwrites_no_column_and_keeps_arrows_types(zoo, whisper):
-    table = pa.table({"text": [TEXT, None], "output": ["mine", "too"], "id": [2**60 + 1, None]})
+    table = pa.table(
+        {"text": pa.array([TEXT, None]).dictionary_encode(), "output": ["mine", "too"], "id": [2**60 + 1, None]}
+    )
     with pytest.raises(runtime.InputError, match=r"overwritten: output\. .*column_prefix"):
         ray_data.Generate(str(zoo.bundle(*T5)))(table.to_pydict())
     rows = ray_data.Generate(str(zoo.bundle(*T5)), column_prefix="de_", max_new_tokens=4)(table)
