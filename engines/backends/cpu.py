@@ -9,14 +9,7 @@ import numpy as np
 
 from specdec.engines.backends import buffers
 from specdec.engines.backends.contract import Array, Call
-from specdec.engines.backends.ort_session import (
-    ON_CPU,
-    bind_session,
-    limit_folding,
-    open_session,
-    run_session,
-    session_options,
-)
+from specdec.engines.backends.ort_session import bind_session, limit_folding, open_session, run_session, session_options
 from specdec.engines.bundle import Bundle
 from specdec.engines.bundle.files import GuardedFile
 from specdec.engines.bundle.manifest import CPU_TARGET, GraphSpec
@@ -34,7 +27,9 @@ class CpuBackend:
     target = CPU_TARGET
     layout = PACKED
 
-    def __init__(self, bundle: Bundle, threads: int, slots: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, threads: int, slots: int | None = None, save_memory: bool = False) -> None:
+        """`save_memory` leaves weights in their file. That is safe only if nobody else can write to it."""
+        self._save_memory = save_memory
         manifest = bundle.manifest
         self.graphs: Mapping[str, GraphSpec] = bundle.checked_graphs(self.target, self.layout)
         self.signatures: Mapping[str, Signature] = bundle.signatures(self.layout)
@@ -63,7 +58,7 @@ class CpuBackend:
         # Without VNNI, x86 adds pairs of products in 16 bits, which saturates for weights beyond 64. This setting
         # multiplies such weights in a slower, exact way. It changes nothing on other CPUs or for smaller weights.
         options.add_session_config_entry("session.x64quantprecision", "1")
-        return open_session(graph, weights, options, ON_CPU)
+        return open_session(graph, weights, options, ["CPUExecutionProvider"], copies=not self._save_memory)
 
     def round_up(self, axis: str, size: int) -> int:
         return max(size, MIN_WIDTH) if axis == "width" else size

@@ -26,7 +26,6 @@ class _OnnxRuntime:
 ort: Any = _OnnxRuntime()  # other modules take it from here, so that the setting above comes first
 
 MIN_VERSION = "1.32"  # as in pyproject.toml
-ON_CPU = ["CPUExecutionProvider"]
 
 _ONNX_TYPES = {"float32": 1, "int8": 3, "int32": 6, "int64": 7, "float16": 10, "bfloat16": 16}
 
@@ -46,12 +45,14 @@ def limit_folding(options: Any, nbytes: int) -> None:
     options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(nbytes))
 
 
-def open_session(graph: Path, weights: Path, options: Any, providers: Sequence[Any]) -> Any:
-    """Open a session that has its own copy of the weights."""
+def open_session(graph: Path, weights: Path, options: Any, providers: Sequence[Any], copies: bool = False) -> Any:
+    """With `copies`, the session has its own copy of the weights even on a CPU.
+
+    Otherwise ONNX Runtime's CPU provider maps their file, and computes with whatever is later written over it.
+    """
     model: Path | bytes = graph
-    # From a path, ONNX Runtime's CPU provider would map the weights, and compute with whatever is later written over
-    # them. And every provider refuses a link that leads out of the graph's folder. So hand them over as memory.
-    if providers == ON_CPU or weights.is_symlink() or graph.is_symlink():
+    # It copies weights that are handed over as memory. It would refuse a link that leads out of the graph's folder.
+    if copies or weights.is_symlink() or graph.is_symlink():
         mapped = np.memmap(weights, np.uint8, mode="r")
         options.add_external_initializers_from_files_in_memory([weights.name], [mapped], [mapped.size])
         model = graph.read_bytes()

@@ -97,7 +97,7 @@ _stops = partial(
 
 
 class _TimeoutOption(TypedDict, total=False):
-    timeout: Annotated[float | None, _length("fail an input after this many seconds, waiting included", gt=0)]
+    timeout: Annotated[float | None, _length("fail an input after this many seconds", gt=0)]
 
 
 class _DecodingOptions(_TimeoutOption, total=False):

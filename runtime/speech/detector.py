@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from specdec.engines.backends.contract import Array
-from specdec.engines.backends.ort_session import ON_CPU, open_session, session_options
+from specdec.engines.backends.ort_session import open_session, session_options
 from specdec.runtime.scheduling.process import delaying_exit
 from specdec.runtime.speech.features import NO_SAMPLES
 
@@ -23,7 +23,7 @@ class VoiceDetector:
     """The model. It always runs on one CPU core, and all of a Decoder's recordings share it."""
 
     def __init__(self, file: Path) -> None:
-        self._session = open_session(file, file, session_options(1), ON_CPU)
+        self._session = open_session(file, file, session_options(1), ["CPUExecutionProvider"])
 
     def run(self, steps: Array, state: dict[str, Array]) -> Array:
         """Get the probability of speech in each row of `steps`, and update the model's recurrent `state`."""

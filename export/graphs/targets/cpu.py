@@ -242,4 +242,4 @@ class CpuTarget(Target):
         return None
 
     def open_backend(self, bundle: Bundle, slots: int) -> Backend:
-        return CpuBackend(bundle, default_threads(), slots)
+        return CpuBackend(bundle, default_threads(), slots, save_memory=True)  # the torch model is in memory too
