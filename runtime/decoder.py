@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn, Self, Unpack, overload
 from specdec.engines.backends.choice import first_working
 from specdec.engines.bundle import Bundle
 from specdec.engines.errors import InputError, NotPicklableError, SpecDecError
-from specdec.runtime.calls import AsyncSegmentStream, AsyncStream, Call, SegmentStream, Stream
+from specdec.runtime.calls import Call
 from specdec.runtime.opening import open_batch
 from specdec.runtime.options import bundle_defaults, check_options, merge_options, resolve_options
 from specdec.runtime.options.resolve import beams_for, given_defaults
@@ -25,6 +25,7 @@ from specdec.runtime.scheduling.process import delaying_exit
 from specdec.runtime.scheduling.scheduler import Scheduler, Status
 from specdec.runtime.speech.audio import Audio
 from specdec.runtime.speech.transcription import Batching
+from specdec.runtime.streams import AsyncSegmentStream, AsyncStream, SegmentStream, Stream
 from specdec.runtime.text.sources import Sources, TextOrIds
 from specdec.runtime.text.tokenizer import Tokenizer
 

@@ -11,12 +11,12 @@ from typing import Any, Generic, TypeVar
 from fastapi import Request, Response
 
 from specdec.runtime import Decoder, InputError, Result, SpecDecError, Transcript
-from specdec.runtime.calls import AsyncStream
 from specdec.runtime.options.clients import check_client_beams
 from specdec.runtime.serving import transport
 from specdec.runtime.serving.models import ServedModel, ServedModels
 from specdec.runtime.serving.monitoring import Metrics, RequestRecord, log_request
 from specdec.runtime.serving.problems import ErrorBody, describe_error
+from specdec.runtime.streams import AsyncStream
 
 # Up to these sizes, working on the event loop is faster than handing the work to a thread.
 _MAX_INLINE_BODY_BYTES = 2048

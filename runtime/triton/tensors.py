@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from specdec.runtime import Decoder, InputError, Result, Segment, Transcript
-from specdec.runtime.calls import AsyncStream
+from specdec.runtime.streams import AsyncStream
 from specdec.runtime.triton.base import Inputs, Outputs
 
 R = TypeVar("R", Result, Transcript)
