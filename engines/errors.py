@@ -40,7 +40,7 @@ class InputError(SpecDecError, ValueError):
 
     Attributes:
         param: The name of the option or field that is at fault, or None if the input itself is.
-        code: The kind of fault. It is "context_length_exceeded" for a source that `truncate` would let through.
+        code: The kind of fault, such as "unknown_parameter". docs/serving.md lists the codes.
     """
 
     def __init__(self, message: str, param: str | None = None, code: InputCode = "invalid_value") -> None:
@@ -50,6 +50,7 @@ class InputError(SpecDecError, ValueError):
 
     @property
     def is_too_long(self) -> bool:
+        """Whether the source is over a limit, so that `truncate` would let it through."""
         return self.code == "context_length_exceeded"
 
 
