@@ -183,7 +183,8 @@ def _presenter(args: Namespace, decoder: Decoder) -> Callable[[Result], Any]:
     if args.json:
         return dataclasses.asdict
     if args.trace:
-        return lambda result: _marked(trace(decoder, result), _has_colours(args))
+        in_colour = _has_colours(args)
+        return lambda result: _marked(trace(decoder, result), in_colour)
     return lambda result: result.text
 
 

@@ -120,7 +120,7 @@ class Caller:
     waiting: deque["Request"] = field(default_factory=deque)  # its requests that have no slot yet
     source_tokens: int = 0  # in all the requests that it has submitted
     holds_back: bool = False  # it may have more requests, for which the queue had no room
-    # A call that runs to its end without a reader has the thread that it runs on, and a check that it still does.
+    # Closing waits for a call that is running on another thread. A stream or an iterator sets neither of these.
     thread: int | None = None
     is_running: Callable[[], bool] = lambda: False
     preparing: bool = True  # it holds its place, and has submitted nothing yet

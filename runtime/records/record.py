@@ -90,7 +90,7 @@ class RecordWriter(ABC):
     opening = ""
     closing = ""
     convert: Convert | None = None  # the final step for a format that cannot be written row by row
-    # For a table, which has its column of errors in every row: adds that to the lines that were written without it.
+    # Rewrites a table's earlier lines with the error column added, when a job is resumed with --on-error skip.
     add_error_column: Callable[[Iterable[str]], Iterator[str]] | None = None
 
     @abstractmethod

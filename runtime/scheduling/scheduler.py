@@ -201,7 +201,7 @@ class Scheduler:
 
     def _step_until(self, ready: Ready, step: Callable[[], None]) -> None:
         def whole_step() -> None:
-            with delaying_exit():  # and not while it waits for shared cores, which it may never get at exit
+            with delaying_exit():  # the wait for shared cores stays outside, since at exit it may never end
                 step()
 
         turn = Turn()

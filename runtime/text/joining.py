@@ -23,7 +23,7 @@ class Joiner:
         self._options = options
         self._by_rank: list[list[Alternative]] = [[] for _ in range(options.num_return_sequences)]
         self._ranks = 1  # the most outputs that a part has had
-        self._ids: dict[int, int] = {}  # one object for each id; one for each token would take a third of the memory
+        self._ids: dict[int, int] = {}  # so that equal ids share one int object, which saves memory in a long text
         self._stats = Stats()
         self._truncated = False
         self._unknown_tokens = 0

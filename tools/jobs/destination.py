@@ -25,7 +25,7 @@ from specdec.engines.errors import InputError, SpecDecError
 from specdec.engines.storage import replacing, scratch_folder
 from specdec.runtime.records.record import Convert, RecordWriter
 from specdec.tools.jobs.journal import START_AGAIN, Journal, Progress, Tally, open_journal
-from specdec.tools.terminal import for_terminal
+from specdec.tools.terminal import for_terminal, write_safely
 
 log = logging.getLogger("specdec")
 
@@ -123,7 +123,6 @@ class _RowFile:
         self._journal = journal
         self._stack = stack  # closes the file
         self._file: BinaryIO | None = None
-        self._is_terminal = False  # as with -o /dev/tty
         self._checksum = xxhash.xxh3_128()
         self._progress = Progress(Tally(), FileInfo(0, self._checksum.hexdigest()))
         self._saved_at = monotonic()
@@ -212,10 +211,9 @@ class _RowFile:
 
     def _append(self, text: str, tally: Tally) -> None:
         size = self._progress.written.size
+        content = _encoded(text if size else self._writer.opening + text)
         file = self._file or self._open()
-        text = text if size else self._writer.opening + text
-        content = _encoded(for_terminal(text) if self._is_terminal else text)
-        file.write(content)
+        write_safely(content, file)  # the file may be a terminal, as with -o /dev/tty
         file.flush()
         self._checksum.update(content)
         # One assignment, so that Ctrl-C cannot leave the row count and the byte count out of step.
@@ -230,7 +228,6 @@ class _RowFile:
         if size:
             file.truncate(size)
         self._file = file
-        self._is_terminal = file.isatty()
         return file
 
     def _save(self) -> None:

@@ -79,8 +79,10 @@ def _origin(module: str) -> Path:
 
 def extras_to_run(manifest: Manifest) -> list[str]:
     """List the extras that a bundle needs to read its input, on any device."""
+    if manifest.speech is not None:
+        return ["speech"]
     has_bpe_codes = manifest.tokenizer is not None and manifest.tokenizer.scheme == "subword-nmt"
-    return ["speech"] * (manifest.speech is not None) + ["fairseq"] * has_bpe_codes
+    return ["fairseq"] if has_bpe_codes else []
 
 
 class Pins(NamedTuple):
