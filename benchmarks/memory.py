@@ -48,16 +48,19 @@ def long_texts(bundle: str, lines: list[str], folder: Path) -> None:
         print(f"1 MB of text, {name} ({sentences:,}): {kilobytes / 1024:.0f} MB more", flush=True)
 
 
-def wide_tables(bundle: str, folder: Path) -> None:
+def wide_tables(bundle: str, folder: Path, column: str) -> None:
+    """`column` has the large cells. If they are the text, their rows are over the limit, and are skipped."""
     for suffix, (write, read) in FORMATS.items():
         source, output = folder / f"in.{suffix}", folder / f"out.{suffix}"
         peaks = []
-        for rows, size in ((1, 10), (ROWS, 2 * MEGABYTE)):
-            table = pandas.DataFrame({"text": "Hello.", "reference": [f"{row:A>{size}}" for row in range(rows)]})
+        for rows in (1, ROWS):
+            table = pandas.DataFrame({"text": "Hello.", "other": ["none"] * rows})
+            table.loc[1:, column] = [f"{row:A>{2 * MEGABYTE}}" for row in range(1, rows)]
             write(table, source)
-            peaks += output_of(RUN, "run", bundle, "-i", source, "-o", output, "--output-field", "out", "--quiet")
-            assert read(output).drop(columns="out").equals(table)
-        print(f"{suffix} with 2 MB cells: {(peaks[1] - peaks[0]) / 1024:.0f} MB more", flush=True)
+            flags = "--output-field", "out", "--on-error", "skip", "--quiet"
+            peaks += output_of(RUN, "run", bundle, "-i", source, "-o", output, *flags)
+            assert read(output)[table.columns].equals(table)
+        print(f"{suffix} with 2 MB cells in {column!r}: {(peaks[1] - peaks[0]) / 1024:.0f} MB more", flush=True)
 
 
 def main() -> None:
@@ -67,7 +70,8 @@ def main() -> None:
     args = parser.parse_args()
     lines = [line.text for line in read_lines(args.input)]
     with tempfile.TemporaryDirectory() as folder:
-        wide_tables(args.bundle, Path(folder))
+        for column in ("other", "text"):
+            wide_tables(args.bundle, Path(folder), column)
         long_texts(args.bundle, lines, Path(folder))
 
 

@@ -3,6 +3,9 @@
 Text and speech use the same code. A call takes its place in the queue before it makes any task, and it cancels its
 unfinished requests however it ends. It hands out requests a batch at a time, whenever fewer than a batch are waiting,
 so its memory follows the work in progress.
+
+A task `has_more` until it has made its last request, and the call keeps such tasks in `_continuing`. A call
+`holds_back` if it could make more requests now, but the queue has enough. It then wakes when the queue runs low.
 """
 
 import math

@@ -20,12 +20,13 @@ def from_client(given: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
     if manifest.speech is None and options.get("temperature") == 0:
         del options["temperature"]
         options["do_sample"] = False
+    # max_tokens is a ceiling. If the request also has a lower max_new_tokens or max_length, that one applies.
     if (ceiling := options.pop("max_tokens", None)) not in (None, _NOT_SET):
         if type(ceiling) is not int or ceiling < 1:
             raise InputError("Bad max_tokens. Expected a whole number from 1.", "max_tokens")
         asked = options.get("max_new_tokens")
         if isinstance(length := options.get("max_length"), int) and asked is None:
-            asked = length - 1
+            asked = length - 1  # max_length counts the decoder's start token
         limit = min(ceiling, manifest.limits.target_length)  # chat clients send thousands, whatever the model
         if asked is None or (isinstance(asked, int) and asked > limit):
             options["max_new_tokens"] = limit

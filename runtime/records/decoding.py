@@ -24,7 +24,7 @@ def decode_records(
     has_more = True
 
     def sources() -> Iterator[TextOrIds]:
-        """Stop early if the pending records take too much memory. A new call goes on once they are finished.
+        """Stop early if the pending records take too much memory. The next `generate_iter` call then takes the rest.
 
         Blank and bad records are yielded too, so that they count towards the Decoder's limit on reading ahead.
         """

@@ -143,7 +143,7 @@ class CellWriter:
     def cell(self, text: str) -> str:
         if not self._quoted:
             return re.sub(r"[\t\r\n]+", " ", text)
-        # Quote every common delimiter: a spreadsheet may split at another than ours, and find a formula after it.
+        # A spreadsheet may split a CSV at any common delimiter, and find a formula after it. So quote them all.
         needs_quotes = re.search(r'[\t\r\n]|^[ "]' if self.delimiter == "\t" else r'[,;\t|"\r\n]|^ ', text)
         return '"' + text.replace('"', '""') + '"' if needs_quotes else text
 
@@ -176,7 +176,7 @@ class _DelimitedWriter(RecordWriter):
         own = [written]
         surplus: list[str] = []
         if width is None:
-            own, surplus = self._written_again(written)
+            own, surplus = self._reformat(written)
             width = len(own)
         added = [output, error] if self._with_errors else [output]
         # The extra cells of a row that is too wide go last, so that the added cells stay under their headers.
@@ -191,20 +191,22 @@ class _DelimitedWriter(RecordWriter):
         for row in islice(_read_rows(lines, dialect), 1, None):
             yield row.written + self._cells.delimiter + self._ending
 
-    def _written_again(self, written: str) -> tuple[list[str], list[str]]:
-        """Format a row's cells under the header, and those beyond it.
+    def _reformat(self, written: str) -> tuple[list[str], list[str]]:
+        """Format a row that cannot be copied as it is. Return its cells under the header, and those beyond it.
 
-        A cell that a spreadsheet does not find in the input, such as a part of one with bad quotes, is guarded like an
-        output. It must not become a formula.
+        This can make cells that a spreadsheet did not see in the input. For example, `"a,=1+1," b` has bad quotes, so
+        it is split at its commas. Such new cells are guarded like outputs, so that none becomes a formula.
         """
         try:
             cells = next(csv.reader([written], strict=True, **self._dialect))
         except csv.Error:  # keep every character, the bad quotes too
             cells = written.split(self._dialect["delimiter"])
-        as_spreadsheet: dict[str, Any] = self._dialect | {"skipinitialspace": False}
-        as_in_input = next(csv.reader([written], **as_spreadsheet))
+        # A spreadsheet ignores a quote that follows a space, so it may see several rows here.
+        lines = io.StringIO(written, newline="").readlines()
+        spreadsheet_rows = _filled_rows(lines, self._dialect | {"skipinitialspace": False})
+        old_cells = {cell for row, _, _ in spreadsheet_rows for cell in row}
         kept = [*cells[: self._width], *filter(str.strip, cells[self._width :])]
-        formatted = [self._cells.cell(each) if each in as_in_input else self._cells.output_cell(each) for each in kept]
+        formatted = [self._cells.cell(each) if each in old_cells else self._cells.output_cell(each) for each in kept]
         return formatted[: self._width], formatted[self._width :]
 
 

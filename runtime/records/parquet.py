@@ -43,20 +43,23 @@ class ParquetTable:
         fields.check_added_are_new([each for each in fields.added if each.casefold() in taken], name)
 
     def __iter__(self) -> Iterator[Record]:
-        number = 0
-        for batch in self._batches():
-            with self._reading():
-                rows = batch.to_pylist()
-            for row in rows:
-                number += 1
-                text = field_value(row, self._text)  # a null is an empty cell
-                cells = {option: field_value(row, column) for option, column in self._options.items()}
-                place = f"{self._name}, row {number}"
-                yield make_record(place, text if isinstance(text, str) else "", row.get(self._reference), cells)
+        rows = (batch.slice(index, 1) for batch in self._batches() for index in range(len(batch)))
+        for number, row in enumerate(rows, start=1):
+            yield self._record(f"{self._name}, row {number}", row)
 
     def writer(self, guard_formulas: bool) -> RecordWriter:
         check_can_add(self._fields.added, self._footer, self._name)
         return _ParquetWriter(self._write)
+
+    def _record(self, place: str, one_row: Any) -> Record:
+        with self._reading():
+            try:
+                (row,) = one_row.to_pylist()
+            except UnicodeDecodeError:  # Spark and Hive store any bytes in a column of strings
+                return Record(place, "", problem="a cell is not UTF-8 text. Convert the column's text to UTF-8.")
+        text = field_value(row, self._text)  # a null is an empty cell
+        cells = {option: field_value(row, column) for option, column in self._options.items()}
+        return make_record(place, text if isinstance(text, str) else "", row.get(self._reference), cells)
 
     def _write(self, rows: Path, output: BinaryIO) -> None:
         """Write the input with the cells in `rows` added. If the job has stopped early, the later rows get nulls."""

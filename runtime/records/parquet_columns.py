@@ -29,11 +29,28 @@ _PAGE_BYTES = 1 << 20
 _PAGE_ROWS = 20_000
 _AVRO_KEYS = b"parquet.avro.schema", b"avro.schema"
 
-_SCHEMA, _ROW_GROUPS, _KEY_VALUES, _COLUMN_ORDERS, _ENCRYPTION = 2, 4, 5, 7, 8  # in FileMetaData
-_CHILDREN = 5  # in SchemaElement
-_CHUNKS, _GROUP_SIZE, _GROUP_ROWS, _GROUP_STORED_SIZE = 1, 2, 3, 6  # in RowGroup
-_PAGE_INDEX = 4, 5, 6, 7  # in ColumnChunk
-_BYTE_ARRAY, _OPTIONAL, _UTF8, _PLAIN, _RLE, _SNAPPY, _DATA_PAGE = map(i32, (6, 1, 0, 0, 3, 1, 0))
+# Fields of FileMetaData
+_SCHEMA = 2
+_ROW_GROUPS = 4
+_KEY_VALUES = 5
+_COLUMN_ORDERS = 7
+_ENCRYPTION = 8
+# Fields of RowGroup
+_CHUNKS = 1
+_GROUP_SIZE = 2
+_GROUP_ROWS = 3
+_GROUP_STORED_SIZE = 6
+# Fields of other structs
+_CHILDREN = 5  # SchemaElement
+_PAGE_INDEX = 4, 5, 6, 7  # ColumnChunk
+# Members of enums
+_BYTE_ARRAY = i32(6)  # Type
+_OPTIONAL = i32(1)  # FieldRepetitionType
+_UTF8 = i32(0)  # ConvertedType
+_PLAIN = i32(0)  # Encoding
+_RLE = i32(3)  # Encoding
+_SNAPPY = i32(1)  # CompressionCodec
+_DATA_PAGE = i32(0)  # PageType
 
 
 def read_footer(file: BinaryIO) -> bytes:
@@ -128,7 +145,7 @@ def _add_to_schemas(name: str, metadata: Struct) -> None:
     elements[0][_CHILDREN] = i32(elements[0][_CHILDREN].value + 1)
     is_string = struct({1: struct({})})  # LogicalType
     elements.append({1: _BYTE_ARRAY, 3: _OPTIONAL, 4: binary(name.encode()), 6: _UTF8, 10: is_string})  # SchemaElement
-    items(metadata, _COLUMN_ORDERS).append({1: struct({})})  # the type's usual order
+    items(metadata, _COLUMN_ORDERS).append({1: struct({})})  # the type's usual order, if the file lists orders
     for pair in items(metadata, _KEY_VALUES):
         if 2 in pair:
             pair[2] = binary(_with_column(pair[1].value, pair[2].value, name))
@@ -156,9 +173,10 @@ def _in_json(field: dict[str, Any], value: bytes, name: str) -> bytes:
 
 
 def _in_pandas(value: bytes, name: str) -> bytes:
-    """pandas needs no entry for the column. But if the other names are numbers or tuples, all become text."""
+    """Keep pandas from converting the column names to a type, such as int or tuple, that the new name does not fit."""
     described = json.loads(value)
-    if [level["pandas_type"] for level in described["column_indexes"]] in ([], ["unicode"], ["string"]):
+    types = [level["pandas_type"] for level in described["column_indexes"]]
+    if types in ([], ["unicode"], ["string"], ["mixed-integer"]):  # fastparquet writes the last for any names
         return value
     return json.dumps(described | {"column_indexes": []}).encode()
 

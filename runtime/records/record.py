@@ -65,7 +65,8 @@ class Fields(NamedTuple):
     def check_added_are_new(self, names: Iterable[str], place: str) -> None:
         for name in self.added:
             if name in names:
-                raise InputError(f"{place} already has a field {name!r}. Choose another --output-field.")
+                use = ", where --on-error skip would write its errors" if name == self.error else ""
+                raise InputError(f"{place} already has a field {name!r}{use}. Choose another --output-field.")
 
 
 class Record(NamedTuple):

@@ -55,7 +55,8 @@ def items(fields: Struct, field_id: int) -> list[Any]:
 
 
 def decode(content: bytes) -> Struct:
-    fields: Struct = _read(TCompactProtocol(TMemoryBuffer(content)), TType.STRUCT)
+    protocol = TCompactProtocol(TMemoryBuffer(content), string_length_limit=len(content))
+    fields: Struct = _read(protocol, TType.STRUCT)
     return fields
 
 

@@ -50,7 +50,7 @@ class Scheduler:
         self._process = os.getpid()
         self._open_calls: weakref.WeakSet[Caller] = weakref.WeakSet()  # the calls that will submit more requests
         self._closing = False  # no more calls are accepted
-        self._must_shut_down = False  # `close` has left that to the end of a turn, or of the last open call
+        self._must_shut_down = False  # `close` could not free the back end, so the last turn or call does
         self._closed = False
         never_free_in_a_child(self)
 

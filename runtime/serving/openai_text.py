@@ -372,6 +372,8 @@ def _last_user_message(messages: list[ChatMessage]) -> str:
 def _drop_fields_without_effect(others: dict[str, Any], choices: int) -> None:
     if others.get("tool_choice") == "none":
         others.pop("tools", None)
+    if others.get("function_call") == "none":
+        others.pop("functions", None)
     for name in _IGNORED:
         others.pop(name, None)
     for name, values in (_UNSUPPORTED | {"best_of": (1, choices)}).items():

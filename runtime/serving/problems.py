@@ -8,7 +8,7 @@ from specdec.runtime import InputError, OverloadedError, RequestTimeoutError, Sp
 
 _HTTP_CODES = {401: "invalid_api_key", 404: "unknown_url", 405: "method_not_allowed", 413: "request_too_large"}
 
-# Each route's own names for the input, which is None here, and for our options.
+# For each route: an InputError's `param` -> the route's own name for it. A `param` of None means the input.
 _OPENAI_NAMES = {"stop_before": "stop", "num_return_sequences": "n"}
 _FIELD_NAMES: dict[str | None, dict[str | None, str]] = {
     "/generate": {None: "text"},

@@ -77,10 +77,11 @@ class _Stage(ABC, Generic[R]):
     def _details(self, result: R) -> dict[str, Any]: ...
 
 
-def _from_arrow(column: Any) -> Any:
+def _from_arrow(column: Any) -> list[Any]:
+    """Convert each row by itself, since a null in one row's list would turn every row's token ids into floats."""
     if pa.types.is_dictionary(column.type):  # or a null would become one of the dictionary's values
         column = column.cast(column.type.value_type)
-    return column.to_numpy()
+    return [column.slice(row, 1).to_numpy()[0] for row in range(len(column))]
 
 
 class Generate(_Stage[Result]):

@@ -87,7 +87,8 @@ class DecodingModel(AsyncModel):
         }
         if not isinstance(given.pop("stream", False), bool):
             raise InputError("Bad parameter stream. Expected true or false, not a string or a number.")
-        ceiling = parse_options({"max_new_tokens": given.pop("max_tokens", None)})["max_new_tokens"]  # it may be text
+        # A number may arrive as text. max_tokens is not one of our options, so parse it as one of the same type.
+        ceiling = parse_options({"max_new_tokens": given.pop("max_tokens", None)})["max_new_tokens"]
         options = from_client(parse_options(given, self._is_speech) | {"max_tokens": ceiling}, self._decoder.manifest)
         check_client_beams(options.get("num_beams"), self._decoder.max_batch_size)
         return options

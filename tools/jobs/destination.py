@@ -142,7 +142,11 @@ class _RowFile:
         if not (self._output if finished else self._rows).exists():
             log.warning("%s is gone, so the job starts again.", self._output)
             return
-        is_intact = describe_file(self._output) == finished if finished else self._starts_with(progress.written)
+        if finished:
+            is_intact = describe_file(self._output) == finished
+        else:
+            self._restart_checksum(progress.written.size)
+            is_intact = self._checksum.hexdigest() == progress.written.xxh3
         if not is_intact:
             raise InputError(f"Cannot resume, since {self._output} has changed after the job wrote it. {START_AGAIN}")
         self._progress = progress
@@ -189,7 +193,7 @@ class _RowFile:
         self._progress = Progress(self.tally, describe_file(rewritten))
         self._journal.write(self._progress)
         self._finish_rewriting(self._progress.written)
-        self._starts_with(self._progress.written)
+        self._restart_checksum(self._progress.written.size)
 
     def _finish_rewriting(self, recorded: FileInfo) -> None:
         assert self._journal is not None
@@ -199,15 +203,14 @@ class _RowFile:
                 shutil.copyfileobj(new, file)
         rewritten.unlink(missing_ok=True)
 
-    def _starts_with(self, written: FileInfo) -> bool:
-        """Check the rows' start, and continue its checksum from now on."""
+    def _restart_checksum(self, size: int) -> None:
+        """Make the running checksum that of the first `size` bytes of the rows."""
         self._checksum.reset()
-        left = written.size
+        left = size
         with self._rows.open("rb") as file:
             while chunk := file.read(min(left, 1 << 18)):
                 self._checksum.update(chunk)
                 left -= len(chunk)
-        return self._checksum.hexdigest() == written.xxh3
 
     def _append(self, text: str, tally: Tally) -> None:
         size = self._progress.written.size

@@ -187,6 +187,33 @@ def test_pandas_reads_a_table_whose_names_were_not_text(names):
     assert pandas.read_parquet(io.BytesIO(written)).to_numpy().tolist() == [["the rain", 1, *cells]]
 
 
+def test_the_name_that_fastparquet_stored_for_the_columns_is_kept():
+    table = pa.Table.from_pandas(pandas.DataFrame({"text": ["a"]}).rename_axis(columns="fields"))
+    described = table.schema.pandas_metadata
+    described["column_indexes"][0] |= {"pandas_type": "mixed-integer", "numpy_type": "object"}
+    file = io.BytesIO()
+    pq.write_table(table.replace_schema_metadata({"pandas": json.dumps(described)}), file)
+    written, _ = with_column(file.getvalue())
+    assert pandas.read_parquet(io.BytesIO(written)).columns.name == "fields"
+
+
+def test_metadata_over_thrifts_default_limit_is_kept():
+    file = io.BytesIO()
+    pq.write_table(pa.table({"text": ["a"]}, metadata={"large": "x" * 13_000_000}), file)
+    written, _ = with_column(file.getvalue())
+    assert len(pq.read_schema(io.BytesIO(written)).metadata[b"large"]) == 13_000_000
+
+
+def test_a_cell_that_is_not_utf8_spoils_only_its_row(add_outputs, tmp_path):
+    cells = [b"the rain", b"caf\xe9", b"the sun"]
+    pq.write_table(pa.table({"text": pa.array(cells).view(pa.string())}), tmp_path / "in.parquet")
+    assert "row 2: a cell is not UTF-8" in add_outputs().err
+    assert add_outputs("--resume", "--on-error", "skip").status == 0
+    written = pq.read_table(tmp_path / "out.parquet")
+    assert written["text"].cast(pa.binary()).to_pylist() == cells
+    assert written["de"].is_valid().to_pylist() == [True, False, True]
+
+
 def test_outputs_are_never_joined_to_an_input_that_has_changed(tmp_path):
     source = tmp_path / "in.parquet"
     source.write_bytes(as_parquet([{"text": "first"}]))

@@ -12,7 +12,7 @@ import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import tiny
 from support.tables import WRITE, as_csv, as_parquet
@@ -274,19 +274,22 @@ def test_json_in_a_table_is_one_cell(zoo, cli, tmp_path):
 
 
 @settings(max_examples=300)
-@given(st.sampled_from(["id,text", "id, text", "text", "id;text"]), st.text('a=," ;', min_size=1, max_size=9))
+@given(st.sampled_from(["id,text", "id, text", "text", "id;text"]), st.text('a=," ;\n', min_size=1, max_size=9))
+@example("id, text", 'a, "a\na", =a')
 def test_no_row_gains_a_formula_when_it_is_written_back(header, row):
     def formulas(text, delimiter):
-        return {cell for cells in csv.reader([text], delimiter=delimiter) for cell in cells if re.match("=.*a", cell)}
+        rows = csv.reader(io.StringIO(text.rstrip("\n"), newline=""), delimiter=delimiter)
+        return {cell for cells in rows for cell in cells if re.match("=.*a", cell)}
 
     characters = lines.Characters(iter([f"{header}\n", f"{row}\n"]), is_utf8=True, start="")
     with suppress(InputError):  # the row could be the header too
         table = DelimitedFile(characters, "in", Fields(output="de", error="de_error"), "csv")
         writer, read_with = table.writer(guard_formulas=True), table._header.dialect["delimiter"]
-        for record in table:
-            written = writer.row(0, record, "", record.problem)
-            assert formulas(written, table._delimiter) <= formulas(row, read_with)
-            assert [written.count(each) >= row.count(each) for each in "a="] == [True, True]
+        written = "".join(writer.row(0, record, "", record.problem) for record in table)
+        # After a stray quote, readers disagree on where a row ends. So a formula on any line was already there.
+        old = [formulas(each, read_with) for each in (row, *row.splitlines())]
+        assert formulas(written, table._delimiter) <= set().union(*old)
+        assert [written.count(each) >= row.count(each) for each in "a="] == [True, True]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])

@@ -200,6 +200,7 @@ def test_max_tokens_is_a_ceiling(client):
 def test_fields_that_cannot_change_the_output_are_taken(client, generate):
     fields = {"store": True, "metadata": {"a": "b"}, "service_tier": "flex", "reasoning_effort": "low", "seed": -1}
     others = {"top_k": -1, "min_p": 0, "logprobs": False, "tools": [{"type": "function"}], "tool_choice": "none"}
+    others |= {"functions": [{"name": "look_up"}], "function_call": "none"}
     sent = COMMON | {"extra_body": RULES | fields | others}
     assert client.chat.completions.create(messages=MESSAGES, **sent).choices[0].token_ids == generate().token_ids
     assert client.completions.create(prompt=TEXT, **sent).choices[0].token_ids == generate().token_ids

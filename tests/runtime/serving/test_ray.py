@@ -223,6 +223,12 @@ def test_ray_data_overwrites_no_column_and_keeps_arrows_types(zoo, whisper):
         assert transcribe(pa.table({"audio": samples}))["output"].to_pylist() == [expected]
 
 
+def test_a_null_among_one_rows_token_ids_spoils_no_other_row(zoo):
+    rows = ray_data.Generate(str(zoo.bundle(*T5)), max_new_tokens=4)(pa.table({"text": [[5, 6, 1], [7, None]]}))
+    assert rows["output"].to_pylist() == [zoo.decoder(*T5).generate([5, 6, 1], max_new_tokens=4).text, ""]
+    assert [bool(error) for error in rows["error"].to_pylist()] == [False, True]
+
+
 def test_an_unknown_argument_is_named():
     with pytest.raises(runtime.InputError, match=r"replicas.*The arguments are"):
         ray_serve.app({"bundle": "b", "replicas": "2"})
